@@ -1,0 +1,54 @@
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # Relative paths let other build folders and checkouts share the cache.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
+endif()
+
+# Without contraction, arithmetic is what the source says, wherever it is inlined.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+if(OVERSPILL_WERROR)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
+endif()
+if(OVERSPILL_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${OVERSPILL_SANITIZE};-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=${OVERSPILL_SANITIZE})
+endif()
+
+set(OVERSPILL_WITH_CUDA OFF)
+if(OVERSPILL_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    if(NOT CMAKE_CUDA_ARCHITECTURES)
+      # Newer GPUs compile the last entry's PTX when they load it.
+      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    endif()
+    enable_language(CUDA)
+    # CMake before 3.25.2 does not know this flag.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+    find_package(CUDAToolkit 12.5)
+    find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  endif()
+  if(CUDAToolkit_FOUND AND NCCL_INCLUDE_DIR)
+    set(OVERSPILL_WITH_CUDA ON)
+  elseif(NOT OVERSPILL_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "The CUDA build needs nvcc 12.5 or newer on the PATH, and nccl.h "
+                        "(package libnccl-dev, or set NCCL_INCLUDE_DIR).")
+  else()
+    message(WARNING "Building for the CPU only: no nvcc 12.5 or newer, or no nccl.h.")
+  endif()
+endif()

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "overspill/tier.h"
+
+namespace overspill {
+
+enum class DeviceKind : std::uint8_t { Auto, Cuda, Cpu };
+enum class Precision : std::uint8_t { Same, Float32 };
+enum class IoBackend : std::uint8_t { Auto, IoUring, Threads };
+
+using WarningHandler = std::function<void(const std::string&)>;
+
+/// The engine's settings. An empty optional means `auto`. See docs/settings.md.
+struct Config {
+  std::optional<int> stage;
+  std::optional<Tier> weights;
+  std::optional<Tier> gradients;
+  std::optional<Tier> optimizer;
+  DeviceKind device = DeviceKind::Auto;
+  std::optional<std::uint64_t> device_memory;      ///< For each device.
+  std::optional<std::uint64_t> activation_memory;  ///< Of each device, left to the trainer.
+  std::optional<std::uint64_t> host_memory;        ///< For all ranks of a machine together.
+  std::vector<std::filesystem::path> nvme_dirs;
+  Precision gradient_dtype = Precision::Same;
+  Precision reduce_dtype = Precision::Same;
+  IoBackend io = IoBackend::Auto;
+  double timeout = 1800;  ///< Seconds without progress before a wait becomes an error.
+
+  /// Told of each fallback, while the engine is built. The default prints to standard error.
+  WarningHandler on_warning;
+
+  /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
+  void set(std::string_view name, std::string_view value);
+
+  /// Sets every setting that a JSON object names.
+  void set_json(std::string_view json);
+
+  /// Throws ConfigError if the settings are out of range or contradict each other.
+  void validate() const;
+};
+
+}  // namespace overspill

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+namespace overspill {
+
+enum class DType : std::uint8_t { Float32, BFloat16 };
+
+constexpr std::size_t size_of(DType dtype) {
+  return dtype == DType::Float32 ? 4 : 2;
+}
+
+constexpr const char* name_of(DType dtype) {
+  return dtype == DType::Float32 ? "fp32" : "bf16";
+}
+
+/// A bf16 value, laid out as CUDA's and PyTorch's.
+struct BFloat16 {
+  std::uint16_t bits = 0;
+
+  /// Rounds to nearest, ties to even.
+  static constexpr BFloat16 from(float value) {
+    const auto word = std::bit_cast<std::uint32_t>(value);
+    if ((word & 0x7fffffffU) > 0x7f800000U) return {0x7fc0};
+    return {static_cast<std::uint16_t>((word + 0x7fffU + ((word >> 16) & 1U)) >> 16)};
+  }
+
+  constexpr explicit operator float() const {
+    return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16);
+  }
+};
+
+template <typename T>
+concept Element = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
+
+template <Element T>
+inline constexpr DType dtype_of = std::is_same_v<T, float> ? DType::Float32 : DType::BFloat16;
+
+}  // namespace overspill

@@ -1,0 +1,161 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "overspill/config.h"
+#include "overspill/lease.h"
+#include "overspill/model.h"
+#include "overspill/plan.h"
+#include "overspill/stats.h"
+#include "overspill/stream.h"
+#include "overspill/world.h"
+
+namespace overspill {
+
+namespace detail {
+class Session;
+struct Backends;
+}  // namespace detail
+
+/// Writes elements of a tensor, from `first` on and in the tensor's dtype, until `out` is full.
+/// `out` is host memory that is yours until the function returns.
+using WeightSource =
+    std::function<void(TensorId tensor, std::uint64_t first, std::span<std::byte> out)>;
+
+/// Whether this step can bring more gradients for the unit, or more reads of its weights.
+enum class Submission : std::uint8_t { MoreMayFollow, Last };
+
+enum class Field : std::uint8_t { Weight, ExpAvg, ExpAvgSq };
+
+/// `Drop` is PyTorch's `grad = None`: the tensor sits the next step out. `Zero` is `grad.zero_()`.
+enum class Reset : std::uint8_t { Drop, Zero };
+
+struct StepResult {
+  double grad_norm = 0;  ///< Of the gradients as applied, so after any clipping.
+  bool skipped = false;  ///< The norm was not finite, and no state changed.
+};
+
+/// Holds a model's weights, gradients and AdamW state across device memory, host memory and NVMe,
+/// sharded over the ranks, and lends the trainer one unit at a time.
+///
+/// Every rank makes the calls marked [all ranks], in the same order. Between those, ranks may
+/// fetch and submit different units. Calls may come from any thread, and run one at a time.
+///
+/// The first failure of a drive, a device or a rank is thrown by that call or the next, and by
+/// every later one. ConfigError, UsageError and NonFiniteError leave the engine usable.
+class Engine {
+ public:
+  /// [all ranks] Plans the job and reserves all of its memory and disk space, or throws.
+  Engine(ModelSpec model, const Config& config, const World& world = {});
+
+  /// For the library's own tests and benchmarks, which replace the hardware.
+  Engine(ModelSpec model, const Config& config, const World& world, detail::Backends backends);
+
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();
+
+  /// [all ranks] Fills the weights, once, before any other use. A rank asks only for its shard.
+  void load_weights(const WeightSource& source);
+
+  /// [all ranks] The same from a safetensors file, or a directory of them, in fp32, bf16 or fp16.
+  void load_weights(const std::filesystem::path& path);
+
+  /// Lends a unit's newest weights, and prefetches the units that followed it last time.
+  Weights fetch(std::size_t unit, Stream stream = {});
+
+  /// Lends memory to write a unit's gradients in. Hold one such lease at a time.
+  Gradients gradients(std::size_t unit, Stream stream = {});
+
+  /// Averages the gradients over the ranks and adds them to what the engine holds.
+  void submit(Gradients gradients, Submission submission = Submission::MoreMayFollow);
+
+  /// The same from your own device memory: a pointer for each tensor of the unit, in the tensor's
+  /// dtype, or null for none. They are copied on `stream`, so free them in that stream's order.
+  void submit(std::size_t unit, std::span<const void* const> gradients, Stream stream = {},
+              Submission submission = Submission::MoreMayFollow);
+
+  /// [all ranks] Ends a pass. Work queued on `stream` from now on runs after all of the engine's
+  /// collectives so far, and the engine's later ones run after the work on the stream of the call
+  /// that starts them. Make your own NCCL calls only after one of these, `clip_grad_norm` or
+  /// `step`, and before the next `fetch` or `submit`. Otherwise they are optional.
+  void end_forward(Stream stream = {});
+  void end_backward(Stream stream = {});
+
+  /// The ordering of `end_forward` alone, with no wait for other ranks.
+  void fence(Stream stream = {});
+
+  /// [all ranks] As PyTorch's `clip_grad_norm_`. Returns the global norm before clipping.
+  double clip_grad_norm(double max_norm, Stream stream = {});
+
+  /// [all ranks] Takes an AdamW step, and consumes the gradients of the groups' tensors. It waits
+  /// only for the norm: the updates run under the next forward pass. Give back all leases first.
+  /// A step whose norm is not finite is skipped; the tenth in a row throws NonFiniteError.
+  StepResult step(std::span<const Group> groups, Stream stream = {});
+
+  /// [all ranks] Starts a step that runs inside the coming backward pass, without clipping. A unit
+  /// submitted as `Last` is updated once its lease is back, and the others by `finish_step`.
+  void begin_step(std::span<const Group> groups);
+
+  /// [all ranks] Ends that step. Shards whose gradients were not finite keep their state, and
+  /// every rank throws NonFiniteError.
+  StepResult finish_step(Stream stream = {});
+
+  /// Gives that step up, after an error of your own. If a unit has been updated by then, the
+  /// weights can still be read, but further steps are refused.
+  void abandon_step();
+
+  bool has_gradient(TensorId tensor) const;
+
+  /// [all ranks] Forgets the gradients of all tensors, or of some.
+  void zero_grad();
+  void zero_grad(std::span<const TensorId> tensors, Reset reset = Reset::Drop);
+
+  /// [all ranks] Copies elements of a tensor, from `first` on, to host memory on every rank. For
+  /// a bf16 tensor, `Weight` in fp32 is the master weight.
+  void read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,
+            std::uint64_t first = 0);
+
+  /// [all ranks] Replaces a tensor's weights with rank 0's `values`: host memory, in its dtype.
+  void write(TensorId tensor, std::span<const std::byte> values);
+
+  /// How many updates the tensor has had.
+  std::uint64_t step_count(TensorId tensor) const;
+
+  /// [all ranks] Writes the weights as sharded safetensors, by default in their own dtypes.
+  void export_weights(const std::filesystem::path& directory, std::optional<DType> dtype = {});
+
+  /// [all ranks] Copies rank 0's host memory to the other ranks.
+  void broadcast(std::span<std::byte> bytes);
+
+  /// [all ranks] The mean over the ranks, of a loss for instance.
+  double mean(double value);
+
+  /// Runs the updates that `step` left pending, and waits for all work.
+  void synchronize();
+
+  /// [all ranks] Gives back all memory, threads and files. The destructor does so too, but does
+  /// not wait for the other ranks.
+  void close();
+
+  int rank() const;
+  int world_size() const;
+  const Plan& plan() const;
+  Stats stats() const;
+
+  /// The one allocation that every lease points into, for a framework to wrap once.
+  std::span<std::byte> device_memory() const;
+
+ private:
+  detail::Session& session() const;
+
+  std::shared_ptr<detail::Session> session_;
+};
+
+}  // namespace overspill

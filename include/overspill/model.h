@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "overspill/dtype.h"
+
+namespace overspill {
+
+struct TensorSpec {
+  std::string name;  ///< Unique in the model, and the tensor's key in safetensors files.
+  std::vector<std::uint64_t> shape;
+  DType dtype = DType::Float32;
+  bool trainable = true;
+
+  /// The number of elements. Throws ConfigError if it is absurd.
+  std::uint64_t elements() const;
+};
+
+/// Tensors that are fetched together, such as one transformer block.
+struct UnitSpec {
+  std::string name;
+  std::vector<TensorSpec> tensors;
+};
+
+/// The units, in about the order of a forward pass. Declare a tied tensor once: each place that
+/// uses it fetches that unit and submits a gradient, and the gradients add up.
+using ModelSpec = std::vector<UnitSpec>;
+
+/// `model[unit].tensors[index]`.
+struct TensorId {
+  std::size_t unit = 0;
+  std::size_t index = 0;
+
+  bool operator==(const TensorId&) const = default;
+};
+
+/// AdamW's settings for some tensors, for one step. The defaults are PyTorch's.
+struct Group {
+  std::vector<TensorId> tensors;
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+};
+
+/// Every trainable tensor, for a single group.
+std::vector<TensorId> trainable_tensors(const ModelSpec& model);
+
+}  // namespace overspill

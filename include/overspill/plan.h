@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "overspill/tier.h"
+
+namespace overspill {
+
+/// What the engine decided before it read a weight. Bytes are those of one rank.
+struct Plan {
+  int stage = 0;
+  int ranks = 1;
+  std::string device;  ///< "cpu", or such as "cuda:0".
+  std::uint64_t parameters = 0;
+  std::uint64_t trainable_parameters = 0;
+
+  TierBytes weight_bytes;
+  TierBytes gradient_bytes;
+  TierBytes optimizer_bytes;
+  TierBytes total_bytes;  ///< The state, plus slots and staging.
+  TierBytes budget_bytes;
+  std::uint64_t activation_bytes = 0;  ///< Of the device, assumed to be the trainer's.
+
+  /// How many units the trainer may have fetched at once.
+  std::size_t weight_leases = 0;
+
+  std::uint64_t state_bytes(Tier tier) const {
+    return weight_bytes[tier] + gradient_bytes[tier] + optimizer_bytes[tier];
+  }
+
+  /// A small table for people.
+  std::string describe() const;
+};
+
+}  // namespace overspill

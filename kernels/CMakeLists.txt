@@ -1,0 +1,19 @@
+add_library(overspill_kernels STATIC adam_scalars.cpp host/host_kernels.cpp host/simd.cpp
+                                     host/workers.cpp)
+target_link_libraries(overspill_kernels PUBLIC overspill_internal PRIVATE system::hwy system::tbb)
+
+if(OVERSPILL_SANITIZE STREQUAL "thread")
+  set_source_files_properties(host/workers.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=thread
+                                                          COMPILE_DEFINITIONS OVERSPILL_TSAN)
+endif()
+
+if(OVERSPILL_WITH_CUDA)
+  target_sources(overspill_kernels PRIVATE cuda/cuda_kernels.cpp)
+  target_include_directories(overspill_kernels SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+
+  # The device code and the CUDA runtime are apart, so that tests can link a stand-in for both.
+  add_library(overspill_cuda_runtime STATIC cuda/launch.cu)
+  set_target_properties(overspill_cuda_runtime PROPERTIES CUDA_RUNTIME_LIBRARY None)
+  target_include_directories(overspill_cuda_runtime PRIVATE .. ../include)
+  target_link_libraries(overspill_cuda_runtime PRIVATE CUDA::cudart_static)
+endif()

@@ -1,0 +1,23 @@
+#include <cmath>
+
+#include "kernels/kernels.h"
+
+namespace overspill::kernels {
+
+AdamScalars adam_scalars(const AdamSettings& settings, std::uint64_t step, double gradient_scale) {
+  const auto t = static_cast<double>(step);
+  const auto round = [](double value) { return static_cast<float>(value); };
+  return {
+      .gradient_scale = round(gradient_scale),
+      .decay = round(1 - settings.lr * settings.weight_decay),
+      .one_minus_beta1 = round(1 - settings.beta1),
+      .beta1 = round(settings.beta1),
+      .beta2 = round(settings.beta2),
+      .one_minus_beta2 = round(1 - settings.beta2),
+      .inverse_root_correction2 = round(1 / std::sqrt(1 - std::pow(settings.beta2, t))),
+      .eps = round(settings.eps),
+      .step_size = round(settings.lr / (1 - std::pow(settings.beta1, t))),
+  };
+}
+
+}  // namespace overspill::kernels

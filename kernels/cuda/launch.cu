@@ -1,0 +1,45 @@
+#include <cuda_runtime.h>
+
+#include <cub/block/block_reduce.cuh>
+
+#include "kernels/cuda/work.h"
+
+namespace overspill::kernels::cuda {
+namespace {
+
+// __grid_constant__ lets threads index the pieces where they are, without a copy of their own.
+template <typename Work>
+__global__ void __launch_bounds__(kThreads) over_pieces(const __grid_constant__ Work work) {
+  run(work, blockIdx.y,
+      {std::size_t{blockIdx.x} * kThreads + threadIdx.x, std::size_t{gridDim.x} * kThreads});
+}
+
+__global__ void __launch_bounds__(kThreads) sum_squares(const SumSquaresWork work) {
+  using Reduce = cub::BlockReduce<float, kThreads>;
+  __shared__ Reduce::TempStorage storage;
+  const float sum = Reduce(storage).Sum(partial_sum(work, blockIdx.x, threadIdx.x));
+  if (threadIdx.x == 0) work.sums[blockIdx.x] = sum;
+}
+
+template <typename Work>
+int start(void (*kernel)(Work), const Work& work, Grid grid, void* stream) {
+  static_assert(sizeof work <= 4096);
+  kernel<<<dim3(grid.blocks, grid.pieces), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(work);
+  return cudaGetLastError();
+}
+
+}  // namespace
+
+int launch(const AdamWork& work, Grid grid, void* stream) {
+  return start(over_pieces<AdamWork>, work, grid, stream);
+}
+
+int launch(const AccumulateWork& work, Grid grid, void* stream) {
+  return start(over_pieces<AccumulateWork>, work, grid, stream);
+}
+
+int launch(const SumSquaresWork& work, Grid grid, void* stream) {
+  return start(sum_squares, work, grid, stream);
+}
+
+}  // namespace overspill::kernels::cuda

@@ -1,0 +1,170 @@
+#pragma once
+
+// What one CUDA thread does in each kernel. It is plain C++ too, so that it is tested without a
+// GPU.
+
+#include "kernels/element.h"
+
+namespace overspill::kernels::cuda {
+
+inline constexpr unsigned kThreads = 256;
+
+/// Elements that a thread takes at once: 16 bytes of bf16, or twice 16 of fp32.
+inline constexpr std::size_t kVector = 8;
+
+/// How many pieces fit in a kernel's 4 KiB of arguments.
+inline constexpr std::size_t kBatch = 64;
+
+// std::array is host code to nvcc.
+// NOLINTBEGIN(modernize-avoid-c-arrays)
+template <typename T>
+struct alignas(16) Vector {
+  T at[kVector];
+};
+
+/// The grid's second dimension picks the piece, and the threads of the first stride over it.
+struct AdamWork {
+  AdamArrays arrays;
+  AdamSegment pieces[kBatch];
+};
+
+struct AccumulateWork {
+  Accumulation pieces[kBatch];
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+
+/// A block of threads sums one block of elements.
+struct SumSquaresWork {
+  const void* values;
+  std::size_t count;
+  double* sums;
+  DType dtype;
+};
+
+struct Grid {
+  unsigned blocks;
+  unsigned pieces;
+};
+
+/// A thread among those that share a piece.
+struct Thread {
+  std::size_t index;
+  std::size_t count;
+};
+
+OVERSPILL_ANYWHERE bool is_whole(const void* address, std::size_t count) {
+  return count >= kVector && reinterpret_cast<std::uintptr_t>(address) % 16 == 0;
+}
+
+/// Moves 16 bytes at a time, except at an array's end or where it is not aligned.
+template <typename T>
+OVERSPILL_ANYWHERE Vector<T> load(const T* from, std::size_t count) {
+  if (is_whole(from, count)) return *reinterpret_cast<const Vector<T>*>(from);
+  Vector<T> vector{};
+  for (std::size_t i = 0; i < kVector; ++i) {
+    if (i < count) vector.at[i] = from[i];
+  }
+  return vector;
+}
+
+template <typename T>
+OVERSPILL_ANYWHERE void store(const Vector<T>& vector, T* to, std::size_t count) {
+  if (is_whole(to, count)) {
+    *reinterpret_cast<Vector<T>*>(to) = vector;
+    return;
+  }
+  for (std::size_t i = 0; i < kVector; ++i) {
+    if (i < count) to[i] = vector.at[i];
+  }
+}
+
+OVERSPILL_ANYWHERE Vector<float> load_floats(const void* array, DType dtype, std::size_t at,
+                                             std::size_t count) {
+  if (dtype == DType::Float32) return load(static_cast<const float*>(array) + at, count);
+  const Vector<BFloat16> narrow = load(static_cast<const BFloat16*>(array) + at, count);
+  Vector<float> wide{};
+  for (std::size_t i = 0; i < kVector; ++i) wide.at[i] = widen(narrow.at[i]);
+  return wide;
+}
+
+OVERSPILL_ANYWHERE void store_floats(const Vector<float>& wide, void* array, DType dtype,
+                                     std::size_t at, std::size_t count) {
+  if (dtype == DType::Float32) return store(wide, static_cast<float*>(array) + at, count);
+  Vector<BFloat16> rounded{};
+  for (std::size_t i = 0; i < kVector; ++i) narrow(wide.at[i], rounded.at[i]);
+  store(rounded, static_cast<BFloat16*>(array) + at, count);
+}
+
+OVERSPILL_ANYWHERE Vector<float> load_master(const AdamArrays& a, std::size_t at,
+                                             std::size_t count) {
+  if (a.weight_dtype == DType::Float32) return load(static_cast<float*>(a.weight) + at, count);
+  const Vector<BFloat16> weight = load(static_cast<BFloat16*>(a.weight) + at, count);
+  const Vector<std::int16_t> remainder = load(a.remainder + at, count);
+  Vector<float> master{};
+  for (std::size_t i = 0; i < kVector; ++i) master.at[i] = join(weight.at[i], remainder.at[i]);
+  return master;
+}
+
+OVERSPILL_ANYWHERE void store_master(const Vector<float>& master, const AdamArrays& a,
+                                     std::size_t at, std::size_t count) {
+  if (a.weight_dtype == DType::Float32)
+    return store(master, static_cast<float*>(a.weight) + at, count);
+  Vector<BFloat16> weight{};
+  Vector<std::int16_t> remainder{};
+  for (std::size_t i = 0; i < kVector; ++i) split(master.at[i], weight.at[i], remainder.at[i]);
+  store(weight, static_cast<BFloat16*>(a.weight) + at, count);
+  store(remainder, a.remainder + at, count);
+}
+
+OVERSPILL_ANYWHERE void run(const AdamWork& work, std::size_t piece, Thread thread) {
+  const AdamArrays& a = work.arrays;
+  const AdamSegment& segment = work.pieces[piece];
+  for (std::size_t i = thread.index * kVector; i < segment.count; i += thread.count * kVector) {
+    const std::size_t at = segment.first + i;
+    const std::size_t left = segment.count - i;
+    const Vector<float> g = load_floats(a.gradient, a.gradient_dtype, at, left);
+    Vector<float> w = load_master(a, at, left);
+    Vector<float> m = load(a.exp_avg + at, left);
+    Vector<float> v = load(a.exp_avg_sq + at, left);
+    for (std::size_t j = 0; j < kVector; ++j) {
+      adamw_element(segment.scalars, g.at[j], w.at[j], m.at[j], v.at[j]);
+    }
+    store_master(w, a, at, left);
+    store(m, a.exp_avg + at, left);
+    store(v, a.exp_avg_sq + at, left);
+  }
+}
+
+OVERSPILL_ANYWHERE void run(const AccumulateWork& work, std::size_t piece, Thread thread) {
+  const Accumulation& p = work.pieces[piece];
+  for (std::size_t at = thread.index * kVector; at < p.count; at += thread.count * kVector) {
+    const std::size_t left = p.count - at;
+    Vector<float> sum{};
+    if (p.addend != nullptr) sum = load_floats(p.addend, p.addend_dtype, at, left);
+    if (p.keep != 0) {
+      const Vector<float> old = load_floats(p.sum, p.sum_dtype, at, left);
+      for (std::size_t j = 0; j < kVector; ++j) sum.at[j] += p.keep * old.at[j];
+    }
+    store_floats(sum, p.sum, p.sum_dtype, at, left);
+  }
+}
+
+/// One thread's part of a block's sum.
+OVERSPILL_ANYWHERE float partial_sum(const SumSquaresWork& work, std::size_t block,
+                                     std::size_t thread) {
+  const std::size_t start = block * kNormBlock;
+  const std::size_t end = work.count - start < kNormBlock ? work.count : start + kNormBlock;
+  float sum = 0;
+  for (std::size_t at = start + thread * kVector; at < end; at += kThreads * kVector) {
+    const Vector<float> values = load_floats(work.values, work.dtype, at, end - at);
+    for (const float value : values.at) sum += value * value;
+  }
+  return sum;
+}
+
+// launch.cu defines these. Each returns a cudaError_t.
+int launch(const AdamWork& work, Grid grid, void* stream);
+int launch(const AccumulateWork& work, Grid grid, void* stream);
+int launch(const SumSquaresWork& work, Grid grid, void* stream);
+
+}  // namespace overspill::kernels::cuda

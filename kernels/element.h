@@ -1,0 +1,84 @@
+#pragma once
+
+// The arithmetic of one element, for CUDA threads and for host code off the hot path.
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/kernels.h"
+
+#ifdef __CUDACC__
+#define OVERSPILL_ANYWHERE __host__ __device__ inline
+#else
+#define OVERSPILL_ANYWHERE inline
+#endif
+
+namespace overspill::kernels {
+
+inline constexpr std::uint32_t kCanonicalNan = 0x7fc00000U;
+
+OVERSPILL_ANYWHERE float from_bits(std::uint32_t bits) {
+  float value = 0;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+/// Rounding adds to the bits, which would carry some NaNs into infinity or zero.
+OVERSPILL_ANYWHERE std::uint32_t canonical_bits(float value) {
+  std::uint32_t bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  return (bits & 0x7fffffffU) > 0x7f800000U ? kCanonicalNan : bits;
+}
+
+OVERSPILL_ANYWHERE float widen(float value) {
+  return value;
+}
+
+OVERSPILL_ANYWHERE float widen(BFloat16 value) {
+  return from_bits(static_cast<std::uint32_t>(value.bits) << 16);
+}
+
+OVERSPILL_ANYWHERE void narrow(float value, float& out) {
+  out = value;
+}
+
+OVERSPILL_ANYWHERE void narrow(float value, BFloat16& out) {
+  const std::uint32_t bits = canonical_bits(value);
+  out.bits = static_cast<std::uint16_t>((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
+}
+
+/// Ties round away from zero, since ties-to-even could not be undone from 16 bits.
+OVERSPILL_ANYWHERE void split(float master, BFloat16& weight, std::int16_t& remainder) {
+  const std::uint32_t bits = canonical_bits(master);
+  weight.bits = static_cast<std::uint16_t>((bits + 0x8000U) >> 16);
+  remainder = static_cast<std::int16_t>(bits & 0xffffU);
+}
+
+OVERSPILL_ANYWHERE float join(BFloat16 weight, std::int16_t remainder) {
+  return from_bits((static_cast<std::uint32_t>(weight.bits) << 16) +
+                   static_cast<std::uint32_t>(static_cast<std::int32_t>(remainder)));
+}
+
+/// PyTorch's order of operations, with the two forms of its `lerp`.
+OVERSPILL_ANYWHERE void adamw_element(const AdamScalars& s, float gradient, float& weight,
+                                      float& exp_avg, float& exp_avg_sq) {
+  const float g = gradient * s.gradient_scale;
+  const float gap = g - exp_avg;
+  exp_avg = s.one_minus_beta1 < 0.5F ? exp_avg + s.one_minus_beta1 * gap : g - s.beta1 * gap;
+  exp_avg_sq = s.one_minus_beta2 * g * g + s.beta2 * exp_avg_sq;
+  const float denominator = sqrtf(exp_avg_sq) * s.inverse_root_correction2 + s.eps;
+  weight = weight * s.decay - s.step_size * (exp_avg / denominator);
+}
+
+/// Calls `body` with a value of the element type, to choose a template outside a loop.
+template <typename Body>
+void with_type(DType dtype, Body body) {
+  if (dtype == DType::Float32) {
+    body(float{});
+  } else {
+    body(BFloat16{});
+  }
+}
+
+}  // namespace overspill::kernels

@@ -1,0 +1,96 @@
+#include "kernels/host/host_kernels.h"
+
+#include <algorithm>
+
+#include "kernels/host/simd.h"
+#include "kernels/host/workers.h"
+
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#endif
+
+namespace overspill::kernels {
+namespace {
+
+/// Elements in one task: tens of microseconds, and a whole number of norm blocks.
+constexpr std::size_t kGrain = 2 * kNormBlock;
+
+/// Moments of rarely used weights decay into denormals, which some x86 cores take a hundred
+/// cycles over. The mode is set per task, so that it is the same on whichever thread.
+class FlushDenormals {
+#ifdef __SSE2__
+ public:
+  FlushDenormals() {
+    _mm_setcsr(saved_ | kFlushAndTreatAsZero);
+  }
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+  ~FlushDenormals() {
+    _mm_setcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kFlushAndTreatAsZero = 0x8040;
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+const std::byte* advance(const void* array, DType dtype, std::size_t elements) {
+  return array == nullptr ? nullptr
+                          : static_cast<const std::byte*>(array) + elements * size_of(dtype);
+}
+
+class HostKernels final : public Kernels {
+ public:
+  HostKernels(int threads, std::vector<int> cores) : workers_(threads, std::move(cores)) {}
+
+  void adamw(const AdamArrays& arrays, std::span<const AdamSegment> segments, void*) override {
+    in_grains(segments, [&](const AdamSegment& segment, std::size_t first, std::size_t count) {
+      [[maybe_unused]] const FlushDenormals mode;
+      simd::adamw(arrays, {segment.first + first, count, segment.scalars});
+    });
+  }
+
+  void accumulate(std::span<const Accumulation> pieces, void*) override {
+    in_grains(pieces, [](Accumulation piece, std::size_t first, std::size_t count) {
+      piece.sum = static_cast<std::byte*>(piece.sum) + first * size_of(piece.sum_dtype);
+      piece.addend = advance(piece.addend, piece.addend_dtype, first);
+      piece.count = count;
+      simd::accumulate(piece);
+    });
+  }
+
+  void sum_squares(const void* values, DType dtype, std::size_t count, double* sums,
+                   void*) override {
+    workers_.run((count + kNormBlock - 1) / kNormBlock, [&](std::size_t block) {
+      const std::size_t first = block * kNormBlock;
+      sums[block] = simd::sum_squares(advance(values, dtype, first), dtype,
+                                      std::min(kNormBlock, count - first));
+    });
+  }
+
+ private:
+  template <typename Item, typename Body>
+  void in_grains(std::span<const Item> items, const Body& body) {
+    std::vector<std::pair<const Item*, std::size_t>> grains;
+    for (const Item& item : items) {
+      for (std::size_t first = 0; first < item.count; first += kGrain) {
+        grains.emplace_back(&item, first);
+      }
+    }
+    workers_.run(grains.size(), [&](std::size_t i) {
+      const auto [item, first] = grains[i];
+      body(*item, first, std::min(kGrain, item->count - first));
+    });
+  }
+
+  Workers workers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernels> make_host_kernels(int threads, std::vector<int> cores) {
+  return std::make_unique<HostKernels>(threads, std::move(cores));
+}
+
+}  // namespace overspill::kernels

@@ -1,0 +1,265 @@
+#include "kernels/host/simd.h"
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/element.h"
+
+// Highway compiles this file once for each target.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/host/simd.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace overspill::kernels::simd::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr std::size_t kMostLanes = 16;
+using Floats = hn::CappedTag<float, kMostLanes>;
+using Ints = hn::RebindToSigned<Floats>;
+using Words = hn::RebindToUnsigned<Floats>;
+using Halves = hn::Rebind<std::uint16_t, Floats>;
+using Shorts = hn::Rebind<std::int16_t, Floats>;
+using Vector = hn::Vec<Floats>;
+using Bits = hn::Vec<Words>;
+
+HWY_INLINE Vector splat(float value) {
+  return hn::Set(Floats(), value);
+}
+
+HWY_INLINE Bits canonical(Vector value) {
+  const Vector nan = hn::BitCast(Floats(), hn::Set(Words(), kCanonicalNan));
+  return hn::BitCast(Words(), hn::IfThenElse(hn::Eq(value, value), value, nan));
+}
+
+HWY_INLINE Vector load(const float* from) {
+  return hn::LoadU(Floats(), from);
+}
+
+HWY_INLINE Vector load(const BFloat16* from) {
+  const auto halves = hn::LoadU(Halves(), reinterpret_cast<const std::uint16_t*>(from));
+  return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), halves)));
+}
+
+HWY_INLINE void store_top_half(Bits bits, BFloat16* to) {
+  const auto top = hn::BitCast(Ints(), hn::ShiftRight<16>(bits));
+  hn::StoreU(hn::DemoteTo(Halves(), top), Halves(), reinterpret_cast<std::uint16_t*>(to));
+}
+
+HWY_INLINE void store(Vector value, float* to) {
+  hn::StoreU(value, Floats(), to);
+}
+
+// Highway's own narrowing truncates, so round with integers.
+HWY_INLINE void store(Vector value, BFloat16* to) {
+  const Bits bits = canonical(value);
+  const Bits odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
+  store_top_half(hn::Add(hn::Add(bits, hn::Set(Words(), 0x7fff)), odd), to);
+}
+
+HWY_INLINE Vector load_master(const BFloat16* weight, const std::int16_t* remainder) {
+  const auto rest = hn::PromoteTo(Ints(), hn::LoadU(Shorts(), remainder));
+  return hn::BitCast(Floats(), hn::Add(hn::BitCast(Ints(), load(weight)), rest));
+}
+
+HWY_INLINE void store_master(Vector master, BFloat16* weight, std::int16_t* remainder) {
+  const Bits bits = canonical(master);
+  store_top_half(hn::Add(bits, hn::Set(Words(), 0x8000)), weight);
+  const auto rest = hn::ShiftRight<16>(hn::ShiftLeft<16>(hn::BitCast(Ints(), bits)));
+  hn::StoreU(hn::DemoteTo(Shorts(), rest), Shorts(), remainder);
+}
+
+/// The end of an array, padded with zeros to a whole vector and written back when done.
+template <typename T>
+class Tail {
+ public:
+  Tail(T* array, std::size_t count) : array_(array), count_(count) {
+    std::copy_n(array, count, padded_.begin());
+  }
+  Tail(const Tail&) = delete;
+  Tail& operator=(const Tail&) = delete;
+  ~Tail() {
+    if constexpr (!std::is_const_v<T>) std::copy_n(padded_.begin(), count_, array_);
+  }
+  T* data() { return padded_.data(); }
+
+ private:
+  std::array<std::remove_const_t<T>, kMostLanes> padded_{};
+  T* array_;
+  std::size_t count_;
+};
+
+/// Tails run through the same vector code, so that no result depends on where work was split.
+template <typename Body, typename... T>
+HWY_INLINE void for_each_vector(std::size_t count, Body& body, T*... arrays) {
+  const std::size_t lanes = hn::Lanes(Floats());
+  std::size_t i = 0;
+  for (; i + lanes <= count; i += lanes) body((arrays + i)...);
+  if (i < count) body(Tail<T>(arrays + i, count - i).data()...);
+}
+
+struct AdamBody {
+  AdamScalars s;
+
+  HWY_INLINE Vector update(Vector weight, Vector gradient, float* exp_avg,
+                           float* exp_avg_sq) const {
+    const Vector g = hn::Mul(gradient, splat(s.gradient_scale));
+    const Vector old = load(exp_avg);
+    const Vector gap = hn::Sub(g, old);
+    const Vector m = s.one_minus_beta1 < 0.5F ? hn::MulAdd(splat(s.one_minus_beta1), gap, old)
+                                              : hn::NegMulAdd(splat(s.beta1), gap, g);
+    const Vector v = hn::MulAdd(hn::Mul(splat(s.one_minus_beta2), g), g,
+                                hn::Mul(splat(s.beta2), load(exp_avg_sq)));
+    store(m, exp_avg);
+    store(v, exp_avg_sq);
+    const Vector denominator =
+        hn::MulAdd(hn::Sqrt(v), splat(s.inverse_root_correction2), splat(s.eps));
+    return hn::NegMulAdd(splat(s.step_size), hn::Div(m, denominator),
+                         hn::Mul(weight, splat(s.decay)));
+  }
+
+  template <typename G>
+  HWY_INLINE void operator()(const G* g, float* m, float* v, float* weight) const {
+    store(update(load(weight), load(g), m, v), weight);
+  }
+
+  template <typename G>
+  HWY_INLINE void operator()(const G* g, float* m, float* v, BFloat16* weight,
+                             std::int16_t* remainder) const {
+    store_master(update(load_master(weight, remainder), load(g), m, v), weight, remainder);
+  }
+};
+
+template <typename G>
+void adamw_from(const AdamArrays& arrays, const AdamSegment& segment) {
+  const std::size_t at = segment.first;
+  const AdamBody body{segment.scalars};
+  const G* g = static_cast<const G*>(arrays.gradient) + at;
+  float* m = arrays.exp_avg + at;
+  float* v = arrays.exp_avg_sq + at;
+  if (arrays.weight_dtype == DType::Float32) {
+    for_each_vector(segment.count, body, g, m, v, static_cast<float*>(arrays.weight) + at);
+  } else {
+    for_each_vector(segment.count, body, g, m, v, static_cast<BFloat16*>(arrays.weight) + at,
+                    arrays.remainder + at);
+  }
+}
+
+void adamw_target(const AdamArrays& arrays, const AdamSegment& segment) {
+  if (arrays.gradient_dtype == DType::Float32) {
+    adamw_from<float>(arrays, segment);
+  } else {
+    adamw_from<BFloat16>(arrays, segment);
+  }
+}
+
+struct AccumulateBody {
+  float keep;
+
+  template <typename S, typename A>
+  HWY_INLINE void operator()(S* sum, const A* addend) const {
+    store(keep == 0 ? load(addend) : hn::MulAdd(splat(keep), load(sum), load(addend)), sum);
+  }
+
+  template <typename S>
+  HWY_INLINE void operator()(S* sum) const {
+    store(keep == 0 ? splat(0) : hn::Mul(splat(keep), load(sum)), sum);
+  }
+};
+
+template <typename S>
+void accumulate_into(const Accumulation& piece) {
+  const AccumulateBody body{piece.keep};
+  S* sum = static_cast<S*>(piece.sum);
+  if (piece.addend == nullptr) {
+    for_each_vector(piece.count, body, sum);
+  } else if (piece.addend_dtype == DType::Float32) {
+    for_each_vector(piece.count, body, sum, static_cast<const float*>(piece.addend));
+  } else {
+    for_each_vector(piece.count, body, sum, static_cast<const BFloat16*>(piece.addend));
+  }
+}
+
+void accumulate_target(const Accumulation& piece) {
+  if (piece.sum_dtype == DType::Float32) {
+    accumulate_into<float>(piece);
+  } else {
+    accumulate_into<BFloat16>(piece);
+  }
+}
+
+template <typename T>
+HWY_INLINE Vector add_square(const T* from, Vector sum) {
+  const Vector value = load(from);
+  return hn::MulAdd(value, value, sum);
+}
+
+template <typename T>
+HWY_INLINE float sum_of_run(const T* values, std::size_t count) {
+  const std::size_t lanes = hn::Lanes(Floats());
+  // Four sums hide the latency of the addition.
+  Vector a = splat(0);
+  Vector b = a;
+  Vector c = a;
+  Vector d = a;
+  std::size_t i = 0;
+  for (; i + 4 * lanes <= count; i += 4 * lanes) {
+    a = add_square(values + i, a);
+    b = add_square(values + i + lanes, b);
+    c = add_square(values + i + 2 * lanes, c);
+    d = add_square(values + i + 3 * lanes, d);
+  }
+  for (; i < count; i += lanes) {
+    a = add_square(Tail<const T>(values + i, std::min(lanes, count - i)).data(), a);
+  }
+  return hn::GetLane(hn::SumOfLanes(Floats(), hn::Add(hn::Add(a, b), hn::Add(c, d))));
+}
+
+/// Runs are short enough that fp32 loses little.
+template <typename T>
+double sum_squares_of(const T* values, std::size_t count) {
+  const std::size_t run = 256 * hn::Lanes(Floats());
+  double sum = 0;
+  for (std::size_t i = 0; i < count; i += run) sum += sum_of_run(values + i, std::min(run, count - i));
+  return sum;
+}
+
+double sum_squares_target(const void* values, DType dtype, std::size_t count) {
+  return dtype == DType::Float32 ? sum_squares_of(static_cast<const float*>(values), count)
+                                 : sum_squares_of(static_cast<const BFloat16*>(values), count);
+}
+
+const char* name_target() {
+  return hwy::TargetName(HWY_TARGET);
+}
+
+}  // namespace overspill::kernels::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace overspill::kernels::simd {
+
+HWY_EXPORT(adamw_target);
+HWY_EXPORT(accumulate_target);
+HWY_EXPORT(sum_squares_target);
+HWY_EXPORT(name_target);
+
+void adamw(const AdamArrays& arrays, const AdamSegment& segment) {
+  HWY_DYNAMIC_DISPATCH(adamw_target)(arrays, segment);
+}
+
+void accumulate(const Accumulation& piece) {
+  HWY_DYNAMIC_DISPATCH(accumulate_target)(piece);
+}
+
+double sum_squares(const void* values, DType dtype, std::size_t count) {
+  return HWY_DYNAMIC_DISPATCH(sum_squares_target)(values, dtype, count);
+}
+
+const char* target_name() {
+  return HWY_DYNAMIC_DISPATCH(name_target)();
+}
+
+}  // namespace overspill::kernels::simd
+#endif

@@ -1,0 +1,16 @@
+#pragma once
+
+// One thread's share of each kernel, on the best SIMD target that the CPU has.
+
+#include "kernels/kernels.h"
+
+namespace overspill::kernels::simd {
+
+void adamw(const AdamArrays& arrays, const AdamSegment& segment);
+void accumulate(const Accumulation& piece);
+double sum_squares(const void* values, DType dtype, std::size_t count);
+
+/// Such as "AVX2".
+const char* target_name();
+
+}  // namespace overspill::kernels::simd

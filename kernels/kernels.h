@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "overspill/dtype.h"
+
+namespace overspill::kernels {
+
+/// Squares are summed over blocks of this many elements, so that a norm does not depend on how
+/// the work was split.
+inline constexpr std::size_t kNormBlock = 16384;
+
+/// One step's scalars for one tensor, each formed in double and rounded once.
+struct AdamScalars {
+  float gradient_scale;
+  float decay;  ///< 1 - lr * weight_decay
+  float one_minus_beta1;
+  float beta1;
+  float beta2;
+  float one_minus_beta2;
+  float inverse_root_correction2;  ///< 1 / sqrt(1 - beta2^t)
+  float eps;
+  float step_size;  ///< lr / (1 - beta1^t)
+};
+
+struct AdamSettings {
+  double lr, beta1, beta2, eps, weight_decay;
+};
+
+AdamScalars adam_scalars(const AdamSettings& settings, std::uint64_t step, double gradient_scale);
+
+struct AdamArrays {
+  void* weight;
+  std::int16_t* remainder;  ///< Completes a bf16 weight to its fp32 master. Null for fp32.
+  float* exp_avg;
+  float* exp_avg_sq;
+  const void* gradient;
+  DType weight_dtype;
+  DType gradient_dtype;
+};
+
+/// The elements of one tensor within the arrays.
+struct AdamSegment {
+  std::size_t first;
+  std::size_t count;
+  AdamScalars scalars;
+};
+
+/// `sum = keep * sum + addend`. With `keep` at zero `sum` is not read, and a null addend is zero,
+/// so this also copies, casts, scales and clears.
+struct Accumulation {
+  void* sum;
+  const void* addend;
+  std::size_t count;
+  float keep;
+  DType sum_dtype;
+  DType addend_dtype;
+};
+
+/// Arithmetic on arrays. The host's table works before it returns and ignores `stream`. CUDA's
+/// queues its work there, on device memory. Neither needs aligned arrays.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual void adamw(const AdamArrays& arrays, std::span<const AdamSegment> segments,
+                     void* stream) = 0;
+
+  /// Takes many pieces at once, which is how a unit's gradients are packed.
+  virtual void accumulate(std::span<const Accumulation> pieces, void* stream) = 0;
+
+  /// Writes a sum for each block. It is not finite if a value is not, or if a square overflows.
+  virtual void sum_squares(const void* values, DType dtype, std::size_t count, double* sums,
+                           void* stream) = 0;
+};
+
+}  // namespace overspill::kernels

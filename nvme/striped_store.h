@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deque>
+#include <exception>
+#include <filesystem>
+
+#include "nvme/io_queue.h"
+#include "nvme/scratch_file.h"
+
+namespace overspill::nvme {
+
+/// One range of bytes, striped over a scratch file in each directory.
+class StripedStore {
+ public:
+  /// Also the size of one request.
+  static constexpr std::uint64_t kStripeBytes = std::uint64_t{1} << 20;
+  static constexpr unsigned kDepthPerDrive = 32;
+
+  using Completion = std::function<void(std::exception_ptr)>;
+
+  StripedStore(std::span<const std::filesystem::path> directories, std::uint64_t bytes,
+               std::unique_ptr<IoQueue> queue, const WarningHandler& warn);
+
+  /// Moves all of `buffer`, or reports an IoError. Either way `done` is called only when the
+  /// kernel has finished with the buffer. Transfers are not ordered among themselves.
+  void transfer(Direction direction, std::uint64_t offset, std::span<std::byte> buffer,
+                Completion done);
+
+  std::size_t drives() const { return files_.size(); }
+  const char* backend() const { return queue_->name(); }
+
+ private:
+  struct Transfer;
+  struct Piece;
+
+  void start(const Piece& piece);
+  void resume(Piece piece, std::int64_t result);
+
+  std::uint64_t bytes_;
+  std::deque<ScratchFile> files_;
+  std::unique_ptr<IoQueue> owned_queue_;  // Last, so that it drains while the files are open.
+  IoQueue* queue_;                        // Stays valid for retries during that drain.
+};
+
+}  // namespace overspill::nvme

@@ -1,0 +1,45 @@
+#include "offload/budget.h"
+
+#include <algorithm>
+
+namespace overspill::offload {
+namespace {
+
+std::uint64_t less(std::uint64_t a, std::uint64_t b) {
+  return a - std::min(a, b);
+}
+
+}  // namespace
+
+Budget make_budget(const Config& config, const Supply& supply) {
+  Budget budget;
+  budget.ranks_on_machine = supply.ranks;
+  const auto settle = [&](Tier tier, std::optional<std::uint64_t> asked, std::uint64_t automatic,
+                          std::uint64_t there) {
+    budget.bytes[tier] = std::min(asked.value_or(automatic), there);
+    budget.machine_bound[tier] = !asked || *asked > there;
+  };
+
+  // The CPU device counts half of the rank's RAM as its own, unless it is told to take more.
+  const std::uint64_t ram = supply.host_bytes / supply.ranks;
+  const bool shared = supply.device.uses_host_memory;
+  const std::uint64_t device_total = shared ? ram / 2 : supply.device.total_bytes;
+  const std::uint64_t device_free = shared ? ram / 2 : supply.device.free_bytes;
+  budget.activation_bytes = config.activation_memory.value_or(device_total / 5 * 2);
+  std::optional<std::uint64_t> host_asked;
+  if (config.host_memory) host_asked = *config.host_memory / supply.ranks;
+  const std::uint64_t kept_for_host = std::min(host_asked.value_or(ram), ram / 8);
+  settle(Tier::Device, config.device_memory, less(device_free, budget.activation_bytes),
+         shared ? ram - kept_for_host : device_free);
+
+  // A fifth of what remains is left to the interpreter, data loaders and the page cache.
+  const std::uint64_t host_free = shared ? ram - budget.bytes[Tier::Device] : ram;
+  const std::uint64_t activations = shared ? std::min(budget.activation_bytes, host_free / 2) : 0;
+  settle(Tier::Host, host_asked, (host_free - activations) / 5 * 4, host_free);
+
+  const std::uint64_t disk = supply.nvme_bytes / supply.ranks;
+  settle(Tier::Nvme, std::nullopt, disk, disk);
+  return budget;
+}
+
+}  // namespace overspill::offload

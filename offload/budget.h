@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include "offload/device.h"
+#include "overspill/config.h"
+
+namespace overspill::offload {
+
+/// What a machine has free, for all of its ranks together.
+struct Supply {
+  DeviceInfo device;
+  std::uint64_t host_bytes = 0;
+  std::uint64_t nvme_bytes = 0;
+  std::uint64_t ranks = 1;
+};
+
+/// What one rank may take of each tier.
+struct Budget {
+  TierBytes bytes;
+  std::uint64_t activation_bytes = 0;
+  std::uint64_t ranks_on_machine = 1;
+
+  /// Set where a setting asked for more than the machine has, and the machine is the limit.
+  ByTier<bool> machine_bound;
+};
+
+Budget make_budget(const Config& config, const Supply& supply);
+
+}  // namespace overspill::offload

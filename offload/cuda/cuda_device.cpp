@@ -1,0 +1,311 @@
+#include "offload/cuda/cuda_device.h"
+
+#include <cuda_runtime_api.h>
+#include <fmt/core.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <fstream>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "overspill/error.h"
+#include "overspill/size.h"
+
+namespace overspill::offload {
+namespace {
+
+/// Drivers refuse very large registrations, and a copy may not span two. So memory is registered
+/// in the pieces between multiples of this address, and copies are cut at the same places.
+constexpr std::uintptr_t kRegistrationBytes = std::uintptr_t{1} << 35;
+constexpr int kOldestArchitecture = 8;
+
+std::size_t until_boundary(const void* address, std::size_t bytes) {
+  const auto at = reinterpret_cast<std::uintptr_t>(address);
+  return std::min<std::size_t>(bytes, kRegistrationBytes - at % kRegistrationBytes);
+}
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw DeviceError(fmt::format(
+      "CUDA failed while {}: {}. The cause may be any earlier GPU work of this process; "
+      "CUDA_LAUNCH_BLOCKING=1 finds it.",
+      doing, cudaGetErrorString(status)));
+}
+
+/// The current device belongs to the thread, which may be the trainer's.
+class OnDevice {
+ public:
+  explicit OnDevice(int index) : index_(index) {
+    if (cudaGetDevice(&previous_) != cudaSuccess) previous_ = index;
+    status_ = cudaSetDevice(index);
+  }
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+  ~OnDevice() {
+    // A thread that never chose a device reports 0, and choosing that would put a context there.
+    if (previous_ != index_ && has_context(previous_)) cudaSetDevice(previous_);
+  }
+
+  cudaError_t status() const { return status_; }
+
+ private:
+  static bool has_context(int index) {
+    using GetState = int (*)(int, unsigned*, int*);
+    static const auto kGetState = [] {
+      void* function = nullptr;
+      cudaGetDriverEntryPointByVersion("cuDevicePrimaryCtxGetState", &function, 12000,
+                                       cudaEnableDefault, nullptr);
+      return reinterpret_cast<GetState>(function);
+    }();
+    unsigned flags = 0;
+    int active = 1;
+    if (kGetState != nullptr) kGetState(index, &flags, &active);
+    return active != 0;
+  }
+
+  int index_;
+  int previous_ = 0;
+  cudaError_t status_;
+};
+
+class Range {
+ public:
+  explicit Range(const char* label) { nvtxRangePushA(label); }
+  Range(const Range&) = delete;
+  Range& operator=(const Range&) = delete;
+  ~Range() { nvtxRangePop(); }
+};
+
+cudaStream_t native(Stream stream) {
+  return static_cast<cudaStream_t>(stream.handle);
+}
+
+/// Events are recycled, which is safe because a wait binds to the record made before it.
+class EventPool {
+ public:
+  explicit EventPool(int index) : index_(index) {}
+  EventPool(const EventPool&) = delete;
+  EventPool& operator=(const EventPool&) = delete;
+  ~EventPool() {
+    const OnDevice scope(index_);
+    for (cudaEvent_t event : free_) cudaEventDestroy(event);
+  }
+
+  cudaEvent_t take() {
+    cudaEvent_t event = nullptr;
+    if (const std::lock_guard lock(mutex_); !free_.empty()) {
+      event = free_.back();
+      free_.pop_back();
+      return event;
+    }
+    // Without BlockingSync, a waiting thread would spin on one of Adam's cores.
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync),
+          "creating an event");
+    return event;
+  }
+
+  void give_back(cudaEvent_t event) {
+    const std::lock_guard lock(mutex_);
+    free_.push_back(event);
+  }
+
+  int index() const { return index_; }
+
+ private:
+  const int index_;
+  std::mutex mutex_;
+  std::vector<cudaEvent_t> free_;
+};
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(std::shared_ptr<EventPool> pool)
+      : pool_(std::move(pool)), event_(pool_->take()) {}
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() override { pool_->give_back(event_); }
+
+  void synchronize() override {
+    const OnDevice scope(pool_->index());
+    check(cudaEventSynchronize(event_), "running queued work");
+  }
+
+  cudaEvent_t get() const { return event_; }
+
+ private:
+  std::shared_ptr<EventPool> pool_;
+  cudaEvent_t event_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int index) : index_(index), events_(std::make_shared<EventPool>(index)) {}
+
+  DeviceInfo info() override {
+    const OnDevice scope(index_);
+    check(scope.status(), "selecting the GPU");
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for free memory");
+    std::array<char, 32> bus{};
+    check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), index_), "asking for the PCI address");
+    std::string address;
+    for (const unsigned char letter : std::string_view(bus.data())) {
+      address += static_cast<char>(std::tolower(letter));
+    }
+    int node = -1;
+    if (!(std::ifstream("/sys/bus/pci/devices/" + address + "/numa_node") >> node)) node = -1;
+    return {fmt::format("cuda:{}", index_), address, node, total, free, false};
+  }
+
+  std::span<std::byte> allocate(std::size_t bytes) override {
+    if (bytes == 0) return {};
+    const OnDevice scope(index_);
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      throw CapacityError(
+          fmt::format("cuda:{} has {} free, and the plan needs {}. Lower device_memory.", index_,
+                      format_size(info().free_bytes), format_size(bytes)));
+    }
+    check(status, "allocating memory");
+    return {static_cast<std::byte*>(memory), bytes};
+  }
+
+  void deallocate(std::span<std::byte> memory) noexcept override {
+    const OnDevice scope(index_);
+    if (!memory.empty()) cudaFree(memory.data());
+  }
+
+  void pin(std::span<std::byte> memory) override {
+    const OnDevice scope(index_);
+    for (std::size_t at = 0; at < memory.size();) {
+      const std::size_t bytes = until_boundary(&memory[at], memory.size() - at);
+      if (const cudaError_t status =
+              cudaHostRegister(&memory[at], bytes, cudaHostRegisterPortable)) {
+        cudaGetLastError();
+        unpin(memory.first(at));
+        throw CapacityError(fmt::format("CUDA cannot pin {} of host memory: {}. Lower host_memory.",
+                                        format_size(memory.size()), cudaGetErrorString(status)));
+      }
+      at += bytes;
+    }
+  }
+
+  void unpin(std::span<std::byte> memory) noexcept override {
+    const OnDevice scope(index_);
+    for (std::size_t at = 0; at < memory.size();
+         at += until_boundary(&memory[at], memory.size() - at)) {
+      cudaHostUnregister(&memory[at]);
+    }
+  }
+
+  Stream create_stream() override {
+    const OnDevice scope(index_);
+    int lowest = 0;
+    int highest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "asking for stream priorities");
+    // The engine's kernels are short, and the trainer's next ones wait for them.
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
+          "creating a stream");
+    return {stream};
+  }
+
+  void destroy_stream(Stream stream) noexcept override {
+    const OnDevice scope(index_);
+    cudaStreamSynchronize(native(stream));
+    cudaStreamDestroy(native(stream));
+  }
+
+  bool is_immediate(Stream) const override { return false; }
+
+  EventPtr record(Stream stream) override {
+    const OnDevice scope(index_);
+    auto event = std::make_shared<CudaEvent>(events_);
+    check(cudaEventRecord(event->get(), native(stream)), "recording an event");
+    return event;
+  }
+
+  void wait(Stream stream, const EventPtr& event) override {
+    const OnDevice scope(index_);
+    check(cudaStreamWaitEvent(native(stream), dynamic_cast<const CudaEvent&>(*event).get(), 0),
+          "ordering two streams");
+  }
+
+  void copy(Stream stream, CopyKind kind, void* to, const void* from, std::size_t bytes) override {
+    constexpr std::array kKinds{cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost,
+                                cudaMemcpyDeviceToDevice};
+    constexpr std::array kLabels{"copy up", "copy down", "copy"};
+    const OnDevice scope(index_);
+    const Range range(kLabels.at(static_cast<std::size_t>(kind)));
+    for (std::size_t at = 0; at < bytes;) {
+      std::byte* target = static_cast<std::byte*>(to) + at;
+      const std::byte* source = static_cast<const std::byte*>(from) + at;
+      const std::size_t part = until_boundary(kind == CopyKind::Up ? source : target, bytes - at);
+      check(cudaMemcpyAsync(target, source, part, kKinds.at(static_cast<std::size_t>(kind)),
+                            native(stream)),
+            "queueing a copy");
+      at += part;
+    }
+  }
+
+  void launch(Stream stream, const char* label, std::function<void(void*)> work) override {
+    const OnDevice scope(index_);
+    const Range range(label);
+    work(stream.handle);
+  }
+
+  void pause(Stream stream, std::chrono::microseconds duration) override {
+    const OnDevice scope(index_);
+    const cudaHostFn_t sleep = [](void* owned) {
+      const std::unique_ptr<std::chrono::microseconds> time(
+          static_cast<std::chrono::microseconds*>(owned));
+      std::this_thread::sleep_for(*time);
+    };
+    check(cudaLaunchHostFunc(native(stream), sleep, new std::chrono::microseconds(duration)),
+          "pausing a stream");
+  }
+
+ private:
+  int index_;
+  std::shared_ptr<EventPool> events_;
+};
+
+}  // namespace
+
+std::shared_ptr<Device> make_cuda_device(int local_rank) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess || count == 0) {
+    cudaGetLastError();
+    throw ConfigError(
+        fmt::format("CUDA finds no usable GPU ({}). Check the driver with nvidia-smi, and "
+                    "CUDA_VISIBLE_DEVICES.",
+                    cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status)));
+  }
+  // Some launchers show each rank only its own GPU.
+  const int index = count == 1 ? 0 : local_rank;
+  if (index >= count) {
+    throw DeviceError(
+        fmt::format("Local rank {} has no GPU: this machine shows {}. Start one rank for each GPU.",
+                    index, count));
+  }
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
+        "asking for the GPU's kind");
+  if (major < kOldestArchitecture) {
+    throw DeviceError(
+        fmt::format("cuda:{} has compute capability {}.x, and 8.0 or newer is needed. Set "
+                    "device=cpu to go without.",
+                    index, major));
+  }
+  return std::make_shared<CudaDevice>(index);
+}
+
+}  // namespace overspill::offload

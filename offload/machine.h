@@ -1,0 +1,43 @@
+#pragma once
+
+// What this machine, and the container around the process, allow.
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace overspill::offload {
+
+/// RAM that can be taken without swapping or passing a cgroup's limit. Other engines' pools are
+/// resident from their start, so they are accounted for. Tests pass another root.
+std::uint64_t available_memory(const std::filesystem::path& root = "/");
+
+/// How many cores' worth of time the cgroups allow, if they set a quota.
+std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
+
+/// The same for processes that share RAM and cores.
+std::string machine_identity();
+
+struct Core {
+  int id = 0;
+  int numa_node = 0;
+  int physical = 0;  ///< Shared by hyperthreads.
+};
+
+/// The cores in this thread's affinity mask.
+std::vector<Core> allowed_cores();
+
+/// What one rank may use, and where its GPU is.
+struct CoreClaim {
+  std::vector<Core> allowed;
+  int numa_node = -1;
+};
+
+/// Divides a machine's cores among its ranks: inside each one's mask, on its GPU's node if the
+/// mask reaches it, and shared only when there are too few.
+std::vector<std::vector<int>> share_cores(std::span<const CoreClaim> ranks);
+
+}  // namespace overspill::offload

@@ -1,0 +1,138 @@
+#include <fmt/core.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "src/checkpoint/safetensors.h"
+#include "src/checkpoint/weight_files.h"
+
+namespace overspill::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::uint64_t kFileBytes = 5'000'000'000;
+constexpr std::uint64_t kChunkBytes = std::uint64_t{16} << 20;
+
+struct File {
+  std::vector<TensorId> ids;
+  std::vector<std::pair<std::string, StoredTensor>> tensors;
+  std::uint64_t bytes = 0;
+};
+
+std::vector<File> divide(const ModelSpec& model, std::optional<DType> dtype) {
+  std::vector<File> files(1);
+  // Wider types first, so that every tensor is aligned.
+  for (const DType pass : {DType::Float32, DType::BFloat16}) {
+    for (std::size_t unit = 0; unit < model.size(); ++unit) {
+      for (std::size_t index = 0; index < model[unit].tensors.size(); ++index) {
+        const TensorSpec& spec = model[unit].tensors[index];
+        if (dtype.value_or(spec.dtype) != pass) continue;
+        const std::uint64_t bytes = spec.elements() * size_of(pass);
+        if (files.back().bytes > 0 && files.back().bytes + bytes > kFileBytes) files.emplace_back();
+        File& file = files.back();
+        file.ids.push_back({unit, index});
+        file.tensors.push_back(
+            {spec.name, {pass == DType::Float32 ? "F32" : "BF16", spec.shape, 0, bytes}});
+        file.bytes += bytes;
+      }
+    }
+  }
+  return files;
+}
+
+/// Writes under temporary names, so that an earlier export stays whole until this one is. The
+/// first error is kept and not thrown, since the writer must go on reading with the other ranks.
+class Drafts {
+ public:
+  Drafts(fs::path directory, bool writes) : directory_(std::move(directory)), writes_(writes) {
+    attempt([&] { fs::create_directories(directory_); });
+  }
+
+  void append(const std::string& name, std::string_view bytes) {
+    attempt([&] {
+      const auto mode = names_.insert(name).second ? std::ios::trunc : std::ios::app;
+      std::ofstream file(draft(name), std::ios::binary | mode);
+      if (!file.write(bytes.data(), std::ssize(bytes)).flush()) {
+        throw std::system_error(errno, std::generic_category());
+      }
+    });
+  }
+
+  /// Returns the first error, or nothing.
+  std::string commit() {
+    attempt([&] {
+      for (const std::string& name : names_) fs::rename(draft(name), directory_ / name);
+      for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
+        const std::string name = entry.path().filename();
+        const bool weights = name == kWeightsFile || name == kWeightsIndex ||
+                             (name.starts_with("model-") && name.ends_with(".safetensors") &&
+                              name.find("-of-") != std::string::npos);
+        if (weights && !names_.contains(name)) fs::remove(entry);
+      }
+    });
+    std::error_code ignored;
+    for (const std::string& name : names_) fs::remove(draft(name), ignored);
+    return error_;
+  }
+
+ private:
+  fs::path draft(const std::string& name) const { return directory_ / (name + ".part"); }
+
+  template <typename Action>
+  void attempt(const Action& action) {
+    try {
+      if (writes_ && error_.empty()) action();
+    } catch (const std::system_error& error) {
+      error_ = error.code().message();
+    }
+  }
+
+  fs::path directory_;
+  bool writes_;
+  std::set<std::string> names_;
+  std::string error_;
+};
+
+}  // namespace
+
+void export_weights(Engine& engine, const ModelSpec& model, const fs::path& directory,
+                    std::optional<DType> dtype) {
+  const std::vector<File> files = divide(model, dtype);
+  Drafts drafts(directory, engine.rank() == 0);
+  nlohmann::json index;
+  std::uint64_t total = 0;
+  std::string chunk;
+  for (std::size_t number = 0; number < files.size(); ++number) {
+    const File& file = files[number];
+    const std::string name = files.size() == 1 ? kWeightsFile
+                                               : fmt::format("model-{:05}-of-{:05}.safetensors",
+                                                             number + 1, files.size());
+    drafts.append(name, make_safetensors_header(file.tensors));
+    for (std::size_t i = 0; i < file.ids.size(); ++i) {
+      const auto& [key, stored] = file.tensors[i];
+      const DType type = stored.dtype == "F32" ? DType::Float32 : DType::BFloat16;
+      for (std::uint64_t at = 0; at < stored.bytes; at += kChunkBytes) {
+        chunk.resize(std::min(kChunkBytes, stored.bytes - at));
+        engine.read(file.ids[i], Field::Weight, type, std::as_writable_bytes(std::span(chunk)),
+                    at / size_of(type));
+        drafts.append(name, chunk);
+      }
+      index["weight_map"][key] = name;
+    }
+    total += file.bytes;
+  }
+  index["metadata"]["total_size"] = total;
+  if (files.size() > 1) drafts.append(kWeightsIndex, index.dump(2));
+
+  std::array<char, 256> error{};
+  drafts.commit().copy(error.data(), error.size() - 1);
+  engine.broadcast(std::as_writable_bytes(std::span(error)));
+  if (error[0] != 0) {
+    throw IoError(fmt::format("Cannot export to '{}': {}. Export to another directory.",
+                              directory.string(), error.data()));
+  }
+}
+
+}  // namespace overspill::detail

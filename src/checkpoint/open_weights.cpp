@@ -1,0 +1,125 @@
+#include <fmt/format.h>
+
+#include <cmath>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "kernels/element.h"
+#include "src/checkpoint/safetensors.h"
+#include "src/checkpoint/weight_files.h"
+
+namespace overspill::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Located {
+  fs::path file;
+  StoredTensor stored;
+  DType dtype = DType::Float32;  ///< The model's.
+};
+
+std::set<fs::path> files_of(const fs::path& path) {
+  std::error_code ignored;
+  if (fs::is_regular_file(path, ignored)) return {path};
+  if (fs::exists(path / kWeightsFile, ignored)) return {path / kWeightsFile};
+  std::ifstream index(path / kWeightsIndex);
+  if (!index) {
+    throw CheckpointError(fmt::format("'{}' is neither a file nor a directory with {} or {}.",
+                                      path.string(), kWeightsFile, kWeightsIndex));
+  }
+  std::set<fs::path> files;
+  try {
+    const nlohmann::json contents = nlohmann::json::parse(index);
+    for (const auto& name : contents.at("weight_map")) {
+      const fs::path file = name.get<std::string>();
+      if (file != file.filename()) throw Error("it names a file outside its directory");
+      files.insert(path / file);
+    }
+  } catch (const std::exception& error) {
+    throw CheckpointError(
+        fmt::format("'{}' is damaged: {}.", (path / kWeightsIndex).string(), error.what()));
+  }
+  return files;
+}
+
+std::size_t width_of(const std::string& dtype) {
+  if (dtype == "F32") return 4;
+  return dtype == "BF16" || dtype == "F16" ? 2 : 0;
+}
+
+float from_half(std::uint16_t bits) {
+  const int exponent = bits >> 10 & 0x1f;
+  const int fraction = bits & 0x3ff;
+  float value = fraction == 0 ? INFINITY : NAN;
+  if (exponent < 0x1f) {
+    value = std::ldexp(static_cast<float>(exponent == 0 ? fraction * 2 : fraction + 0x400),
+                       exponent - 25);
+  }
+  return (bits & 0x8000) != 0 ? -value : value;
+}
+
+void read(const Located& tensor, std::uint64_t first, std::span<std::byte> out) {
+  const std::size_t width = width_of(tensor.stored.dtype);
+  const std::size_t count = out.size() / size_of(tensor.dtype);
+  const bool half = tensor.stored.dtype == "F16";
+  const bool as_is = width == size_of(tensor.dtype) && !half;
+  std::vector<std::byte> raw(as_is ? 0 : count * width);
+  std::ifstream file(tensor.file, std::ios::binary);
+  file.seekg(static_cast<std::streamoff>(tensor.stored.offset + first * width));
+  if (!file.read(reinterpret_cast<char*>(as_is ? out.data() : raw.data()),
+                 static_cast<std::streamsize>(count * width))) {
+    throw IoError(fmt::format("Cannot read '{}'. Check the drive.", tensor.file.string()));
+  }
+  if (as_is) return;
+  kernels::with_type(tensor.dtype, [&](auto element) {
+    for (std::size_t i = 0; i < count; ++i) {
+      std::uint32_t bits = 0;
+      std::memcpy(&bits, &raw[i * width], width);
+      const float value = half ? from_half(static_cast<std::uint16_t>(bits))
+                               : kernels::from_bits(width == 2 ? bits << 16 : bits);
+      kernels::narrow(value, element);
+      std::memcpy(&out[i * sizeof element], &element, sizeof element);
+    }
+  });
+}
+
+Located locate(const TensorSpec& spec, const std::map<std::string, Located>& stored,
+               const fs::path& path) {
+  const auto found = stored.find(spec.name);
+  if (found == stored.end()) {
+    throw CheckpointError(fmt::format("'{}' has no tensor '{}'. Name the tensors as the files do.",
+                                      path.string(), spec.name));
+  }
+  const auto& [file, tensor, ignored] = found->second;
+  const std::size_t width = width_of(tensor.dtype);
+  if (tensor.shape != spec.shape || width == 0 || tensor.bytes != spec.elements() * width) {
+    throw CheckpointError(fmt::format(
+        "'{}' holds '{}' as {} [{}] in {} bytes. The model needs [{}], in F32, BF16 or F16.",
+        file.string(), spec.name, tensor.dtype, fmt::join(tensor.shape, ", "), tensor.bytes,
+        fmt::join(spec.shape, ", ")));
+  }
+  return {file, tensor, spec.dtype};
+}
+
+}  // namespace
+
+WeightSource open_weights(const fs::path& path, const ModelSpec& model) {
+  std::map<std::string, Located> stored;
+  for (const fs::path& file : files_of(path)) {
+    for (auto& [name, tensor] : read_safetensors_header(file))
+      stored[name] = {file, std::move(tensor)};
+  }
+  std::vector<std::vector<Located>> places;
+  for (const UnitSpec& unit : model) {
+    places.emplace_back();
+    for (const TensorSpec& spec : unit.tensors) places.back().push_back(locate(spec, stored, path));
+  }
+  return [places = std::move(places)](TensorId id, std::uint64_t first, std::span<std::byte> out) {
+    read(places[id.unit][id.index], first, out);
+  };
+}
+
+}  // namespace overspill::detail

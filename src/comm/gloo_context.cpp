@@ -1,0 +1,93 @@
+#include "src/comm/gloo_context.h"
+
+#include <fmt/core.h>
+#include <gloo/rendezvous/context.h>
+#include <gloo/transport/tcp/device.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "overspill/error.h"
+
+namespace overspill::detail {
+namespace {
+
+class StoreAdapter final : public gloo::rendezvous::Store {
+ public:
+  StoreAdapter(Rendezvous& rendezvous, std::string prefix, std::chrono::milliseconds timeout)
+      : rendezvous_(rendezvous), prefix_(std::move(prefix)), timeout_(timeout) {}
+
+  void set(const std::string& key, const std::vector<char>& data) override {
+    rendezvous_.set(prefix_ + key, {data.begin(), data.end()});
+  }
+
+  std::vector<char> get(const std::string& key) override {
+    const std::string value = rendezvous_.get(prefix_ + key, timeout_);
+    return {value.begin(), value.end()};
+  }
+
+  using Store::wait;
+  void wait(const std::vector<std::string>& keys) override {
+    for (const std::string& key : keys) get(key);
+  }
+
+ private:
+  Rendezvous& rendezvous_;
+  std::string prefix_;
+  std::chrono::milliseconds timeout_;
+};
+
+/// Listens where PyTorch would: on GLOO_SOCKET_IFNAME, or else at this host's name.
+std::shared_ptr<gloo::transport::Device> open_transport() {
+  gloo::transport::tcp::attr where;
+  if (const char* names = std::getenv("GLOO_SOCKET_IFNAME"); names != nullptr && *names != 0) {
+    const std::string_view list = names;
+    where.iface = list.substr(0, list.find(','));
+    return gloo::transport::tcp::CreateDevice(where);
+  }
+  try {
+    return gloo::transport::tcp::CreateDevice(where);
+  } catch (const std::exception&) {
+    // The name does not resolve, as in many containers. That is fine for ranks on one machine.
+    return gloo::transport::tcp::CreateDevice("localhost");
+  }
+}
+
+/// Gloo writes to its sockets without MSG_NOSIGNAL, so a lost rank would kill the others without
+/// a word. Unlike SIG_IGN, a handler is not passed on to other programs.
+void survive_broken_pipes() {
+  struct sigaction action {};
+  if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGPIPE, &action, nullptr);
+}
+
+}  // namespace
+
+std::string gloo_cause(const std::exception& error) {
+  const std::string_view what = error.what();
+  const std::size_t end = what.starts_with('[') ? what.find("] ") : std::string_view::npos;
+  return std::string(end == std::string_view::npos ? what : what.substr(end + 2));
+}
+
+std::shared_ptr<gloo::Context> connect_gloo(int rank, int size, Rendezvous& rendezvous,
+                                            const std::string& prefix,
+                                            std::chrono::milliseconds timeout) {
+  survive_broken_pipes();
+  try {
+    StoreAdapter store(rendezvous, prefix, timeout);
+    auto transport = open_transport();
+    auto context = std::make_shared<gloo::rendezvous::Context>(rank, size);
+    context->setTimeout(timeout);
+    context->connectFullMesh(store, transport);
+    return context;
+  } catch (const std::exception& error) {
+    throw RankError(fmt::format(
+        "Rank {} cannot reach the other ranks of {}: {}. Check that all have started. Between "
+        "machines, name the network interface in GLOO_SOCKET_IFNAME.",
+        rank, size, gloo_cause(error)));
+  }
+}
+
+}  // namespace overspill::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "offload/device.h"
+#include "src/comm/communicator.h"
+#include "src/comm/control.h"
+
+namespace overspill::detail {
+
+/// Loads libnccl.so.2 by name, which is PyTorch's copy if that is in the process, and connects.
+std::unique_ptr<Communicator> make_nccl_communicator(Control& control, offload::Device& device,
+                                                     std::chrono::milliseconds timeout);
+
+}  // namespace overspill::detail

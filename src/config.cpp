@@ -1,0 +1,182 @@
+#include "overspill/config.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <utility>
+
+#include "overspill/error.h"
+#include "overspill/size.h"
+
+namespace overspill {
+namespace {
+
+constexpr double kLongestTimeout = 2e6;  // Milliseconds of it still fit 32 bits.
+
+std::string lowered(std::string_view text) {
+  std::string result;
+  for (const unsigned char letter : text) result += static_cast<char>(std::tolower(letter));
+  return result;
+}
+
+template <typename T>
+T choose(std::string_view value, std::initializer_list<std::pair<std::string_view, T>> choices) {
+  std::vector<std::string_view> names;
+  for (const auto& [name, choice] : choices) {
+    if (name == lowered(value)) return choice;
+    names.push_back(name);
+  }
+  throw ConfigError(fmt::format("'{}' is not one of {}.", value, fmt::join(names, ", ")));
+}
+
+std::optional<int> stage_of(std::string_view value) {
+  return choose<std::optional<int>>(
+      value, {{"auto", std::nullopt}, {"0", 0}, {"1", 1}, {"2", 2}, {"3", 3}});
+}
+
+std::optional<Tier> tier_of(std::string_view value) {
+  return choose<std::optional<Tier>>(value, {{"auto", std::nullopt},
+                                             {"device", Tier::Device},
+                                             {"host", Tier::Host},
+                                             {"cpu", Tier::Host},
+                                             {"nvme", Tier::Nvme}});
+}
+
+DeviceKind device_of(std::string_view value) {
+  return choose<DeviceKind>(
+      value, {{"auto", DeviceKind::Auto}, {"cuda", DeviceKind::Cuda}, {"cpu", DeviceKind::Cpu}});
+}
+
+Precision precision_of(std::string_view value) {
+  return choose<Precision>(value, {{"same", Precision::Same}, {"fp32", Precision::Float32}});
+}
+
+IoBackend io_of(std::string_view value) {
+  return choose<IoBackend>(value, {{"auto", IoBackend::Auto},
+                                   {"io_uring", IoBackend::IoUring},
+                                   {"threads", IoBackend::Threads}});
+}
+
+std::optional<std::uint64_t> budget_of(std::string_view value) {
+  return lowered(value) == "auto" ? std::nullopt : std::optional(parse_size(value));
+}
+
+double seconds_of(std::string_view value) {
+  double seconds = 0;
+  const char* end = value.data() + value.size();
+  const auto [rest, error] = std::from_chars(value.data(), end, seconds);
+  if (error != std::errc{} || rest != end) {
+    throw ConfigError(fmt::format("'{}' is not a number of seconds.", value));
+  }
+  return seconds;
+}
+
+using Setter = void (*)(Config&, std::string_view);
+
+template <auto Member, auto Parse>
+void assign(Config& config, std::string_view value) {
+  config.*Member = Parse(value);
+}
+
+const std::map<std::string_view, Setter>& setters() {
+  static const std::map<std::string_view, Setter> kSetters{
+      {"stage", assign<&Config::stage, stage_of>},
+      {"weights", assign<&Config::weights, tier_of>},
+      {"gradients", assign<&Config::gradients, tier_of>},
+      {"optimizer", assign<&Config::optimizer, tier_of>},
+      {"device", assign<&Config::device, device_of>},
+      {"device_memory", assign<&Config::device_memory, budget_of>},
+      {"activation_memory", assign<&Config::activation_memory, budget_of>},
+      {"host_memory", assign<&Config::host_memory, budget_of>},
+      {"nvme_dirs", [](Config& c, std::string_view value) { c.nvme_dirs.emplace_back(value); }},
+      {"gradient_dtype", assign<&Config::gradient_dtype, precision_of>},
+      {"reduce_dtype", assign<&Config::reduce_dtype, precision_of>},
+      {"io", assign<&Config::io, io_of>},
+      {"timeout", assign<&Config::timeout, seconds_of>},
+  };
+  return kSetters;
+}
+
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j <= b.size(); ++j) {
+      const std::size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+Setter setter_of(std::string_view name) {
+  if (const auto found = setters().find(name); found != setters().end()) return found->second;
+  const std::string typed = lowered(name.substr(0, 64));
+  const auto nearest =
+      std::min_element(setters().begin(), setters().end(), [&](const auto& a, const auto& b) {
+        return edit_distance(typed, a.first) < edit_distance(typed, b.first);
+      });
+  throw ConfigError(fmt::format("Unknown setting '{}'. Did you mean '{}'?", name, nearest->first));
+}
+
+}  // namespace
+
+void Config::set(std::string_view name, std::string_view value) {
+  const Setter setter = setter_of(name);
+  try {
+    setter(*this, value);
+  } catch (const ConfigError& error) {
+    throw ConfigError(fmt::format("Setting {}: {}", name, error.what()));
+  }
+}
+
+void Config::set_json(std::string_view json) {
+  nlohmann::json settings;
+  try {
+    settings = nlohmann::json::parse(json);
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view what = error.what();
+    throw ConfigError(fmt::format("The settings are not JSON:{}", what.substr(what.find(']') + 1)));
+  }
+  if (!settings.is_object()) {
+    throw ConfigError(R"(The settings must be a JSON object, such as {"optimizer": "host"}.)");
+  }
+  for (const auto& [name, value] : settings.items()) {
+    setter_of(name);
+    const bool is_list = name == "nvme_dirs";
+    if (is_list) nvme_dirs.clear();
+    if (value.is_object() || (value.is_array() && !is_list)) {
+      throw ConfigError(fmt::format("Setting {} takes a single value.", name));
+    }
+    // Iterating gives an array's items, a single value itself, and nothing for null.
+    for (const auto& item : value) {
+      if (is_list && !item.is_string()) throw ConfigError("Setting nvme_dirs takes paths.");
+      set(name, item.is_string() ? item.get<std::string>() : item.dump());
+    }
+  }
+}
+
+void Config::validate() const {
+  if (stage && (*stage < 0 || *stage > 3)) {
+    throw ConfigError(fmt::format("Setting stage: {} is not one of auto, 0, 1, 2, 3.", *stage));
+  }
+  if (!(timeout > 0 && timeout <= kLongestTimeout)) {
+    throw ConfigError(fmt::format("Setting timeout: {} is not between 0 and {} seconds.", timeout,
+                                  kLongestTimeout));
+  }
+  for (const auto& [name, tier] :
+       {std::pair{"weights", weights}, {"gradients", gradients}, {"optimizer", optimizer}}) {
+    if (tier == Tier::Nvme && nvme_dirs.empty()) {
+      throw ConfigError(fmt::format(
+          "{}=nvme needs scratch space. Set nvme_dirs to a directory on each drive.", name));
+    }
+  }
+}
+
+}  // namespace overspill

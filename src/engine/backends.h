@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/kernels.h"
+#include "offload/tiers.h"
+#include "src/comm/communicator.h"
+#include "src/comm/control.h"
+#include "src/plan/planner.h"
+
+namespace overspill::detail {
+
+/// What tests and benchmarks replace. The defaults are the product's.
+struct Backends {
+  std::shared_ptr<offload::Device> device;  ///< Its memory must be host memory.
+  offload::QueueWrapper wrap_queue;
+  Tuning tuning;
+  int threads = 0;
+};
+
+// CMake picks the file that defines these: with_cuda.cpp or without_cuda.cpp.
+
+/// Throws ConfigError, saying why, if this rank has no usable GPU.
+std::shared_ptr<offload::Device> open_gpu(int local_rank);
+
+std::unique_ptr<kernels::Kernels> make_gpu_kernels();
+
+std::unique_ptr<Communicator> make_gpu_communicator(Control& control, offload::Device& device,
+                                                    std::chrono::milliseconds timeout);
+
+}  // namespace overspill::detail

@@ -1,0 +1,344 @@
+#include "src/engine/executor.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "kernels/host/workers.h"
+#include "overspill/error.h"
+
+namespace overspill::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// Enough tiles to keep a drive's queue full, and few enough that a fetch can get ahead.
+constexpr std::size_t kTransfersPerDrive = 8;
+
+/// How often a waiting trainer looks at what holds it up, at the deadline and at the communicator.
+constexpr std::chrono::milliseconds kGlance{2};
+
+const char* suspect(Lane lane) {
+  switch (lane) {
+    case Lane::Disk:
+      return "a drive in nvme_dirs";
+    case Lane::Collectives:
+      return "a collective, so another rank has probably stopped or died";
+    case Lane::Trainer:
+      return "the trainer's own stream";
+    case Lane::Host:
+      return "the host's workers";
+    default:
+      return "the device";
+  }
+}
+
+}  // namespace
+
+Executor::Executor(const Hardware& hardware, Options options)
+    : hardware_(hardware),
+      options_(std::move(options)),
+      performer_(hardware),
+      most_transfers_(kTransfersPerDrive * hardware.tiers.drives()) {
+  for (const Lane lane : {Lane::Up, Lane::Down, Lane::Compute, Lane::Collectives}) {
+    stream_lane(lane).stream.emplace(hardware.device);
+  }
+  threads_.emplace_back([this] { dispatch(); });
+  threads_.emplace_back([this] { work_on_host(); });
+  for (StreamLane& lane : stream_lanes_) threads_.emplace_back([this, &lane] { watch(lane); });
+}
+
+Executor::~Executor() {
+  const Lock lock(mutex_);
+  exiting_ = true;
+  wake_dispatcher_.notify_all();
+  wake_host_.notify_all();
+  for (StreamLane& lane : stream_lanes_) lane.wake.notify_all();
+}
+
+Executor::StreamLane& Executor::stream_lane(Lane lane) {
+  return stream_lanes_.at(static_cast<std::size_t>(lane) - static_cast<std::size_t>(Lane::Up));
+}
+
+Stream Executor::stream_of(Lane lane) {
+  return stream_lane(lane).stream.value().get();
+}
+
+// Bookkeeping, with the lock held.
+
+void Executor::route(const std::vector<OpId>& ready) {
+  for (const OpId id : ready) {
+    const TaskGraph::Task& task = graph_[id];
+    if (task.lane == Lane::Host) {
+      for_host_.insert(id);
+      wake_host_.notify_one();
+    } else if (task.lane == Lane::Disk) {
+      for_disk_.emplace(std::get<Move>(task.operation).urgency, id);
+      wake_dispatcher_.notify_one();
+    } else if (task.lane < Lane::Collectives) {
+      for_streams_.insert(id);
+      wake_dispatcher_.notify_one();
+    } else {
+      wake_trainer_.notify_all();
+    }
+  }
+}
+
+void Executor::note_queued(OpId id, offload::EventPtr event) {
+  StreamLane& lane = stream_lane(graph_[id].lane);
+  lane.watched.push_back(id);
+  lane.wake.notify_one();
+  std::vector<OpId> ready;
+  graph_.queued(id, std::move(event), ready);
+  route(ready);
+}
+
+void Executor::note_ended(OpId id) {
+  ++progress_;
+  // After a failure the graph is left as it is, so that nothing can build on a bad result.
+  if (!failure_) {
+    std::vector<OpId> ready;
+    graph_.ended(id, ready);
+    route(ready);
+  }
+  if (--running_ == 0 || id == last_collective_) wake_trainer_.notify_all();
+}
+
+void Executor::note_failure(std::exception_ptr failure) {
+  if (!failure_) failure_ = std::move(failure);
+  wake_trainer_.notify_all();
+}
+
+/// Any call to the device or a drive may block, so none is made with the lock held.
+template <typename Work>
+bool Executor::unlocked(Lock& lock, const Work& work) {
+  lock.unlock();
+  try {
+    work();
+  } catch (...) {
+    lock.lock();
+    note_failure(std::current_exception());
+    return false;
+  }
+  lock.lock();
+  return true;
+}
+
+// The lanes.
+
+void Executor::queue_on_stream(Lock& lock, OpId id) {
+  const TaskGraph::Task& task = graph_[id];
+  const std::vector<offload::EventPtr> before = graph_.events_before(id);
+  const Stream stream = stream_of(task.lane);
+  offload::Device& device = hardware_.device;
+  offload::EventPtr event;
+  ++running_;
+  const bool queued = unlocked(lock, [&] {
+    for (const offload::EventPtr& earlier : before) device.wait(stream, earlier);
+    // The trainer may have collectives of its own on its stream, and two must never overlap.
+    const auto* collective = std::get_if<Collective>(&task.operation);
+    if (collective != nullptr && !device.is_immediate(collective->after)) {
+      device.wait(stream, device.record(collective->after));
+    }
+    if (options_.stream_delay.count() > 0) device.pause(stream, options_.stream_delay);
+    performer_.perform(task.operation, stream);
+    event = device.record(stream);
+  });
+  if (queued) {
+    note_queued(id, std::move(event));
+  } else {
+    note_ended(id);
+  }
+}
+
+void Executor::start_transfer(Lock& lock, OpId id) {
+  const Move move = std::get<Move>(graph_[id].operation);
+  ++running_;
+  ++transfers_;
+  const auto finish = [this, id] {
+    --transfers_;
+    wake_dispatcher_.notify_one();
+    note_ended(id);
+  };
+  const auto done = [this, finish](const std::exception_ptr& failure) {
+    const Lock relock(mutex_);
+    if (failure) note_failure(failure);
+    finish();
+  };
+  if (!unlocked(lock, [&] { hardware_.tiers.transfer(move.from, move.to, done); })) finish();
+}
+
+void Executor::dispatch() {
+  Lock lock(mutex_);
+  while (!exiting_) {
+    if (!halted() && !for_disk_.empty() && transfers_ < most_transfers_) {
+      start_transfer(lock, for_disk_.extract(for_disk_.begin()).value().second);
+    } else if (!halted() && !for_streams_.empty()) {
+      queue_on_stream(lock, for_streams_.extract(for_streams_.begin()).value());
+    } else {
+      wake_dispatcher_.wait(lock);
+    }
+  }
+}
+
+void Executor::work_on_host() {
+  kernels::confine_thread(options_.cores);
+  Lock lock(mutex_);
+  while (!exiting_) {
+    if (halted() || for_host_.empty()) {
+      wake_host_.wait(lock);
+      continue;
+    }
+    const OpId id = for_host_.extract(for_host_.begin()).value();
+    const Operation& operation = graph_[id].operation;
+    ++running_;
+    unlocked(lock, [&] { performer_.perform(operation); });
+    note_ended(id);
+  }
+}
+
+void Executor::watch(StreamLane& lane) {
+  Lock lock(mutex_);
+  while (!exiting_) {
+    if (lane.watched.empty()) {
+      lane.wake.wait(lock);
+      continue;
+    }
+    const OpId id = lane.watched.front();
+    lane.watched.pop_front();
+    const offload::EventPtr event = graph_[id].event;
+    const bool is_collective = graph_[id].lane == Lane::Collectives;
+    unlocked(lock, [&] {
+      event->synchronize();
+      // A collective that failed may still reach its event, with garbage for a result.
+      if (is_collective) hardware_.communicator->check();
+    });
+    note_ended(id);
+  }
+}
+
+// The trainer's side.
+
+void Executor::wait_until(Lock& lock, std::optional<OpId> subject,
+                          const std::function<bool()>& done) {
+  Clock::time_point last_progress = Clock::now();
+  std::uint64_t seen = progress_;
+  while (!failure_ && !done()) {
+    if (idle()) {
+      note_failure(std::make_exception_ptr(
+          Error("This call waits for an update of weights that are still on lease. Give a unit's "
+                "lease back before the next call after its last submission.")));
+      break;
+    }
+    const Lane culprit = graph_.culprit(subject);
+    const Clock::time_point start = Clock::now();
+    const bool woken = wake_trainer_.wait_for(lock, kGlance) == std::cv_status::no_timeout;
+    const Clock::time_point now = Clock::now();
+    stall_seconds_.at(static_cast<std::size_t>(culprit)) += Seconds(now - start).count();
+    if (std::exchange(seen, progress_) != progress_) {
+      last_progress = now;
+    } else if (now - last_progress > options_.timeout) {
+      note_failure(std::make_exception_ptr(TimeoutError(
+          fmt::format("Nothing has finished for {:g} s while waiting for {}. If it is only slow, "
+                      "raise timeout.",
+                      options_.timeout.count(), suspect(culprit)))));
+    } else if (!woken && hardware_.communicator != nullptr) {
+      unlocked(lock, [&] { hardware_.communicator->check(); });
+    }
+  }
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Executor::begin_visit(Lock& lock, OpId id) {
+  const TaskGraph::Task& task = graph_[id];
+  if (!task.on_stream) return;
+  const Stream stream = std::get<Visit>(task.operation).stream.value();
+  const std::vector<offload::EventPtr> before = graph_.events_before(id);
+  unlocked(lock, [&] {
+    for (const offload::EventPtr& earlier : before) hardware_.device.wait(stream, earlier);
+    performer_.perform(task.operation, stream);
+  });
+}
+
+void Executor::add(OpId id, Operation operation, std::span<const OpId> after) {
+  const Lane lane = lane_of(operation);
+  bool on_stream = lane >= Lane::Up;
+  if (const auto* visit = std::get_if<Visit>(&operation)) {
+    on_stream = visit->stream && !hardware_.device.is_immediate(*visit->stream);
+  }
+  Lock lock(mutex_);
+  if (failure_) std::rethrow_exception(failure_);
+  std::vector<OpId> ready;
+  graph_.add(id, std::move(operation), on_stream, after, ready);
+  route(ready);
+  if (lane < Lane::Collectives) return;
+
+  wait_until(lock, id, [&] { return graph_[id].blockers == 0; });
+  if (lane == Lane::Collectives) {
+    last_collective_ = id;
+    queue_on_stream(lock, id);
+  } else {
+    begin_visit(lock, id);
+  }
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Executor::leave(OpId visit) noexcept {
+  Lock lock(mutex_);
+  const TaskGraph::Task& task = graph_[visit];
+  const auto* details = std::get_if<Visit>(&task.operation);
+  offload::EventPtr event;
+  ++running_;
+  if (task.on_stream &&
+      unlocked(lock, [&] { event = hardware_.device.record(details->stream.value()); })) {
+    note_queued(visit, std::move(event));
+  } else {
+    note_ended(visit);
+  }
+}
+
+bool Executor::finished(OpId id) {
+  const Lock lock(mutex_);
+  return !graph_.contains(id);
+}
+
+void Executor::fence(Stream stream) {
+  Lock lock(mutex_);
+  const OpId id = last_collective_.value_or(0);
+  if (last_collective_ && graph_.contains(id)) {
+    if (hardware_.device.is_immediate(stream)) {
+      wait_until(lock, id, [&] { return !graph_.contains(id); });
+    } else if (const offload::EventPtr event = graph_[id].event) {
+      unlocked(lock, [&] { hardware_.device.wait(stream, event); });
+    }
+  }
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Executor::drain() {
+  Lock lock(mutex_);
+  wait_until(lock, std::nullopt, [&] { return idle(); });
+}
+
+void Executor::fail(std::exception_ptr failure) {
+  const Lock lock(mutex_);
+  note_failure(std::move(failure));
+}
+
+void Executor::check() {
+  const Lock lock(mutex_);
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+bool Executor::stop(Seconds patience) {
+  Lock lock(mutex_);
+  stopping_ = true;
+  return wake_trainer_.wait_for(lock, patience, [&] { return running_ == 0; });
+}
+
+std::array<double, kLanes> Executor::stall_seconds() {
+  const Lock lock(mutex_);
+  return stall_seconds_;
+}
+
+}  // namespace overspill::detail

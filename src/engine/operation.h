@@ -1,0 +1,117 @@
+#pragma once
+
+// What the schedule asks for, as plain data.
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "overspill/stream.h"
+#include "src/plan/memory_map.h"
+
+namespace overspill::detail {
+
+/// Operations are numbered as they are scheduled, and depend only on earlier ones.
+using OpId = std::uint64_t;
+
+/// The order in which the drives serve what is ready.
+enum class Urgency : std::uint8_t { Fetch, Read, Write, ReadAhead };
+
+/// Between neighbouring tiers, or within the device or the host.
+struct Move {
+  Region from;
+  Region to;
+  Urgency urgency = Urgency::Read;
+};
+
+/// Marks a slot's old contents as dead before it is refilled.
+struct Discard {
+  Region slot;
+};
+
+/// `sum = keep * sum + addend`, where an empty addend is zero.
+struct Accumulate {
+  Array sum;
+  Array addend;
+  float keep = 0;
+};
+
+struct SumSquares {
+  Array values;
+  Region sums;
+};
+
+/// Adds doubles in order, on the host.
+struct Total {
+  Region sums;
+  Region total;
+};
+
+struct Update {
+  Array weight;
+  Region remainder;
+  Region exp_avg;
+  Region exp_avg_sq;
+  Array gradient;
+  std::vector<kernels::AdamSegment> segments;
+  Region gate;  ///< If not empty, a total that must be finite for anything to change.
+};
+
+struct Collective {
+  enum class Kind : std::uint8_t { AllGather, ReduceScatter, AllReduce };
+
+  Kind kind = Kind::AllGather;
+  Array whole;
+  Region part;  ///< This rank's input to an all-gather.
+  Stream after;
+};
+
+/// The trainer's own use of memory, on a stream or else on its thread. It lasts until `leave`.
+struct Visit {
+  std::vector<Region> reads;
+  std::vector<Region> writes;
+  std::optional<Stream> stream;
+};
+
+using Operation =
+    std::variant<Move, Discard, Accumulate, SumSquares, Total, Update, Collective, Visit>;
+
+/// Something that works in parallel with the rest. From `Up` on, each is a stream of the device.
+enum class Lane : std::uint8_t { Disk, Host, Up, Down, Compute, Collectives, Trainer };
+
+inline constexpr std::size_t kLanes = 7;
+
+Lane lane_of(const Operation& operation);
+
+struct Access {
+  Region region;
+  bool writes = false;
+};
+
+std::vector<Access> accesses_of(const Operation& operation);
+
+/// Whatever carries a schedule out.
+class OperationSink {
+ public:
+  virtual ~OperationSink() = default;
+
+  /// A collective has been issued on return, and a visit has begun. The rest happen later.
+  virtual void add(OpId id, Operation operation, std::span<const OpId> after) = 0;
+
+  virtual void leave(OpId visit) noexcept = 0;
+  virtual bool finished(OpId id) = 0;
+};
+
+template <typename... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+
+template <typename... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+}  // namespace overspill::detail

@@ -1,0 +1,173 @@
+#include "src/engine/platform.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "kernels/host/host_kernels.h"
+#include "offload/cpu/cpu_device.h"
+#include "offload/machine.h"
+#include "overspill/error.h"
+#include "src/comm/gloo.h"
+
+namespace overspill::detail {
+namespace {
+
+using Json = nlohmann::json;
+
+std::shared_ptr<offload::Device> open_device(DeviceKind kind, int local_rank) {
+  if (kind == DeviceKind::Cpu) return offload::make_cpu_device();
+  try {
+    return open_gpu(local_rank);
+  } catch (const ConfigError& error) {
+    if (kind == DeviceKind::Auto) return offload::make_cpu_device();
+    throw ConfigError(
+        fmt::format("device=cuda cannot be used. {} Or set device=cpu.", error.what()));
+  }
+}
+
+/// What must be the same on every rank, each under the name that an error gives it.
+Json common_ground(const Layout& layout, const Config& config, const offload::DeviceInfo& device) {
+  std::string model;
+  for (const UnitSpec& unit : layout.model()) {
+    for (const TensorSpec& tensor : unit.tensors) {
+      model += fmt::format("{}/{}[{}]{}{};", unit.name, tensor.name, fmt::join(tensor.shape, ","),
+                           name_of(tensor.dtype), tensor.trainable);
+    }
+  }
+  const auto text = [](const std::optional<Tier>& tier) { return tier ? name_of(*tier) : "auto"; };
+  return {{"model (names, shapes, dtypes, or what is frozen)", std::hash<std::string>{}(model)},
+          {"kind of device", device.uses_host_memory},
+          {"stage", config.stage.value_or(-1)},
+          {"setting of weights", text(config.weights)},
+          {"setting of gradients", text(config.gradients)},
+          {"setting of optimizer", text(config.optimizer)},
+          {"gradient_dtype", config.gradient_dtype},
+          {"reduce_dtype", config.reduce_dtype},
+          {"choice of budgets", config.host_memory.has_value()},
+          {"number of nvme_dirs", config.nvme_dirs.size()}};
+}
+
+std::vector<Json> share(Agreement& agreement, const char* label, const Json& mine) {
+  std::vector<Json> all;
+  for (const std::string& text : agreement.meet(label, mine.dump()))
+    all.push_back(Json::parse(text));
+  return all;
+}
+
+Json introduce(const Layout& layout, const Config& config, const offload::DeviceInfo& device) {
+  Json cores = Json::array();
+  for (const offload::Core& core : offload::allowed_cores()) {
+    cores.push_back({core.id, core.numa_node, core.physical});
+  }
+  return {{"common", common_ground(layout, config, device)},
+          {"machine", offload::machine_identity()},
+          {"gpu", device.identity},
+          {"node", device.numa_node},
+          {"cores", cores}};
+}
+
+void require_compatible(const std::vector<Json>& ranks) {
+  for (std::size_t rank = 1; rank < ranks.size(); ++rank) {
+    const Json& other = ranks[rank];
+    for (const auto& [what, value] : ranks[0].at("common").items()) {
+      if (other.at("common").at(what) == value) continue;
+      throw ConfigError(fmt::format(
+          "Ranks 0 and {} differ in their {}. Give every rank the same model and settings.", rank,
+          what));
+    }
+    for (std::size_t earlier = 0; earlier < rank; ++earlier) {
+      if (other.at("gpu") == "" || other.at("gpu") != ranks[earlier].at("gpu") ||
+          other.at("machine") != ranks[earlier].at("machine")) {
+        continue;
+      }
+      throw ConfigError(fmt::format(
+          "Ranks {} and {} are both on the GPU at {}. Start one rank for each GPU, and check "
+          "CUDA_VISIBLE_DEVICES.",
+          earlier, rank, other.at("gpu").get<std::string>()));
+    }
+  }
+}
+
+/// The ranks on this rank's machine.
+struct Neighbourhood {
+  std::vector<offload::CoreClaim> claims;
+  std::size_t mine = 0;
+};
+
+Neighbourhood neighbours_of(const std::vector<Json>& ranks, std::size_t me) {
+  Neighbourhood result;
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    if (ranks[rank].at("machine") != ranks[me].at("machine")) continue;
+    if (rank == me) result.mine = result.claims.size();
+    offload::CoreClaim& claim = result.claims.emplace_back();
+    claim.numa_node = ranks[rank].at("node");
+    for (const Json& core : ranks[rank].at("cores")) {
+      claim.allowed.push_back({core.at(0), core.at(1), core.at(2)});
+    }
+  }
+  return result;
+}
+
+int worker_count(std::size_t cores, std::size_t neighbours) {
+  const double quota = offload::cpu_quota().value_or(1e6) / static_cast<double>(neighbours);
+  const int usable = static_cast<int>(std::min(static_cast<double>(cores), std::ceil(quota)));
+  // With cores to spare, leave room for the trainer's thread and those of I/O and NCCL.
+  return std::max(1, usable - std::min(usable / 4, 3));
+}
+
+/// The smallest of every rank's budget.
+offload::Budget agree_on(const offload::Budget& mine, Agreement& agreement) {
+  offload::Budget budget = mine;
+  for (const Json& other : share(agreement, "the budgets", mine.bytes.values)) {
+    for (const Tier tier : kTiers) {
+      const std::uint64_t bytes = other.at(static_cast<std::size_t>(tier));
+      budget.bytes[tier] = std::min(budget.bytes[tier], bytes);
+    }
+  }
+  return budget;
+}
+
+}  // namespace
+
+Platform::Platform(const Layout& layout, const Config& config, const World& world,
+                   Backends backends, Control* control, Agreement& agreement)
+    : device_(backends.device ? backends.device : open_device(config.device, world.local_rank)) {
+  const offload::DeviceInfo device = device_->info();
+  const std::vector<Json> ranks = share(agreement, "the start", introduce(layout, config, device));
+  require_compatible(ranks);
+
+  const Neighbourhood near = neighbours_of(ranks, static_cast<std::size_t>(world.rank));
+  cores_ = offload::share_cores(near.claims)[near.mine];
+  const int threads =
+      backends.threads > 0 ? backends.threads : worker_count(cores_.size(), near.claims.size());
+  host_kernels_ = kernels::make_host_kernels(threads, cores_);
+  if (!device.uses_host_memory) gpu_kernels_ = make_gpu_kernels();
+
+  // NCCL takes device memory of its own, so it connects before the budget is read.
+  if (control != nullptr) {
+    const auto make = device.uses_host_memory ? make_gloo_communicator : make_gpu_communicator;
+    communicator_ = make(*control, *device_, timeout_of(config));
+  }
+  const offload::Supply supply{device_->info(), offload::available_memory(),
+                               nvme::scratch_capacity(config.nvme_dirs), near.claims.size()};
+  const offload::Budget budget = agree_on(offload::make_budget(config, supply), agreement);
+  planned_ =
+      std::make_unique<Planned>(make_plan(layout, config, budget, world.rank, backends.tuning));
+  planned_->plan.device = device.name;
+  tiers_ = std::make_unique<offload::Tiers>(*device_, map().total_bytes, map().staging, config,
+                                            backends.wrap_queue);
+}
+
+Hardware Platform::hardware() {
+  return {*device_,
+          *tiers_,
+          *host_kernels_,
+          gpu_kernels_ ? *gpu_kernels_ : *host_kernels_,
+          communicator_.get(),
+          plan().ranks};
+}
+
+}  // namespace overspill::detail

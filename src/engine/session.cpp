@@ -1,0 +1,193 @@
+#include "src/engine/session.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "kernels/host/simd.h"
+#include "src/comm/gloo.h"
+
+namespace overspill::detail {
+namespace {
+
+/// How long the end of a failed job waits for work in flight.
+constexpr Executor::Seconds kGraceAfterFailure{10};
+
+std::chrono::microseconds stream_delay() {
+  const char* text = std::getenv("OVERSPILL_STREAM_DELAY_US");
+  return std::chrono::microseconds(text == nullptr ? 0 : std::strtol(text, nullptr, 10));
+}
+
+/// The failure's message, and whether it blames another rank.
+std::pair<std::string, bool> explain(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const RankError& error) {
+    return {error.what(), true};
+  } catch (const std::exception& error) {
+    return {error.what(), false};
+  } catch (...) {
+    return {"an exception of an unknown type", false};
+  }
+}
+
+std::unique_ptr<Control> connect(const World& world, const Config& config) {
+  if (world.size < 1 || world.rank < 0 || world.rank >= world.size || world.local_rank < 0) {
+    throw ConfigError(fmt::format("Rank {} of {}, with local rank {}, is no place in a job.",
+                                  world.rank, world.size, world.local_rank));
+  }
+  if (world.size == 1) return nullptr;
+  if (!world.rendezvous) {
+    throw ConfigError(fmt::format(
+        "The {} ranks have nowhere to meet. Set OVERSPILL_RENDEZVOUS to a directory that all "
+        "machines share, or give the World a rendezvous.",
+        world.size));
+  }
+  return make_gloo_control(world, timeout_of(config));
+}
+
+}  // namespace
+
+Machinery::Machinery(ModelSpec model, const Config& config, const World& world, Backends backends,
+                     Control* control, Agreement& agreement)
+    : control(control),
+      layout(std::move(model), world.size),
+      platform(layout, config, world, std::move(backends), control, agreement),
+      executor(platform.hardware(),
+               {Executor::Seconds(config.timeout), platform.cores(), stream_delay()}),
+      context(layout, platform.map(), platform.hardware().tiers, executor, agreement),
+      steps(context),
+      passes(context, steps, platform.plan().weight_leases),
+      state(context, control) {}
+
+Stats Machinery::stats() {
+  Stats stats;
+  steps.report(stats);
+  const offload::Tiers& tiers = context.tiers;
+  stats.fetches = context.weights.loads();
+  stats.io_backend = tiers.io_backend();
+  stats.simd = kernels::simd::target_name();
+  stats.cores = platform.cores();
+  stats.peak_bytes = context.map.total_bytes;
+  stats.nvme_read_bytes = tiers.moved(Tier::Nvme, Tier::Host);
+  stats.nvme_written_bytes = tiers.moved(Tier::Host, Tier::Nvme);
+  stats.to_device_bytes = tiers.moved(Tier::Host, Tier::Device);
+  stats.from_device_bytes = tiers.moved(Tier::Device, Tier::Host);
+  stats.collective_bytes = executor.performer().collective_bytes();
+  constexpr std::array<const char*, kLanes> kCauses{"disk",   "update",      "copies", "copies",
+                                                    "update", "collectives", "compute"};
+  const std::array<double, kLanes> stalls = executor.stall_seconds();
+  for (std::size_t lane = 0; lane < kLanes; ++lane) {
+    stats.stall_seconds[kCauses.at(lane)] += stalls.at(lane);
+  }
+  stats.stall_seconds["ranks"] = context.agreement.seconds_waited();
+  return stats;
+}
+
+Session::Session(ModelSpec model, Config config, const World& world, Backends backends)
+    : owner_(getpid()),
+      rank_(world.rank),
+      timeout_(config.timeout),
+      parts_(std::make_unique<Parts>()) {
+  config.validate();
+  if (!config.on_warning) {
+    config.on_warning = [](const std::string& text) {
+      fmt::print(stderr, "overspill: {}\n", text);
+    };
+  }
+  parts_->control = connect(world, config);
+  parts_->agreement = std::make_unique<Agreement>(parts_->control.get());
+  try {
+    parts_->machinery =
+        std::make_unique<Machinery>(std::move(model), config, world, std::move(backends),
+                                    parts_->control.get(), *parts_->agreement);
+    parts_->agreement->meet("the end of the set-up");
+  } catch (const std::exception& error) {
+    parts_->agreement->announce_failure(error.what());
+    throw;
+  }
+  plan_ = parts_->machinery->platform.plan();
+}
+
+Session::~Session() {
+  // A forked child has none of the threads, and none of the pools.
+  if (getpid() != owner_) static_cast<void>(parts_.release());
+  shut_down();
+}
+
+void Session::require_same_process() const {
+  if (getpid() != owner_) {
+    throw UsageError("An engine cannot be used in a forked child. Keep the model out of workers.");
+  }
+}
+
+Machinery& Session::open() {
+  if (!parts_) throw UsageError("The engine is closed. Export the weights before closing it.");
+  if (failure_) std::rethrow_exception(failure_);
+  return *parts_->machinery;
+}
+
+void Session::give_back(const std::function<void(Machinery&)>& call) noexcept {
+  if (getpid() != owner_) return;
+  const std::lock_guard lock(mutex_);
+  if (parts_) call(*parts_->machinery);
+}
+
+void Session::fail(std::exception_ptr failure) {
+  if (failure_) std::rethrow_exception(failure_);
+  Machinery& machinery = *parts_->machinery;
+  machinery.executor.fail(failure);
+  if (Communicator* communicator = machinery.platform.hardware().communicator)
+    communicator->abort();
+  const auto [message, knock_on] = explain(failure);
+  const std::string cause = parts_->agreement->announce_failure(message, knock_on);
+  // A broken collective is only a symptom. The rank that broke it may just have said why.
+  if (knock_on && !cause.empty()) failure = std::make_exception_ptr(RankError(cause));
+  failure_ = failure;
+  std::rethrow_exception(failure);
+}
+
+void Session::close() {
+  require_same_process();
+  std::exception_ptr late;
+  try {
+    if (const std::lock_guard lock(mutex_); parts_ == nullptr || failure_) return shut_down();
+    run([](Machinery& machinery) {
+      machinery.context.agreement.meet("close");
+      machinery.executor.drain();
+      if (Communicator* communicator = machinery.platform.hardware().communicator) {
+        communicator->finish();
+      }
+      machinery.context.agreement.meet("the end of close");
+    });
+  } catch (...) {
+    late = std::current_exception();
+  }
+  const std::lock_guard lock(mutex_);
+  shut_down();
+  if (late) std::rethrow_exception(late);
+}
+
+void Session::shut_down() noexcept {
+  if (!parts_) return;
+  Machinery& machinery = *parts_->machinery;
+  last_stats_ = machinery.stats();
+  const Executor::Seconds grace = std::min(timeout_, kGraceAfterFailure);
+  bool quiet = machinery.executor.stop(grace);
+  if (Communicator* communicator = machinery.platform.hardware().communicator)
+    communicator->abort();
+  quiet = quiet || machinery.executor.stop(failure_ ? grace : timeout_);
+  parts_->control.reset();
+  // A drive or a GPU that has not answered may still write to the pools.
+  if (!quiet) static_cast<void>(parts_.release());
+  parts_.reset();
+}
+
+Stats Session::stats() {
+  require_same_process();
+  const std::lock_guard lock(mutex_);
+  return parts_ ? parts_->machinery->stats() : last_stats_;
+}
+
+}  // namespace overspill::detail

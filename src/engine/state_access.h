@@ -1,0 +1,31 @@
+#pragma once
+
+#include "overspill/engine.h"
+#include "src/engine/context.h"
+
+namespace overspill::detail {
+
+/// Streams weights and moments between their homes and the trainer's host memory.
+class StateAccess {
+ public:
+  /// A job of one rank has no control channel.
+  StateAccess(Context& context, Control* control);
+
+  void load(const WeightSource& source);
+  void read(TensorId id, Field field, DType dtype, std::span<std::byte> out, std::uint64_t first);
+  void write(TensorId id, std::span<const std::byte> values);
+
+ private:
+  /// These take an extent of this rank's shard.
+  void read_shard(std::size_t flat, Field field, const Extent& part, DType dtype, std::byte* out);
+  void write_shard(std::size_t flat, const Extent& part, const std::byte* values);
+  void download(const Array& plane, const Extent& part, void* out);
+  void upload(const Array& plane, const Extent& part, const void* values);
+  std::vector<Extent> aligned_tiles(const Extent& part) const;
+
+  Context& c_;
+  Control* control_;
+  Ring staging_;
+};
+
+}  // namespace overspill::detail

@@ -1,0 +1,78 @@
+#include "src/engine/task_graph.h"
+
+#include <algorithm>
+
+namespace overspill::detail {
+
+void TaskGraph::add(OpId id, Operation operation, bool on_stream, std::span<const OpId> after,
+                    std::vector<OpId>& ready) {
+  Task& task = tasks_[id];
+  task.lane = lane_of(operation);
+  task.operation = std::move(operation);
+  task.on_stream = on_stream;
+  for (const OpId earlier_id : after) {
+    const auto found = tasks_.find(earlier_id);
+    if (found == tasks_.end()) continue;
+    Task& earlier = found->second;
+    task.after.push_back(earlier_id);
+    const bool by_event = on_stream && earlier.on_stream;
+    if (by_event && earlier.event) continue;
+    (by_event ? earlier.wait_for_queueing : earlier.wait_for_end).push_back(id);
+    ++task.blockers;
+  }
+  if (task.blockers == 0) ready.push_back(id);
+}
+
+void TaskGraph::unblock(std::vector<OpId>& waiters, std::vector<OpId>& ready) {
+  for (const OpId id : waiters) {
+    if (--tasks_.at(id).blockers == 0) ready.push_back(id);
+  }
+  waiters.clear();
+}
+
+void TaskGraph::queued(OpId id, offload::EventPtr event, std::vector<OpId>& ready) {
+  Task& task = tasks_.at(id);
+  task.event = std::move(event);
+  task.place = ++queued_;
+  unblock(task.wait_for_queueing, ready);
+}
+
+void TaskGraph::ended(OpId id, std::vector<OpId>& ready) {
+  unblock(tasks_.at(id).wait_for_end, ready);
+  tasks_.erase(id);
+}
+
+std::vector<offload::EventPtr> TaskGraph::events_before(OpId id) const {
+  const Task& task = tasks_.at(id);
+  std::vector<offload::EventPtr> events;
+  // A stream runs in order, so its latest event stands for the rest. The trainer may use several.
+  std::array<const Task*, kLanes> latest{};
+  for (const OpId earlier_id : task.after) {
+    const auto found = tasks_.find(earlier_id);
+    if (found == tasks_.end()) continue;
+    const Task& earlier = found->second;
+    const Task*& known = latest.at(static_cast<std::size_t>(earlier.lane));
+    if (earlier.lane == Lane::Trainer) {
+      events.push_back(earlier.event);
+    } else if (earlier.lane != task.lane && (known == nullptr || known->place < earlier.place)) {
+      known = &earlier;
+    }
+  }
+  for (const Task* earlier : latest) {
+    if (earlier != nullptr) events.push_back(earlier->event);
+  }
+  return events;
+}
+
+Lane TaskGraph::culprit(std::optional<OpId> id) const {
+  if (tasks_.empty()) return Lane::Trainer;
+  const Task* task = id ? &tasks_.at(*id) : &tasks_.begin()->second;
+  for (;;) {
+    const auto blocker = std::find_if(task->after.begin(), task->after.end(),
+                                      [&](OpId earlier) { return contains(earlier); });
+    if (blocker == task->after.end()) return task->lane;
+    task = &tasks_.at(*blocker);
+  }
+}
+
+}  // namespace overspill::detail

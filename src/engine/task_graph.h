@@ -1,0 +1,55 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "offload/device.h"
+#include "src/engine/operation.h"
+
+namespace overspill::detail {
+
+/// The unfinished operations, and what each still waits for. It has no threads and no lock.
+///
+/// Between two operations that both run on streams, it is enough that the first has been queued:
+/// the second's stream then waits for its event. Any other operation waits for the first to end.
+/// So no stream is ever parked on work that has not been submitted, and the host never waits for
+/// the device to hand work from one stream to the next.
+class TaskGraph {
+ public:
+  struct Task {
+    Operation operation;
+    Lane lane = Lane::Host;
+    bool on_stream = false;
+    std::size_t blockers = 0;
+    std::vector<OpId> after;
+    std::vector<OpId> wait_for_queueing;
+    std::vector<OpId> wait_for_end;
+    offload::EventPtr event;  ///< Set once it is queued on a stream.
+    std::uint64_t place = 0;  ///< Its place in the order of queueing.
+  };
+
+  /// Each of these appends the operations that it has made ready.
+  void add(OpId id, Operation operation, bool on_stream, std::span<const OpId> after,
+           std::vector<OpId>& ready);
+  void queued(OpId id, offload::EventPtr event, std::vector<OpId>& ready);
+  void ended(OpId id, std::vector<OpId>& ready);
+
+  bool contains(OpId id) const { return tasks_.contains(id); }
+  bool empty() const { return tasks_.empty(); }
+
+  /// The reference lasts until the operation ends.
+  const Task& operator[](OpId id) const { return tasks_.at(id); }
+
+  /// What a ready operation's stream must wait for.
+  std::vector<offload::EventPtr> events_before(OpId id) const;
+
+  /// The lane whose work holds this operation up. With none given, that of some operation.
+  Lane culprit(std::optional<OpId> id) const;
+
+ private:
+  void unblock(std::vector<OpId>& waiters, std::vector<OpId>& ready);
+
+  std::unordered_map<OpId, Task> tasks_;
+  std::uint64_t queued_ = 0;
+};
+
+}  // namespace overspill::detail

@@ -1,0 +1,26 @@
+#include "overspill/error.h"
+#include "src/engine/backends.h"
+
+namespace overspill::detail {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw ConfigError("Overspill was built without CUDA. Put nvcc on the PATH and build it again.");
+}
+
+}  // namespace
+
+std::shared_ptr<offload::Device> open_gpu(int) {
+  refuse();
+}
+
+std::unique_ptr<kernels::Kernels> make_gpu_kernels() {
+  refuse();
+}
+
+std::unique_ptr<Communicator> make_gpu_communicator(Control&, offload::Device&,
+                                                    std::chrono::milliseconds) {
+  refuse();
+}
+
+}  // namespace overspill::detail

@@ -1,0 +1,27 @@
+#include "overspill/plan.h"
+
+#include <fmt/core.h>
+
+#include "overspill/size.h"
+
+namespace overspill {
+
+std::string Plan::describe() const {
+  constexpr std::string_view kRow = "{:<8}{:>11}{:>11}{:>11}{:>11}{:>11}{:>11}\n";
+  std::string text = fmt::format(
+      "{:.4g} M parameters ({:.4g} M trainable), stage {}, {} rank{} on {}\n",
+      static_cast<double>(parameters) / 1e6, static_cast<double>(trainable_parameters) / 1e6, stage,
+      ranks, ranks == 1 ? "" : "s", device);
+  text += fmt::format(kRow, "per rank", "weights", "gradients", "optimizer", "buffers", "total",
+                      "budget");
+  const auto cell = [](std::uint64_t bytes) { return bytes == 0 ? "-" : format_size(bytes); };
+  for (const Tier tier : kTiers) {
+    text += fmt::format(kRow, name_of(tier), cell(weight_bytes[tier]), cell(gradient_bytes[tier]),
+                        cell(optimizer_bytes[tier]), cell(total_bytes[tier] - state_bytes(tier)),
+                        cell(total_bytes[tier]), cell(budget_bytes[tier]));
+  }
+  return text + fmt::format("{} of the device is assumed to hold activations.",
+                            format_size(activation_bytes));
+}
+
+}  // namespace overspill

@@ -1,0 +1,307 @@
+#include "src/plan/planner.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/kernels.h"
+#include "overspill/error.h"
+#include "overspill/size.h"
+
+namespace overspill::detail {
+namespace {
+
+constexpr std::uint64_t kLargestTile = std::uint64_t{1} << 20;
+
+/// The three placement settings, in the order that `auto` fills a tier.
+struct PlaneSetting {
+  const char* name;
+  std::optional<Tier> Config::*setting;
+  Tier Homes::*home;
+  bool Replication::*replicated;
+  int first_sharding_stage;
+  std::uint64_t (*bytes)(const Cells&);
+};
+
+constexpr std::array kPlanes{
+    PlaneSetting{"weights", &Config::weights, &Homes::weights, &Replication::weights, 3,
+                 [](const Cells& c) { return c.weight.region.bytes; }},
+    PlaneSetting{"gradients", &Config::gradients, &Homes::gradients, &Replication::gradients, 2,
+                 [](const Cells& c) { return c.gradient.region.bytes; }},
+    PlaneSetting{
+        "optimizer", &Config::optimizer, &Homes::optimizer, &Replication::optimizer, 1,
+        [](const Cells& c) { return c.remainder.region.bytes + 2 * c.exp_avg.region.bytes; }},
+};
+
+/// What `auto` may move off the device. Keeping more there also needs fewer pools.
+enum class Spill : std::uint8_t { Nothing, AllButWeights, Anything };
+
+struct Attempt {
+  int stage = 0;
+  std::vector<Homes> homes;
+  PoolSizes pools;
+  TierBytes needed;
+};
+
+class Planner {
+ public:
+  Planner(const Layout& layout, const Config& config, const offload::Budget& budget, int rank,
+          const Tuning& tuning)
+      : layout_(layout), config_(config), budget_(budget), rank_(rank), tuning_(tuning) {}
+
+  Planned run() const {
+    if (config_.stage) {
+      require_sharding(*config_.stage);
+    } else {
+      for (int stage = 0; stage < 3; ++stage) {
+        if (first_unsharded(stage) != nullptr) continue;
+        const Attempt attempt = best(stage, Spill::Nothing);
+        if (fits(attempt)) return finish(attempt);
+      }
+    }
+    std::vector<Attempt> failed;
+    for (const Spill spill : {Spill::Nothing, Spill::AllButWeights, Spill::Anything}) {
+      const Attempt attempt = best(config_.stage.value_or(3), spill);
+      if (fits(attempt)) return finish(attempt);
+      failed.push_back(attempt);
+    }
+    // The device's shortfall is the one that no other tier can make up for.
+    refuse(*std::min_element(failed.rbegin(), failed.rend(), [&](const auto& a, const auto& b) {
+      return shortfall(a, Tier::Device) < shortfall(b, Tier::Device);
+    }));
+  }
+
+ private:
+  /// A plane that the settings move off the device although this stage does not shard it.
+  const PlaneSetting* first_unsharded(int stage) const {
+    for (const PlaneSetting& plane : kPlanes) {
+      const bool offloaded = (config_.*plane.setting).value_or(Tier::Device) != Tier::Device;
+      if (offloaded && stage < plane.first_sharding_stage) return &plane;
+    }
+    return nullptr;
+  }
+
+  void require_sharding(int stage) const {
+    const PlaneSetting* plane = first_unsharded(stage);
+    if (plane == nullptr || layout_.ranks() == 1) return;
+    throw ConfigError(fmt::format(
+        "Stage {} keeps the {} whole on each of the {} ranks, and only shards can leave the "
+        "device. Use stage={} or stage=auto.",
+        stage, plane->name, layout_.ranks(), plane->first_sharding_stage));
+  }
+
+  MemoryMap map_of(const Attempt& attempt) const {
+    return {layout_,       config_,      rank_, Replication::of(attempt.stage, layout_.ranks()),
+            attempt.homes, attempt.pools};
+  }
+
+  std::uint64_t shortfall(const Attempt& attempt, Tier tier) const {
+    return attempt.needed[tier] - std::min(attempt.needed[tier], budget_.bytes[tier]);
+  }
+
+  bool fits(const Attempt& attempt) const {
+    return std::all_of(kTiers.begin(), kTiers.end(),
+                       [&](Tier tier) { return shortfall(attempt, tier) == 0; });
+  }
+
+  /// The attempt with the roomiest pools that fit, or else the one with the smallest.
+  Attempt best(int stage, Spill spill) const {
+    const std::vector<PoolSizes> choices = pool_choices(stage, spill);
+    Attempt smallest = place(stage, spill, choices.back());
+    if (!fits(smallest) || tuning_.smallest_pools) return smallest;
+    for (const PoolSizes& pools : choices) {
+      Attempt attempt = place(stage, spill, pools);
+      if (fits(attempt)) return attempt;
+    }
+    return smallest;
+  }
+
+  /// From roomy to the least with which every schedule still finishes.
+  std::vector<PoolSizes> pool_choices(int stage, Spill spill) const {
+    const Replication replicated = Replication::of(stage, layout_.ranks());
+    const bool alone = layout_.ranks() == 1;
+    const auto stays = [&](const std::optional<Tier>& setting, bool by_default) {
+      return setting ? *setting == Tier::Device : by_default;
+    };
+    const bool weights_stay =
+        stays(config_.weights, spill != Spill::Anything || replicated.weights);
+    const bool inputs_stay = weights_stay && stays(config_.gradients, spill == Spill::Nothing);
+    const bool all_stay = inputs_stay && stays(config_.optimizer, spill == Spill::Nothing);
+    const bool needs_slots = !weights_stay || !(alone || replicated.weights);
+    std::uint64_t largest_shard = 0;
+    bool trains = false;
+    for (const Flat& flat : layout_.flats()) {
+      largest_shard = std::max(largest_shard, flat.elements);
+      trains = trains || flat.trainable;
+    }
+
+    // With several ranks, one slot of each kind stays free to serve a rank that took another path.
+    using Slots = std::pair<std::size_t, std::size_t>;
+    const std::vector<Slots> slot_choices = alone
+                                                ? std::vector<Slots>{{4, 2}, {3, 2}, {2, 2}, {2, 1}}
+                                                : std::vector<Slots>{{4, 2}, {3, 2}};
+    const std::uint64_t least_tile = std::max(tuning_.tile_elements, kernels::kNormBlock);
+    const std::uint64_t most_tile =
+        tuning_.tile_elements != 0
+            ? least_tile
+            : std::clamp(std::bit_ceil(largest_shard), least_tile, kLargestTile);
+    const auto when = [](bool needed, std::size_t count) { return needed ? count : 0; };
+
+    std::vector<PoolSizes> choices;
+    for (const auto& [weight_slots, gradient_slots] : slot_choices) {
+      PoolSizes pools;
+      pools.weight_slots =
+          when(needs_slots, std::min(weight_slots, layout_.units() + (alone ? 0 : 1)));
+      pools.gradient_slots = when(trains, gradient_slots);
+      pools.device_buffers = when(trains && !inputs_stay && stays(config_.optimizer, true), 4);
+      pools.fetch_buffers = 8;
+      pools.gradient_buffers = when(trains && !all_stay, 8);
+      pools.update_buffers = when(trains && !all_stay, 40);
+      const std::size_t buffers =
+          pools.fetch_buffers + pools.gradient_buffers + pools.update_buffers;
+      for (pools.tile_elements = most_tile; pools.tile_elements >= least_tile;
+           pools.tile_elements /= 2) {
+        const std::uint64_t staging = buffers * pools.tile_elements * sizeof(float);
+        if (staging <= budget_.bytes[Tier::Host] / 2) choices.push_back(pools);
+      }
+      // One tile's accumulation holds two buffers at once, and its update five.
+      pools.tile_elements = least_tile;
+      pools.fetch_buffers = 1;
+      pools.gradient_buffers = std::min<std::size_t>(pools.gradient_buffers, 2);
+      pools.update_buffers = std::min<std::size_t>(pools.update_buffers, 5);
+      if (weight_slots == slot_choices.back().first &&
+          gradient_slots == slot_choices.back().second) {
+        choices.push_back(pools);
+      }
+    }
+    return choices;
+  }
+
+  Attempt place(int stage, Spill spill, const PoolSizes& pools) const {
+    Attempt attempt{stage, std::vector<Homes>(layout_.units()), pools, {}};
+    const MemoryMap sized = map_of(attempt);
+    attempt.needed = sized.total_bytes;
+    attempt.needed[Tier::Device] -= sized.weight_bytes[Tier::Device] +
+                                    sized.gradient_bytes[Tier::Device] +
+                                    sized.optimizer_bytes[Tier::Device];
+    // Planes with a fixed home go first, and `auto` fills what they leave.
+    for (const bool placing_fixed : {true, false}) {
+      for (const PlaneSetting& plane : kPlanes) {
+        std::optional<Tier> fixed = config_.*plane.setting;
+        const bool may_spill = !(sized.replicated.*plane.replicated) &&
+                               (spill == Spill::Anything ||
+                                (spill == Spill::AllButWeights && plane.home != &Homes::weights));
+        if (!fixed && !may_spill) fixed = Tier::Device;
+        if (fixed.has_value() != placing_fixed) continue;
+        for (std::size_t unit = 0; unit < layout_.units(); ++unit) {
+          std::uint64_t bytes = 0;
+          for (const std::size_t flat : layout_.flats_of(unit))
+            bytes += plane.bytes(sized.cells[flat]);
+          const Tier tier = fixed ? *fixed : fastest_with_room(attempt.needed, bytes);
+          attempt.homes[unit].*plane.home = tier;
+          attempt.needed[tier] += bytes;
+        }
+      }
+    }
+    return attempt;
+  }
+
+  Tier fastest_with_room(const TierBytes& used, std::uint64_t bytes) const {
+    if (used[Tier::Device] + bytes <= budget_.bytes[Tier::Device]) return Tier::Device;
+    const bool host_has_room = used[Tier::Host] + bytes <= budget_.bytes[Tier::Host];
+    return host_has_room || config_.nvme_dirs.empty() ? Tier::Host : Tier::Nvme;
+  }
+
+  /// Spare host memory takes optimizer state that is read ahead or written behind. A budget that
+  /// the user did not set is no invitation to fill RAM, so less of it is used.
+  void use_spare_host_memory(Attempt& attempt) const {
+    const std::uint64_t on_disk = map_of(attempt).optimizer_bytes[Tier::Nvme];
+    const std::uint64_t spare = budget_.bytes[Tier::Host] - attempt.needed[Tier::Host];
+    const std::uint64_t each = std::min(spare / 4, on_disk / (config_.host_memory ? 2 : 32));
+    attempt.pools.ahead_buffers = each / (attempt.pools.tile_elements * sizeof(float));
+    attempt.pools.update_buffers += attempt.pools.ahead_buffers;
+  }
+
+  Planned finish(Attempt attempt) const {
+    if (!tuning_.smallest_pools) use_spare_host_memory(attempt);
+    Planned result{{}, map_of(attempt)};
+    Plan& plan = result.plan;
+    plan.stage = attempt.stage;
+    plan.ranks = layout_.ranks();
+    for (const Flat& flat : layout_.flats()) {
+      for (const Member& member : flat.members) {
+        plan.parameters += member.extent.count;
+        plan.trainable_parameters += flat.trainable ? member.extent.count : 0;
+      }
+    }
+    plan.weight_bytes = result.map.weight_bytes;
+    plan.gradient_bytes = result.map.gradient_bytes;
+    plan.optimizer_bytes = result.map.optimizer_bytes;
+    plan.total_bytes = result.map.total_bytes;
+    plan.budget_bytes = budget_.bytes;
+    plan.activation_bytes = budget_.activation_bytes;
+    const std::size_t slots = attempt.pools.weight_slots;
+    plan.weight_leases = slots == 0 ? layout_.units() : slots - (plan.ranks > 1 ? 1 : 0);
+    return result;
+  }
+
+  std::string largest_unit(const MemoryMap& map) const {
+    const auto end_in_slot = [](const Cells& cell) {
+      return cell.in_weight_slot.region.offset + cell.in_weight_slot.region.bytes;
+    };
+    const auto cell = std::max_element(map.cells.begin(), map.cells.end(), [&](auto& a, auto& b) {
+      return end_in_slot(a) < end_in_slot(b);
+    });
+    const Flat& flat = layout_.flat(static_cast<std::size_t>(cell - map.cells.begin()));
+    return fmt::format("'{}' of {}", layout_.unit(flat.unit).name, format_size(end_in_slot(*cell)));
+  }
+
+  std::string remedy(const Attempt& attempt, Tier tier, std::uint64_t needed) const {
+    if (tier == Tier::Nvme) return "Free some space, or add drives to nvme_dirs";
+    const MemoryMap map = map_of(attempt);
+    const bool holds_state =
+        map.weight_bytes[tier] + map.gradient_bytes[tier] + map.optimizer_bytes[tier] > 0;
+    std::string advice =
+        fmt::format("Set {}_memory={}{}", name_of(tier), needed,
+                    budget_.machine_bound[tier] ? " if that much can be freed" : "");
+    if (tier == Tier::Host) {
+      if (holds_state) advice += ", or set nvme_dirs and leave the placement on auto";
+    } else if (holds_state &&
+               (config_.stage || config_.weights || config_.gradients || config_.optimizer)) {
+      advice += ", or leave the stage and the placement on auto";
+    } else {
+      advice += fmt::format(", or make the largest unit, {}, smaller", largest_unit(map));
+    }
+    return advice;
+  }
+
+  [[noreturn]] void refuse(const Attempt& attempt) const {
+    std::string message = "The job does not fit.";
+    for (const Tier tier : kTiers) {
+      if (shortfall(attempt, tier) == 0) continue;
+      const std::uint64_t sharers = tier == Tier::Device ? 1 : budget_.ranks_on_machine;
+      const std::uint64_t needed = attempt.needed[tier] * sharers;
+      const std::uint64_t there = budget_.bytes[tier] * sharers;
+      message += fmt::format(" The {} tier needs {} ({} bytes) and has {} ({} bytes). {}.",
+                             name_of(tier), format_size(needed), needed, format_size(there), there,
+                             remedy(attempt, tier, needed));
+    }
+    throw CapacityError(message);
+  }
+
+  const Layout& layout_;
+  const Config& config_;
+  const offload::Budget& budget_;
+  int rank_;
+  Tuning tuning_;
+};
+
+}  // namespace
+
+Planned make_plan(const Layout& layout, const Config& config, const offload::Budget& budget,
+                  int rank, const Tuning& tuning) {
+  return Planner(layout, config, budget, rank, tuning).run();
+}
+
+}  // namespace overspill::detail
