@@ -1,0 +1,45 @@
+find_package(GTest QUIET)
+overspill_require(GTest_FOUND libgtest-dev)
+include(GoogleTest)
+
+if(CMAKE_BUILD_TYPE STREQUAL "Release")
+  add_compile_options(-O1) # Halves the time to build.
+endif()
+
+add_library(hostile_device OBJECT support/hostile_device.cpp)
+target_link_libraries(hostile_device PUBLIC overspill_internal)
+
+# What runs on every kind of device.
+add_library(
+  device_tests OBJECT
+  support/rig.cpp
+  support/toy_job.cpp
+  support/toy_reference.cpp
+  support/toy_trainer.cpp
+  kernels_test.cpp
+  ranks_test.cpp
+  seams_test.cpp
+  training_test.cpp)
+target_link_libraries(device_tests PUBLIC overspill_internal system::hwy GTest::gtest_main)
+
+add_executable(overspill_tests engine_test.cpp nvme_test.cpp planning_test.cpp)
+target_link_libraries(overspill_tests PRIVATE device_tests hostile_device overspill)
+gtest_discover_tests(overspill_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+if(NOT OVERSPILL_WITH_CUDA)
+  return()
+endif()
+target_compile_definitions(device_tests PRIVATE OVERSPILL_WITH_CUDA)
+target_include_directories(device_tests SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+
+# It has NCCL's name, so that the engine's dlopen finds it loaded.
+add_library(standin SHARED standin/cuda_runtime.cpp standin/kernel_launch.cpp standin/nccl.cpp)
+set_target_properties(standin PROPERTIES OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY standin)
+target_include_directories(standin SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+target_link_libraries(standin PRIVATE hostile_device)
+
+add_executable(standin_tests standin/standin_test.cpp)
+target_link_libraries(standin_tests PRIVATE device_tests hostile_device overspill_engine
+                                            overspill_kernels overspill_offload standin)
+gtest_discover_tests(standin_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX "StandIn."
+                     TEST_FILTER "*Gpu*:StandIn*:CudaDevice*")

@@ -1,0 +1,218 @@
+// The public API, call by call.
+
+#include <cmath>
+#include <fstream>
+
+#include "tests/cpp/support/faulty_queue.h"
+#include "tests/cpp/support/rig.h"
+
+namespace overspill::test {
+namespace {
+
+class Api : public testing::Test {
+ protected:
+  Engine make(DType dtype = DType::Float32, detail::Backends backends = {}) {
+    for (const char* name : {"a", "b", "c", "d", "e"})
+      model_.push_back({name, {{name, {kCount}, dtype}}});
+    groups_[0].tensors = trainable_tensors(model_);
+    Engine engine(model_, config_, {}, std::move(backends));
+    engine.load_weights(
+        [&](TensorId, std::uint64_t, std::span<std::byte> out) { fill(out, dtype, 1); });
+    return engine;
+  }
+
+  static void fill(std::span<std::byte> out, DType dtype, float value) {
+    if (dtype == DType::Float32) {
+      std::fill_n(reinterpret_cast<float*>(out.data()), out.size() / 4, value);
+    } else {
+      std::fill_n(reinterpret_cast<BFloat16*>(out.data()), out.size() / 2, BFloat16::from(value));
+    }
+  }
+
+  void submit(Engine& engine, std::size_t unit, float value,
+              Submission submission = Submission::MoreMayFollow) {
+    std::array<float, kCount> memory{};
+    fill(std::as_writable_bytes(std::span(memory)), model_[unit].tensors[0].dtype, value);
+    const void* gradient = memory.data();
+    engine.submit(unit, {&gradient, 1}, {}, submission);
+  }
+
+  static float last_of(Engine& engine, std::size_t unit, Field field = Field::Weight) {
+    float value = 0;
+    engine.read({unit, 0}, field, DType::Float32, std::as_writable_bytes(std::span(&value, 1)),
+                kCount - 1);
+    return value;
+  }
+
+  static constexpr std::size_t kCount = 100;
+
+  Scratch scratch_;
+  ModelSpec model_;
+  Config config_{.weights = Tier::Nvme,
+                 .gradients = Tier::Nvme,
+                 .optimizer = Tier::Nvme,
+                 .device = DeviceKind::Cpu,
+                 .nvme_dirs = {scratch_.path()}};
+  std::array<Group, 1> groups_{Group{{}, 0.125, 0.9, 0.999, 1e-8, 0}};
+};
+
+TEST_F(Api, DroppedGradientsStayDroppedAndZeroedOnesCount) {
+  Engine engine = make();
+  for (const std::size_t unit : {0, 1, 2}) submit(engine, unit, 3);
+  engine.zero_grad(std::array{TensorId{0, 0}});
+  engine.zero_grad(std::array{TensorId{1, 0}}, Reset::Zero);
+  engine.gradients(3).get<float>(0)[0] = 5;
+  EXPECT_NEAR(engine.step(groups_).grad_norm, 30, 1e-9);
+  for (const std::size_t unit : {0, 1, 2, 3}) {
+    EXPECT_EQ(engine.step_count({unit, 0}), unit == 1 || unit == 2 ? 1 : 0);
+    EXPECT_FLOAT_EQ(last_of(engine, unit), unit == 2 ? 0.875F : 1);
+  }
+}
+
+TEST_F(Api, AGradientThatComesAfterClippingIsAddedUnclipped) {
+  Engine engine = make();
+  submit(engine, 0, 4);
+  EXPECT_DOUBLE_EQ(engine.clip_grad_norm(10), 40);
+  submit(engine, 0, 2);
+  EXPECT_NEAR(engine.clip_grad_norm(INFINITY), 30, 1e-4);
+}
+
+TEST_F(Api, SmallStepsMoveTheMasterOfABf16Weight) {
+  Engine engine = make(DType::BFloat16);
+  groups_[0].lr = 1e-6;
+  for (int step = 0; step < 100; ++step) {
+    submit(engine, 0, 1);
+    engine.step(groups_);
+  }
+  EXPECT_NEAR(last_of(engine, 0), 1 - 1e-4, 3e-6);
+  EXPECT_EQ(static_cast<float>(engine.fetch(0).get<BFloat16>(0)[0]), 1);
+}
+
+TEST_F(Api, SmallBf16GradientsAllCountInFp32) {
+  config_.gradient_dtype = Precision::Float32;
+  Engine engine = make(DType::BFloat16);
+  submit(engine, 0, 1024);
+  for (int i = 0; i < 256; ++i) submit(engine, 0, 1);
+  EXPECT_NEAR(engine.clip_grad_norm(1), 12800, 1e-2);
+}
+
+TEST_F(Api, AWriteComesAfterThePendingUpdateAndBeforeTheNext) {
+  Engine engine = make();
+  submit(engine, 4, 1);
+  engine.step(groups_);
+  const std::vector<float> values(kCount, 5);
+  engine.write({4, 0}, std::as_bytes(std::span(values)));
+  EXPECT_EQ(engine.fetch(4).get<float>(0)[7], 5);
+  submit(engine, 4, 1);
+  engine.step(groups_);
+  EXPECT_FLOAT_EQ(last_of(engine, 4), 4.875F);
+}
+
+TEST_F(Api, TheTenthSkippedStepInARowThrows) {
+  Engine engine = make();
+  for (int step = 0; step < 9; ++step) {
+    submit(engine, 0, NAN);
+    EXPECT_TRUE(engine.step(groups_).skipped);
+  }
+  submit(engine, 0, NAN);
+  EXPECT_TRUE(throws<NonFiniteError>([&] { engine.step(groups_); }, {"10 steps in a row"}));
+  EXPECT_EQ(last_of(engine, 0), 1);
+}
+
+TEST_F(Api, AnInfinityInsideBackwardNeverReachesTheState) {
+  Engine engine = make();
+  engine.begin_step(groups_);
+  submit(engine, 1, 1, Submission::Last);
+  submit(engine, 0, INFINITY, Submission::Last);
+  EXPECT_TRUE(throws<NonFiniteError>([&] { engine.finish_step(); }, {"partial", "'a'"}));
+  EXPECT_EQ(last_of(engine, 0), 1);
+  EXPECT_EQ(last_of(engine, 0, Field::ExpAvgSq), 0);
+  EXPECT_EQ(engine.step_count({0, 0}), 0);
+  EXPECT_FLOAT_EQ(last_of(engine, 1), 0.875F);
+}
+
+TEST_F(Api, AnUpdatedUnitTakesNoMoreGradientsAndATornStepEndsTraining) {
+  Engine engine = make();
+  engine.begin_step(groups_);
+  submit(engine, 1, 1, Submission::Last);
+  EXPECT_TRUE(throws<UsageError>([&] { submit(engine, 1, 1); }, {"'b'", "after its update"}));
+  EXPECT_TRUE(throws<UsageError>([&] { engine.fetch(1); }, {"'b'", "old weights"}));
+  engine.abandon_step();
+  EXPECT_TRUE(throws<UsageError>([&] { engine.step(groups_); }, {"cut short"}));
+  EXPECT_FLOAT_EQ(last_of(engine, 1), 0.875F);
+}
+
+TEST_F(Api, MisuseIsRefusedAndChangesNothing) {
+  Engine engine = make();
+  EXPECT_TRUE(throws<ConfigError>([&] { engine.fetch(5); }, {"no unit 5"}));
+  std::vector<Weights> held;
+  for (std::size_t unit = 0; unit < engine.plan().weight_leases; ++unit)
+    held.push_back(engine.fetch(unit));
+  EXPECT_TRUE(throws<UsageError>([&] { engine.fetch(4); }, {"on lease"}));
+  EXPECT_TRUE(throws<UsageError>([&] { engine.step(groups_); }, {"Give back every lease"}));
+  EXPECT_TRUE(throws<UsageError>([&] { held[0].get<BFloat16>(0); }, {"is fp32, not bf16"}));
+  held.clear();
+  EXPECT_TRUE(throws<ConfigError>([&] { engine.step(std::array{Group{.beta2 = 1}}); }, {"beta2"}));
+  const Weights outlives = engine.fetch(4);
+  EXPECT_EQ(outlives.get<float>(0)[0], 1);
+  engine.close();
+  EXPECT_TRUE(throws<UsageError>([&] { engine.fetch(0); }, {"closed"}));
+}
+
+TEST_F(Api, ExportedWeightsLoadAgainInEitherDtype) {
+  Engine engine = make();
+  submit(engine, 2, 1);
+  engine.step(groups_);
+  engine.export_weights(scratch_.path() / "out", DType::BFloat16);
+  Engine second(model_, config_);
+  second.load_weights(scratch_.path() / "out");
+  EXPECT_EQ(last_of(second, 2), 0.875F);
+
+  model_[1].tensors[0].shape = {10, 10};
+  const auto load = [&] { Engine(model_, config_).load_weights(scratch_.path() / "out"); };
+  EXPECT_TRUE(throws<CheckpointError>(load, {"'b'", "[10, 10]"}));
+  std::filesystem::resize_file(scratch_.path() / "out/model.safetensors", 500);
+  EXPECT_TRUE(throws<CheckpointError>(load, {"model.safetensors"}));
+}
+
+TEST_F(Api, AFailedDriveIsThrownByEveryLaterCall) {
+  std::atomic<bool> broken = false;
+  Engine engine =
+      make(DType::Float32, {.wrap_queue = with_fault([&](nvme::IoRequest& request, auto) {
+                              if (broken) report_instead(request, -ENOSPC);
+                              return true;
+                            })});
+  broken = true;
+  submit(engine, 0, 1);
+  EXPECT_TRUE(throws<IoError>([&] { engine.synchronize(); }, {"No space left"}));
+  broken = false;
+  EXPECT_TRUE(throws<IoError>([&] { engine.fetch(1); }, {"No space left"}));
+}
+
+TEST_F(Api, ADriveThatNeverAnswersTimesOut) {
+  config_.timeout = 1;
+  std::atomic<bool> silent = false;
+  std::mutex mutex;
+  std::vector<nvme::IoRequest> held;
+  Engine engine =
+      make(DType::Float32, {.wrap_queue = with_fault([&](nvme::IoRequest& request, auto) {
+                              const std::lock_guard lock(mutex);
+                              if (silent) held.push_back(request);
+                              return !silent;
+                            })});
+  silent = true;
+  EXPECT_TRUE(throws<TimeoutError>([&] { engine.fetch(0); }, {"1 s", "a drive in nvme_dirs"}));
+  const std::lock_guard lock(mutex);
+  for (const nvme::IoRequest& request : held) request.done(-EIO);
+}
+
+TEST(Device, CudaWithoutAGpuSaysWhy) {
+  if (why_unavailable(Kind::Gpu).empty()) GTEST_SKIP() << "This machine has a GPU.";
+  const ModelSpec model{{"unit", {{"tensor", {4}}}}};
+  EXPECT_TRUE(throws<ConfigError>([&] { Engine(model, {.device = DeviceKind::Cuda}); },
+                                  {why_unavailable(Kind::Gpu), "device=cpu"}));
+  EXPECT_EQ(Engine(model, {}).plan().device, "cpu");
+}
+
+}  // namespace
+}  // namespace overspill::test

@@ -1,0 +1,261 @@
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <random>
+
+#include "kernels/element.h"
+#include "kernels/host/host_kernels.h"
+#include "kernels/host/simd.h"
+#include "tests/cpp/support/rig.h"
+
+namespace overspill::test {
+namespace {
+
+using kernels::AdamSegment;
+using Bytes = std::vector<std::byte>;
+
+constexpr std::int64_t kGpu = 0;
+constexpr std::array kDTypes{DType::Float32, DType::BFloat16};
+
+std::vector<float> random_values(std::size_t count, unsigned seed, DType dtype = DType::Float32) {
+  std::mt19937 random(seed);
+  std::vector<float> values(count);
+  for (float& value : values) {
+    value = std::uniform_real_distribution<float>(-2, 2)(random);
+    if (dtype == DType::BFloat16) value = static_cast<float>(BFloat16::from(value));
+  }
+  return values;
+}
+
+Bytes stored_as(DType dtype, const std::vector<float>& values) {
+  Bytes bytes(values.size() * size_of(dtype));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const BFloat16 half = BFloat16::from(values[i]);
+    const void* from = dtype == DType::Float32 ? static_cast<const void*>(&values[i]) : &half;
+    std::memcpy(&bytes[i * size_of(dtype)], from, size_of(dtype));
+  }
+  return bytes;
+}
+
+/// Every length from 0 to 130 and a long one, with an element between them that is in none.
+struct Segments {
+  Segments() {
+    for (std::size_t length = 0; length <= 131; ++length) {
+      all.push_back({total, length == 131 ? 70001 : length, {}});
+      total += all.back().count + 1;
+      inside.resize(total - 1, true);
+      inside.push_back(false);
+    }
+  }
+
+  std::vector<AdamSegment> all;
+  std::vector<bool> inside;
+  std::size_t total = 0;
+};
+
+class Kernel : public testing::TestWithParam<std::int64_t> {
+ protected:
+  void SetUp() override {
+    const Kind kind = GetParam() == kGpu ? Kind::Gpu : Kind::Cpu;
+    SKIP_UNLESS_AVAILABLE(kind, 1);
+    hwy::SetSupportedTargetsForTest(GetParam());
+    hwy::GetChosenTarget().Update(hwy::SupportedTargets());
+    if (kind == Kind::Cpu) {
+      ASSERT_STREQ(kernels::simd::target_name(), hwy::TargetName(GetParam()));
+    }
+    device_ = open_device(kind);
+    stream_.emplace(*device_);
+    table_ = kind == Kind::Gpu ? detail::make_gpu_kernels() : kernels::make_host_kernels(2);
+  }
+
+  void TearDown() override {
+    hwy::SetSupportedTargetsForTest(0);
+    hwy::GetChosenTarget().Update(hwy::SupportedTargets());
+  }
+
+  template <typename T>
+  OnDevice upload(const std::vector<T>& values) {
+    return {*device_, stream_->get(), values};
+  }
+
+  void run(const std::function<void(void*)>& work) {
+    device_->launch(stream_->get(), "test", work);
+    device_->record(stream_->get())->synchronize();
+  }
+
+  /// Updates the master weights and the moments in place.
+  void adamw(DType dtype, DType gradient_dtype, std::span<const AdamSegment> segments,
+             std::vector<float>& master, std::vector<float>& m, std::vector<float>& v,
+             const std::vector<float>& g) {
+    const bool split = dtype == DType::BFloat16;
+    std::vector<BFloat16> top(master.size());
+    std::vector<std::int16_t> rest(master.size());
+    for (std::size_t i = 0; i < master.size(); ++i) kernels::split(master[i], top[i], rest[i]);
+    OnDevice weight = split ? upload(top) : upload(master);
+    OnDevice remainder = upload(rest);
+    OnDevice exp_avg = upload(m);
+    OnDevice exp_avg_sq = upload(v);
+    const OnDevice gradient = upload(stored_as(gradient_dtype, g));
+    run([&](void* stream) {
+      table_->adamw(
+          {weight.data(), split ? remainder.data<std::int16_t>() : nullptr, exp_avg.data<float>(),
+           exp_avg_sq.data<float>(), gradient.data(), dtype, gradient_dtype},
+          segments, stream);
+    });
+    m = exp_avg.read<float>();
+    v = exp_avg_sq.read<float>();
+    if (!split) {
+      master = weight.read<float>();
+      return;
+    }
+    top = weight.read<BFloat16>();
+    rest = remainder.read<std::int16_t>();
+    std::transform(top.begin(), top.end(), rest.begin(), master.begin(), kernels::join);
+  }
+
+  std::shared_ptr<offload::Device> device_;
+  std::optional<offload::OwnedStream> stream_;
+  std::unique_ptr<kernels::Kernels> table_;
+  Segments segments_;
+};
+
+TEST_P(Kernel, AdamWAgreesWithFloat64AtEveryLength) {
+  const std::size_t count = segments_.total;
+  for (int variant = 0; variant < 8; ++variant) {
+    SCOPED_TRACE(variant);
+    const DType gradient_dtype = kDTypes.at(variant / 2 % 2);
+    const kernels::AdamSettings s{0.1, variant < 4 ? 0.9 : 0.2, 0.99, 1e-3, 0.3};
+    for (AdamSegment& segment : segments_.all) segment.scalars = kernels::adam_scalars(s, 3, 0.7);
+    const auto g = random_values(count, 1, gradient_dtype);
+    const auto w0 = random_values(count, 2);
+    const auto m0 = random_values(count, 3);
+    auto v0 = random_values(count, 4);
+    for (float& value : v0) value = value * value + 0.1F;
+    auto [w, m, v] = std::tuple(w0, m0, v0);
+    adamw(kDTypes.at(variant % 2), gradient_dtype, segments_.all, w, m, v, g);
+
+    for (std::size_t i = 0; i < count; ++i) {
+      if (!segments_.inside[i]) {
+        ASSERT_EQ(std::tie(w[i], m[i], v[i]), std::tie(w0[i], m0[i], v0[i])) << i;
+        continue;
+      }
+      const double mean = s.beta1 * m0[i] + (1 - s.beta1) * 0.7 * g[i];
+      const double square = s.beta2 * v0[i] + (1 - s.beta2) * 0.49 * g[i] * g[i];
+      const double move = s.lr * mean / (1 - std::pow(s.beta1, 3)) /
+                          (std::sqrt(square / (1 - std::pow(s.beta2, 3))) + s.eps);
+      ASSERT_NEAR(m[i], mean, 5e-7) << i;
+      ASSERT_NEAR(v[i], square, 3e-7 * square) << i;
+      ASSERT_NEAR(w[i], w0[i] * (1 - s.lr * s.weight_decay) - move, 5e-7) << i;
+    }
+  }
+}
+
+TEST_P(Kernel, AdamWKeepsAllBitsOfTheMasterAndKeepsNans) {
+  std::vector<float> master;
+  for (std::uint32_t top = 0; top <= 0xffff; ++top) {
+    // The host flushes denormals.
+    if ((top & 0x7f80) == 0) continue;
+    for (const std::uint32_t low : {0x0000, 0x7fff, 0x8000, 0xffff}) {
+      master.push_back(std::bit_cast<float>(top << 16 | low));
+    }
+  }
+  const std::vector<float> before = master;
+  const std::vector<float> zeros(master.size());
+  auto [m, v] = std::pair(zeros, zeros);
+  const AdamSegment unchanged{0, master.size(), kernels::adam_scalars({0, 0.9, 0.9, 1, 0}, 1, 1)};
+  adamw(DType::BFloat16, DType::Float32, {&unchanged, 1}, master, m, v, zeros);
+  for (std::size_t i = 0; i < master.size(); ++i) {
+    ASSERT_TRUE(std::isnan(before[i]) ? std::isnan(master[i]) : master[i] == before[i]) << i;
+  }
+}
+
+TEST_P(Kernel, AccumulateAgreesWithFloat64AtEveryLength) {
+  for (int variant = 0; variant < 16; ++variant) {
+    SCOPED_TRACE(variant);
+    const DType dtype = kDTypes.at(variant % 2);
+    const DType addend_dtype = kDTypes.at(variant / 2 % 2);
+    const float keep = variant / 4 % 2 == 0 ? 0 : 0.5F;
+    const bool adds = variant < 8;
+    std::vector<float> expected = random_values(segments_.total, 1, dtype);
+    const std::vector<float> more = random_values(segments_.total, 2, addend_dtype);
+    std::vector<float> before = expected;
+    for (std::size_t i = 0; i < before.size(); ++i) {
+      if (!segments_.inside[i]) continue;
+      expected[i] = static_cast<float>(double{keep} * before[i] + (adds ? more[i] : 0.0));
+      if (keep == 0) before[i] = NAN;
+    }
+    OnDevice sum = upload(stored_as(dtype, before));
+    const OnDevice addend = upload(stored_as(addend_dtype, more));
+    std::vector<kernels::Accumulation> pieces;
+    for (const auto& [first, count, ignored] : segments_.all) {
+      pieces.push_back({sum.data<std::byte>() + first * size_of(dtype),
+                        adds ? addend.data<std::byte>() + first * size_of(addend_dtype) : nullptr,
+                        count, keep, dtype, addend_dtype});
+    }
+    run([&](void* stream) { table_->accumulate(pieces, stream); });
+    EXPECT_TRUE(sum.read<std::byte>() == stored_as(dtype, expected));
+  }
+}
+
+TEST_P(Kernel, SumSquaresAgreesWithFloat64AndShowsWhatIsNotFinite) {
+  for (const DType dtype : kDTypes) {
+    std::vector<float> values = random_values(segments_.total, 1, dtype);
+    values[segments_.all[77].first + 76] = NAN;
+    values[segments_.all[130].first] = -INFINITY;
+    const OnDevice input = upload(stored_as(dtype, values));
+    for (const AdamSegment& segment : segments_.all) {
+      const std::size_t blocks = (segment.count + kernels::kNormBlock - 1) / kernels::kNormBlock;
+      std::vector<double> expected(blocks + 1);
+      OnDevice sums = upload(expected);
+      for (std::size_t i = 0; i < segment.count; ++i) {
+        expected[i / kernels::kNormBlock] += std::pow(double{values[segment.first + i]}, 2);
+      }
+      run([&](void* stream) {
+        table_->sum_squares(input.data<std::byte>() + segment.first * size_of(dtype), dtype,
+                            segment.count, sums.data<double>(), stream);
+      });
+      const std::vector<double> got = sums.read<double>();
+      for (std::size_t block = 0; block <= blocks; ++block) {
+        ASSERT_EQ(std::isfinite(got[block]), std::isfinite(expected[block])) << segment.count;
+        if (!std::isfinite(got[block])) continue;
+        ASSERT_NEAR(got[block], expected[block], 3e-6 * expected[block]) << segment.count;
+      }
+    }
+  }
+}
+
+std::vector<std::int64_t> targets() {
+  std::vector<std::int64_t> all = hwy::SupportedAndGeneratedTargets();
+  all.push_back(kGpu);
+  return all;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Kernel, testing::ValuesIn(targets()), [](const auto& info) {
+  return info.param == kGpu ? "Gpu" : hwy::TargetName(info.param);
+});
+
+TEST(SplitMaster, IsExactForEveryFiniteValueAndKeepsNans) {
+#ifdef NDEBUG
+  constexpr std::uint64_t kStride = 1;
+#else
+  constexpr std::uint64_t kStride = 4099;  // Sanitizers have nothing to find in integers.
+#endif
+  std::uint64_t wrong = 0;
+  for (std::uint64_t word = 0; word <= 0xffffffff; word += kStride) {
+    const auto value = std::bit_cast<float>(static_cast<std::uint32_t>(word));
+    BFloat16 weight;
+    std::int16_t remainder = 0;
+    kernels::split(value, weight, remainder);
+    const float joined = kernels::join(weight, remainder);
+    const bool tie = (word & 0xffff) == 0x8000;
+    const bool right = std::isnan(value)
+                           ? std::isnan(joined) && std::isnan(static_cast<float>(weight))
+                           : std::bit_cast<std::uint32_t>(joined) == word &&
+                                 (tie || weight.bits == BFloat16::from(value).bits);
+    wrong += right ? 0 : 1;
+  }
+  EXPECT_EQ(wrong, 0);
+}
+
+}  // namespace
+}  // namespace overspill::test

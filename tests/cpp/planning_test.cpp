@@ -1,0 +1,179 @@
+// Decisions that touch no memory: settings, placement, cores and the order of fetches.
+
+#include <fstream>
+
+#include "offload/machine.h"
+#include "src/engine/fetch_order.h"
+#include "tests/cpp/support/rig.h"
+
+namespace overspill::test {
+namespace {
+
+constexpr std::uint64_t kGB = 1'000'000'000;
+
+TEST(Settings, SizesInEverySpelling) {
+  EXPECT_EQ(parse_size("80GB"), 80 * kGB);
+  EXPECT_EQ(parse_size("60 GiB"), std::uint64_t{60} << 30);
+  EXPECT_EQ(parse_size("1.5t"), 1500 * kGB);
+  EXPECT_EQ(parse_size("1e9"), kGB);
+  for (const char* bad : {"", "GB", "-1", "nan", "1e30", "4 apples"}) {
+    EXPECT_TRUE(throws<ConfigError>([&] { parse_size(bad); })) << bad;
+  }
+}
+
+TEST(Settings, ComeFromJsonAndMistakesAreNamed) {
+  Config config;
+  config.set_json(
+      R"({"optimizer": "CPU", "stage": 2, "host_memory": 1e9, "nvme_dirs": ["a", "b"]})");
+  EXPECT_EQ(config.optimizer, Tier::Host);
+  EXPECT_EQ(config.stage, 2);
+  EXPECT_EQ(config.host_memory, kGB);
+  EXPECT_EQ(config.nvme_dirs.size(), 2);
+  EXPECT_TRUE(
+      throws<ConfigError>([&] { config.set("optimiser", "host"); }, {"Did you mean 'optimizer'"}));
+  EXPECT_TRUE(throws<ConfigError>([&] { config.set("weights", "ssd"); }, {"weights", "nvme"}));
+  EXPECT_TRUE(throws<ConfigError>([] { Config{.weights = Tier::Nvme}.validate(); }, {"nvme_dirs"}));
+}
+
+/// Plans a bf16 model of 80 blocks for eight GPUs of 80 GB.
+Plan plan_for(std::uint64_t parameters, const Config& config, std::uint64_t ram = 2000 * kGB) {
+  ModelSpec model;
+  for (int i = 0; i < 80; ++i) {
+    model.push_back({"block", {{std::to_string(i), {parameters / 80}, DType::BFloat16}}});
+  }
+  const offload::Supply supply{
+      {"cuda:0", "", 0, 80 * kGB, 80 * kGB}, ram, config.nvme_dirs.empty() ? 0 : 4000 * kGB, 8};
+  return detail::make_plan({model, 8}, config, offload::make_budget(config, supply), 0).plan;
+}
+
+TEST(Planner, TakesTheLowestStageThatFits) {
+  EXPECT_EQ(plan_for(3 * kGB, {}).stage, 0);
+  EXPECT_EQ(plan_for(7 * kGB, {}).stage, 1);
+  EXPECT_EQ(plan_for(12 * kGB, {}).stage, 2);
+  const Plan plan = plan_for(20 * kGB, {});
+  EXPECT_EQ(plan.stage, 3);
+  EXPECT_EQ(plan.state_bytes(Tier::Host), 0);
+}
+
+TEST(Planner, OffloadsTheOptimizerFirstAndThenSplitsItOverTiers) {
+  const Plan roomy = plan_for(70 * kGB, {.optimizer = Tier::Host});
+  EXPECT_NEAR(roomy.state_bytes(Tier::Host) * 8.0, 700.0 * kGB, 0.1 * kGB);
+  EXPECT_NEAR(roomy.state_bytes(Tier::Device) * 8.0, 280.0 * kGB, 0.1 * kGB);
+
+  const Plan tight = plan_for(70 * kGB, {.nvme_dirs = {"drive"}}, 256 * kGB);
+  EXPECT_EQ(tight.weight_bytes[Tier::Device], roomy.weight_bytes[Tier::Device]);
+  for (const Tier tier : kTiers) {
+    EXPECT_GT(tight.optimizer_bytes[tier], 0);
+    EXPECT_LE(tight.total_bytes[tier], tight.budget_bytes[tier]);
+  }
+}
+
+TEST(Planner, PlansATensorOfMoreThanTwoBillionElements) {
+  const std::uint64_t elements = (std::uint64_t{1} << 31) + 17;
+  EXPECT_EQ(plan_for(80 * elements, {.nvme_dirs = {"drive"}}).parameters, 80 * elements);
+}
+
+TEST(Planner, RefusesWithASettingThatFitsExactly) {
+  for (const std::string setting : {"device_memory", "host_memory"}) {
+    Config config{.nvme_dirs = {"drive"}};
+    config.set(setting, "1000");
+    std::string message;
+    try {
+      plan_for(70 * kGB, config);
+    } catch (const CapacityError& error) {
+      message = error.what();
+    }
+    const std::size_t at = message.find("Set " + setting + "=");
+    ASSERT_NE(at, std::string::npos) << message;
+    const std::uint64_t needed = std::stoull(message.substr(at + setting.size() + 5));
+    config.set(setting, std::to_string(needed));
+    EXPECT_NO_THROW(plan_for(70 * kGB, config));
+    config.set(setting, std::to_string(needed - 1));
+    EXPECT_TRUE(
+        throws<CapacityError>([&] { plan_for(70 * kGB, config); }, {std::to_string(needed)}));
+  }
+}
+
+TEST(Planner, NamesTheStageThatCanOffloadAPlane) {
+  EXPECT_TRUE(
+      throws<ConfigError>([] { plan_for(kGB, {.stage = 2, .weights = Tier::Host}); }, {"stage=3"}));
+  EXPECT_TRUE(throws<CapacityError>([] { plan_for(70 * kGB, {}, 256 * kGB); }, {"nvme_dirs"}));
+}
+
+using Shares = std::vector<std::vector<int>>;
+
+/// Two sockets of four cores, each with a hyperthread eight further on.
+std::vector<offload::Core> cores_of(std::initializer_list<int> ids) {
+  std::vector<offload::Core> cores;
+  for (const int id : ids) cores.push_back({id, id % 8 / 4, id % 8});
+  return cores;
+}
+
+TEST(Cores, EachRankHasItsOwnNearItsGpu) {
+  const auto all = cores_of({0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+  const std::vector<offload::CoreClaim> ranks{{all, 1}, {all, 0}, {all, 1}, {all, 0}};
+  EXPECT_EQ(offload::share_cores(ranks),
+            (Shares{{4, 5, 12, 13}, {0, 1, 8, 9}, {6, 7, 14, 15}, {2, 3, 10, 11}}));
+}
+
+TEST(Cores, StayInsideANarrowMask) {
+  const auto two = cores_of({2, 3});
+  using Claims = std::vector<offload::CoreClaim>;
+  EXPECT_EQ(offload::share_cores(Claims{{two, 1}, {two, 1}, {two, 0}}), (Shares{{2}, {3}, {2}}));
+  EXPECT_EQ(offload::share_cores(Claims{{cores_of({0, 1, 2}), 0}, {cores_of({0}), 0}}),
+            (Shares{{1, 2}, {0}}));
+}
+
+TEST(Machine, HonoursTheTightestCgroup) {
+  const Scratch root;
+  const auto write = [&](const std::string& name, const char* text) {
+    std::filesystem::create_directories((root.path() / name).parent_path());
+    std::ofstream(root.path() / name) << text;
+  };
+  write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n");
+  EXPECT_EQ(offload::available_memory(root.path()), 8000 * 1024);
+  write("proc/self/cgroup", "0::/jobs/mine\n");
+  write("sys/fs/cgroup/jobs/mine/memory.max", "max\n");
+  write("sys/fs/cgroup/jobs/memory.max", "5000\n");
+  write("sys/fs/cgroup/jobs/memory.current", "3000\n");
+  write("sys/fs/cgroup/jobs/memory.stat", "anon 2000\ninactive_file 600\nactive_file 400\n");
+  write("sys/fs/cgroup/jobs/cpu.max", "250000 100000\n");
+  EXPECT_EQ(offload::available_memory(root.path()), 3000);
+  EXPECT_EQ(offload::cpu_quota(root.path()), 2.5);
+}
+
+TEST(Launchers, GiveRankSizeAndAPlaceToMeet) {
+  for (const auto& names :
+       {std::array{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
+        {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+         "OMPI_COMM_WORLD_LOCAL_SIZE"},
+        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"}}) {
+    for (std::size_t i = 0; i < 4; ++i)
+      setenv(names.at(i), std::array{"5", "8", "1", "4"}.at(i), 1);
+    const World world = World::from_environment();
+    EXPECT_EQ(std::tie(world.rank, world.size, world.local_rank), std::tuple(5, 8, 1));
+    EXPECT_TRUE(throws<ConfigError>(
+        [&] {
+          Engine({{"u", {{"t", {4}}}}}, {}, world);
+        },
+        {"OVERSPILL_RENDEZVOUS"}));
+    setenv(names[3], "8", 1);
+    EXPECT_NE(World::from_environment().rendezvous, nullptr);
+    for (const char* name : names) unsetenv(name);
+  }
+  EXPECT_EQ(World::from_environment().size, 1);
+}
+
+TEST(FetchOrder, FollowsTheLastStepAndRecoversFromADetour) {
+  using Units = std::vector<std::size_t>;
+  detail::FetchOrder order(5);
+  EXPECT_EQ(order.upcoming(3), (Units{0, 1, 2}));
+  for (const std::size_t unit : {4, 2, 0, 3, 0, 2, 4}) order.fetched(unit);
+  order.stepped();
+  EXPECT_EQ(order.upcoming(4), (Units{4, 2, 0, 3}));
+  for (const std::size_t unit : {4, 1, 2, 0}) order.fetched(unit);
+  EXPECT_EQ(order.upcoming(1), (Units{3}));
+}
+
+}  // namespace
+}  // namespace overspill::test

@@ -1,0 +1,287 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "tests/cpp/standin/pretend_gpu.h"
+#include "tests/cpp/support/hostile_device.h"
+
+struct CUstream_st {
+  int gpu;
+  overspill::Stream stream;
+};
+
+struct CUevent_st {
+  int gpu;
+  unsigned flags;
+  overspill::offload::EventPtr last;
+};
+
+namespace overspill::standin {
+namespace {
+
+constexpr std::size_t kMemoryBytes = std::size_t{1} << 30;
+
+struct Range {
+  std::size_t bytes = 0;
+  int gpu = 0;
+  std::byte* alias = nullptr;
+};
+
+using Ranges = std::map<const std::byte*, Range>;
+
+struct Gpu {
+  std::shared_ptr<offload::Device> device;
+  Stream legacy_stream;
+  std::size_t used = 0;
+};
+
+struct Machine {
+  std::mutex mutex;
+  std::array<Gpu, kGpus> gpus;
+  Ranges allocations;
+  Ranges registrations;
+};
+
+thread_local int current = 0;
+
+Machine& machine() {
+  static auto& only = *new Machine;  // Outlives every static destructor, as a driver does.
+  return only;
+}
+
+Gpu& gpu(int index) {
+  const std::lock_guard lock(machine().mutex);
+  Gpu& chosen = machine().gpus.at(index);
+  if (!chosen.device) {
+    chosen.device = test::make_hostile_device(index);
+    chosen.legacy_stream = chosen.device->create_stream();
+  }
+  return chosen;
+}
+
+Stream stream_of(cudaStream_t stream) {
+  if (stream == nullptr) return gpu(current).legacy_stream;
+  require(stream->gpu == current, "the stream is not one of the current device");
+  return stream->stream;
+}
+
+/// The one range that holds all of these bytes, if there is one.
+Ranges::const_iterator holder(const Ranges& ranges, const void* address, std::size_t bytes) {
+  const auto* start = static_cast<const std::byte*>(address);
+  auto range = ranges.upper_bound(start);
+  if (range == ranges.begin()) return ranges.end();
+  --range;
+  return start + bytes <= range->first + range->second.bytes ? range : ranges.end();
+}
+
+void require_pinned(const void* address, std::size_t bytes) {
+  const std::lock_guard lock(machine().mutex);
+  require(holder(machine().registrations, address, bytes) != machine().registrations.end(),
+          "an asynchronous copy touches host memory outside one registration");
+}
+
+int context_state(int index, unsigned*, int* active) {
+  const std::lock_guard lock(machine().mutex);
+  *active = machine().gpus.at(index).device ? 1 : 0;
+  return 0;
+}
+
+}  // namespace
+
+void reject(const char* reason) {
+  std::fprintf(stderr, "stand-in: %s\n", reason);
+  std::abort();
+}
+
+int current_gpu() {
+  return current;
+}
+
+void enqueue(cudaStream_t stream, std::function<void()> work) {
+  gpu(current).device->launch(stream_of(stream), "", [work = std::move(work)](void*) { work(); });
+}
+
+void* reach_bytes(const void* address, std::size_t bytes) {
+  if (address == nullptr) return nullptr;
+  const std::lock_guard lock(machine().mutex);
+  const auto range = holder(machine().allocations, address, bytes);
+  require(range != machine().allocations.end(), "device work touches memory outside an allocation");
+  require(range->second.gpu == current, "the memory is not on the current device");
+  return range->second.alias + (static_cast<const std::byte*>(address) - range->first);
+}
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorMemoryAllocation ? "out of memory" : "a pretended error";
+}
+
+cudaError_t cudaGetLastError() {
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = kGpus;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* index) {
+  *index = current;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int index) {
+  gpu(current = index);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned,
+                                             unsigned long long, cudaDriverEntryPointQueryResult*) {
+  *function = reinterpret_cast<void*>(&context_state);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  require(attribute == cudaDevAttrComputeCapabilityMajor, "an attribute that is not pretended");
+  *value = 9;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int index) {
+  std::snprintf(text, length, "FFFF:%02X:00.0", index);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+  const std::lock_guard lock(machine().mutex);
+  *total = kMemoryBytes;
+  *free = kMemoryBytes - machine().gpus.at(current).used;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
+  const std::lock_guard lock(machine().mutex);
+  std::size_t& used = machine().gpus.at(current).used;
+  if (bytes > kMemoryBytes - used) return cudaErrorMemoryAllocation;
+  used += bytes;
+  const auto map = [&](int access) {
+    return mmap(nullptr, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  };
+  *memory = map(PROT_NONE);
+  auto* alias = static_cast<std::byte*>(std::memset(map(PROT_READ | PROT_WRITE), 0xff, bytes));
+  machine().allocations[static_cast<std::byte*>(*memory)] = {bytes, current, alias};
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* memory) {
+  const std::lock_guard lock(machine().mutex);
+  const auto range = machine().allocations.extract(static_cast<std::byte*>(memory));
+  require(!range.empty(), "cudaFree of something that was not allocated");
+  const auto [bytes, owner, alias] = range.mapped();
+  machine().gpus.at(owner).used -= bytes;
+  munmap(memory, bytes);
+  munmap(alias, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostRegister(void* memory, std::size_t bytes, unsigned) {
+  const auto* start = static_cast<std::byte*>(memory);
+  require((reinterpret_cast<std::uintptr_t>(start) | bytes) % getpagesize() == 0,
+          "a registration of part of a page");
+  const std::lock_guard lock(machine().mutex);
+  Ranges& known = machine().registrations;
+  require(holder(known, start, 1) == known.end() &&
+              known.lower_bound(start) == known.lower_bound(start + bytes),
+          "registrations overlap");
+  known[start] = {bytes};
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  const std::lock_guard lock(machine().mutex);
+  require(machine().registrations.erase(static_cast<std::byte*>(memory)) == 1,
+          "not the start of a registration");
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  *lowest = 0;
+  *highest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
+  require(flags == cudaStreamNonBlocking, "a stream that would wait for the default stream");
+  *stream = new CUstream_st{current, gpu(current).device->create_stream()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  gpu(current).device->record(stream_of(stream))->synchronize();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  gpu(current).device->destroy_stream(stream_of(stream));
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st{current, flags, nullptr};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  require(event->gpu == current, "the event is not one of the current device");
+  event->last = gpu(current).device->record(stream_of(stream));
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  require((event->flags & cudaEventBlockingSync) != 0, "a wait that would spin on a core");
+  if (event->last) event->last->synchronize();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  require(event->gpu == current, "the event is not one of the current device");
+  if (event->last) gpu(current).device->wait(stream_of(stream), event->last);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  const void* host = nullptr;
+  if (kind == cudaMemcpyHostToDevice) host = from;
+  if (kind == cudaMemcpyDeviceToHost) host = to;
+  if (host != nullptr) require_pinned(host, bytes);
+  enqueue(stream, [to = to == host ? to : reach(to, bytes),
+                   from = from == host ? from : reach(from, bytes), host, bytes] {
+    if (host != nullptr) require_pinned(host, bytes);
+    std::memcpy(to, from, bytes);
+  });
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+  enqueue(stream, [=] { function(argument); });
+  return cudaSuccess;
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace overspill::standin
