@@ -144,6 +144,9 @@ class Engine {
   /// not wait for the other ranks.
   void close();
 
+  /// Closes at once, after an error of your own. The other ranks throw RankError with the cause.
+  void abort(const std::string& cause);
+
   int rank() const;
   int world_size() const;
   const Plan& plan() const;

@@ -221,7 +221,8 @@ template <typename T>
 double sum_squares_of(const T* values, std::size_t count) {
   const std::size_t run = 256 * hn::Lanes(Floats());
   double sum = 0;
-  for (std::size_t i = 0; i < count; i += run) sum += sum_of_run(values + i, std::min(run, count - i));
+  for (std::size_t i = 0; i < count; i += run)
+    sum += sum_of_run(values + i, std::min(run, count - i));
   return sum;
 }
 

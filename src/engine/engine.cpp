@@ -229,6 +229,10 @@ void Engine::close() {
   session().close();
 }
 
+void Engine::abort(const std::string& cause) {
+  session().abort(cause);
+}
+
 int Engine::rank() const {
   return session().rank();
 }

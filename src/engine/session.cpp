@@ -169,6 +169,14 @@ void Session::close() {
   if (late) std::rethrow_exception(late);
 }
 
+void Session::abort(const std::string& cause) {
+  try {
+    run([&](Machinery&) { throw Error(cause); });
+  } catch (const std::exception&) {
+    close();  // The caller has its own error to report.
+  }
+}
+
 void Session::shut_down() noexcept {
   if (!parts_) return;
   Machinery& machinery = *parts_->machinery;

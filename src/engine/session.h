@@ -65,6 +65,7 @@ class Session {
   [[noreturn]] void fail(std::exception_ptr failure);
 
   void close();
+  void abort(const std::string& cause);
   Stats stats();
   const Plan& plan() const { return plan_; }
   int rank() const { return rank_; }

@@ -1,0 +1,38 @@
+"""Train models that are too big for their GPUs, on one machine."""
+
+from overspill._core import (
+    CapacityError,
+    CheckpointError,
+    ConfigError,
+    DeviceError,
+    Error,
+    IoError,
+    NonFiniteError,
+    Plan,
+    RankError,
+    TimeoutError,
+    UsageError,
+)
+from overspill._engine import Engine
+from overspill._models import from_config, from_pretrained
+from overspill._offload import offload
+from overspill._optimizer import AdamW
+
+__all__ = [
+    "AdamW",
+    "CapacityError",
+    "CheckpointError",
+    "ConfigError",
+    "DeviceError",
+    "Engine",
+    "Error",
+    "IoError",
+    "NonFiniteError",
+    "Plan",
+    "RankError",
+    "TimeoutError",
+    "UsageError",
+    "from_config",
+    "from_pretrained",
+    "offload",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from overspill._cli import main
+
+sys.exit(main())

@@ -1,0 +1,42 @@
+"""Turns exceptions into a line of text and an exit status."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from overspill import _core
+
+#: Where a rank leaves its error, so that the launcher can print the one that started it all.
+ERRORS_VARIABLE = "OVERSPILL_ERRORS"
+
+_BAD_INPUT = (_core.ConfigError, _core.CapacityError, _core.CheckpointError)
+
+
+def report_failures(run: Callable[[], int]) -> int:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("overspill: %(message)s"))
+    logger = logging.getLogger("overspill")
+    logger.handlers, logger.propagate = [handler], False
+    try:
+        return run()
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        message = " ".join(str(error).split())
+        if os.environ.get("OVERSPILL_TRACEBACK"):
+            traceback.print_exc()
+        elif not isinstance(error, _core.Error):
+            message = f"{type(error).__name__}: {message} (OVERSPILL_TRACEBACK=1 shows where)"
+        status = 2 if isinstance(error, _BAD_INPUT) else 1
+        if directory := os.environ.get(ERRORS_VARIABLE):
+            record = [isinstance(error, _core.RankError), status, message]
+            Path(directory, f"{os.getpid()}.error").write_text(json.dumps(record))
+        else:
+            print(f"overspill: {message}", file=sys.stderr)
+        return status

@@ -1,0 +1,280 @@
+"""A tensor that has a shape but no memory, and gets its values when an operation needs them.
+
+Note [Guards]
+A guard never turns into an ordinary tensor, and its views are guards too. So whatever holds one,
+autograd's saved tensors included, asks for the values again at each use. No use can be missed,
+and memory that is lent for one operation is never reachable after it.
+"""
+
+from __future__ import annotations
+
+import abc
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from overspill._core import UsageError
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_SAME_VIEW = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_TENSOR: Any = torch._C.TensorBase
+
+
+class Geometry(NamedTuple):
+    """A view of a contiguous array."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Geometry:
+        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def within(self, array: Tensor, start: int = 0) -> Tensor:
+        return array.as_strided(self.shape, self.strides, start + self.offset)
+
+
+class Home(abc.ABC):
+    """Where one tensor's values are, contiguous."""
+
+    def __init__(self, name: str, shape: torch.Size, dtype: torch.dtype, device: torch.device):
+        self.name = name
+        self.device = device
+        with torch.inference_mode(False):
+            self.meta = torch.empty(shape, dtype=dtype, device="meta")
+        self.whole = Geometry.of(self.meta)
+
+    @abc.abstractmethod
+    def lend(self, guards: list[Guard], loan: Loan) -> None:
+        """Adds the values of those guards that this home can answer for, its own included."""
+
+    @abc.abstractmethod
+    def read(self) -> Tensor:
+        """A copy of the values."""
+
+    @abc.abstractmethod
+    def write(self, values: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def assign(self, guard: Guard, value: Tensor) -> None:
+        """Does `guard.data = value`."""
+
+    @abc.abstractmethod
+    def address(self, guard: Guard) -> int: ...
+
+    def postpone(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """The operation's result, if it can be given without the values, or NotImplemented."""
+        return NotImplemented
+
+    def duplicate(self, guard: Guard) -> Tensor:
+        return guard.detach().clone()
+
+    def copy_to_save(self, guard: Guard) -> Tensor:
+        return guard.geometry.within(self.read())
+
+    def gradient(self, guard: Guard) -> Tensor | None:
+        gradient: Tensor | None = _TENSOR.grad.__get__(guard)
+        return gradient
+
+    def set_gradient(self, guard: Guard, value: Tensor | None) -> None:
+        _TENSOR.grad.__set__(guard, value)
+
+
+class Loan(ExitStack):
+    """The real tensors that stand in for guards during one operation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[int, Tensor] = {}
+        self.borrowed_storages: list[int] = []
+
+    def value_of(self, tensor: Tensor) -> Tensor:
+        return self.values.get(id(tensor), tensor)
+
+    def detach(self, result: Tensor) -> Tensor:
+        """Some operations return their input's memory without saying so."""
+        if isinstance(result, Guard) or result.layout != torch.strided:
+            return result
+        borrowed = result.untyped_storage().data_ptr() in self.borrowed_storages
+        return result.clone() if borrowed else result
+
+
+class Guard(Tensor):
+    """See Note [Guards]."""
+
+    home: Home
+    geometry: Geometry
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: type[Guard], home: Home, geometry: Geometry | None = None) -> Guard:
+        shape, strides, offset = geometry = geometry or home.whole
+        guard = Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=home.meta.dtype, device=home.device
+        )
+        guard.home = home
+        guard.geometry = geometry
+        return guard
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view and isinstance(args[0], Guard):
+            result = _view(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        guards = list(guards_in((args, kwargs)))
+        result = guards[0].home.postpone(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        edited = list(guards_in(written_arguments(func, args, kwargs)))
+        with Loan() as loan:
+            wholes = {home: home.read() for home in dict.fromkeys(g.home for g in edited)}
+            for guard in guards:
+                if guard.home in wholes:
+                    loan.values[id(guard)] = guard.geometry.within(wholes[guard.home])
+            for guard in guards:
+                if id(guard) not in loan.values:
+                    guard.home.lend(guards, loan)
+            real_args, real_kwargs = map_tensors(loan.value_of, (args, kwargs))
+            result = map_tensors(loan.detach, func(*real_args, **real_kwargs))
+        for home, values in wholes.items():
+            home.write(values)
+        originals = {id(loan.value_of(guard)): guard for guard in edited}
+        return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+
+    @property
+    def data(self) -> Tensor:
+        data: Tensor = _TENSOR.data.__get__(self)
+        return data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        same = isinstance(value, Guard) and value.home is self.home
+        if not same or value.geometry != self.geometry:  # type: ignore[attr-defined]
+            self.home.assign(self, value)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.home.gradient(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self.home.set_gradient(self, value)
+
+    def data_ptr(self) -> int:
+        return self.home.address(self)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        raise no_memory(self.home)
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False  # Writing to a copy would be lost.
+        return array
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<offloaded {self.home.name}: {list(self.shape)}, {self.dtype}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        result = self._like_self(self.home.duplicate(self))
+        result.__dict__.update(copy.deepcopy(_attributes(self), memo))
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._like_self(self.home.copy_to_save(self)).__reduce_ex__(protocol)
+
+    def _like_self(self, values: Tensor) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(values, self.requires_grad)
+        return values.requires_grad_(self.requires_grad)
+
+
+def no_memory(home: Home) -> UsageError:
+    return UsageError(
+        f"'{home.name}' is offloaded, so it has no memory of its own to point to. To save the "
+        "weights, call Engine.export. For a copy of one, call its clone()."
+    )
+
+
+def become(parameter: Tensor, value: Tensor) -> None:
+    """Makes a parameter that tensor, for everything that refers to it."""
+    new = torch.nn.Parameter(value, parameter.requires_grad)
+    attributes = _attributes(parameter) | new.__dict__
+    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    # torch.utils.swap_tensors refuses tensors with weak references, as recurrent layers keep.
+    torch._C._swap_tensor_impl(parameter, new)
+    parameter.__class__, new.__class__ = new.__class__, parameter.__class__
+    parameter.__dict__ = attributes
+    if hooks[0] is not None:
+        parameter._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        parameter._post_accumulate_grad_hooks = hooks[1]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
+def guards_in(value: Any) -> Iterator[Guard]:
+    if isinstance(value, Guard):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from guards_in(item)
+
+
+def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
+    if not func._schema.is_mutable:
+        return []
+    written = [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    if torch.Tag.inplace_view in func.tags and isinstance(args[0], Guard):
+        raise UsageError(
+            f"{func} cannot reshape the offloaded '{args[0].home.name}' in place. Use the form "
+            "that returns a new view, or do this before offload."
+        )
+    return written
+
+
+def _attributes(tensor: Tensor) -> dict[str, Any]:
+    return {k: v for k, v in tensor.__dict__.items() if k not in ("home", "geometry", "_is_param")}
+
+
+def _view(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    base: Guard = args[0]
+    # Inference mode passes on operations such as `reshape`, which may be a view or a copy.
+    inference = torch.is_inference_mode_enabled()
+    if inference and func not in _SAME_VIEW and func.has_kernel_for_dispatch_key(_COMPOSITE):
+        return func.decompose(*args, **kwargs)
+    with torch.inference_mode(base.is_inference()) if inference else nullcontext():
+        if func in _SAME_VIEW:
+            return Guard(base.home, base.geometry)
+        shapes = func(base.geometry.within(base.home.meta), *args[1:], **kwargs)
+        if isinstance(shapes, Tensor) and shapes.dtype != base.dtype:
+            return NotImplemented
+        return map_tensors(lambda view: Guard(base.home, Geometry.of(view)), shapes)

@@ -1,0 +1,71 @@
+"""Turns guards into tensors over the engine's slots, for one operation at a time."""
+
+from __future__ import annotations
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from overspill import _core
+from overspill._guard import Guard, Loan
+from overspill._held import DTYPES, Held
+
+#: More than any kernel takes at once.
+_KERNEL_ARGUMENTS = 8
+
+
+def current_stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
+class Leases:
+    """Keeps only the units that the last operation used, so the other slots can prefetch."""
+
+    def __init__(self, core: _core.Engine, device: torch.device) -> None:
+        self._core = core
+        self._device = device
+        self._limit = core.plan._weight_leases
+        with torch.inference_mode(False):
+            memory = torch.from_dlpack(core.device_memory())
+            self._memory = {dtype: memory.view(dtype) for dtype in DTYPES}
+        self._start = memory.data_ptr()
+        self._stream = 0
+        self._held: dict[int, tuple[_core.Lease, list[int]]] = {}
+        self._kernel_arguments: deque[Tensor] = deque(maxlen=_KERNEL_ARGUMENTS)
+
+    def lend(self, guards: list[tuple[Guard, Held]], loan: Loan) -> None:
+        units = {home.unit for _, home in guards}
+        stream = current_stream(self._device)
+        too_many = len(units) > self._limit
+        self.release(keep=units if stream == self._stream else None)
+        self._stream = stream
+        loan.borrowed_storages.append(self._start)
+        for guard, home in guards:
+            if too_many:
+                self.release(keep={home.unit})
+            if home.unit not in self._held:
+                lease = self._core.fetch(home.unit, stream)
+                self._held[home.unit] = lease, lease.addresses()
+            start = (self._held[home.unit][1][home.index] - self._start) // guard.element_size()
+            values = guard.geometry.within(self._memory[guard.dtype], start)
+            loan.values[id(guard)] = values.clone() if too_many else values
+
+    def release(self, keep: set[int] | None = None) -> None:
+        for unit in list(self._held):
+            if keep is None or unit not in keep:
+                self._held.pop(unit)[0].release()
+
+    def keep_for_kernel(self, values: Tensor, guard: Guard) -> int:
+        """A slot could be refilled under a kernel that only has its address, so it gets a copy."""
+        if values.stride() != guard.stride():
+            raise _core.UsageError(
+                f"A kernel wants the address of a view of '{guard.home.name}' that has gaps. "
+                "Give it the view's contiguous()."
+            )
+        self._kernel_arguments.append(values)
+        return values.data_ptr()
+
+    def end_pass(self) -> None:
+        self.release()
+        self._kernel_arguments.clear()

@@ -1,0 +1,101 @@
+"""AdamW, with its state and its work in the engine."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from overspill._core import ConfigError, UsageError
+from overspill._engine import Engine
+from overspill._held import Held
+
+if TYPE_CHECKING:
+    from overspill._core import _Group
+
+
+class AdamW(torch.optim.Optimizer):
+    """PyTorch's AdamW for offloaded parameters, with the same defaults, groups and arithmetic."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        #: Whether the last step had a gradient that was not finite, and so changed nothing.
+        self.step_was_skipped = False
+        #: The global norm of the last step's gradients, after any clipping.
+        self.grad_norm: float | None = None
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Consumes the gradients. The work runs under the next forward pass."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        engine, groups = self._recipe()
+        self.step_was_skipped = True  # It is, if the engine raises.
+        self.grad_norm = engine._step(groups)
+        self.step_was_skipped = not math.isfinite(self.grad_norm)
+        if self.step_was_skipped and engine.rank == 0:
+            logging.getLogger("overspill").warning("Skipped a step: its gradients were not finite.")
+        return loss
+
+    def backward_and_step(self, loss: Tensor) -> None:
+        """The step's last backward pass and its update, at once. There is no clipping."""
+        engine, groups = self._recipe()
+        self.grad_norm = engine._backward_and_step(loss, groups)
+        self.step_was_skipped = False
+        self._opt_called = True  # Schedulers look for a step before their own.
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if (home := Held.of(parameter)) and home.trainable:
+                    home.passes.gradients.reset(home, drop=set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        raise UsageError(
+            "The optimizer's state is in the engine. Save it with Engine.save, or read a "
+            "parameter's with Engine.full_state."
+        )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        raise UsageError("The optimizer's state is in the engine. Restore it with Engine.load.")
+
+    def _recipe(self) -> tuple[Engine, list[_Group]]:
+        engines = set()
+        groups = []
+        for group in self.param_groups:
+            for option in ("amsgrad", "maximize"):
+                if group.get(option):
+                    raise ConfigError(f"AdamW's {option} is not supported. Leave it out.")
+            ids = []
+            for parameter in group["params"]:
+                home = Held.of(parameter)
+                if home is None and parameter.requires_grad:
+                    raise UsageError(
+                        f"The optimizer has a parameter of shape {list(parameter.shape)} that no "
+                        "engine holds. Add it to the model before offload, or give it to an "
+                        "optimizer of its own."
+                    )
+                if home is not None and home.trainable:
+                    engines.add(home.passes.engine)
+                    ids.append(home.id)
+            beta1, beta2 = map(float, group["betas"])
+            groups.append((ids, float(group["lr"]), beta1, beta2, float(group["eps"]), float(group["weight_decay"])))
+        if len(engines) != 1:
+            raise UsageError(
+                f"The optimizer has trainable parameters of {len(engines)} offloaded models. Give "
+                "each trained model one, or offload them together in an nn.ModuleList."
+            )
+        return engines.pop(), groups

@@ -1,0 +1,151 @@
+"""transformers' Trainer, and its subclasses such as TRL's, on an offloaded model."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+import transformers
+from torch import nn
+
+import overspill
+from overspill._held import Held
+
+__all__ = ["Trainer", "TrainerMixin"]
+
+_Base = transformers.Trainer if TYPE_CHECKING else object
+
+_UNSUPPORTED = {
+    "deepspeed": "Leave it out",
+    "fsdp": "Leave it out",
+    "fp16": "Use bf16",
+    "torch_compile": "Leave it out",
+}
+
+
+class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
+    """Put it first: `class MyTrainer(TrainerMixin, SFTTrainer): pass`.
+
+    `offload` holds the settings, and may hold `units`.
+    """
+
+    def __init__(self, *args: Any, offload: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self._settings = dict(offload or {})
+        self._engine: overspill.Engine | None = None
+        #: That of the reference model, if the trainer has one.
+        self.reference_engine: overspill.Engine | None = None
+        with _opening_models_lazily(type(self)):
+            super().__init__(*args, **kwargs)
+        if self.model_init is not None:
+            raise overspill.ConfigError("model_init cannot be combined with offload. Pass a model.")
+        self.optimizer = self._replace_optimizer(self.optimizer)
+        self._offload()
+
+    @property
+    def engine(self) -> overspill.Engine:
+        return self._offload()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        for name, remedy in _UNSUPPORTED.items():
+            if getattr(self.args, name, None):
+                raise overspill.ConfigError(f"{name} cannot be combined with offload. {remedy}.")
+        if self.args.n_gpu > 1:
+            raise overspill.ConfigError(
+                f"One process sees {self.args.n_gpu} GPUs. Start one for each with torchrun, or "
+                "choose one with CUDA_VISIBLE_DEVICES."
+            )
+        super().create_accelerator_and_postprocess()
+        accelerator = self.accelerator
+        prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
+
+        def prepare_in_place(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            self._offload()
+            if not any(Held.of(parameter) for parameter in model.parameters()):
+                return prepare_model(model, *args, **kwargs)
+            # Evaluation mode only means that it is not wrapped for data parallelism.
+            return prepare_model(model, device_placement=False, evaluation_mode=True)
+
+        accelerator.prepare_model = prepare_in_place
+        accelerator.prepare_optimizer = lambda optimizer, **_: prepare_optimizer(optimizer, False)
+        accelerator.clip_grad_norm_ = lambda _, max_norm: self.engine.clip_grad_norm_(max_norm)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None:
+            self.optimizer = self._replace_optimizer(super().create_optimizer(*args, **kwargs))
+        return self.optimizer
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Every rank calls it."""
+        directory = output_dir or self.args.output_dir
+        tokenizer = self.processing_class
+        if tokenizer is None:
+            tokenizer = getattr(self.data_collator, "tokenizer", None)
+        self.engine.export(directory, tokenizer=tokenizer)
+        if self.engine.rank == 0:
+            torch.save(self.args, os.path.join(directory, "training_args.bin"))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _offload(self) -> overspill.Engine:
+        if self._engine is not None:
+            return self._engine
+        settings = {"device": self.args.device.type} | self._settings
+        reference = getattr(self, "ref_model", None)
+        if reference is not None and not any(Held.of(p) for p in reference.parameters()):
+            # It goes first and to the slowest tier, so the trained model gets what is left.
+            slowest = "nvme" if settings.get("nvme_dirs") else "host"
+            placement = {"stage": 3, "weights": settings.get("weights", "auto")}
+            if placement["weights"] == "auto":
+                placement["weights"] = slowest
+            self.reference_engine = overspill.offload(reference.requires_grad_(False), **settings | placement)
+        self._engine = overspill.offload(self.model, **settings)
+        return self._engine
+
+    def _replace_optimizer(self, optimizer: Any) -> overspill.AdamW | None:
+        if optimizer is None or isinstance(optimizer, overspill.AdamW):
+            return optimizer
+        if type(optimizer) is not torch.optim.AdamW:
+            raise overspill.ConfigError(
+                f"{type(optimizer).__module__}.{type(optimizer).__name__} cannot train an "
+                "offloaded model. Use optim='adamw_torch', or pass an overspill.AdamW."
+            )
+        if optimizer.state:
+            raise overspill.ConfigError("The optimizer has taken steps already. Pass a new one.")
+        ours = overspill.AdamW([dict(group) for group in optimizer.param_groups])
+        if self.lr_scheduler is not None:
+            ours.param_groups = optimizer.param_groups  # The scheduler writes to these.
+            optimizer._opt_called = True  # type: ignore[attr-defined]
+        return ours
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The engine does."""
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        self._offload()  # Some trainers run the model while they are built.
+        return super()._prepare_inputs(inputs)
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        return False
+
+
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+    """transformers' Trainer with one more argument, `offload={settings}`, and `engine`."""
+
+
+def _open_lazily(name: str, architecture: Any = None, **kwargs: Any) -> Any:
+    return overspill.from_pretrained(name, model_class=architecture, **{"dtype": torch.float32} | kwargs)
+
+
+@contextmanager
+def _opening_models_lazily(trainer_class: type) -> Iterator[None]:
+    """TRL opens a model that is given by name, and a reference model, whole in memory."""
+    with ExitStack() as patches:
+        for module in {sys.modules.get(base.__module__) for base in trainer_class.__mro__}:
+            if hasattr(module, "create_model_from_path"):
+                patches.enter_context(mock.patch.object(module, "create_model_from_path", _open_lazily))
+        yield

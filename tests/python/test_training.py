@@ -1,0 +1,288 @@
+"""Recipes: accumulation, clipping, groups, and steps that go wrong."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import overspill
+from processes import on_ranks
+from twins import (
+    Stack, Twins, assert_same_bits, device_of, language_loss, llama, stack_loss, tokens, whole_state,
+)
+
+
+def every_stage(scratch):
+    for stage, tier in itertools.product(range(4), ["device", "host", "nvme"]):
+        sharded = ["optimizer", "gradients", "weights"][:stage]
+        if sharded or tier == "device":
+            yield {"stage": stage, "nvme_dirs": [scratch]} | dict.fromkeys(sharded, tier)
+
+
+def train_at_every_stage(scratch):
+    for settings in every_stage(scratch):
+        twins = Twins(llama(num_hidden_layers=2, tie_word_embeddings=True), **settings).train()
+        assert twins.engine.plan.stage == settings["stage"]
+        twins.engine.close()
+
+
+def test_every_stage_and_tier_matches(ranks, scratch):
+    on_ranks(ranks, train_at_every_stage, scratch)
+
+
+def test_the_comparison_fails_on_one_percent_of_scale():
+    twins = Twins(llama())
+    loss, expected = twins.losses(language_loss)
+    (loss * 1.01).backward()
+    expected.backward()
+    twins.optimizer.step()
+    twins.reference_optimizer.step()
+    with pytest.raises(AssertionError, match="exp_avg"):
+        twins.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_placement_and_timing_gives_the_same_bits(dtype, scratch):
+    states = []
+    for *tiers, in_backward in itertools.product(*[["device", "host", "nvme"]] * 3, [False, True]):
+        model = llama(num_hidden_layers=1, tie_word_embeddings=True).to(dtype)
+        settings = dict(zip(["weights", "gradients", "optimizer"], tiers, strict=True))
+        with overspill.offload(model, device="cpu", nvme_dirs=scratch, **settings) as engine:
+            optimizer = overspill.AdamW(model.parameters())
+            for _ in range(2):
+                if in_backward:
+                    optimizer.backward_and_step(language_loss(model))
+                else:
+                    language_loss(model).backward()
+                    optimizer.step()
+            states.append(whole_state(engine, model))
+            assert engine.stats()["updates_in_backward"] == 6 * in_backward
+        assert_same_bits(states[-1], states[0])
+
+
+def accumulate(nvme):
+    twins = Twins(llama(), **nvme)
+    ids = tokens(twins.model, rows=12)
+    labels = ids.masked_fill(torch.arange(9, device=ids.device) > ids[:, :1] % 8 + 1, -100)
+
+    def part(rows):
+        def loss_of(model, rank):
+            batch = {"input_ids": ids.roll(rank, 1)[rows], "labels": labels[rows]}
+            return model(**batch, num_items_in_batch=int((labels[:, 1:] >= 0).sum())).loss
+
+        return loss_of
+
+    for size in (12, 4, 1, 5):
+        twins.backward()
+        (twins.model if size % 2 else twins.optimizer).zero_grad()
+        twins.reference.zero_grad()
+        for first in range(0, 12, size):
+            twins.backward(part(slice(first, first + size)))
+        twins.step()
+        twins.check()
+
+
+def test_accumulation_and_dropped_gradients(ranks, nvme):
+    on_ranks(ranks, accumulate, nvme)
+
+
+def test_zeroed_gradients_still_count_as_in_pytorch(nvme):
+    twins = Twins(Stack(), **nvme)
+    twins.backward(stack_loss)
+    for model in (twins.model, twins.reference):
+        model.blocks[0].zero_grad(set_to_none=False)
+        model.blocks[1].bias.grad = None
+    assert twins.model.blocks[1].bias.grad is None
+    assert twins.model.blocks[1].weight.grad.shape == (13, 13)
+    twins.step()
+    twins.check()
+
+
+def test_small_bf16_gradients_all_count_in_fp32():
+    model = nn.Linear(1, 1, bias=False).bfloat16()
+    engine = overspill.offload(model, gradient_dtype="fp32")
+    for value in [1024.0] + [1.0] * 256:
+        model(torch.tensor([value]).to(engine.device, torch.bfloat16)).backward()
+    assert engine.clip_grad_norm_(1) == 1280
+
+
+def clip(nvme):
+    twins = Twins(Stack(), **nvme)
+
+    def spike(model, rank):
+        return model() + 1000 * (rank == twins.engine.world_size - 1) * model([0])
+
+    for loss_of, clipped in [(stack_loss, False), (spike, True), (stack_loss, False)]:
+        twins.backward(loss_of)
+        norm = twins.clip(50)
+        assert (norm > 50) == clipped
+        assert twins.engine._core.mean(norm) == pytest.approx(norm, rel=1e-15)
+        twins.step()
+        twins.check()
+
+
+def test_clipping_above_and_below_the_threshold(ranks, nvme):
+    on_ranks(ranks, clip, nvme)
+
+
+@pytest.mark.parametrize("stock", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor])
+def test_stock_clipping_and_optimizers_raise_and_change_nothing(stock):
+    model = Stack()
+    engine = overspill.offload(model)
+    before = whole_state(engine, model)
+    model().backward()
+    with pytest.raises(overspill.UsageError, match=r"blocks\.0\.weight.*Engine\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+    with pytest.raises(overspill.UsageError, match=r"overspill\.AdamW"):
+        stock(model.parameters()).step()
+    assert_same_bits(whole_state(engine, model), before)
+
+
+def four_groups(model):
+    blocks = model.blocks
+    return [
+        {"params": [blocks[0].weight, blocks[1].bias], "betas": (0.3, 0.9), "weight_decay": 5},
+        {"params": []},
+        {"params": [blocks[0].bias, blocks[1].weight], "lr": 0},
+        {"params": blocks[2:].parameters(), "lr": 5e-3, "eps": 1e-3, "weight_decay": 0},
+    ]
+
+
+def follow_a_schedule(nvme):
+    twins = Twins(Stack(), groups=four_groups, **nvme)
+    optimizers = (twins.optimizer, twins.reference_optimizer)
+    schedulers = [torch.optim.lr_scheduler.MultiStepLR(o, [1, 2], gamma=4) for o in optimizers]
+    for in_backward in (True, False, False, True):
+        if in_backward:
+            twins.backward_and_step(stack_loss)
+        else:
+            twins.backward(stack_loss)
+            twins.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    twins.check()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_groups_and_schedulers_at_both_timings(ranks, nvme):
+    on_ranks(ranks, follow_a_schedule, nvme)
+
+
+def overflow(nvme):
+    twins = Twins(Stack(), **nvme).train(stack_loss)
+    model, engine, optimizer = twins.model, twins.engine, twins.optimizer
+    before = whole_state(engine, model)
+    scale = torch.inf if engine.rank == engine.world_size - 1 else 1
+    for bad in (1, 2):
+        for micro_batch in range(3):
+            (model() + model([0]) * (scale if micro_batch == bad else 1)).backward()
+        assert not engine.clip_grad_norm_(1).isfinite()
+        optimizer.step()
+        assert optimizer.step_was_skipped
+        assert_same_bits(whole_state(engine, model), before)
+    twins.train(stack_loss)
+    assert not optimizer.step_was_skipped
+    assert engine.stats()["skipped_steps"] == 2
+
+    with pytest.raises(overspill.NonFiniteError, match="partial"):
+        optimizer.backward_and_step(model() + model([0]) * scale)
+    assert all(t.isfinite().all() for state in whole_state(engine, model).values() for t in state.values())
+
+
+def test_an_infinity_on_one_rank_skips_the_step_on_all(ranks, nvme):
+    on_ranks(ranks, overflow, nvme)
+
+
+def take_small_steps(nvme):
+    model = nn.Linear(3, 1, bias=False)
+    nn.init.ones_(model.weight)
+    engine = overspill.offload(model.bfloat16(), **nvme)
+    optimizer = overspill.AdamW(model.parameters(), lr=1e-6)
+    expected = nn.Parameter(torch.ones(1, 3))
+    reference = torch.optim.AdamW([expected], lr=1e-6)
+    for _ in range(100):
+        optimizer.backward_and_step(model(torch.ones(3).to(device_of(model), torch.bfloat16)))
+        expected.grad = torch.ones(1, 3)
+        reference.step()
+    master = engine.full_state(model.weight, ["weight"])["weight"]
+    torch.testing.assert_close(1 - master, 1 - expected.detach(), rtol=1e-3, atol=0)
+
+
+def test_small_steps_move_the_master_as_in_fp32(ranks, nvme):
+    on_ranks(ranks, take_small_steps, nvme)
+
+
+def failing_loss(model):
+    def fail(gradient):
+        raise ZeroDivisionError
+
+    def arm(module, args, output):
+        output.register_hook(fail)
+
+    with model.blocks[2].register_forward_hook(arm):
+        return model()
+
+
+def fail_in_backward(nvme):
+    twins = Twins(Stack(), **nvme)
+    with pytest.raises(ZeroDivisionError):
+        failing_loss(twins.model).backward()
+    with pytest.raises(overspill.UsageError, match="zero_grad"):
+        twins.optimizer.step()
+    twins.optimizer.zero_grad()
+    twins.train(stack_loss)
+
+    with pytest.raises(ZeroDivisionError):
+        twins.optimizer.backward_and_step(failing_loss(twins.model))
+    twins.optimizer.zero_grad()
+    twins.model().backward()
+    with pytest.raises(overspill.UsageError, match="cut short"):
+        twins.optimizer.step()
+
+
+def test_after_an_exception_in_backward_the_step_is_dropped_or_refused(ranks, nvme):
+    on_ranks(ranks, fail_in_backward, nvme)
+
+
+def test_a_backward_pass_from_before_a_step_is_refused():
+    model = Stack()
+    overspill.offload(model)
+    stale = model()
+    overspill.AdamW(model.parameters()).backward_and_step(model())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+class Sizes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        sizes = [[0, 1, 511, 513, 4097], [2], [1 + i % 3 for i in range(300)], [600_001]]
+        self.parts = nn.ModuleList(Part(lengths) for lengths in sizes)
+
+    def forward(self):
+        return sum(part() for part in self.parts)
+
+
+class Part(nn.Module):
+    def __init__(self, lengths):
+        super().__init__()
+        self.values = nn.ParameterList(torch.randn(length) for length in lengths)
+
+    def forward(self):
+        return (torch.cat(list(self.values)) * torch.rand(())).sin().mean()
+
+
+def train_odd_sizes(nvme, ranks):
+    states = []
+    for settings in ({"stage": 3}, nvme | {"host_memory": 600_000 * ranks}):
+        twins = Twins(Sizes(), device="cpu", **settings)
+        twins.backward_and_step(stack_loss)
+        twins.check()
+        states.append(whole_state(twins.engine, twins.model))
+    assert_same_bits(*states)
+
+
+def test_odd_sizes_give_the_same_bits_as_in_memory(ranks, nvme):
+    on_ranks(ranks, train_odd_sizes, nvme, ranks)
