@@ -1,0 +1,2 @@
+add_executable(overspill_bench main.cpp)
+target_link_libraries(overspill_bench PRIVATE overspill overspill_internal)

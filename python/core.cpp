@@ -216,10 +216,13 @@ void bind_engine(nb::module_& m) {
            })
       .def(
           "load_weights",
-          [](Engine& engine, const Source& source) {
-            engine.load_weights([&](TensorId id, std::uint64_t first, std::span<std::byte> out) {
-              source({id.unit, id.index}, first, reinterpret_cast<Address>(out.data()), out.size());
-            });
+          [](Engine& engine, const Source& source, const std::vector<Id>& from_rank_0) {
+            engine.load_weights(
+                [&](TensorId id, std::uint64_t first, std::span<std::byte> out) {
+                  source({id.unit, id.index}, first, reinterpret_cast<Address>(out.data()),
+                         out.size());
+                },
+                ids_of(from_rank_0));
           },
           Unlocked())
       .def(

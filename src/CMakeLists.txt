@@ -30,7 +30,8 @@ add_library(
   plan/layout.cpp
   plan/memory_map.cpp
   plan/plan.cpp
-  plan/planner.cpp)
+  plan/planner.cpp
+  probe/loads.cpp)
 target_link_libraries(
   overspill_engine
   PUBLIC overspill_headers

@@ -61,8 +61,9 @@ class Engine {
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
 
-  /// [all ranks] Fills the weights, once, before any other use. A rank asks only for its shard.
-  void load_weights(const WeightSource& source);
+  /// [all ranks] Fills the weights, once, before any other use. A rank asks only for its shard,
+  /// except that rank 0 supplies all of the tensors in `from_rank_0`.
+  void load_weights(const WeightSource& source, std::span<const TensorId> from_rank_0 = {});
 
   /// [all ranks] The same from a safetensors file, or a directory of them, in fp32, bf16 or fp16.
   void load_weights(const std::filesystem::path& path);

@@ -68,7 +68,9 @@ class Engine:
         if home is None or home.passes is not self._passes:
             raise ConfigError("full_state takes one of the parameters of this engine's model.")
         state = {}
-        for key in [keys] if isinstance(keys, str) else [*_FIELDS, "step"] if keys is None else keys:
+        for key in (
+            [keys] if isinstance(keys, str) else [*_FIELDS, "step"] if keys is None else keys
+        ):
             if key == "step":
                 state[key] = torch.tensor(float(self._core.step_count(home.id)), device="cpu")
             elif key in _FIELDS:
@@ -104,7 +106,10 @@ class Engine:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
     ) -> None:
         if error is None:
             self.close()
@@ -143,7 +148,9 @@ class Engine:
         finally:
             self._passes.finality = Finality()
             # Autograd then refuses a backward pass that would mix old and new weights.
-            trained = [home.parameter for home in self._passes.homes if home.parameter.requires_grad]
+            trained = [
+                home.parameter for home in self._passes.homes if home.parameter.requires_grad
+            ]
             torch.autograd.graph.increment_version(trained)
 
     def _step(self, groups: list[_Group]) -> float:

@@ -49,6 +49,7 @@ class _Draft:
 
     def commit(self) -> None:
         self.write(self._replace_files)
+        self.discard()
         self._share_error()
 
     def discard(self) -> None:

@@ -39,7 +39,9 @@ class Gradients:
         self.submit_loose()
         self.apply_resets()
         # They are copied on the current stream, so PyTorch may free them as soon as this returns.
-        dense = {home: g.detach().to_dense().contiguous().resolve_neg() for home, g in gradients.items()}
+        dense = {
+            home: g.detach().to_dense().contiguous().resolve_neg() for home, g in gradients.items()
+        }
         addresses = [0] * self._unit_sizes[unit]
         for home, gradient in dense.items():
             addresses[home.index] = gradient.data_ptr() or 1  # Empty tensors have no address.

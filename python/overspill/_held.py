@@ -35,7 +35,9 @@ class Held(Home):
         return tensor.home if isinstance(tensor, Guard) and isinstance(tensor.home, Held) else None
 
     def lend(self, guards: list[Guard], loan: Loan) -> None:
-        held = [(g, g.home) for g in guards if isinstance(g.home, Held) and id(g) not in loan.values]
+        held = [
+            (g, g.home) for g in guards if isinstance(g.home, Held) and id(g) not in loan.values
+        ]
         self.passes.lend([(g, home) for g, home in held if home.passes is self.passes], loan)
 
     def read_field(self, field: Field, dtype: torch.dtype) -> Tensor:

@@ -22,7 +22,14 @@ from overspill._pending import Pending, realise
 
 _log = logging.getLogger("overspill")
 
-_LOOKUP_KEYWORDS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_LOOKUP_KEYWORDS = (
+    "cache_dir",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
 
 
 def from_pretrained(
@@ -45,14 +52,18 @@ def from_pretrained(
     model_class = model_class or _class_of(saved)
     load = transformers.PreTrainedModel._load_pretrained_model
 
-    def load_later(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any) -> Any:
+    def load_later(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any
+    ) -> Any:
         stored = state_dict or {k: v for file in checkpoint_files for k, v in _open(file).items()}
         result = load(model, stored, None, load_config, **rest)
         if not load_config.ignore_mismatched_sizes:
             _require_shapes(source, result[0].mismatched_keys)
         return result
 
-    patch = mock.patch.object(transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(load_later))
+    patch = mock.patch.object(
+        transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(load_later)
+    )
     try:
         with patch, _seeded(0), _without_progress_bars():
             model, report = model_class.from_pretrained(
@@ -74,7 +85,9 @@ def from_config(
     """
     config = read_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
     with _seeded(seed):
-        model = _build_empty(model_class or _class_of(config), config, _checked(dtype or config.dtype))
+        model = _build_empty(
+            model_class or _class_of(config), config, _checked(dtype or config.dtype)
+        )
         for name, parameter in model.named_parameters():
             become(parameter, Guard(Pending(name, parameter)))
         for module in model.modules():
@@ -162,7 +175,9 @@ def _map_file(file: str, keys: list[str] | None = None) -> dict[str, Tensor]:
         with safetensors.safe_open(file, "pt") as opened:
             return {key: opened.get_tensor(key) for key in keys or opened.keys()}
     except (OSError, RuntimeError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"Cannot read '{file}': {error}. Copy or download it again.") from error
+        raise CheckpointError(
+            f"Cannot read '{file}': {error}. Copy or download it again."
+        ) from error
 
 
 def _identity(file: str) -> tuple[int, int] | None:
@@ -175,7 +190,9 @@ def _open(file: str) -> dict[str, Guard]:
 
     def read(key: str, first: int, count: int) -> Tensor:
         if _identity(file) != identity:
-            raise CheckpointError(f"'{file}' has changed since from_pretrained. Open the model again.")
+            raise CheckpointError(
+                f"'{file}' has changed since from_pretrained. Open the model again."
+            )
         return _map_file(file, [key])[key].reshape(-1)[first : first + count].clone()
 
     return {
@@ -198,7 +215,9 @@ def _require_stored(model: Any, saved_config: Any, source: str, missing: set[str
         return
     prefix = f"{model.base_model_prefix}."
     saved_class = _saved_class(saved_config)
-    writer = _build_empty(saved_class, saved_config, torch.float32) if saved_class else model.base_model
+    writer = (
+        _build_empty(saved_class, saved_config, torch.float32) if saved_class else model.base_model
+    )
     expected = {name.removeprefix(prefix) for name in writer.state_dict()}
     if lost := sorted(name for name in missing if name.removeprefix(prefix) in expected):
         raise CheckpointError(

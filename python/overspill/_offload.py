@@ -39,7 +39,13 @@ def offload_with(model: nn.Module, choice: UnitChoice, config: _core.Config) -> 
     units = divide(model, choice)
     owners = [unit for unit in units if unit.parameters]
     spec = [
-        (unit.name, [(n, list(p.shape), DTYPES[p.dtype], p.requires_grad) for n, p in unit.parameters.items()])
+        (
+            unit.name,
+            [
+                (n, list(p.shape), DTYPES[p.dtype], p.requires_grad)
+                for n, p in unit.parameters.items()
+            ],
+        )
         for unit in owners
     ]
     named: _Named = {
@@ -122,16 +128,11 @@ def _load(core: _core.Engine, named: _Named) -> None:
     differs = any(origin not in (None, own) for origin, own in zip(origins, mine, strict=True))
     alike = core.mean(differs) == 0
     from_rank_0 = [
-        key
-        for key, origin in zip(named, origins, strict=True)
-        if core.plan.ranks > 1 and not (alike and origin)
+        key for key, origin in zip(named, origins, strict=True) if not (alike and origin)
     ]
-    skipped = set(from_rank_0)
     latest: dict[str, Tensor] = {}
 
     def fill(key: tuple[int, int], first: int, address: int, size: int) -> None:
-        if key in skipped:
-            return
         name, parameter = named[key]
         out = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=parameter.dtype)
         home = _pending(parameter)
@@ -143,21 +144,16 @@ def _load(core: _core.Engine, named: _Named) -> None:
             latest[name] = _values(name, parameter)
         out.copy_(latest[name][first : first + len(out)])
 
-    core.load_weights(fill)
-    for key in from_rank_0:
-        name, parameter = named[key]
-        if core.rank == 0:
-            values = _values(name, parameter).cpu().contiguous()
-        else:
-            values = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
-        core.write(key, bytes_of(values))
+    core.load_weights(fill, from_rank_0)
 
 
 def _share_buffers(core: _core.Engine, model: nn.Module, device: torch.device) -> None:
     buffers = dict(model.named_buffers())
     empty = broadcast_json(core, [name for name, buffer in buffers.items() if buffer.is_meta])
     if empty:
-        raise ConfigError(f"The buffer '{empty[0]}' is on the meta device. Give it a value on rank 0.")
+        raise ConfigError(
+            f"The buffer '{empty[0]}' is on the meta device. Give it a value on rank 0."
+        )
     moved = {}
     for buffer in buffers.values():
         if core.plan.ranks == 1:

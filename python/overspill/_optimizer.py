@@ -30,7 +30,9 @@ class AdamW(torch.optim.Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
         #: Whether the last step had a gradient that was not finite, and so changed nothing.
         self.step_was_skipped = False
         #: The global norm of the last step's gradients, after any clipping.
@@ -92,7 +94,16 @@ class AdamW(torch.optim.Optimizer):
                     engines.add(home.passes.engine)
                     ids.append(home.id)
             beta1, beta2 = map(float, group["betas"])
-            groups.append((ids, float(group["lr"]), beta1, beta2, float(group["eps"]), float(group["weight_decay"])))
+            groups.append(
+                (
+                    ids,
+                    float(group["lr"]),
+                    beta1,
+                    beta2,
+                    float(group["eps"]),
+                    float(group["weight_decay"]),
+                )
+            )
         if len(engines) != 1:
             raise UsageError(
                 f"The optimizer has trainable parameters of {len(engines)} offloaded models. Give "

@@ -132,13 +132,17 @@ class Passes:
         if (gradient := home.take_accumulated()) is not None:
             self.gradients.add_loose(home, gradient)
 
-    def _take(self, unit: int, places: dict[Held, list[tuple[dict[str, Any], str]]]) -> dict[Held, Tensor]:
+    def _take(
+        self, unit: int, places: dict[Held, list[tuple[dict[str, Any], str]]]
+    ) -> dict[Held, Tensor]:
         homes = []
         for home, spots in places.items():
             parameter = home.parameter
             # Something else may stand in for it, and users' hooks need autograd's own route.
             untouched = all(parameters.get(name) is parameter for parameters, name in spots)
-            hooks = len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
+            hooks = len(parameter._backward_hooks or ()) + len(
+                parameter._post_accumulate_grad_hooks or ()
+            )
             if parameter.requires_grad and home.trainable and untouched and hooks == 1:
                 homes.append(home)
             elif parameter.requires_grad and untouched:

@@ -102,7 +102,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             placement = {"stage": 3, "weights": settings.get("weights", "auto")}
             if placement["weights"] == "auto":
                 placement["weights"] = slowest
-            self.reference_engine = overspill.offload(reference.requires_grad_(False), **settings | placement)
+            self.reference_engine = overspill.offload(
+                reference.requires_grad_(False), **settings | placement
+            )
         self._engine = overspill.offload(self.model, **settings)
         return self._engine
 
@@ -138,7 +140,9 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
 
 
 def _open_lazily(name: str, architecture: Any = None, **kwargs: Any) -> Any:
-    return overspill.from_pretrained(name, model_class=architecture, **{"dtype": torch.float32} | kwargs)
+    return overspill.from_pretrained(
+        name, model_class=architecture, **{"dtype": torch.float32} | kwargs
+    )
 
 
 @contextmanager
@@ -147,5 +151,7 @@ def _opening_models_lazily(trainer_class: type) -> Iterator[None]:
     with ExitStack() as patches:
         for module in {sys.modules.get(base.__module__) for base in trainer_class.__mro__}:
             if hasattr(module, "create_model_from_path"):
-                patches.enter_context(mock.patch.object(module, "create_model_from_path", _open_lazily))
+                patches.enter_context(
+                    mock.patch.object(module, "create_model_from_path", _open_lazily)
+                )
         yield

@@ -60,11 +60,11 @@ Session& Engine::session() const {
   return *session_;
 }
 
-void Engine::load_weights(const WeightSource& source) {
+void Engine::load_weights(const WeightSource& source, std::span<const TensorId> from_rank_0) {
   session().run([&](Machinery& m) {
     if (m.loaded) throw UsageError("The weights are loaded already. Use write to change one.");
     try {
-      m.state.load(source);
+      m.state.load(source, from_rank_0);
     } catch (...) {
       session().fail(std::current_exception());  // Whatever the source threw, the load is torn.
     }

@@ -31,27 +31,47 @@ void store(std::span<const float> values, DType dtype, std::byte* out) {
 StateAccess::StateAccess(Context& context, Control* control)
     : c_(context), control_(control), staging_(context.map.fetch_buffers) {}
 
-void StateAccess::load(const WeightSource& source) {
+void StateAccess::fill(const Flat& flat, const Extent& tile, const WeightSource& source,
+                       const std::vector<bool>& shared, std::span<std::byte> out) {
+  const std::size_t width = size_of(flat.dtype);
+  std::fill(out.begin(), out.end(), std::byte{0});
+  for (const Member& member : flat.members_in(tile)) {
+    const Extent part = tile.overlap(member.extent);
+    const bool sent = shared[member.id.index];
+    if (part.count == 0 || (out.empty() && !sent)) continue;
+    std::vector<std::byte> passing(out.empty() ? part.count * width : 0);
+    const auto place = out.empty()
+                           ? std::span(passing)
+                           : out.subspan((part.first - tile.first) * width, part.count * width);
+    if (!sent || c_.map.rank == 0) source(member.id, part.first - member.extent.first, place);
+    if (sent) control_->broadcast(place, 0);
+  }
+}
+
+void StateAccess::load(const WeightSource& source, std::span<const TensorId> from_rank_0) {
+  std::vector<std::vector<bool>> shared;
+  for (const UnitSpec& unit : c_.layout.model()) shared.emplace_back(unit.tensors.size());
+  std::size_t fingerprint = 0;
+  for (const TensorId id : from_rank_0) {
+    fingerprint += std::hash<std::string>{}(c_.layout.tensor(id).name);
+    shared[id.unit][id.index] = control_ != nullptr;
+  }
+  c_.agreement.meet(fmt::format("load_weights (from rank 0: {:08x})", fingerprint & ~0U));
   for (std::size_t index = 0; index < c_.layout.flats().size(); ++index) {
     const Flat& flat = c_.layout.flat(index);
     const Cells& cell = c_.map.cells[index];
-    const std::size_t width = size_of(flat.dtype);
-    for (const Extent& tile : cell.shard.pieces(c_.map.tile_elements)) {
-      const Array home = cell.weight_shard[relative_to(cell.shard, tile)];
-      const Array buffer = c_.schedule.workspace(home, Tier::Host, staging_);
-      c_.on_host({buffer.region, true}, [&](std::span<std::byte> bytes) {
-        std::memset(bytes.data(), 0, bytes.size());
-        auto member =
-            std::partition_point(flat.members.begin(), flat.members.end(),
-                                 [&](const Member& m) { return m.extent.end() <= tile.first; });
-        for (; member != flat.members.end() && member->extent.first < tile.end(); ++member) {
-          const Extent part = tile.overlap(member->extent);
-          if (part.count == 0) continue;
-          source(member->id, part.first - member->extent.first,
-                 bytes.subspan((part.first - tile.first) * width, part.count * width));
+    for (const Extent& shard : Extent{0, flat.elements}.pieces(cell.shard.count)) {
+      for (const Extent& tile : shard.pieces(c_.map.tile_elements)) {
+        if (shard.first != cell.shard.first) {
+          fill(flat, tile, source, shared[flat.unit], {});
+          continue;
         }
-      });
-      c_.schedule.move(buffer, home, staging_);
+        const Array home = cell.weight_shard[relative_to(shard, tile)];
+        const Array buffer = c_.schedule.workspace(home, Tier::Host, staging_);
+        c_.on_host({buffer.region, true},
+                   [&](auto out) { fill(flat, tile, source, shared[flat.unit], out); });
+        c_.schedule.move(buffer, home, staging_);
+      }
     }
     c_.weights.invalidate(index);
   }

@@ -11,11 +11,15 @@ class StateAccess {
   /// A job of one rank has no control channel.
   StateAccess(Context& context, Control* control);
 
-  void load(const WeightSource& source);
+  void load(const WeightSource& source, std::span<const TensorId> from_rank_0);
   void read(TensorId id, Field field, DType dtype, std::span<std::byte> out, std::uint64_t first);
   void write(TensorId id, std::span<const std::byte> values);
 
  private:
+  /// Fills a tile, which is only passed on if `out` is empty.
+  void fill(const Flat& flat, const Extent& tile, const WeightSource& source,
+            const std::vector<bool>& shared, std::span<std::byte> out);
+
   /// These take an extent of this rank's shard.
   void read_shard(std::size_t flat, Field field, const Extent& part, DType dtype, std::byte* out);
   void write_shard(std::size_t flat, const Extent& part, const std::byte* values);

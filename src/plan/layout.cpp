@@ -22,6 +22,15 @@ std::vector<Extent> Extent::pieces(std::uint64_t size) const {
   return result;
 }
 
+std::span<const Member> Flat::members_in(const Extent& part) const {
+  const auto first = std::partition_point(members.begin(), members.end(), [&](const Member& m) {
+    return m.extent.end() <= part.first;
+  });
+  return {first, std::partition_point(first, members.end(), [&](const Member& m) {
+            return m.extent.first < part.end();
+          })};
+}
+
 Layout::Layout(ModelSpec model, int ranks)
     : model_(std::move(model)),
       ranks_(ranks),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "overspill/model.h"
@@ -39,6 +40,9 @@ struct Flat {
   bool trainable = false;
   std::uint64_t elements = 0;
   std::vector<Member> members;
+
+  /// Those that reach into this part of the flat.
+  std::span<const Member> members_in(const Extent& part) const;
 };
 
 struct Position {

@@ -26,6 +26,8 @@ add_executable(overspill_tests engine_test.cpp nvme_test.cpp planning_test.cpp)
 target_link_libraries(overspill_tests PRIVATE device_tests hostile_device overspill)
 gtest_discover_tests(overspill_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
+add_test(NAME Example.LearnsTheSameOnNvme COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_example $<TARGET_FILE:mlp>)
+
 if(NOT OVERSPILL_WITH_CUDA)
   return()
 endif()

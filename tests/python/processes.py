@@ -18,7 +18,13 @@ DEADLINE = 240
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["pytest", "overspill.transformers", "overspill._cli.train", "peft", "transformers.models.llama.modeling_llama"]
+    [
+        "pytest",
+        "overspill.transformers",
+        "overspill._cli.train",
+        "peft",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 
@@ -37,10 +43,17 @@ def start_ranks(count, directory, body, *args, **kwargs):
         pytest.skip(f"{count} ranks need as many GPUs, and this machine has {GPUS}")
     processes = []
     for rank in range(count):
-        variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "OVERSPILL_RENDEZVOUS": directory}
+        variables = {
+            "RANK": rank,
+            "LOCAL_RANK": rank,
+            "WORLD_SIZE": count,
+            "OVERSPILL_RENDEZVOUS": directory,
+        }
         variables = os.environ | {name: str(value) for name, value in variables.items()}
         report = f"{directory}/{rank}.failure"
-        processes.append(context.Process(target=_rank_main, args=(variables, report, body, args, kwargs)))
+        processes.append(
+            context.Process(target=_rank_main, args=(variables, report, body, args, kwargs))
+        )
         processes[-1].start()
     return processes
 

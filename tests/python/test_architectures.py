@@ -9,20 +9,46 @@ import overspill
 from processes import on_ranks
 from twins import Twins, device_of, tokens
 
-ENCODER = {"hidden_size": 36, "intermediate_size": 53, "num_hidden_layers": 3, "num_attention_heads": 3}
+ENCODER = {
+    "hidden_size": 36,
+    "intermediate_size": 53,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 3,
+}
 DECODER = ENCODER | {"vocab_size": 257, "num_key_value_heads": 1, "head_dim": 12}
 ZOO = {
     "LlamaForCausalLM": DECODER,
     "Qwen2ForCausalLM": DECODER,
-    "Qwen3MoeForCausalLM": DECODER | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20},
+    "Qwen3MoeForCausalLM": DECODER
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20},
     "Gemma2ForCausalLM": DECODER | {"final_logit_softcapping": 0.1},
     "Gemma3ForCausalLM": DECODER,
     "MixtralForCausalLM": DECODER | {"intermediate_size": 52, "output_router_logits": True},
-    "GPT2LMHeadModel": {"vocab_size": 257, "n_embd": 36, "n_layer": 3, "n_head": 3, "bos_token_id": 0, "eos_token_id": 0},
+    "GPT2LMHeadModel": {
+        "vocab_size": 257,
+        "n_embd": 36,
+        "n_layer": 3,
+        "n_head": 3,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    },
     "BertForMaskedLM": ENCODER | {"vocab_size": 257},
-    "T5ForConditionalGeneration": {"vocab_size": 257, "d_model": 36, "d_kv": 7, "d_ff": 53, "num_layers": 2, "num_heads": 3, "decoder_start_token_id": 0},
+    "T5ForConditionalGeneration": {
+        "vocab_size": 257,
+        "d_model": 36,
+        "d_kv": 7,
+        "d_ff": 53,
+        "num_layers": 2,
+        "num_heads": 3,
+        "decoder_start_token_id": 0,
+    },
     "ViTForImageClassification": ENCODER | {"image_size": 12, "patch_size": 4},
-    "ResNetForImageClassification": {"embedding_size": 7, "hidden_sizes": [7, 13], "depths": [2, 1], "layer_type": "basic"},
+    "ResNetForImageClassification": {
+        "embedding_size": 7,
+        "hidden_sizes": [7, 13],
+        "depths": [2, 1],
+        "layer_type": "basic",
+    },
 }
 
 
@@ -55,7 +81,12 @@ def train(name, nvme):
 @pytest.mark.parametrize("name", ZOO)
 def test_matches_pytorch_and_exports_what_transformers_loads(name, nvme, scratch):
     twins = train(name, nvme)
-    torch.testing.assert_close(dict(twins.model.named_buffers()), dict(twins.reference.named_buffers()), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(
+        dict(twins.model.named_buffers()),
+        dict(twins.reference.named_buffers()),
+        rtol=1e-3,
+        atol=1e-5,
+    )
     twins.engine.export(scratch / "out")
     loaded, report = type(twins.model).from_pretrained(scratch / "out", output_loading_info=True)
     assert not any(report.values())
@@ -93,4 +124,6 @@ def test_random_weights_are_drawn_as_transformers_draws_them(name):
         if twin.min() == twin.max():
             assert torch.equal(weight, twin), key
         elif twin.numel() > 30:
-            assert float(weight.std() / twin.std()) == pytest.approx(1, abs=5 / twin.numel() ** 0.5), key
+            assert float(weight.std() / twin.std()) == pytest.approx(
+                1, abs=5 / twin.numel() ** 0.5
+            ), key

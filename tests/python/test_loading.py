@@ -37,7 +37,11 @@ def assert_offloads_to(model, expected, **settings):
 
 
 def load_like_transformers(directory, nvme, dtype=torch.float32):
-    assert_offloads_to(overspill.from_pretrained(directory, dtype), AUTO.from_pretrained(directory, dtype=dtype), **nvme)
+    assert_offloads_to(
+        overspill.from_pretrained(directory, dtype),
+        AUTO.from_pretrained(directory, dtype=dtype),
+        **nvme,
+    )
 
 
 @pytest.mark.parametrize(
@@ -58,9 +62,14 @@ def test_files_as_they_come(change, saved, nvme):
 
 def test_fused_experts_and_pickled_files(ranks, scratch, saved, nvme):
     build("MixtralForCausalLM").save_pretrained(scratch / "experts")
-    assert any("experts.7.w1" in key for key in safetensors.torch.load_file(scratch / "experts/model.safetensors"))
+    assert any(
+        "experts.7.w1" in key
+        for key in safetensors.torch.load_file(scratch / "experts/model.safetensors")
+    )
     on_ranks(ranks, load_like_transformers, scratch / "experts", nvme)
-    torch.save(safetensors.torch.load_file(saved / "model.safetensors"), saved / "pytorch_model.bin")
+    torch.save(
+        safetensors.torch.load_file(saved / "model.safetensors"), saved / "pytorch_model.bin"
+    )
     (saved / "model.safetensors").unlink()
     on_ranks(ranks, load_like_transformers, saved, nvme)
 
@@ -97,11 +106,16 @@ def test_a_new_head_comes_from_a_seed_and_is_listed(scratch, caplog):
     states = []
     for seed in range(2):
         torch.manual_seed(seed)
-        model = overspill.from_pretrained(scratch, model_class=transformers.AutoModelForSequenceClassification, num_labels=5)
+        model = overspill.from_pretrained(
+            scratch, model_class=transformers.AutoModelForSequenceClassification, num_labels=5
+        )
         states.append(whole_state(overspill.offload(model), model))
     assert_same_bits(*states)
     assert 0.01 < states[0]["classifier.weight"]["weight"].std() < 0.03
-    assert "newly initialised: bert.pooler.dense.bias, bert.pooler.dense.weight, classifier" in caplog.text
+    assert (
+        "newly initialised: bert.pooler.dense.bias, bert.pooler.dense.weight, classifier"
+        in caplog.text
+    )
 
 
 def change_before_offload(saved, adapter, nvme):
@@ -114,8 +128,15 @@ def change_before_offload(saved, adapter, nvme):
         model.model.norm.weight.data[:7] = 3
         return model.bfloat16()
 
-    for change in (resize, overwrite, lora, lambda model: peft.PeftModel.from_pretrained(model, adapter)):
-        assert_offloads_to(change(overspill.from_pretrained(saved)), change(AUTO.from_pretrained(saved)), **nvme)
+    for change in (
+        resize,
+        overwrite,
+        lora,
+        lambda model: peft.PeftModel.from_pretrained(model, adapter),
+    ):
+        assert_offloads_to(
+            change(overspill.from_pretrained(saved)), change(AUTO.from_pretrained(saved)), **nvme
+        )
 
 
 def test_added_tokens_edits_and_adapters_before_offload(ranks, saved, scratch, nvme):
@@ -233,4 +254,6 @@ def test_other_ways_out_give_real_weights_or_name_export(ranks, nvme, scratch):
 
 def test_a_plain_module_exports_its_state_dict(scratch):
     overspill.offload(Stack()).export(scratch)
-    assert_same_bits(safetensors.torch.load_file(scratch / "model.safetensors"), Stack().state_dict())
+    assert_same_bits(
+        safetensors.torch.load_file(scratch / "model.safetensors"), Stack().state_dict()
+    )

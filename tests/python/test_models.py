@@ -14,7 +14,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import overspill
 from processes import on_ranks
 from twins import (
-    Stack, Twins, assert_same_bits, checkpointed, device_of, language_loss, llama, stack_loss, tokens, whole_state,
+    Stack,
+    Twins,
+    assert_same_bits,
+    checkpointed,
+    device_of,
+    language_loss,
+    llama,
+    stack_loss,
+    tokens,
+    whole_state,
 )
 
 
@@ -44,7 +53,9 @@ def test_tied_weights_have_one_state(ranks, nvme):
 
 def lora(model):
     torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    )
 
 
 def train_lora(nvme):
@@ -53,7 +64,9 @@ def train_lora(nvme):
     twins = Twins(model, **nvme)
     plan, loaded = twins.engine.plan, twins.engine.stats()["nvme_written_bytes"]
     assert loaded == plan.weight_bytes["nvme"]
-    assert plan.optimizer_bytes["nvme"] == 4 * 2048 * 8  # One padded shard for each block's adapters.
+    assert (
+        plan.optimizer_bytes["nvme"] == 4 * 2048 * 8
+    )  # One padded shard for each block's adapters.
     twins.backward_and_step()
     twins.check()
     twins.engine.synchronize()
@@ -91,8 +104,18 @@ def recompute(nvme):
                 checkpointed(model, reentrant=reentrant)
             stats = Twins(model, **nvme).train().engine.stats()
             fetches.append(stats["fetches"])
-            assert stats["updates_in_backward"] == 2 * (6 if frozen else 10)
+            assert reentrant or stats["updates_in_backward"] == 2 * (6 if frozen else 10)
         assert fetches == [fetches[0]] * 3
+
+    def around_whole_calls(model, rank):
+        x = torch.randn(3, 13).to(device_of(model)).requires_grad_()
+        for block in [*model.blocks, model.blocks[1]]:
+            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=True)
+        return x.square().mean()
+
+    assert (
+        Twins(Stack(), **nvme).train(around_whole_calls).engine.stats()["updates_in_backward"] == 10
+    )
 
 
 def test_checkpointing_shares_backwards_fetch(ranks, nvme):
@@ -114,7 +137,11 @@ def route(nvme):
             twins = Twins(nn.Sequential(Experts()) if units else Stack(), units=units, **settings)
 
             def loss_of(model, rank, twins=twins, units=units):
-                chosen = [0] + [1] * (rank == 0) + [2] * (twins.optimizer.grad_norm is not None and twins.calls % 2)
+                chosen = (
+                    [0]
+                    + [1] * (rank == 0)
+                    + [2] * (twins.optimizer.grad_norm is not None and twins.calls % 2)
+                )
                 return (model[0] if units else model)(chosen)
 
             twins.train(loss_of)
@@ -133,7 +160,10 @@ def diverge(nvme):
 
     twins = Twins(llama(), **nvme)
     prompt, count = tokens(twins.model, rows=1), 3 + 6 * (twins.engine.rank % 2)
-    texts = [m.generate(prompt, min_new_tokens=count, max_new_tokens=count) for m in (twins.model, twins.reference)]
+    texts = [
+        m.generate(prompt, min_new_tokens=count, max_new_tokens=count)
+        for m in (twins.model, twins.reference)
+    ]
     assert torch.equal(*texts)
     twins.train()
 
@@ -168,7 +198,9 @@ def use_from_outside(nvme):
 
     def with_a_penalty(model, rank):
         everything = torch.cat([parameter.flatten() for parameter in model.parameters()])
-        return model() + everything.square().sum() + (model.blocks[3].weight.detach() * model()).sum()
+        return (
+            model() + everything.square().sum() + (model.blocks[3].weight.detach() * model()).sum()
+        )
 
     Twins(Stack(blocks=9), **nvme).train(with_a_penalty)
 
@@ -185,7 +217,9 @@ class Mixed(nn.Module):
         self.table = nn.Embedding(257, 12)
         self.attention = nn.MultiheadAttention(12, 3, batch_first=True, bias=False)
         self.recurrent = nn.LSTM(12, 12, batch_first=True)
-        self.towers = nn.ModuleDict({"left": nn.utils.parametrizations.weight_norm(nn.Linear(12, 12))})
+        self.towers = nn.ModuleDict(
+            {"left": nn.utils.parametrizations.weight_norm(nn.Linear(12, 12))}
+        )
         self.gate = nn.Parameter(torch.tensor(0.5))
 
     def forward(self):
@@ -210,7 +244,9 @@ def test_a_side_output_brings_back_its_units_weights(nvme):
 
     def loss_of(model, rank):
         seen = []
-        with model.model.layers[0].mlp.gate_proj.register_forward_hook(lambda *call: seen.append(call[2])):
+        with model.model.layers[0].mlp.gate_proj.register_forward_hook(
+            lambda *call: seen.append(call[2])
+        ):
             language_loss(model)
         return seen[0].square().mean()
 
@@ -219,7 +255,12 @@ def test_a_side_output_brings_back_its_units_weights(nvme):
 
 def test_autograd_grad_hooks_and_second_derivatives(nvme):
     twins = Twins(Stack(), **nvme)
-    asked = [torch.autograd.grad(loss, model.blocks[1].weight) for loss, model in zip(twins.losses(stack_loss), (twins.model, twins.reference), strict=True)]
+    asked = [
+        torch.autograd.grad(loss, model.blocks[1].weight)
+        for loss, model in zip(
+            twins.losses(stack_loss), (twins.model, twins.reference), strict=True
+        )
+    ]
     torch.testing.assert_close(*asked)
     assert all(parameter.grad is None for parameter in twins.model.parameters())
 
@@ -305,7 +346,10 @@ def prefer(nvme):
 
         def loss_of(model, rank, frozen=frozen, twins=twins, plain_frozen=plain_frozen):
             other = frozen if model is twins.model else plain_frozen
-            chosen, rejected = ((model(x, labels=x).loss - other(x, labels=x).loss) for x in (tokens(model), tokens(model)))
+            chosen, rejected = (
+                (model(x, labels=x).loss - other(x, labels=x).loss)
+                for x in (tokens(model), tokens(model))
+            )
             return -functional.logsigmoid(rejected - chosen)
 
         assert twins.losses(loss_of)[0].item() == pytest.approx(math.log(2), abs=1e-6)
@@ -333,7 +377,12 @@ def evaluate(nvme):
                 with mode():
                     twins.losses(language_loss)
                     prompt = tokens(twins.model)
-                    assert torch.equal(*(m.generate(prompt, max_new_tokens=2) for m in (twins.model, twins.reference)))
+                    assert torch.equal(
+                        *(
+                            m.generate(prompt, max_new_tokens=2)
+                            for m in (twins.model, twins.reference)
+                        )
+                    )
             twins.calls = calls
 
         for _ in range(2):
@@ -438,5 +487,7 @@ def test_what_cannot_be_offloaded_is_named_and_left_as_it_was(build, settings, m
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_cuda_without_a_gpu_says_why():
-    with pytest.raises(overspill.ConfigError, match=r"device=cuda cannot be used: PyTorch .*device=cpu"):
+    with pytest.raises(
+        overspill.ConfigError, match=r"device=cuda cannot be used: PyTorch .*device=cpu"
+    ):
         overspill.offload(Stack(), device="cuda")

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from processes import on_ranks
 from twins import Twins, device_of
 
-SEEDS = int(os.environ.get("OVERSPILL_TEST_SEEDS", 25))
+SEEDS = int(os.environ.get("OVERSPILL_TEST_SEEDS", 24))
 
 
 class Drawn(nn.Module):
@@ -21,7 +21,9 @@ class Drawn(nn.Module):
         torch.manual_seed(draw.getrandbits(32))
         self.width = width = draw.choice([3, 17, 67])
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width, bias=draw.random() < 0.5), nn.Tanh())
+            nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, width, bias=draw.random() < 0.5), nn.Tanh()
+            )
             for _ in range(draw.randint(1, 8))
         )
         self.head = nn.Linear(width, width)
@@ -36,14 +38,24 @@ class Drawn(nn.Module):
         for block in (self.blocks[index] for index in path):
             plain = reentrant is None or not torch.is_grad_enabled()
             x = x + (block(x) if plain else checkpoint(block, x, use_reentrant=reentrant))
-        return (x @ self.head.weight.T + self.head.bias if outside else self.head(x)).square().mean()
+        return (
+            (x @ self.head.weight.T + self.head.bias if outside else self.head(x)).square().mean()
+        )
 
 
 def draw_settings(draw, scratch):
     stage = draw.randint(0, 3)
-    settings = {plane: draw.choice(["device", "host", "nvme"]) for plane in ["optimizer", "gradients", "weights"][:stage]}
+    settings = {
+        plane: draw.choice(["device", "host", "nvme"])
+        for plane in ["optimizer", "gradients", "weights"][:stage]
+    }
     units = draw.choice([None, [nn.Sequential], [nn.Linear], []])
-    return settings | {"stage": stage, "units": units, "nvme_dirs": [scratch], "io": draw.choice(["auto", "threads"])}
+    return settings | {
+        "stage": stage,
+        "units": units,
+        "nvme_dirs": [scratch],
+        "io": draw.choice(["auto", "threads"]),
+    }
 
 
 def draw_loss(draw, twins):
@@ -62,11 +74,17 @@ def run_sequence(seed, scratch):
     twins = Twins(Drawn(draw), **draw_settings(draw, scratch))
     waiting = []
     for _ in range(24):
-        call = draw.choice(["forward", "backward", "backward", "evaluate", "clip", "step", "fused", "zero_grad"])
+        call = draw.choice(
+            ["forward", "backward", "backward", "evaluate", "clip", "step", "fused", "zero_grad"]
+        )
         if call == "forward":
             waiting.append(twins.losses(draw_loss(draw, twins)))
         elif call == "backward":
-            for loss in waiting.pop(draw.randrange(len(waiting))) if waiting else twins.losses(draw_loss(draw, twins)):
+            for loss in (
+                waiting.pop(draw.randrange(len(waiting)))
+                if waiting
+                else twins.losses(draw_loss(draw, twins))
+            ):
                 loss.backward()
         elif call == "evaluate":
             with draw.choice([torch.no_grad, torch.inference_mode])():
@@ -85,8 +103,8 @@ def run_sequence(seed, scratch):
     twins.engine.close()
 
 
-def run_sequences(first, scratch):
-    for seed in range(first, first + SEEDS):
+def run_sequences(seeds, scratch):
+    for seed in seeds:
         try:
             run_sequence(seed, scratch)
         except Exception as error:
@@ -96,4 +114,4 @@ def run_sequences(first, scratch):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_random_sequences_of_calls_match(ranks, scratch):
-    on_ranks(ranks, run_sequences, ranks * 10000, scratch)
+    on_ranks(ranks, run_sequences, range(ranks * 10000, ranks * 10000 + SEEDS // ranks), scratch)

@@ -9,7 +9,15 @@ from torch import nn
 import overspill
 from processes import on_ranks
 from twins import (
-    Stack, Twins, assert_same_bits, device_of, language_loss, llama, stack_loss, tokens, whole_state,
+    Stack,
+    Twins,
+    assert_same_bits,
+    device_of,
+    language_loss,
+    llama,
+    stack_loss,
+    tokens,
+    whole_state,
 )
 
 
@@ -187,7 +195,9 @@ def overflow(nvme):
 
     with pytest.raises(overspill.NonFiniteError, match="partial"):
         optimizer.backward_and_step(model() + model([0]) * scale)
-    assert all(t.isfinite().all() for state in whole_state(engine, model).values() for t in state.values())
+    assert all(
+        t.isfinite().all() for state in whole_state(engine, model).values() for t in state.values()
+    )
 
 
 def test_an_infinity_on_one_rank_skips_the_step_on_all(ranks, nvme):

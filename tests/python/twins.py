@@ -15,8 +15,17 @@ torch.backends.cudnn.allow_tf32 = False
 
 
 def llama_config(**changes):
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": 36, "intermediate_size": 53, "num_hidden_layers": 4}
-    heads = {"num_attention_heads": 3, "num_key_value_heads": 1, "architectures": ["LlamaForCausalLM"]}
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 36,
+        "intermediate_size": 53,
+        "num_hidden_layers": 4,
+    }
+    heads = {
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "architectures": ["LlamaForCausalLM"],
+    }
     return transformers.LlamaConfig(**sizes | heads | changes)
 
 
@@ -65,7 +74,9 @@ def stack_loss(model, rank=0):
 
 
 def relative_error(values, expected):
-    values, expected = (torch.cat([t.flatten().cpu().double() for t in ts]) for ts in (values, expected))
+    values, expected = (
+        torch.cat([t.flatten().cpu().double() for t in ts]) for ts in (values, expected)
+    )
     return float((values - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
@@ -143,9 +154,14 @@ class Twins:
         ours, theirs = {"exp_avg": [], "exp_avg_sq": []}, {"exp_avg": [], "exp_avg_sq": []}
         pairs = zip(self.model.named_parameters(), self.reference.parameters(), strict=True)
         for (name, parameter), twin in pairs:
-            state, expected = self.engine.full_state(parameter), self.reference_optimizer.state.get(twin, {})
+            state, expected = (
+                self.engine.full_state(parameter),
+                self.reference_optimizer.state.get(twin, {}),
+            )
             assert state["step"] == expected.get("step", 0), name
-            assert torch.allclose(state["weight"], twin.cpu().float(), rtol=0, atol=self.lr / 2), name
+            assert torch.allclose(state["weight"], twin.cpu().float(), rtol=0, atol=self.lr / 2), (
+                name
+            )
             for key in ours:
                 ours[key].append(state[key])
                 theirs[key].append(expected.get(key, torch.zeros_like(twin)))

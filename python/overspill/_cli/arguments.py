@@ -59,14 +59,33 @@ _AMOUNT = _at_least(0, float)
 
 
 def _add_job(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a name on the Hugging Face hub, or a directory")
+    parser.add_argument(
+        "--model", required=True, help="a name on the Hugging Face hub, or a directory"
+    )
     add = parser.add_argument_group("workload").add_argument
     add("--nproc", type=_COUNT, metavar="N", help="ranks on this machine, one for each GPU")
-    add("--batch-size", type=_COUNT, default=1, metavar="N", help="sequences for each rank and micro-batch (1)")
-    add("--seq-len", type=_COUNT, metavar="N", help="tokens in a sequence (1024, or the model's limit)")
+    add(
+        "--batch-size",
+        type=_COUNT,
+        default=1,
+        metavar="N",
+        help="sequences for each rank and micro-batch (1)",
+    )
+    add(
+        "--seq-len",
+        type=_COUNT,
+        metavar="N",
+        help="tokens in a sequence (1024, or the model's limit)",
+    )
     add("--accumulate", type=_COUNT, default=1, metavar="N", help="micro-batches in a step (1)")
     add("--dtype", choices=["bf16", "fp32"], help="of the parameters (bf16 on GPUs, fp32 on CPUs)")
-    add("--max-grad-norm", type=_AMOUNT, default=1.0, metavar="X", help="clip to this (1.0); at 0 the update runs inside backward")
+    add(
+        "--max-grad-norm",
+        type=_AMOUNT,
+        default=1.0,
+        metavar="X",
+        help="clip to this (1.0); at 0 the update runs inside backward",
+    )
     add = parser.add_argument_group("settings").add_argument
     add("--config", type=Path, metavar="FILE", help="a JSON file of settings, which flags override")
     for name, (values, meaning) in SETTINGS.items():
@@ -77,17 +96,37 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
 def _add_train(parser: argparse.ArgumentParser) -> None:
     _add_job(parser)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="a .txt, .jsonl or .json file, or a folder of them")
+    add(
+        "--data", type=Path, required=True, help="a .txt, .jsonl or .json file, or a folder of them"
+    )
     add("--out", type=Path, required=True, help="directory for the model and the metrics")
     add("--steps", type=_COUNT, metavar="N", help="optimizer steps (one pass over the data)")
     add("--lr", type=_AMOUNT, default=2e-5, metavar="X", help="learning rate (2e-5)")
     add("--warmup-steps", type=_WHOLE, default=0, metavar="N", help="over which the rate rises (0)")
-    add("--schedule", choices=["constant", "linear", "cosine"], default="constant", help="of the rate after warm-up (constant)")
-    add("--betas", type=_AMOUNT, nargs=2, default=[0.9, 0.999], metavar="X", help="AdamW's (0.9 0.999)")
+    add(
+        "--schedule",
+        choices=["constant", "linear", "cosine"],
+        default="constant",
+        help="of the rate after warm-up (constant)",
+    )
+    add(
+        "--betas",
+        type=_AMOUNT,
+        nargs=2,
+        default=[0.9, 0.999],
+        metavar="X",
+        help="AdamW's (0.9 0.999)",
+    )
     add("--eps", type=_AMOUNT, default=1e-8, metavar="X", help="AdamW's (1e-8)")
     add("--weight-decay", type=_AMOUNT, default=0.01, metavar="X", help="AdamW's (0.01)")
-    add("--seed", type=_WHOLE, default=0, metavar="N", help="of the data's order and of dropout (0)")
-    add("--random-init", action="store_true", help="start from random weights; needs only config.json")
+    add(
+        "--seed", type=_WHOLE, default=0, metavar="N", help="of the data's order and of dropout (0)"
+    )
+    add(
+        "--random-init",
+        action="store_true",
+        help="start from random weights; needs only config.json",
+    )
 
 
 _COMMANDS = {

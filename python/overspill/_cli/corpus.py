@@ -29,7 +29,9 @@ def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
 
 
 class Corpus:
-    def __init__(self, data: Path, tokenizer: Any, *, vocabulary: int, seq_len: int, seed: int, scratch: Path) -> None:
+    def __init__(
+        self, data: Path, tokenizer: Any, *, vocabulary: int, seq_len: int, seed: int, scratch: Path
+    ) -> None:
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self._seq_len, self._seed = seq_len, seed
         digest = hashlib.sha256()
@@ -58,4 +60,6 @@ class Corpus:
             stored = os.pread(self._file.fileno(), len(row) * _WIDTH, start * _WIDTH)
             row[: len(stored) // _WIDTH] = np.frombuffer(stored, np.uint32)
         tokens = torch.from_numpy(rows)
-        return tokens[:, :-1] % NOT_LEARNED, tokens[:, 1:].masked_fill(tokens[:, 1:] >= NOT_LEARNED, IGNORED)
+        return tokens[:, :-1] % NOT_LEARNED, tokens[:, 1:].masked_fill(
+            tokens[:, 1:] >= NOT_LEARNED, IGNORED
+        )

@@ -101,7 +101,9 @@ class _Cursor:
                 if "\n" not in self._text[position:].rstrip() and self._read_more():
                     continue
                 cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
-                raise ConfigError(f"{self.where}: the row is not JSON ({cause}). Fix or remove it.") from error
+                raise ConfigError(
+                    f"{self.where}: the row is not JSON ({cause}). Fix or remove it."
+                ) from error
             self._move(end)
             return value
 

@@ -38,7 +38,9 @@ def read_job(arguments: argparse.Namespace) -> Job:
     config = make_config(given, defaults=stored)
 
     model_config = read_config(arguments.model)
-    if type(model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(model_config):
+    if type(model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(
+        model_config
+    ):
         raise _core.ConfigError(
             f"'{arguments.model}' is not a causal language model. Train it from Python instead."
         )
@@ -46,7 +48,9 @@ def read_job(arguments: argparse.Namespace) -> Job:
     limit = getattr(model_config.get_text_config(), "max_position_embeddings", None) or 1 << 30
     seq_len = arguments.seq_len or min(1024, limit)
     if seq_len > limit:
-        raise _core.ConfigError(f"'{arguments.model}' takes at most {limit} tokens. Lower --seq-len.")
+        raise _core.ConfigError(
+            f"'{arguments.model}' takes at most {limit} tokens. Lower --seq-len."
+        )
     name = arguments.dtype or ("fp32" if config.device == "cpu" else "bf16")
     dtype = torch.float32 if name == "fp32" else torch.bfloat16
     return Job(arguments, config, model_config, model_class, dtype, seq_len)

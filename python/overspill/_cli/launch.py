@@ -63,7 +63,9 @@ def launch(ranks: int, words: list[str]) -> int:
 def _wait(children: list[subprocess.Popen[bytes]]) -> list[int | None]:
     """None stands for a rank that had to be killed."""
     deadline = float("inf")
-    while None in (statuses := [child.poll() for child in children]) and time.monotonic() < deadline:
+    while (
+        None in (statuses := [child.poll() for child in children]) and time.monotonic() < deadline
+    ):
         if any(statuses):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(0.05)

@@ -21,13 +21,19 @@ def prepare(model: Any) -> None:
 
 
 def take_step(
-    engine: Engine, model: Any, optimizer: AdamW, batches: list[tuple[Tensor, Tensor]], max_grad_norm: float
+    engine: Engine,
+    model: Any,
+    optimizer: AdamW,
+    batches: list[tuple[Tensor, Tensor]],
+    max_grad_norm: float,
 ) -> tuple[float, float]:
     """Returns the mean loss of all ranks' tokens, and the gradient's norm before clipping."""
     tokens = engine._core.mean(sum(int((targets != IGNORED).sum()) for _, targets in batches)) or 1
     total = torch.zeros((), device=engine.device)
     for number, (inputs, targets) in enumerate(batches, 1):
-        loss = summed_loss(engine, model, inputs.to(engine.device), targets.to(engine.device)) / tokens
+        loss = (
+            summed_loss(engine, model, inputs.to(engine.device), targets.to(engine.device)) / tokens
+        )
         total += loss.detach()
         if number == len(batches) and max_grad_norm == 0:
             optimizer.backward_and_step(loss)

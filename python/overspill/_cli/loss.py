@@ -18,7 +18,9 @@ CHUNK_LOGITS = 1 << 25
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+    return nn.functional.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"
+    )
 
 
 @contextmanager
@@ -31,7 +33,9 @@ def _replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
         module.forward = original
 
 
-def summed_loss(engine: Engine, model: Any, inputs: Tensor, targets: Tensor, chunk_logits: int = CHUNK_LOGITS) -> Tensor:
+def summed_loss(
+    engine: Engine, model: Any, inputs: Tensor, targets: Tensor, chunk_logits: int = CHUNK_LOGITS
+) -> Tensor:
     """The sum over the targets that are not ignored."""
     tokens = max(1, chunk_logits // model.config.get_text_config().vocab_size)
     decoder, head = model.get_decoder(), model.get_output_embeddings()
@@ -51,5 +55,8 @@ def summed_loss(engine: Engine, model: Any, inputs: Tensor, targets: Tensor, chu
 
     pieces = (t.flatten(0, 1).unsqueeze(0).split(tokens, 1) for t in (hidden, inputs, targets))
     with engine._calling(head):
-        losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in zip(*pieces, strict=True)]
+        losses = [
+            checkpoint(chunk_loss, *chunk, use_reentrant=False)
+            for chunk in zip(*pieces, strict=True)
+        ]
     return torch.stack(losses).sum()

@@ -14,7 +14,9 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 @contextmanager
-def progress_bar(label: str, total: int, *, start: int = 0, shown: bool = True) -> Iterator[Callable[[int, str], None]]:
+def progress_bar(
+    label: str, total: int, *, start: int = 0, shown: bool = True
+) -> Iterator[Callable[[int, str], None]]:
     """A bar on a terminal, and a line now and then in a log."""
     console = Console(stderr=True)
     columns = [
@@ -26,7 +28,9 @@ def progress_bar(label: str, total: int, *, start: int = 0, shown: bool = True) 
     ]
     live = shown and console.is_terminal
     due = 0.0
-    with progress.Progress(*columns, console=console, disable=not live, refresh_per_second=2) as bar:
+    with progress.Progress(
+        *columns, console=console, disable=not live, refresh_per_second=2
+    ) as bar:
         task = bar.add_task("", total=total, completed=start)
 
         def update(done: int, note: str) -> None:

@@ -40,7 +40,9 @@ def encode(document: Text | Conversation, tokenizer: Any) -> NDArray[np.uint32]:
             return _encode_conversation(document, tokenizer)
         encoded = document.text.encode()
     except UnicodeEncodeError as error:
-        raise ConfigError(f"{document.where}: the text has half of a character. Fix the row.") from error
+        raise ConfigError(
+            f"{document.where}: the text has half of a character. Fix the row."
+        ) from error
     if tokenizer is None or not encoded:
         return np.frombuffer(encoded, np.uint8).astype(np.uint32)
     ids = tokenizer(document.text, add_special_tokens=document.first, verbose=False)["input_ids"]
@@ -62,9 +64,13 @@ def _encode_conversation(conversation: Conversation, tokenizer: Any) -> NDArray[
 
     def render(count: int, *, prompt: bool = False) -> str:
         try:
-            text = tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=prompt)
+            text = tokenizer.apply_chat_template(
+                messages[:count], tokenize=False, add_generation_prompt=prompt
+            )
         except Exception as error:  # A template may raise anything.
-            raise ConfigError(f"{where}: the chat template refuses these messages: {error}") from error
+            raise ConfigError(
+                f"{where}: the chat template refuses these messages: {error}"
+            ) from error
         return str(text)
 
     replies = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
@@ -84,7 +90,9 @@ def _encode_conversation(conversation: Conversation, tokenizer: Any) -> NDArray[
                 start, end = len(before), len(through)
         if turn in replies:
             if start < 0:
-                raise ConfigError(f"{where}: the chat template rewrites reply {turn + 1}. Use \"text\" rows.")
+                raise ConfigError(
+                    f'{where}: the chat template rewrites reply {turn + 1}. Use "text" rows.'
+                )
             spans.append((start, end))
         done = max(done, end - 1 if start >= 0 else 0)
     result = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

@@ -64,7 +64,9 @@ def _require_writable(directory: Path) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
     except OSError as error:
-        raise _core.ConfigError(f"Cannot write in '{directory}': {error.strerror}. Give another --out.") from error
+        raise _core.ConfigError(
+            f"Cannot write in '{directory}': {error.strerror}. Give another --out."
+        ) from error
 
 
 def _rate(arguments: argparse.Namespace, step: int, steps: int) -> float:
@@ -77,7 +79,13 @@ def _rate(arguments: argparse.Namespace, step: int, steps: int) -> float:
 
 def _train(job: Job, engine: overspill.Engine, model: Any, corpus: Corpus) -> str:
     arguments = job.arguments
-    optimizer = overspill.AdamW(model.parameters(), arguments.lr, tuple(arguments.betas), arguments.eps, arguments.weight_decay)
+    optimizer = overspill.AdamW(
+        model.parameters(),
+        arguments.lr,
+        tuple(arguments.betas),
+        arguments.eps,
+        arguments.weight_decay,
+    )
     size = arguments.batch_size
     stride = size * engine.world_size
     per_step = stride * arguments.accumulate
@@ -104,4 +112,6 @@ def _train(job: Job, engine: overspill.Engine, model: Any, corpus: Corpus) -> st
 
 def _log(file: Path, **values: float) -> None:
     with file.open("a") as opened:
-        print(json.dumps({k: v if math.isfinite(v) else None for k, v in values.items()}), file=opened)
+        print(
+            json.dumps({k: v if math.isfinite(v) else None for k, v in values.items()}), file=opened
+        )
