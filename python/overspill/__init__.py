@@ -1,5 +1,7 @@
 """Train models that are too big for their GPUs, on one machine."""
 
+import importlib.metadata
+
 from overspill._core import (
     CapacityError,
     CheckpointError,
@@ -17,6 +19,8 @@ from overspill._engine import Engine
 from overspill._models import from_config, from_pretrained
 from overspill._offload import offload
 from overspill._optimizer import AdamW
+
+__version__ = importlib.metadata.version("overspill")
 
 __all__ = [
     "AdamW",

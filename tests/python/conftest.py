@@ -27,3 +27,38 @@ def nvme(scratch):
 @pytest.fixture(params=[1, 2, 3], ids="{}ranks".format)
 def ranks(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A saved Llama with a tokenizer of bytes and a chat template."""
+    import tokenizers
+    import transformers
+
+    from twins import llama
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", pad_token="<end>"
+    )
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    path = tmp_path_factory.mktemp("tiny")
+    tokenizer.save_pretrained(path)
+    llama(num_hidden_layers=2, tie_word_embeddings=True, eos_token_id=256).save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def text(scratch):
+    from pydoc_data.topics import topics
+
+    (scratch / "text.txt").write_text(topics["assert"] + topics["with"])
+    return scratch / "text.txt"

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import socket
 import sys
 import tempfile
 import time
@@ -132,3 +133,9 @@ def succeed(*words):
     result = command(*words)
     assert result.status == 0, result.err
     return result
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import difflib
 import importlib
-import importlib.metadata
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from overspill import __version__
 from overspill._core import ConfigError
 
 _TIERS = "auto|device|host|nvme"
@@ -136,8 +136,7 @@ _COMMANDS = {
 
 def parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="overspill", description="Train models that are too big for their GPUs.")
-    version = f"overspill {importlib.metadata.version('overspill')}"
-    parser.add_argument("--version", action="version", version=version)
+    parser.add_argument("--version", action="version", version=f"overspill {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (add_flags, purpose) in _COMMANDS.items():
         add_flags(commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}."))

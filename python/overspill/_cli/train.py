@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import statistics
 import sys
 import tempfile
 import time
@@ -32,6 +33,8 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     if world.size == 1 and (arguments.nproc or 1) > 1:
         return launch(arguments.nproc, words)
     job = read_job(arguments)
+    if max(arguments.betas) >= 1:
+        raise _core.ConfigError("AdamW's beta1 and beta2 must be below 1. Lower --betas.")
     _require_writable(arguments.out)
     tokenizer = open_tokenizer(arguments.model, optional=arguments.random_init)
     corpus = Corpus(
@@ -107,7 +110,9 @@ def _train(job: Job, engine: overspill.Engine, model: Any, corpus: Corpus) -> st
             if engine.rank == 0:
                 _log(metrics, step=step, loss=loss, grad_norm=norm, seconds=seconds, lr=rate)
             show(step, f"loss {loss:.3f}  norm {norm:.3g}  {seconds:.2f} s")
-    return f"{steps} steps in {time.monotonic() - start:.1f} s. The loss went from {losses[0]:.3f} to {losses[-1]:.3f}."
+    window = min(10, max(1, len(losses) // 4))
+    early, late = statistics.fmean(losses[:window]), statistics.fmean(losses[-window:])
+    return f"{steps} steps in {time.monotonic() - start:.1f} s. The loss went from {early:.3f} to {late:.3f} (means of {window})."
 
 
 def _log(file: Path, **values: float) -> None:

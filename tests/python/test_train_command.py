@@ -1,0 +1,167 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import overspill
+from overspill._cli import loop
+from overspill._cli.corpus import Corpus
+from overspill._cli.loss import summed_loss
+from processes import GPUS, command, on_ranks, succeed
+from test_architectures import build
+from twins import Twins, tokens
+
+AUTO = transformers.AutoModelForCausalLM
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def job(tiny, text, out):
+    return [
+        "train",
+        "--model",
+        tiny,
+        "--data",
+        text,
+        "--out",
+        out,
+        "--seq-len",
+        32,
+        "--dtype",
+        "fp32",
+    ]
+
+
+def plain_run(tiny, text, scratch, max_norm):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    corpus = Corpus(text, tokenizer, vocabulary=257, seq_len=32, seed=0, scratch=scratch)
+    model = AUTO.from_pretrained(tiny)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    history = []
+    for step in range(8):
+        inputs, targets = corpus.batch(step * 4, 4)
+        loss = torch.nn.functional.cross_entropy(model(inputs).logits.transpose(1, 2), targets)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm or torch.inf)
+        history += [loss.item(), norm.item()]
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, history
+
+
+@pytest.mark.parametrize(
+    ("max_norm", "flags"),
+    [(0, ["--batch-size", 2, "--accumulate", 2]), (0.5, ["--batch-size", 2, "--nproc", 2])],
+    ids=["inside backward", "two ranks"],
+)
+def test_trains_as_plain_pytorch_would(max_norm, flags, tiny, text, scratch):
+    if "--nproc" in flags and GPUS == 1:
+        pytest.skip("two ranks need two GPUs")
+    offloaded = [
+        "--weights",
+        "nvme",
+        "--optimizer",
+        "nvme",
+        "--nvme-dirs",
+        scratch / "a",
+        scratch / "b",
+    ]
+    result = succeed(
+        *job(tiny, text, scratch),
+        "--steps",
+        8,
+        "--lr",
+        3e-3,
+        "--max-grad-norm",
+        max_norm,
+        *flags,
+        *offloaded,
+    )
+    model, history = plain_run(tiny, text, scratch, max_norm)
+    rows = metrics(scratch)
+    assert [row[key] for row in rows for key in ("loss", "grad_norm")] == pytest.approx(
+        history, rel=1e-3
+    )
+    assert [row["step"] for row in rows] == list(range(1, 9))
+    assert rows[-1]["loss"] < rows[0]["loss"]
+    torch.testing.assert_close(
+        AUTO.from_pretrained(scratch / "model").state_dict(), model.state_dict(), rtol=0, atol=1e-3
+    )
+    assert transformers.AutoTokenizer.from_pretrained(scratch / "model").eos_token == "<end>"
+    assert result.out.count("Peak resident memory") == 1
+    assert f" {0 if max_norm else 32} unit updates inside backward" in result.out
+    assert "step 8/8" in result.err
+
+
+def test_random_weights_need_only_a_config(tiny, text, scratch):
+    (scratch / "config").mkdir()
+    shutil.copy(tiny / "config.json", scratch / "config")
+    words = [*job(scratch / "config", text, scratch), "--steps", 2]
+    assert "tokenizer" in command(*words).err
+    assert "bytes, for want of a tokenizer" in succeed(*words, "--random-init").err
+    assert metrics(scratch)[0]["loss"] == pytest.approx(5.55, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrases"),
+    [
+        (["--device-memory", "10kB"], ["needs", "has 10 kB", "device_memory="]),
+        (["--host-memory", "10kB", "--optimizer", "host"], ["needs", "host_memory="]),
+        (["--model", "./nowhere"], ["no model at './nowhere'"]),
+        (["--data", "nothing.txt"], ["no data at 'nothing.txt'"]),
+        (["--out", "/proc/out"], ["/proc/out", "--out"]),
+        (["--weights", "nvme", "--nvme-dirs", "/proc/x"], ["/proc/x", "nvme_dirs"]),
+        (["--optimiser", "host"], ["Did you mean '--optimizer'"]),
+        (["--weights", "ssd"], ["weights", "device, host"]),
+        (["--steps", "0"], ["--steps", "1 or more"]),
+        (["--seq-len", "99999"], ["at most 2048"]),
+        (["--betas", "0.9", "1"], ["beta2", "below 1"]),
+    ],
+    ids=lambda value: value[0],
+)
+def test_bad_input_gets_one_line_and_status_2(flags, phrases, tiny, text, scratch):
+    result = command(*job(tiny, text, scratch), *flags)
+    assert (result.status, result.out, len(result.err.splitlines())) == (2, "", 1), result.err
+    assert all(phrase in result.err for phrase in phrases), result.err
+    assert not (scratch / "metrics.jsonl").exists()
+
+
+class LargestLogits(TorchDispatchMode):
+    most = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.dim() == 3 and result.shape[-1] == 257:
+            self.most = max(self.most, result.numel() // 257)
+        return result
+
+
+def train_in_chunks(nvme):
+    for name in ("Gemma2ForCausalLM", "GPT2LMHeadModel", "MixtralForCausalLM"):
+        model = build(name)
+        loop.prepare(model)
+        twins = Twins(model, **nvme)
+
+        def loss_of(model, rank, twins=twins):
+            inputs, targets = tokens(model), tokens(model)
+            chunk = 257 * (5 if model is twins.model else 100)
+            return summed_loss(twins.engine, model, inputs, targets, chunk) / 18
+
+        twins.train(loss_of)
+        with LargestLogits() as seen:
+            loss_of(model, 0).backward()
+        assert seen.most == 5
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_loss_in_chunks_is_the_whole_loss(ranks, nvme):
+    on_ranks(ranks, train_in_chunks, nvme)
+
+
+def test_version():
+    assert succeed("--version").out == f"overspill {overspill.__version__}\n"

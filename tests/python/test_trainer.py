@@ -1,0 +1,160 @@
+"""transformers' and TRL's trainers, beside the stock ones."""
+
+import math
+import os
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+
+import overspill
+from overspill.transformers import Trainer, TrainerMixin
+from processes import GPUS, free_port, in_processes
+
+AUTO = transformers.AutoModelForCausalLM
+SENTENCES = [line.strip() for line in topics["types"].splitlines() if len(line) > 30][:22]
+
+
+def under_a_launcher(port, body, *args):
+    if os.environ["WORLD_SIZE"] != "1":
+        os.environ.update(
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT=str(port),
+            LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"],
+        )
+    else:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[name]
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+    body(*args)
+
+
+def launched(ranks, body, *args):
+    """In processes of their own, since accelerate keeps global state."""
+    in_processes(ranks, under_a_launcher, free_port(), body, *args)
+
+
+def arguments(out, kind=transformers.TrainingArguments, **changes):
+    options = {
+        "max_steps": 6,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 3,
+        "learning_rate": 2e-3,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 2,
+        "weight_decay": 0.5,
+        "max_grad_norm": 0.5,
+        "logging_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+        "use_cpu": not GPUS,
+        "bf16": False,
+    }
+    return kind(str(out), **options | changes)
+
+
+def plain_job(tiny):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    rows = [tokenizer(sentence) for sentence in SENTENCES]
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    return {"train_dataset": rows, "eval_dataset": rows[:5], "data_collator": collator}
+
+
+def assert_same_history(ours, stock):
+    assert len(ours.state.log_history) == len(stock.state.log_history) > 6
+    for entry, expected in zip(ours.state.log_history, stock.state.log_history, strict=True):
+        assert entry.keys() == expected.keys()
+        for key in entry.keys() & {"loss", "eval_loss", "learning_rate", "grad_norm", "train_loss"}:
+            assert entry[key] == pytest.approx(
+                expected[key], rel=1e-3 if key == "grad_norm" else 1e-4
+            ), key
+
+
+def assert_saves_the_same(ours, stock, out):
+    ours.save_model(out)
+    assert {"training_args.bin", "tokenizer.json"} <= set(os.listdir(out)) or ours.engine.rank > 0
+    expected = {key: value.cpu() for key, value in stock.model.state_dict().items()}
+    torch.testing.assert_close(AUTO.from_pretrained(out).state_dict(), expected, rtol=0, atol=1e-3)
+
+
+def compare_trainers(tiny, nvme, out):
+    for changes in ({}, {"max_grad_norm": 0, "optim": "adamw_torch", "dataloader_num_workers": 1}):
+        stock = transformers.Trainer(
+            AUTO.from_pretrained(tiny), arguments(out, **changes), **plain_job(tiny)
+        )
+        stock.train()
+        ours = Trainer(
+            overspill.from_pretrained(tiny),
+            arguments(out, **changes),
+            **plain_job(tiny),
+            offload=nvme,
+        )
+        ours.train()
+        assert ours.engine.stats()["steps"] == 6
+        assert ours.engine.world_size == stock.args.world_size
+        assert_same_history(ours, stock)
+        assert_saves_the_same(ours, stock, out / "saved")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_reproduces_the_stock_trainer(ranks, tiny, nvme, scratch):
+    launched(ranks, compare_trainers, tiny, nvme, scratch)
+
+
+def compare_trl(tiny, nvme, out):
+    import datasets
+    import trl
+
+    texts = datasets.Dataset.from_dict({"text": SENTENCES})
+    pairs = datasets.Dataset.from_list(
+        [{"prompt": s[:9], "chosen": s[9:], "rejected": s[:8:-1]} for s in SENTENCES]
+    )
+    for base, kind, data in (
+        (trl.SFTTrainer, trl.SFTConfig, texts),
+        (trl.DPOTrainer, trl.DPOConfig, pairs),
+    ):
+        job = {"train_dataset": data, "eval_dataset": data.select(range(4))}
+        stock = base(AUTO.from_pretrained(tiny), args=arguments(out, kind), **job)
+        stock.train()
+        ours = type("Ours", (TrainerMixin, base), {})(
+            str(tiny), args=arguments(out, kind), **job, offload=nvme
+        )
+        ours.train()
+        assert_same_history(ours, stock)
+        assert_saves_the_same(ours, stock, out / "saved")
+    assert ours.state.log_history[0]["loss"] == pytest.approx(math.log(2), rel=1e-5)
+    assert ours.reference_engine.plan.trainable_parameters == 0
+    assert ours.reference_engine.stats()["nvme_read_bytes"] > 0
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_trl_trainers_through_the_mixin(ranks, tiny, nvme, scratch):
+    pytest.importorskip("trl")
+    launched(ranks, compare_trl, tiny, nvme, scratch)
+
+
+def bring_an_optimizer(tiny, out):
+    trainers = []
+    for trainer_class in (transformers.Trainer, Trainer):
+        model = AUTO.from_pretrained(tiny)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.1)
+        trainers.append(
+            trainer_class(
+                model, arguments(out), **plain_job(tiny), optimizers=(optimizer, scheduler)
+            )
+        )
+        trainers[-1].train()
+    assert_same_history(*trainers)
+    with pytest.raises(overspill.ConfigError, match=r"SGD.*adamw_torch"):
+        Trainer(
+            overspill.from_pretrained(tiny), arguments(out, optim="sgd"), **plain_job(tiny)
+        ).train()
+
+
+def test_a_users_adamw_is_taken_over_and_other_optimizers_are_refused(tiny, scratch):
+    launched(1, bring_an_optimizer, tiny, scratch)
