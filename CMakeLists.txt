@@ -12,7 +12,7 @@ include(cmake/toolchain.cmake)
 include(cmake/dependencies.cmake)
 
 add_library(overspill_headers INTERFACE)
-target_include_directories(overspill_headers INTERFACE include)
+target_include_directories(overspill_headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(overspill_headers INTERFACE cxx_std_20)
 
 # Private headers are named from the repository's root, so an include shows its layer.
@@ -27,6 +27,8 @@ add_subdirectory(src)
 
 if(OVERSPILL_PYTHON)
   add_subdirectory(python)
+else()
+  include(cmake/package.cmake)
 endif()
 if(OVERSPILL_TESTS)
   enable_testing()

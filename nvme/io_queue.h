@@ -13,7 +13,8 @@ namespace overspill::nvme {
 /// Addresses, offsets and lengths of direct I/O are multiples of this.
 inline constexpr std::size_t kAlignment = 4096;
 
-enum class Direction : std::uint8_t { Read, Write };
+/// `Sync` makes the writes to a file that have ended, or a directory's entries, durable.
+enum class Direction : std::uint8_t { Read, Write, Sync };
 
 struct IoRequest {
   Direction direction = Direction::Read;

@@ -12,7 +12,7 @@
 #include <map>
 #include <system_error>
 
-#include "nvme/io_queue.h"
+#include "nvme/direct_file.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
 
@@ -34,28 +34,6 @@ int open_nameless(const std::filesystem::path& directory) {
   }
   if (file < 0) refuse(directory, errno);
   return file;
-}
-
-bool enable_direct_io([[maybe_unused]] int file) {
-#ifdef STATX_DIOALIGN
-  struct statx facts {};
-  if (statx(file, "", AT_EMPTY_PATH, STATX_DIOALIGN, &facts) == 0 &&
-      (facts.stx_mask & STATX_DIOALIGN) != 0) {
-    const std::size_t needed = std::max(facts.stx_dio_offset_align, facts.stx_dio_mem_align);
-    if (needed == 0 || needed > kAlignment) return false;
-  }
-#endif
-  return fcntl(file, F_SETFL, fcntl(file, F_GETFL) | O_DIRECT) == 0;
-}
-
-/// Returns an errno.
-int reserve(int file, std::uint64_t bytes) {
-  const auto length = static_cast<off_t>(bytes);
-  while (bytes > 0 && fallocate(file, 0, 0, length) != 0) {
-    if (errno == EOPNOTSUPP) return ftruncate(file, length) == 0 ? 0 : errno;
-    if (errno != EINTR) return errno;
-  }
-  return 0;
 }
 
 }  // namespace
@@ -91,7 +69,7 @@ std::uint64_t scratch_capacity(std::span<const std::filesystem::path> directorie
 
 ScratchFile::ScratchFile(std::filesystem::path directory, std::uint64_t bytes)
     : directory_(std::move(directory)), descriptor_(open_nameless(directory_)) {
-  if (const int error = reserve(descriptor_, bytes); error != 0) {
+  if (const int error = reserve_space(descriptor_, bytes); error != 0) {
     close(descriptor_);
     throw CapacityError(fmt::format(
         "Cannot reserve {} in '{}': {}. Free some space, or add drives to nvme_dirs.",

@@ -4,20 +4,17 @@
 
 #include <algorithm>
 #include <mutex>
-#include <system_error>
+#include <utility>
 
+#include "nvme/transfer.h"
 #include "overspill/error.h"
 
 namespace overspill::nvme {
 namespace {
 
-constexpr int kMostAttemptsWithoutProgress = 1000;
-
-}  // namespace
-
-struct StripedStore::Transfer {
-  Direction direction = Direction::Read;
-  Completion done;
+/// Calls back once, when the last stripe of a transfer has ended.
+struct Stripes {
+  StripedStore::Completion done;
 
   std::mutex mutex;
   std::uint64_t bytes_left = 0;
@@ -29,21 +26,23 @@ struct StripedStore::Transfer {
     bytes_left -= bytes;
     if (bytes_left > 0) return;
     lock.unlock();
-    done(error);
+    done(std::exchange(error, nullptr));
   }
 };
 
-struct StripedStore::Piece {
-  std::shared_ptr<Transfer> transfer;
-  const ScratchFile* file;
-  std::uint64_t offset;
-  std::span<std::byte> buffer;
-  int attempts = 0;
-};
+std::exception_ptr fault(Direction direction, const ScratchFile& file, std::uint64_t offset,
+                         const std::string& cause) {
+  if (cause.empty()) return nullptr;
+  return std::make_exception_ptr(IoError(fmt::format(
+      "Cannot {} the scratch file in '{}' at byte {}: {}. Check the drive and its free space.",
+      direction == Direction::Read ? "read" : "write", file.directory().string(), offset, cause)));
+}
+
+}  // namespace
 
 StripedStore::StripedStore(std::span<const std::filesystem::path> directories, std::uint64_t bytes,
                            std::unique_ptr<IoQueue> queue, const WarningHandler& warn)
-    : bytes_(bytes), owned_queue_(std::move(queue)), queue_(owned_queue_.get()) {
+    : bytes_(bytes), queue_(std::move(queue)) {
   const std::uint64_t row = kStripeBytes * directories.size();
   std::string buffered;
   for (const auto& directory : directories) {
@@ -69,47 +68,22 @@ void StripedStore::transfer(Direction direction, std::uint64_t offset, std::span
     throw IoError(fmt::format("A transfer of {} bytes at {} is unaligned or outside the {} stored.",
                               buffer.size(), offset, bytes_));
   }
-  const auto whole = std::make_shared<Transfer>();
-  whole->direction = direction;
+  const auto whole = std::make_shared<Stripes>();
   whole->done = std::move(done);
   whole->bytes_left = buffer.size();
   while (!buffer.empty()) {
     const std::uint64_t stripe = offset / kStripeBytes;
     const std::uint64_t within = offset % kStripeBytes;
     const std::size_t bytes = std::min<std::uint64_t>(buffer.size(), kStripeBytes - within);
-    start({whole, &files_[stripe % drives()], stripe / drives() * kStripeBytes + within,
-           buffer.first(bytes)});
+    const ScratchFile& file = files_[stripe % drives()];
+    const std::uint64_t at = stripe / drives() * kStripeBytes + within;
+    carry_out(*queue_, {direction, file.descriptor(), at, buffer.first(bytes), bytes,
+                        [=, &file](const std::string& cause) {
+                          whole->settle(bytes, fault(direction, file, at, cause));
+                        }});
     offset += bytes;
     buffer = buffer.subspan(bytes);
   }
-}
-
-void StripedStore::start(const Piece& piece) {
-  queue_->submit({piece.transfer->direction, piece.file->descriptor(), piece.offset, piece.buffer,
-                  [this, piece](std::int64_t result) { resume(piece, result); }});
-}
-
-void StripedStore::resume(Piece piece, std::int64_t result) {
-  // The rest of a short transfer starts at a whole block, to stay aligned.
-  const std::size_t moved =
-      result > 0 ? static_cast<std::size_t>(result) / kAlignment * kAlignment : 0;
-  piece.attempts = moved > 0 ? 0 : piece.attempts + 1;
-  const bool may_go_on = result > 0 || result == -EINTR || result == -EAGAIN;
-  if (!may_go_on || piece.attempts > kMostAttemptsWithoutProgress) {
-    const std::string cause = result < 0
-                                  ? std::generic_category().message(static_cast<int>(-result))
-                                  : "the file is shorter than it was made";
-    const IoError error(fmt::format(
-        "Cannot {} the scratch file in '{}' at byte {}: {}. Check the drive and its free space.",
-        piece.transfer->direction == Direction::Read ? "read" : "write",
-        piece.file->directory().string(), piece.offset, cause));
-    piece.transfer->settle(piece.buffer.size(), std::make_exception_ptr(error));
-    return;
-  }
-  piece.offset += moved;
-  piece.buffer = piece.buffer.subspan(moved);
-  piece.transfer->settle(moved, nullptr);
-  if (!piece.buffer.empty()) start(piece);
 }
 
 }  // namespace overspill::nvme

@@ -30,16 +30,9 @@ class StripedStore {
   const char* backend() const { return queue_->name(); }
 
  private:
-  struct Transfer;
-  struct Piece;
-
-  void start(const Piece& piece);
-  void resume(Piece piece, std::int64_t result);
-
   std::uint64_t bytes_;
   std::deque<ScratchFile> files_;
-  std::unique_ptr<IoQueue> owned_queue_;  // Last, so that it drains while the files are open.
-  IoQueue* queue_;                        // Stays valid for retries during that drain.
+  std::unique_ptr<IoQueue> queue_;  // Last, so that it drains while the files are open.
 };
 
 }  // namespace overspill::nvme

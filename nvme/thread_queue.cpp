@@ -16,6 +16,7 @@ namespace {
 constexpr unsigned kMostThreads = 32;
 
 std::int64_t perform(const IoRequest& request) {
+  if (request.direction == Direction::Sync) return fsync(request.file) == 0 ? 0 : -errno;
   const auto offset = static_cast<off_t>(request.offset);
   const std::span<std::byte> buffer = request.buffer;
   const ssize_t moved = request.direction == Direction::Read

@@ -129,6 +129,11 @@ class UringQueue final : public IoQueue {
   void prepare(unsigned place) {
     const IoRequest& request = in_flight_[place];
     io_uring_sqe* entry = io_uring_get_sqe(&ring_);  // Never null: there is one for each place.
+    if (request.direction == Direction::Sync) {
+      io_uring_prep_fsync(entry, request.file, 0);
+      entry->user_data = place;
+      return;
+    }
     const int registration = registration_of(request.buffer);
     const bool reads = request.direction == Direction::Read;
     const int plain = reads ? IORING_OP_READ : IORING_OP_WRITE;

@@ -26,6 +26,7 @@ Budget make_budget(const Config& config, const Supply& supply) {
   const std::uint64_t device_total = shared ? ram / 2 : supply.device.total_bytes;
   const std::uint64_t device_free = shared ? ram / 2 : supply.device.free_bytes;
   budget.activation_bytes = config.activation_memory.value_or(device_total / 5 * 2);
+  if (!config.device_memory) budget.activation_overrun = less(budget.activation_bytes, device_free);
   std::optional<std::uint64_t> host_asked;
   if (config.host_memory) host_asked = *config.host_memory / supply.ranks;
   const std::uint64_t kept_for_host = std::min(host_asked.value_or(ram), ram / 8);

@@ -19,6 +19,7 @@ struct Supply {
 struct Budget {
   TierBytes bytes;
   std::uint64_t activation_bytes = 0;
+  std::uint64_t activation_overrun = 0;  ///< How much of them the device has no room for.
   std::uint64_t ranks_on_machine = 1;
 
   /// Set where a setting asked for more than the machine has, and the machine is the limit.

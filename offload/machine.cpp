@@ -41,8 +41,12 @@ std::vector<fs::path> cgroups(const fs::path& root, const std::string& controlle
 
 }  // namespace
 
+std::uint64_t unclaimed_memory(const fs::path& root) {
+  return read_number(root / "proc/meminfo", "MemAvailable:").value_or(0) * 1024;
+}
+
 std::uint64_t available_memory(const fs::path& root) {
-  std::int64_t available = read_number(root / "proc/meminfo", "MemAvailable:").value_or(0) * 1024;
+  auto available = static_cast<std::int64_t>(unclaimed_memory(root));
   struct Names {
     const char *limit, *usage, *inactive_cache, *active_cache;
   };

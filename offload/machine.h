@@ -15,6 +15,9 @@ namespace overspill::offload {
 /// resident from their start, so they are accounted for. Tests pass another root.
 std::uint64_t available_memory(const std::filesystem::path& root = "/");
 
+/// The same without regard to cgroups.
+std::uint64_t unclaimed_memory(const std::filesystem::path& root = "/");
+
 /// How many cores' worth of time the cgroups allow, if they set a quota.
 std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
 

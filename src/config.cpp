@@ -2,33 +2,23 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cctype>
-#include <charconv>
 #include <map>
-#include <nlohmann/json.hpp>
-#include <numeric>
 #include <utility>
 
 #include "overspill/error.h"
 #include "overspill/size.h"
+#include "src/json.h"
 
 namespace overspill {
 namespace {
 
 constexpr double kLongestTimeout = 2e6;  // Milliseconds of it still fit 32 bits.
 
-std::string lowered(std::string_view text) {
-  std::string result;
-  for (const unsigned char letter : text) result += static_cast<char>(std::tolower(letter));
-  return result;
-}
-
 template <typename T>
 T choose(std::string_view value, std::initializer_list<std::pair<std::string_view, T>> choices) {
   std::vector<std::string_view> names;
   for (const auto& [name, choice] : choices) {
-    if (name == lowered(value)) return choice;
+    if (name == detail::folded(value)) return choice;
     names.push_back(name);
   }
   throw ConfigError(fmt::format("'{}' is not one of {}.", value, fmt::join(names, ", ")));
@@ -63,17 +53,12 @@ IoBackend io_of(std::string_view value) {
 }
 
 std::optional<std::uint64_t> budget_of(std::string_view value) {
-  return lowered(value) == "auto" ? std::nullopt : std::optional(parse_size(value));
+  return detail::folded(value) == "auto" ? std::nullopt : std::optional(parse_size(value));
 }
 
 double seconds_of(std::string_view value) {
-  double seconds = 0;
-  const char* end = value.data() + value.size();
-  const auto [rest, error] = std::from_chars(value.data(), end, seconds);
-  if (error != std::errc{} || rest != end) {
-    throw ConfigError(fmt::format("'{}' is not a number of seconds.", value));
-  }
-  return seconds;
+  if (const auto seconds = detail::number_in(value)) return *seconds;
+  throw ConfigError(fmt::format("'{}' is not a number of seconds.", value));
 }
 
 using Setter = void (*)(Config&, std::string_view);
@@ -102,27 +87,12 @@ const std::map<std::string_view, Setter>& setters() {
   return kSetters;
 }
 
-std::size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<std::size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      const std::size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
 Setter setter_of(std::string_view name) {
   if (const auto found = setters().find(name); found != setters().end()) return found->second;
-  const std::string typed = lowered(name.substr(0, 64));
-  const auto nearest =
-      std::min_element(setters().begin(), setters().end(), [&](const auto& a, const auto& b) {
-        return edit_distance(typed, a.first) < edit_distance(typed, b.first);
-      });
-  throw ConfigError(fmt::format("Unknown setting '{}'. Did you mean '{}'?", name, nearest->first));
+  std::vector<std::string_view> names;
+  for (const auto& [known, setter] : setters()) names.push_back(known);
+  throw ConfigError(fmt::format("Unknown setting '{:.80}'. Did you mean '{}'?", name,
+                                detail::nearest_name(name, names)));
 }
 
 }  // namespace
@@ -137,16 +107,7 @@ void Config::set(std::string_view name, std::string_view value) {
 }
 
 void Config::set_json(std::string_view json) {
-  nlohmann::json settings;
-  try {
-    settings = nlohmann::json::parse(json);
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view what = error.what();
-    throw ConfigError(fmt::format("The settings are not JSON:{}", what.substr(what.find(']') + 1)));
-  }
-  if (!settings.is_object()) {
-    throw ConfigError(R"(The settings must be a JSON object, such as {"optimizer": "host"}.)");
-  }
+  const detail::Json settings = detail::parse_object(json, "The settings");
   for (const auto& [name, value] : settings.items()) {
     setter_of(name);
     const bool is_list = name == "nvme_dirs";
@@ -157,7 +118,7 @@ void Config::set_json(std::string_view json) {
     // Iterating gives an array's items, a single value itself, and nothing for null.
     for (const auto& item : value) {
       if (is_list && !item.is_string()) throw ConfigError("Setting nvme_dirs takes paths.");
-      set(name, item.is_string() ? item.get<std::string>() : item.dump());
+      set(name, detail::text_of(item));
     }
   }
 }

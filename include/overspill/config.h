@@ -43,6 +43,10 @@ struct Config {
   /// Sets every setting that a JSON object names.
   void set_json(std::string_view json);
 
+  /// The stage and placement of a DeepSpeed JSON file. What became of each key is printed to
+  /// standard error. `DeepSpeedTranslation` has the rest.
+  static Config from_deepspeed(const std::filesystem::path& path);
+
   /// Throws ConfigError if the settings are out of range or contradict each other.
   void validate() const;
 };

@@ -8,10 +8,13 @@
 #include <optional>
 #include <span>
 
+#include "overspill/checkpoint.h"
 #include "overspill/config.h"
 #include "overspill/lease.h"
+#include "overspill/machine.h"
 #include "overspill/model.h"
 #include "overspill/plan.h"
+#include "overspill/report.h"
 #include "overspill/stats.h"
 #include "overspill/stream.h"
 #include "overspill/world.h"
@@ -31,8 +34,6 @@ using WeightSource =
 /// Whether this step can bring more gradients for the unit, or more reads of its weights.
 enum class Submission : std::uint8_t { MoreMayFollow, Last };
 
-enum class Field : std::uint8_t { Weight, ExpAvg, ExpAvgSq };
-
 /// `Drop` is PyTorch's `grad = None`: the tensor sits the next step out. `Zero` is `grad.zero_()`.
 enum class Reset : std::uint8_t { Drop, Zero };
 
@@ -48,14 +49,12 @@ struct StepResult {
 /// fetch and submit different units. Calls may come from any thread, and run one at a time.
 ///
 /// The first failure of a drive, a device or a rank is thrown by that call or the next, and by
-/// every later one. ConfigError, UsageError and NonFiniteError leave the engine usable.
+/// every later one. ConfigError, UsageError and NonFiniteError leave the engine usable, and so
+/// does a failure of the files of a save, a load or an export.
 class Engine {
  public:
   /// [all ranks] Plans the job and reserves all of its memory and disk space, or throws.
   Engine(ModelSpec model, const Config& config, const World& world = {});
-
-  /// For the library's own tests and benchmarks, which replace the hardware.
-  Engine(ModelSpec model, const Config& config, const World& world, detail::Backends backends);
 
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
@@ -129,6 +128,16 @@ class Engine {
   /// How many updates the tensor has had.
   std::uint64_t step_count(TensorId tensor) const;
 
+  /// [all ranks] Writes a checkpoint of all state, between steps. It is durable on return, and
+  /// until then an earlier one in the directory stays whole. All ranks must see the directory.
+  void save(const std::filesystem::path& directory, const Extras& extras = {},
+            const Progress& progress = {});
+
+  /// [all ranks] Replaces all state, from any number of ranks, stage and placement, and takes the
+  /// place of `load_weights`. Steps that no checkpoint has survive a load that finds damage.
+  /// Otherwise the engine then has no weights until a load succeeds.
+  Extras load(const std::filesystem::path& directory, const Progress& progress = {});
+
   /// [all ranks] Writes the weights as sharded safetensors, by default in their own dtypes.
   void export_weights(const std::filesystem::path& directory, std::optional<DType> dtype = {});
 
@@ -153,10 +162,21 @@ class Engine {
   const Plan& plan() const;
   Stats stats() const;
 
+  /// Where the time went. A link is slow if it has under half the rate of the machine, or without
+  /// one, of the least that is usual.
+  Report report(const std::optional<Machine>& assumed = {}) const;
+
+  /// Records this rank's lanes between the two calls, as a timeline for ui.perfetto.dev.
+  void start_trace();
+  void stop_trace(const std::filesystem::path& path);
+
   /// The one allocation that every lease points into, for a framework to wrap once.
   std::span<std::byte> device_memory() const;
 
  private:
+  friend struct detail::Backends;
+  explicit Engine(std::shared_ptr<detail::Session> session) : session_(std::move(session)) {}
+
   detail::Session& session() const;
 
   std::shared_ptr<detail::Session> session_;

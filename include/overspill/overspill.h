@@ -1,12 +1,17 @@
 #pragma once
 
+#include "overspill/checkpoint.h"
 #include "overspill/config.h"
+#include "overspill/deepspeed.h"
 #include "overspill/dtype.h"
 #include "overspill/engine.h"
 #include "overspill/error.h"
+#include "overspill/forecast.h"
 #include "overspill/lease.h"
+#include "overspill/machine.h"
 #include "overspill/model.h"
 #include "overspill/plan.h"
+#include "overspill/report.h"
 #include "overspill/size.h"
 #include "overspill/stats.h"
 #include "overspill/stream.h"

@@ -12,6 +12,7 @@ struct Plan {
   int stage = 0;
   int ranks = 1;
   std::string device;  ///< "cpu", or such as "cuda:0".
+  std::string reason;  ///< Why this stage and placement.
   std::uint64_t parameters = 0;
   std::uint64_t trainable_parameters = 0;
 

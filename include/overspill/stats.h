@@ -27,8 +27,8 @@ struct Stats {
   std::uint64_t from_device_bytes = 0;
   std::uint64_t collective_bytes = 0;  ///< What this rank would send in a ring.
 
-  /// How long the trainer's thread waited, by what it waited for: "disk", "copies",
-  /// "collectives", "update", "compute" (its own stream) and "ranks".
+  /// How long the trainer's compute stood still, by what it waited for: "disk", "copies",
+  /// "collectives" and "update". "ranks" is how long its thread waited to hear from the others.
   std::map<std::string, double> stall_seconds;
 };
 

@@ -1,11 +1,11 @@
 #include <fmt/core.h>
 
 #include <fstream>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "src/checkpoint/safetensors.h"
 #include "src/checkpoint/weight_files.h"
+#include "src/json.h"
 
 namespace overspill::detail {
 namespace {
@@ -17,7 +17,7 @@ constexpr std::uint64_t kChunkBytes = std::uint64_t{16} << 20;
 
 struct File {
   std::vector<TensorId> ids;
-  std::vector<std::pair<std::string, StoredTensor>> tensors;
+  std::vector<NamedTensor> tensors;
   std::uint64_t bytes = 0;
 };
 
@@ -101,7 +101,7 @@ void export_weights(Engine& engine, const ModelSpec& model, const fs::path& dire
                     std::optional<DType> dtype) {
   const std::vector<File> files = divide(model, dtype);
   Drafts drafts(directory, engine.rank() == 0);
-  nlohmann::json index;
+  Json index;
   std::uint64_t total = 0;
   std::string chunk;
   for (std::size_t number = 0; number < files.size(); ++number) {

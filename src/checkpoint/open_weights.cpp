@@ -3,12 +3,12 @@
 #include <cmath>
 #include <cstring>
 #include <fstream>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "kernels/element.h"
 #include "src/checkpoint/safetensors.h"
 #include "src/checkpoint/weight_files.h"
+#include "src/json.h"
 
 namespace overspill::detail {
 namespace {
@@ -25,17 +25,17 @@ std::set<fs::path> files_of(const fs::path& path) {
   std::error_code ignored;
   if (fs::is_regular_file(path, ignored)) return {path};
   if (fs::exists(path / kWeightsFile, ignored)) return {path / kWeightsFile};
-  std::ifstream index(path / kWeightsIndex);
-  if (!index) {
+  if (!fs::exists(path / kWeightsIndex, ignored)) {
     throw CheckpointError(fmt::format("'{}' is neither a file nor a directory with {} or {}.",
                                       path.string(), kWeightsFile, kWeightsIndex));
   }
   std::set<fs::path> files;
   try {
-    const nlohmann::json contents = nlohmann::json::parse(index);
+    const Json contents =
+        parse_json(read_small_file(path / kWeightsIndex, kLongestIndex), kLongestIndex);
     for (const auto& name : contents.at("weight_map")) {
-      const fs::path file = name.get<std::string>();
-      if (file != file.filename()) throw Error("it names a file outside its directory");
+      const auto file = name.get<std::string>();
+      if (!is_plain_file_name(file)) throw Error("it names a file outside its directory");
       files.insert(path / file);
     }
   } catch (const std::exception& error) {
@@ -61,7 +61,7 @@ float from_half(std::uint16_t bits) {
   return (bits & 0x8000) != 0 ? -value : value;
 }
 
-void read(const Located& tensor, std::uint64_t first, std::span<std::byte> out) {
+void read_converted(const Located& tensor, std::uint64_t first, std::span<std::byte> out) {
   const std::size_t width = width_of(tensor.stored.dtype);
   const std::size_t count = out.size() / size_of(tensor.dtype);
   const bool half = tensor.stored.dtype == "F16";
@@ -118,7 +118,7 @@ WeightSource open_weights(const fs::path& path, const ModelSpec& model) {
     for (const TensorSpec& spec : unit.tensors) places.back().push_back(locate(spec, stored, path));
   }
   return [places = std::move(places)](TensorId id, std::uint64_t first, std::span<std::byte> out) {
-    read(places[id.unit][id.index], first, out);
+    read_converted(places[id.unit][id.index], first, out);
   };
 }
 

@@ -4,6 +4,7 @@
 
 #include "kernels/kernels.h"
 #include "offload/tiers.h"
+#include "overspill/engine.h"
 #include "src/comm/communicator.h"
 #include "src/comm/control.h"
 #include "src/plan/planner.h"
@@ -16,6 +17,8 @@ struct Backends {
   offload::QueueWrapper wrap_queue;
   Tuning tuning;
   int threads = 0;
+
+  Engine open(ModelSpec model, const Config& config, const World& world = {}) const;
 };
 
 // CMake picks the file that defines these: with_cuda.cpp or without_cuda.cpp.

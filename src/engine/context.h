@@ -1,7 +1,7 @@
 #pragma once
 
 #include "src/engine/agreement.h"
-#include "src/engine/executor.h"
+#include "overspill/error.h"
 #include "src/engine/fetch_order.h"
 #include "src/engine/gradient_schedule.h"
 #include "src/engine/weight_schedule.h"
@@ -10,14 +10,12 @@ namespace overspill::detail {
 
 /// What the three kinds of trainer's call share: passes, steps, and access to the state.
 struct Context {
-  Context(const Layout& layout, const MemoryMap& map, offload::Tiers& tiers, Executor& executor,
-          Agreement& agreement)
+  Context(const Layout& layout, const MemoryMap& map, Runtime& runtime, Agreement& agreement)
       : layout(layout),
         map(map),
-        tiers(tiers),
-        executor(executor),
+        runtime(runtime),
         agreement(agreement),
-        schedule(layout, map, executor),
+        schedule(layout, map, runtime),
         updates(schedule),
         weights(schedule, updates),
         gradients(schedule, updates),
@@ -29,7 +27,12 @@ struct Context {
     Visit visit;
     (access.writes ? visit.writes : visit.reads).push_back(access.region);
     const OpId id = schedule.add(std::move(visit));
-    use(tiers.memory(access.region));
+    try {
+      use(runtime.memory(access.region));
+    } catch (...) {
+      schedule.leave(id);
+      throw;
+    }
     schedule.leave(id);
   }
 
@@ -48,8 +51,7 @@ struct Context {
 
   const Layout& layout;
   const MemoryMap& map;
-  offload::Tiers& tiers;
-  Executor& executor;
+  Runtime& runtime;
   Agreement& agreement;
 
   Schedule schedule;

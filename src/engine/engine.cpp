@@ -5,8 +5,11 @@
 #include <atomic>
 #include <cstring>
 
+#include "src/checkpoint/save_and_load.h"
 #include "src/checkpoint/weight_files.h"
 #include "src/engine/session.h"
+#include "src/trace/diagnosis.h"
+#include "src/trace/perfetto.h"
 
 namespace overspill {
 namespace {
@@ -18,7 +21,9 @@ using detail::Session;
 template <typename Call>
 auto once_loaded(Session& session, const Call& call) {
   return session.run([&](Machinery& m) {
-    if (!m.loaded) throw UsageError("The engine has no weights yet. Call load_weights first.");
+    if (!m.loaded) {
+      throw UsageError("The engine has no weights yet, or a load has failed. Call load_weights or load.");
+    }
     return call(m);
   });
 }
@@ -29,6 +34,34 @@ auto between_submissions(Session& session, const Call& call) {
   return once_loaded(session, [&](Machinery& m) {
     m.passes.require_no_open_gradients();
     return call(m);
+  });
+}
+
+/// Runs a call that ends a step.
+template <typename Call>
+StepResult ending_step(Session& session, const Call& call) {
+  return between_submissions(session, [&](Machinery& m) {
+    const StepResult result = call(m);
+    m.journal.note_step(m.activity());
+    return result;
+  });
+}
+
+/// Runs a call that waits for pending work.
+template <typename Call>
+void forcing(Machinery& m, const Call& call) {
+  const double start = m.activity().seconds;
+  call();
+  m.journal.note_forced_wait(m.activity().seconds - start);
+}
+
+/// Runs a call whose time is no part of a step's.
+template <typename Call>
+void outside_steps(Session& session, const Call& call) {
+  session.run([&](Machinery& m) {
+    const detail::Activity before = m.loaded ? m.activity() : m.unloaded_at;
+    call(m);
+    m.journal.leave_out(before, m.unloaded_at = m.activity());
   });
 }
 
@@ -46,10 +79,11 @@ ModelSpec model_of(Session& session) {
 }  // namespace
 
 Engine::Engine(ModelSpec model, const Config& config, const World& world)
-    : Engine(std::move(model), config, world, {}) {}
+    : Engine(detail::Backends().open(std::move(model), config, world)) {}
 
-Engine::Engine(ModelSpec model, const Config& config, const World& world, detail::Backends backends)
-    : session_(std::make_shared<Session>(std::move(model), config, world, std::move(backends))) {}
+Engine detail::Backends::open(ModelSpec model, const Config& config, const World& world) const {
+  return Engine(std::make_shared<Session>(std::move(model), config, world, *this));
+}
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
@@ -61,7 +95,7 @@ Session& Engine::session() const {
 }
 
 void Engine::load_weights(const WeightSource& source, std::span<const TensorId> from_rank_0) {
-  session().run([&](Machinery& m) {
+  outside_steps(session(), [&](Machinery& m) {
     if (m.loaded) throw UsageError("The weights are loaded already. Use write to change one.");
     try {
       m.state.load(source, from_rank_0);
@@ -88,9 +122,9 @@ Weights Engine::fetch(std::size_t unit, Stream stream) {
 Gradients Engine::gradients(std::size_t unit, Stream stream) {
   static std::atomic<std::size_t> tickets = 0;
   return once_loaded(session(), [&](Machinery& m) {
-    std::vector<DeviceTensor> tensors = m.passes.open_gradients(unit, stream);
+    m.passes.open_gradients(unit, stream);
     const std::size_t ticket = m.gradient_ticket = ++tickets;
-    Gradients lease(std::move(tensors), returning_to(session_, [ticket](Machinery& m) {
+    Gradients lease(m.passes.gradient_tensors(), returning_to(session_, [ticket](Machinery& m) {
                       if (m.gradient_ticket != ticket) return;
                       m.gradient_ticket = 0;
                       m.passes.drop_gradients();
@@ -150,7 +184,7 @@ double Engine::clip_grad_norm(double max_norm, Stream stream) {
 }
 
 StepResult Engine::step(std::span<const Group> groups, Stream stream) {
-  return between_submissions(session(), [&](Machinery& m) { return m.steps.step(groups, stream); });
+  return ending_step(session(), [&](Machinery& m) { return m.steps.step(groups, stream); });
 }
 
 void Engine::begin_step(std::span<const Group> groups) {
@@ -158,7 +192,7 @@ void Engine::begin_step(std::span<const Group> groups) {
 }
 
 StepResult Engine::finish_step(Stream stream) {
-  return between_submissions(session(), [&](Machinery& m) { return m.steps.finish(stream); });
+  return ending_step(session(), [&](Machinery& m) { return m.steps.finish(stream); });
 }
 
 void Engine::abandon_step() {
@@ -183,16 +217,27 @@ void Engine::zero_grad(std::span<const TensorId> tensors, Reset reset) {
 
 void Engine::read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,
                   std::uint64_t first) {
-  once_loaded(session(), [&](Machinery& m) { m.state.read(tensor, field, dtype, out, first); });
+  once_loaded(session(), [&](Machinery& m) { forcing(m, [&] { m.state.read(tensor, field, dtype, out, first); }); });
 }
 
 void Engine::write(TensorId tensor, std::span<const std::byte> values) {
-  once_loaded(session(), [&](Machinery& m) { m.state.write(tensor, values); });
+  once_loaded(session(), [&](Machinery& m) { forcing(m, [&] { m.state.write(tensor, values); }); });
 }
 
 std::uint64_t Engine::step_count(TensorId tensor) const {
   return session().run(
       [&](Machinery& m) { return m.context.updates.step_count(m.layout.position(tensor)); });
+}
+
+void Engine::save(const std::filesystem::path& directory, const Extras& extras,
+                  const Progress& progress) {
+  outside_steps(session(), [&](Machinery& m) { save_state(m, directory, extras, progress); });
+}
+
+Extras Engine::load(const std::filesystem::path& directory, const Progress& progress) {
+  Extras extras;
+  outside_steps(session(), [&](Machinery& m) { extras = load_state(m, directory, progress); });
+  return extras;
 }
 
 void Engine::export_weights(const std::filesystem::path& directory, std::optional<DType> dtype) {
@@ -220,8 +265,10 @@ double Engine::mean(double value) {
 
 void Engine::synchronize() {
   session().run([](Machinery& m) {
-    m.context.updates.run_all();
-    m.executor.drain();
+    forcing(m, [&] {
+      m.context.updates.run_all();
+      m.executor.drain();
+    });
   });
 }
 
@@ -249,9 +296,31 @@ Stats Engine::stats() const {
   return session().stats();
 }
 
+Report Engine::report(const std::optional<Machine>& assumed) const {
+  return session().run([&](Machinery& m) {
+    return make_report(m.journal.window(), m.layout, m.context.map, plan(), assumed);
+  });
+}
+
+void Engine::start_trace() {
+  session().run([](Machinery& m) { m.executor.start_trace(); });
+}
+
+void Engine::stop_trace(const std::filesystem::path& path) {
+  std::optional<std::vector<detail::Span>> spans;
+  ModelSpec model;
+  // The timeline of a job that has failed is worth having too.
+  session().give_back([&](Machinery& m) {
+    spans = m.executor.stop_trace();
+    model = m.layout.model();
+  });
+  if (!spans) throw UsageError("No trace is running. Start one, and stop it before close.");
+  write_trace(path, *spans, model, rank());
+}
+
 std::span<std::byte> Engine::device_memory() const {
   return session().run([](Machinery& m) {
-    return m.context.tiers.memory({Tier::Device, 0, m.context.map.total_bytes[Tier::Device]});
+    return m.executor.memory({Tier::Device, 0, m.context.map.total_bytes[Tier::Device]});
   });
 }
 

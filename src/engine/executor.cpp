@@ -10,13 +10,11 @@
 namespace overspill::detail {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 /// Enough tiles to keep a drive's queue full, and few enough that a fetch can get ahead.
 constexpr std::size_t kTransfersPerDrive = 8;
 
-/// How often a waiting trainer looks at what holds it up, at the deadline and at the communicator.
-constexpr std::chrono::milliseconds kGlance{2};
+/// How often a waiting trainer looks at the deadline and at the communicator.
+constexpr std::chrono::milliseconds kGlance{20};
 
 const char* suspect(Lane lane) {
   switch (lane) {
@@ -84,9 +82,9 @@ void Executor::route(const std::vector<OpId>& ready) {
   }
 }
 
-void Executor::note_queued(OpId id, offload::EventPtr event) {
+void Executor::note_queued(OpId id, Events before, offload::EventPtr event) {
   StreamLane& lane = stream_lane(graph_[id].lane);
-  lane.watched.push_back(id);
+  lane.watched.emplace_back(id, std::move(before));
   lane.wake.notify_one();
   std::vector<OpId> ready;
   graph_.queued(id, std::move(event), ready);
@@ -98,7 +96,10 @@ void Executor::note_ended(OpId id) {
   // After a failure the graph is left as it is, so that nothing can build on a bad result.
   if (!failure_) {
     std::vector<OpId> ready;
+    const double time = now();
+    meter_.ending(id, time);
     graph_.ended(id, ready);
+    meter_.update(time);
     route(ready);
   }
   if (--running_ == 0 || id == last_collective_) wake_trainer_.notify_all();
@@ -128,24 +129,24 @@ bool Executor::unlocked(Lock& lock, const Work& work) {
 
 void Executor::queue_on_stream(Lock& lock, OpId id) {
   const TaskGraph::Task& task = graph_[id];
-  const std::vector<offload::EventPtr> before = graph_.events_before(id);
+  Events before = graph_.events_before(id);
   const Stream stream = stream_of(task.lane);
   offload::Device& device = hardware_.device;
   offload::EventPtr event;
   ++running_;
   const bool queued = unlocked(lock, [&] {
-    for (const offload::EventPtr& earlier : before) device.wait(stream, earlier);
     // The trainer may have collectives of its own on its stream, and two must never overlap.
     const auto* collective = std::get_if<Collective>(&task.operation);
     if (collective != nullptr && !device.is_immediate(collective->after)) {
-      device.wait(stream, device.record(collective->after));
+      before.push_back(device.record(collective->after));
     }
+    for (const offload::EventPtr& earlier : before) device.wait(stream, earlier);
     if (options_.stream_delay.count() > 0) device.pause(stream, options_.stream_delay);
     performer_.perform(task.operation, stream);
     event = device.record(stream);
   });
   if (queued) {
-    note_queued(id, std::move(event));
+    note_queued(id, std::move(before), std::move(event));
   } else {
     note_ended(id);
   }
@@ -155,6 +156,7 @@ void Executor::start_transfer(Lock& lock, OpId id) {
   const Move move = std::get<Move>(graph_[id].operation);
   ++running_;
   ++transfers_;
+  meter_.started(id, now());
   const auto finish = [this, id] {
     --transfers_;
     wake_dispatcher_.notify_one();
@@ -192,6 +194,7 @@ void Executor::work_on_host() {
     const OpId id = for_host_.extract(for_host_.begin()).value();
     const Operation& operation = graph_[id].operation;
     ++running_;
+    meter_.started(id, now());
     unlocked(lock, [&] { performer_.perform(operation); });
     note_ended(id);
   }
@@ -204,15 +207,20 @@ void Executor::watch(StreamLane& lane) {
       lane.wake.wait(lock);
       continue;
     }
-    const OpId id = lane.watched.front();
+    const OpId id = lane.watched.front().first;
+    const Events before = std::move(lane.watched.front().second);
     lane.watched.pop_front();
     const offload::EventPtr event = graph_[id].event;
     const bool is_collective = graph_[id].lane == Lane::Collectives;
+    double start = 0;
     unlocked(lock, [&] {
+      for (const offload::EventPtr& earlier : before) earlier->synchronize();
+      start = now();
       event->synchronize();
       // A collective that failed may still reach its event, with garbage for a result.
       if (is_collective) hardware_.communicator->check();
     });
+    if (graph_[id].lane != Lane::Trainer || !before.empty()) meter_.started(id, start);
     note_ended(id);
   }
 }
@@ -221,8 +229,11 @@ void Executor::watch(StreamLane& lane) {
 
 void Executor::wait_until(Lock& lock, std::optional<OpId> subject,
                           const std::function<bool()>& done) {
-  Clock::time_point last_progress = Clock::now();
+  if (failure_) std::rethrow_exception(failure_);
+  if (done()) return;
+  double last_progress = now();
   std::uint64_t seen = progress_;
+  meter_.thread_waits(subject, last_progress);
   while (!failure_ && !done()) {
     if (idle()) {
       note_failure(std::make_exception_ptr(
@@ -230,27 +241,25 @@ void Executor::wait_until(Lock& lock, std::optional<OpId> subject,
                 "lease back before the next call after its last submission.")));
       break;
     }
-    const Lane culprit = graph_.culprit(subject);
-    const Clock::time_point start = Clock::now();
     const bool woken = wake_trainer_.wait_for(lock, kGlance) == std::cv_status::no_timeout;
-    const Clock::time_point now = Clock::now();
-    stall_seconds_.at(static_cast<std::size_t>(culprit)) += Seconds(now - start).count();
     if (std::exchange(seen, progress_) != progress_) {
-      last_progress = now;
-    } else if (now - last_progress > options_.timeout) {
+      last_progress = now();
+    } else if (now() - last_progress > options_.timeout.count()) {
       note_failure(std::make_exception_ptr(TimeoutError(
           fmt::format("Nothing has finished for {:g} s while waiting for {}. If it is only slow, "
                       "raise timeout.",
-                      options_.timeout.count(), suspect(culprit)))));
+                      options_.timeout.count(), suspect(graph_.culprit(subject))))));
     } else if (!woken && hardware_.communicator != nullptr) {
       unlocked(lock, [&] { hardware_.communicator->check(); });
     }
   }
+  meter_.thread_resumes(now());
   if (failure_) std::rethrow_exception(failure_);
 }
 
 void Executor::begin_visit(Lock& lock, OpId id) {
   const TaskGraph::Task& task = graph_[id];
+  meter_.visit_began(id, now());
   if (!task.on_stream) return;
   const Stream stream = std::get<Visit>(task.operation).stream.value();
   const std::vector<offload::EventPtr> before = graph_.events_before(id);
@@ -289,9 +298,10 @@ void Executor::leave(OpId visit) noexcept {
   const auto* details = std::get_if<Visit>(&task.operation);
   offload::EventPtr event;
   ++running_;
+  meter_.visit_left(visit, now());
   if (task.on_stream &&
       unlocked(lock, [&] { event = hardware_.device.record(details->stream.value()); })) {
-    note_queued(visit, std::move(event));
+    note_queued(visit, graph_.events_before(visit), std::move(event));
   } else {
     note_ended(visit);
   }
@@ -336,9 +346,19 @@ bool Executor::stop(Seconds patience) {
   return wake_trainer_.wait_for(lock, patience, [&] { return running_ == 0; });
 }
 
-std::array<double, kLanes> Executor::stall_seconds() {
+Activity Executor::activity() {
   const Lock lock(mutex_);
-  return stall_seconds_;
+  return meter_.activity(now());
+}
+
+void Executor::start_trace() {
+  const Lock lock(mutex_);
+  meter_.start_trace();
+}
+
+std::optional<std::vector<Span>> Executor::stop_trace() {
+  const Lock lock(mutex_);
+  return meter_.stop_trace();
 }
 
 }  // namespace overspill::detail

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "src/engine/performer.h"
-#include "src/engine/task_graph.h"
+#include "src/trace/meter.h"
 
 namespace overspill::detail {
 
@@ -16,7 +16,7 @@ namespace overspill::detail {
 /// events. Collectives and visits are the trainer's own.
 ///
 /// The first failure stops all new work, wakes the trainer, and is thrown by every later call.
-class Executor final : public OperationSink {
+class Executor final : public Runtime {
  public:
   using Seconds = std::chrono::duration<double>;
 
@@ -34,12 +34,14 @@ class Executor final : public OperationSink {
   void add(OpId id, Operation operation, std::span<const OpId> after) override;
   void leave(OpId visit) noexcept override;
   bool finished(OpId id) override;
-
-  /// Orders the stream after every collective so far.
-  void fence(Stream stream);
-
-  /// Waits for everything that does not itself wait for a visit to end.
-  void drain();
+  void fence(Stream stream) override;
+  void drain() override;
+  std::span<std::byte> memory(const Region& region) override {
+    return hardware_.tiers.memory(region);
+  }
+  void pack(std::vector<kernels::Accumulation> pieces, Stream stream) override {
+    performer_.pack(std::move(pieces), stream);
+  }
 
   void fail(std::exception_ptr failure);
   void check();
@@ -48,27 +50,32 @@ class Executor final : public OperationSink {
   /// hardware may still write to the pools, and they must never be freed.
   bool stop(Seconds patience);
 
-  Performer& performer() { return performer_; }
-  std::array<double, kLanes> stall_seconds();
+  std::uint64_t collective_bytes() const { return performer_.collective_bytes(); }
+  Activity activity();
+  void start_trace();
+  std::optional<std::vector<Span>> stop_trace();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  using Events = std::vector<offload::EventPtr>;
+
   struct StreamLane {
     std::optional<offload::OwnedStream> stream;  // The trainer's lane has none of its own.
-    std::deque<OpId> watched;
+    std::deque<std::pair<OpId, Events>> watched;  // Each with what it starts after.
     std::condition_variable wake;
   };
 
   StreamLane& stream_lane(Lane lane);
   Stream stream_of(Lane lane);
+  double now() const { return Seconds(std::chrono::steady_clock::now() - born_).count(); }
   bool halted() const { return stopping_ || failure_; }
   bool idle() const {
     return running_ == 0 && for_disk_.empty() && for_streams_.empty() && for_host_.empty();
   }
 
   void route(const std::vector<OpId>& ready);
-  void note_queued(OpId id, offload::EventPtr event);
+  void note_queued(OpId id, Events before, offload::EventPtr event);
   void note_ended(OpId id);
   void note_failure(std::exception_ptr failure);
   template <typename Work>
@@ -86,9 +93,11 @@ class Executor final : public OperationSink {
   const Options options_;
   Performer performer_;
   const std::size_t most_transfers_;
+  const std::chrono::steady_clock::time_point born_ = std::chrono::steady_clock::now();
 
   std::mutex mutex_;
   TaskGraph graph_;
+  Meter meter_{graph_};
   std::set<std::pair<Urgency, OpId>> for_disk_;
   std::set<OpId> for_streams_;
   std::set<OpId> for_host_;
@@ -97,7 +106,6 @@ class Executor final : public OperationSink {
   std::size_t running_ = 0;  // Taken up by a lane and not yet ended. Open visits do not count.
   std::uint64_t progress_ = 0;
   std::optional<OpId> last_collective_;
-  std::array<double, kLanes> stall_seconds_{};
   std::exception_ptr failure_;
   bool stopping_ = false;
   bool exiting_ = false;

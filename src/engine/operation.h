@@ -75,6 +75,7 @@ struct Visit {
   std::vector<Region> reads;
   std::vector<Region> writes;
   std::optional<Stream> stream;
+  std::optional<std::size_t> unit;
 };
 
 using Operation =
@@ -94,16 +95,26 @@ struct Access {
 
 std::vector<Access> accesses_of(const Operation& operation);
 
-/// Whatever carries a schedule out.
-class OperationSink {
+/// Whatever carries a schedule out: the executor, or a virtual clock.
+class Runtime {
  public:
-  virtual ~OperationSink() = default;
+  virtual ~Runtime() = default;
 
   /// A collective has been issued on return, and a visit has begun. The rest happen later.
   virtual void add(OpId id, Operation operation, std::span<const OpId> after) = 0;
 
   virtual void leave(OpId visit) noexcept = 0;
   virtual bool finished(OpId id) = 0;
+
+  /// Orders the stream after every collective so far.
+  virtual void fence(Stream stream) = 0;
+
+  /// Waits for everything that does not itself wait for a visit to end.
+  virtual void drain() = 0;
+
+  /// For use during a visit, as is `pack`, which queues its work on the trainer's stream.
+  virtual std::span<std::byte> memory(const Region& region) = 0;
+  virtual void pack(std::vector<kernels::Accumulation> pieces, Stream stream) = 0;
 };
 
 template <typename... Cases>

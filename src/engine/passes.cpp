@@ -39,7 +39,7 @@ void Passes::require_not_updated(std::size_t unit, const char* what) const {
 
 void Passes::describe(std::size_t flat, const Array& whole,
                       std::vector<DeviceTensor>& tensors) const {
-  std::byte* start = c_.tiers.memory(whole.region).data();
+  std::byte* start = c_.runtime.memory(whole.region).data();
   for (const auto& [id, extent] : c_.layout.flat(flat).members) {
     tensors[id.index] = {start + extent.first * size_of(whole.dtype), extent.count, whole.dtype};
   }
@@ -68,7 +68,7 @@ Passes::Fetched Passes::fetch(std::size_t unit, Stream stream) {
   gather(unit);
   if (next) gather(*next);
 
-  Visit visit{.stream = stream};
+  Visit visit{.stream = stream, .unit = unit};
   for (const std::size_t flat : c_.layout.flats_of(unit)) {
     visit.reads.push_back(c_.weights.whole(pin, flat).region);
   }
@@ -97,7 +97,7 @@ void Passes::require_no_open_gradients() const {
   }
 }
 
-std::vector<DeviceTensor> Passes::open_gradients(std::size_t unit, Stream stream) {
+void Passes::open_gradients(std::size_t unit, Stream stream) {
   require_not_updated(unit, "A gradient has come for");
   require_no_open_gradients();
   if (c_.layout.trainable_flats_of(unit).empty()) {
@@ -105,15 +105,19 @@ std::vector<DeviceTensor> Passes::open_gradients(std::size_t unit, Stream stream
         fmt::format("Unit '{}' is frozen, so it takes no gradients.", c_.layout.unit(unit).name));
   }
   auto open = std::make_unique<Open>(c_.gradients, unit, stream);
-  std::vector<DeviceTensor> tensors(c_.layout.unit(unit).tensors.size());
-  Visit visit{.stream = stream};
+  Visit visit{.stream = stream, .unit = unit};
   for (const std::size_t flat : c_.layout.trainable_flats_of(unit)) {
-    const Array whole = c_.gradients.whole(open->slot.index(), flat);
-    visit.writes.push_back(whole.region);
-    describe(flat, whole, tensors);
+    visit.writes.push_back(c_.gradients.whole(open->slot.index(), flat).region);
   }
   open->visit = c_.schedule.add(std::move(visit));
   open_ = std::move(open);
+}
+
+std::vector<DeviceTensor> Passes::gradient_tensors() const {
+  std::vector<DeviceTensor> tensors(c_.layout.unit(open_->unit).tensors.size());
+  for (const std::size_t flat : c_.layout.trainable_flats_of(open_->unit)) {
+    describe(flat, c_.gradients.whole(open_->slot.index(), flat), tensors);
+  }
   return tensors;
 }
 
@@ -130,7 +134,7 @@ void Passes::pack(const Open& open, const std::vector<bool>& used,
     const Array whole = c_.gradients.whole(open.slot.index(), index);
     const auto fill = [&](const Extent& part, const void* source) {
       if (part.count == 0) return;
-      void* place = c_.tiers.memory(whole[part].region).data();
+      void* place = c_.runtime.memory(whole[part].region).data();
       pieces.push_back({place, source, part.count, 0, whole.dtype, flat.dtype});
     };
     std::uint64_t filled = 0;
@@ -142,7 +146,7 @@ void Passes::pack(const Open& open, const std::vector<bool>& used,
     }
     fill({filled, flat.elements - filled}, nullptr);
   }
-  c_.executor.performer().pack(std::move(pieces), open.stream);
+  c_.runtime.pack(std::move(pieces), open.stream);
 }
 
 std::vector<bool> Passes::members_of(std::size_t flat, const std::vector<bool>& by_tensor) const {
@@ -227,13 +231,13 @@ void Passes::serve(const Request& chosen, const Requests& all) {
 void Passes::end_forward(Stream stream) {
   c_.schedule.set_caller(stream);
   c_.agreement.request(about(Call::EndForward, 0));
-  c_.executor.fence(stream);
+  c_.runtime.fence(stream);
 }
 
 void Passes::end_backward(Stream stream) {
   c_.schedule.set_caller(stream);
   c_.agreement.meet("the end of a backward pass");
-  c_.executor.fence(stream);
+  c_.runtime.fence(stream);
 }
 
 }  // namespace overspill::detail

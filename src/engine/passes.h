@@ -19,7 +19,8 @@ class Passes {
   void give_back(const Fetched& fetched);
 
   /// Opens the one gradient slot that the trainer may write at a time.
-  std::vector<DeviceTensor> open_gradients(std::size_t unit, Stream stream);
+  void open_gradients(std::size_t unit, Stream stream);
+  std::vector<DeviceTensor> gradient_tensors() const;
   void drop_gradients();
 
   /// Closes that slot. A tensor is `used` if it was written in place or has a source to copy.

@@ -4,29 +4,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "kernels/host/host_kernels.h"
 #include "offload/cpu/cpu_device.h"
 #include "offload/machine.h"
 #include "overspill/error.h"
 #include "src/comm/gloo.h"
+#include "src/json.h"
 
 namespace overspill::detail {
 namespace {
-
-using Json = nlohmann::json;
-
-std::shared_ptr<offload::Device> open_device(DeviceKind kind, int local_rank) {
-  if (kind == DeviceKind::Cpu) return offload::make_cpu_device();
-  try {
-    return open_gpu(local_rank);
-  } catch (const ConfigError& error) {
-    if (kind == DeviceKind::Auto) return offload::make_cpu_device();
-    throw ConfigError(
-        fmt::format("device=cuda cannot be used. {} Or set device=cpu.", error.what()));
-  }
-}
 
 /// What must be the same on every rank, each under the name that an error gives it.
 Json common_ground(const Layout& layout, const Config& config, const offload::DeviceInfo& device) {
@@ -111,13 +98,6 @@ Neighbourhood neighbours_of(const std::vector<Json>& ranks, std::size_t me) {
   return result;
 }
 
-int worker_count(std::size_t cores, std::size_t neighbours) {
-  const double quota = offload::cpu_quota().value_or(1e6) / static_cast<double>(neighbours);
-  const int usable = static_cast<int>(std::min(static_cast<double>(cores), std::ceil(quota)));
-  // With cores to spare, leave room for the trainer's thread and those of I/O and NCCL.
-  return std::max(1, usable - std::min(usable / 4, 3));
-}
-
 /// The smallest of every rank's budget.
 offload::Budget agree_on(const offload::Budget& mine, Agreement& agreement) {
   offload::Budget budget = mine;
@@ -131,6 +111,24 @@ offload::Budget agree_on(const offload::Budget& mine, Agreement& agreement) {
 }
 
 }  // namespace
+
+std::shared_ptr<offload::Device> open_device(DeviceKind kind, int local_rank) {
+  if (kind == DeviceKind::Cpu) return offload::make_cpu_device();
+  try {
+    return open_gpu(local_rank);
+  } catch (const ConfigError& error) {
+    if (kind == DeviceKind::Auto) return offload::make_cpu_device();
+    throw ConfigError(
+        fmt::format("device=cuda cannot be used. {} Or set device=cpu.", error.what()));
+  }
+}
+
+int worker_count(std::size_t cores, std::size_t neighbours) {
+  const double quota = offload::cpu_quota().value_or(1e6) / static_cast<double>(neighbours);
+  const int usable = static_cast<int>(std::min(static_cast<double>(cores), std::ceil(quota)));
+  // With cores to spare, leave room for the trainer's thread and those of I/O and NCCL.
+  return std::max(1, usable - std::min(usable / 4, 3));
+}
 
 Platform::Platform(const Layout& layout, const Config& config, const World& world,
                    Backends backends, Control* control, Agreement& agreement)

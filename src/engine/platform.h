@@ -29,6 +29,11 @@ class Platform {
   std::unique_ptr<Communicator> communicator_;
 };
 
+std::shared_ptr<offload::Device> open_device(DeviceKind kind, int local_rank);
+
+/// How many threads do a rank's Adam on its share of the cores.
+int worker_count(std::size_t cores, std::size_t neighbours);
+
 inline std::chrono::milliseconds timeout_of(const Config& config) {
   return std::chrono::ceil<std::chrono::milliseconds>(
       std::chrono::duration<double>(config.timeout));

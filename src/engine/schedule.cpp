@@ -12,17 +12,17 @@ Region Ring::next() {
   return pool_[turn_++ % pool_.count];
 }
 
-Schedule::Schedule(const Layout& layout, const MemoryMap& map, OperationSink& sink)
+Schedule::Schedule(const Layout& layout, const MemoryMap& map, Runtime& runtime)
     : layout_(layout),
       map_(map),
-      sink_(sink),
-      hazards_([&sink](OpId id) { return sink.finished(id); }),
+      runtime_(runtime),
+      hazards_([&runtime](OpId id) { return runtime.finished(id); }),
       device_staging_(map.device_buffers) {}
 
 OpId Schedule::add(Operation operation) {
   const OpId id = next_id_++;
   const std::vector<OpId> after = hazards_.record(id, accesses_of(operation));
-  sink_.add(id, std::move(operation), after);
+  runtime_.add(id, std::move(operation), after);
   return id;
 }
 

@@ -20,13 +20,13 @@ class Ring {
 /// Turns wishes about data into operations with their dependencies. It touches no memory.
 class Schedule {
  public:
-  Schedule(const Layout& layout, const MemoryMap& map, OperationSink& sink);
+  Schedule(const Layout& layout, const MemoryMap& map, Runtime& runtime);
 
   const Layout& layout() const { return layout_; }
   const MemoryMap& map() const { return map_; }
 
   OpId add(Operation operation);
-  void leave(OpId visit) { sink_.leave(visit); }
+  void leave(OpId visit) { runtime_.leave(visit); }
 
   /// The stream of the trainer's current call, which collectives start after.
   void set_caller(Stream stream) { caller_ = stream; }
@@ -49,7 +49,7 @@ class Schedule {
  private:
   const Layout& layout_;
   const MemoryMap& map_;
-  OperationSink& sink_;
+  Runtime& runtime_;
   Hazards hazards_;
   Ring device_staging_;
   Stream caller_;

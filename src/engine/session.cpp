@@ -52,11 +52,12 @@ std::unique_ptr<Control> connect(const World& world, const Config& config) {
 Machinery::Machinery(ModelSpec model, const Config& config, const World& world, Backends backends,
                      Control* control, Agreement& agreement)
     : control(control),
+      drive{config.io, Executor::Seconds(config.timeout), backends.wrap_queue},
       layout(std::move(model), world.size),
       platform(layout, config, world, std::move(backends), control, agreement),
       executor(platform.hardware(),
                {Executor::Seconds(config.timeout), platform.cores(), stream_delay()}),
-      context(layout, platform.map(), platform.hardware().tiers, executor, agreement),
+      context(layout, platform.map(), executor, agreement),
       steps(context),
       passes(context, steps, platform.plan().weight_leases),
       state(context, control) {}
@@ -64,7 +65,7 @@ Machinery::Machinery(ModelSpec model, const Config& config, const World& world, 
 Stats Machinery::stats() {
   Stats stats;
   steps.report(stats);
-  const offload::Tiers& tiers = context.tiers;
+  const offload::Tiers& tiers = platform.hardware().tiers;
   stats.fetches = context.weights.loads();
   stats.io_backend = tiers.io_backend();
   stats.simd = kernels::simd::target_name();
@@ -74,15 +75,15 @@ Stats Machinery::stats() {
   stats.nvme_written_bytes = tiers.moved(Tier::Host, Tier::Nvme);
   stats.to_device_bytes = tiers.moved(Tier::Host, Tier::Device);
   stats.from_device_bytes = tiers.moved(Tier::Device, Tier::Host);
-  stats.collective_bytes = executor.performer().collective_bytes();
-  constexpr std::array<const char*, kLanes> kCauses{"disk",   "update",      "copies", "copies",
-                                                    "update", "collectives", "compute"};
-  const std::array<double, kLanes> stalls = executor.stall_seconds();
-  for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    stats.stall_seconds[kCauses.at(lane)] += stalls.at(lane);
-  }
-  stats.stall_seconds["ranks"] = context.agreement.seconds_waited();
+  stats.collective_bytes = executor.collective_bytes();
+  stats.stall_seconds = activity().stalls_by_cause();
   return stats;
+}
+
+Activity Machinery::activity() {
+  Activity result = executor.activity();
+  result.rank_seconds = context.agreement.seconds_waited();
+  return result;
 }
 
 Session::Session(ModelSpec model, Config config, const World& world, Backends backends)
@@ -116,10 +117,20 @@ Session::~Session() {
   shut_down();
 }
 
-void Session::require_same_process() const {
-  if (getpid() != owner_) {
+Session::Turn::Turn(Session& session) : session_(session) {
+  if (getpid() != session.owner_) {
     throw UsageError("An engine cannot be used in a forked child. Keep the model out of workers.");
   }
+  if (session.holder_ == std::this_thread::get_id()) {
+    throw UsageError("An engine cannot be called from a callback of its own. Call it afterwards.");
+  }
+  session.mutex_.lock();
+  session.holder_ = std::this_thread::get_id();
+}
+
+Session::Turn::~Turn() {
+  session_.holder_ = std::thread::id();
+  session_.mutex_.unlock();
 }
 
 Machinery& Session::open() {
@@ -149,10 +160,9 @@ void Session::fail(std::exception_ptr failure) {
 }
 
 void Session::close() {
-  require_same_process();
+  if (const Turn turn(*this); parts_ == nullptr || failure_) return shut_down();
   std::exception_ptr late;
   try {
-    if (const std::lock_guard lock(mutex_); parts_ == nullptr || failure_) return shut_down();
     run([](Machinery& machinery) {
       machinery.context.agreement.meet("close");
       machinery.executor.drain();
@@ -193,8 +203,7 @@ void Session::shut_down() noexcept {
 }
 
 Stats Session::stats() {
-  require_same_process();
-  const std::lock_guard lock(mutex_);
+  const Turn turn(*this);
   return parts_ ? parts_->machinery->stats() : last_stats_;
 }
 

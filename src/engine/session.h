@@ -2,11 +2,15 @@
 
 #include <sys/types.h>
 
+#include <atomic>
 #include <mutex>
 
+#include "src/checkpoint/conveyor.h"
+#include "src/engine/executor.h"
 #include "src/engine/passes.h"
 #include "src/engine/platform.h"
 #include "src/engine/state_access.h"
+#include "src/trace/journal.h"
 
 namespace overspill::detail {
 
@@ -16,8 +20,10 @@ struct Machinery {
             Control* control, Agreement& agreement);
 
   Stats stats();
+  Activity activity();
 
   Control* control;
+  Drive drive;
   Layout layout;
   Platform platform;
   Executor executor;
@@ -25,8 +31,15 @@ struct Machinery {
   Steps steps;
   Passes passes;
   StateAccess state;
+  Journal journal;
+  Activity unloaded_at;  ///< Time without weights belongs to the load that ends it.
   bool loaded = false;
   std::size_t gradient_ticket = 0;  ///< That of the open lease on gradients.
+};
+
+/// A failure that every rank has heard of, and that leaves the engine usable.
+struct Setback {
+  std::exception_ptr error;
 };
 
 /// An engine's life: one call at a time, the first failure, and the end.
@@ -41,12 +54,13 @@ class Session {
   /// anything is the end of the job, here and on the other ranks.
   template <typename Call>
   auto run(const Call& call) {
-    require_same_process();
-    const std::lock_guard lock(mutex_);
+    const Turn turn(*this);
     Machinery& machinery = open();
     try {
       machinery.executor.check();
       return call(machinery);
+    } catch (const Setback& setback) {
+      std::rethrow_exception(setback.error);
     } catch (const ConfigError&) {
       throw;
     } catch (const UsageError&) {
@@ -78,8 +92,19 @@ class Session {
     std::unique_ptr<Machinery> machinery;
   };
 
+  /// Holds the lock, or throws where waiting for it could never end.
+  class Turn {
+   public:
+    explicit Turn(Session& session);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    Session& session_;
+  };
+
   Machinery& open();
-  void require_same_process() const;
   void shut_down() noexcept;
 
   const pid_t owner_;
@@ -88,6 +113,7 @@ class Session {
   Plan plan_;
 
   std::mutex mutex_;
+  std::atomic<std::thread::id> holder_;
   std::unique_ptr<Parts> parts_;
   std::exception_ptr failure_;
   Stats last_stats_;

@@ -5,25 +5,13 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/element.h"
+#include "src/engine/field_reader.h"
 
 namespace overspill::detail {
 namespace {
 
-/// Bounds the temporary copies that conversions and broadcasts make.
-constexpr std::uint64_t kChunkElements = std::uint64_t{1} << 21;
-
 Extent relative_to(const Extent& origin, const Extent& part) {
   return {part.first - origin.first, part.count};
-}
-
-void store(std::span<const float> values, DType dtype, std::byte* out) {
-  kernels::with_type(dtype, [&](auto element) {
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      kernels::narrow(values[i], element);
-      std::memcpy(out + i * sizeof element, &element, sizeof element);
-    }
-  });
 }
 
 }  // namespace
@@ -61,21 +49,20 @@ void StateAccess::load(const WeightSource& source, std::span<const TensorId> fro
     const Flat& flat = c_.layout.flat(index);
     const Cells& cell = c_.map.cells[index];
     for (const Extent& shard : Extent{0, flat.elements}.pieces(cell.shard.count)) {
+      if (shard.first == cell.shard.first) {
+        overwrite(cell.weight_shard, [&](const Extent& tile, std::span<std::byte> out) {
+          fill(flat, {shard.first + tile.first, tile.count}, source, shared[flat.unit], out);
+        });
+        continue;
+      }
       for (const Extent& tile : shard.pieces(c_.map.tile_elements)) {
-        if (shard.first != cell.shard.first) {
-          fill(flat, tile, source, shared[flat.unit], {});
-          continue;
-        }
-        const Array home = cell.weight_shard[relative_to(shard, tile)];
-        const Array buffer = c_.schedule.workspace(home, Tier::Host, staging_);
-        c_.on_host({buffer.region, true},
-                   [&](auto out) { fill(flat, tile, source, shared[flat.unit], out); });
-        c_.schedule.move(buffer, home, staging_);
+        fill(flat, tile, source, shared[flat.unit], {});
       }
     }
+    c_.updates.restore(index, std::vector<std::uint64_t>(flat.members.size()), false);
     c_.weights.invalidate(index);
   }
-  c_.executor.drain();
+  c_.runtime.drain();
   c_.agreement.meet("the end of load_weights");
 }
 
@@ -85,7 +72,7 @@ std::vector<Extent> StateAccess::aligned_tiles(const Extent& part) const {
       c_.map.tile_elements);
 }
 
-void StateAccess::download(const Array& plane, const Extent& part, void* out) {
+void StateAccess::scan(const Array& plane, const Extent& part, const TileUse& use) {
   const std::vector<Extent> tiles = aligned_tiles(part);
   std::vector<Array> near;
   for (std::size_t next = 0; next < tiles.size(); ++next) {
@@ -93,11 +80,24 @@ void StateAccess::download(const Array& plane, const Extent& part, void* out) {
       near.push_back(c_.schedule.bring(plane[tiles[near.size()]], Tier::Host, staging_));
     }
     const Extent wanted = part.overlap(tiles[next]);
-    c_.on_host({near[next][relative_to(tiles[next], wanted)].region}, [&](auto bytes) {
-      const std::uint64_t offset = (wanted.first - part.first) * size_of(plane.dtype);
-      std::memcpy(static_cast<std::byte*>(out) + offset, bytes.data(), bytes.size());
-    });
+    c_.on_host({near[next][relative_to(tiles[next], wanted)].region},
+               [&](auto bytes) { use(wanted, bytes); });
   }
+}
+
+void StateAccess::overwrite(const Array& plane, const TileUse& fill) {
+  for (const Extent& tile : aligned_tiles({0, plane.size()})) {
+    const Array buffer = c_.schedule.workspace(plane[tile], Tier::Host, staging_);
+    c_.on_host({buffer.region, true}, [&](auto out) { fill(tile, out); });
+    c_.schedule.move(buffer, plane[tile], staging_);
+  }
+}
+
+void StateAccess::download(const Array& plane, const Extent& part, void* out) {
+  scan(plane, part, [&](const Extent& tile, std::span<std::byte> bytes) {
+    const std::uint64_t offset = (tile.first - part.first) * size_of(plane.dtype);
+    std::memcpy(static_cast<std::byte*>(out) + offset, bytes.data(), bytes.size());
+  });
 }
 
 void StateAccess::upload(const Array& plane, const Extent& part, const void* values) {
@@ -114,55 +114,27 @@ void StateAccess::upload(const Array& plane, const Extent& part, const void* val
   }
 }
 
-void StateAccess::read_shard(std::size_t flat, Field field, const Extent& part, DType dtype,
-                             std::byte* out) {
-  const Cells& cell = c_.map.cells[flat];
-  const bool has_moments = c_.updates.has_moments(flat);
-  if (field != Field::Weight && !has_moments) {
-    std::memset(out, 0, part.count * size_of(dtype));
-    return;
-  }
-  const Array& moment = field == Field::ExpAvg ? cell.exp_avg : cell.exp_avg_sq;
-  const Array& plane = field == Field::Weight ? cell.weight_shard : moment;
-  if (plane.dtype == dtype) return download(plane, part, out);
-
-  for (const Extent& chunk : part.pieces(kChunkElements)) {
-    std::vector<float> values(chunk.count);
-    if (plane.dtype == DType::Float32) {
-      download(plane, chunk, values.data());
-    } else {
-      std::vector<BFloat16> weights(chunk.count);
-      std::vector<std::int16_t> remainders(chunk.count);
-      download(plane, chunk, weights.data());
-      if (has_moments) download(cell.remainder, chunk, remainders.data());
-      std::transform(weights.begin(), weights.end(), remainders.begin(), values.begin(),
-                     kernels::join);
-    }
-    store(values, dtype, out + (chunk.first - part.first) * size_of(dtype));
-  }
-}
-
 void StateAccess::read(TensorId id, Field field, DType dtype, std::span<std::byte> out,
                        std::uint64_t first) {
   const auto [flat, member] = c_.layout.position(id);
   const Extent tensor = c_.layout.flat(flat).members[member].extent;
   const std::string& name = c_.layout.tensor(id).name;
   const std::size_t width = size_of(dtype);
-  if (out.size() % width != 0 || first > tensor.count ||
-      out.size() / width > tensor.count - first) {
-    throw ConfigError(fmt::format("'{}' has {} elements: {} bytes of {} from {} on are not in it.",
-                                  name, tensor.count, out.size(), name_of(dtype), first));
-  }
+  const Extent part = part_to_read(c_.layout.tensor(id), dtype, out.size(), first);
   c_.agreement.meet(fmt::format("reading '{}' (field {}, {} bytes of {} from {})", name,
                                 static_cast<int>(field), out.size(), name_of(dtype), first));
   c_.updates.run(flat);
-  const Extent wanted{tensor.first + first, out.size() / width};
-  const auto place_of = [&](const Extent& part) {
-    return out.subspan((part.first - wanted.first) * width, part.count * width);
+  const Extent wanted{tensor.first + part.first, part.count};
+  const auto place_of = [&](const Extent& piece) {
+    return out.subspan((piece.first - wanted.first) * width, piece.count * width);
   };
   const Extent shard = c_.map.cells[flat].shard;
   if (const Extent mine = wanted.overlap(shard); mine.count > 0) {
-    read_shard(flat, field, relative_to(shard, mine), dtype, place_of(mine).data());
+    read_field(field, c_.layout.flat(flat).dtype, c_.updates.has_moments(flat),
+               relative_to(shard, mine), dtype, place_of(mine).data(),
+               [&, flat = flat](Plane plane, const Extent& chunk, void* values) {
+                 download(Stretch{flat, plane}.shard(c_.map), chunk, values);
+               });
   }
   if (control_ == nullptr || c_.map.replicated.optimizer) return;
   c_.agreement.meet("the shards of a read");  // Brings word of a rank whose drive has just failed.

@@ -15,13 +15,21 @@ class StateAccess {
   void read(TensorId id, Field field, DType dtype, std::span<std::byte> out, std::uint64_t first);
   void write(TensorId id, std::span<const std::byte> values);
 
+  /// Gets a tile's place in its plane, and its bytes in host memory.
+  using TileUse = std::function<void(const Extent& tile, std::span<std::byte> bytes)>;
+
+  /// Shows a part of a plane, a tile at a time, while the next ones are on their way.
+  void scan(const Array& plane, const Extent& part, const TileUse& use);
+
+  /// Has each tile of a plane filled, and sends it home.
+  void overwrite(const Array& plane, const TileUse& fill);
+
  private:
   /// Fills a tile, which is only passed on if `out` is empty.
   void fill(const Flat& flat, const Extent& tile, const WeightSource& source,
             const std::vector<bool>& shared, std::span<std::byte> out);
 
   /// These take an extent of this rank's shard.
-  void read_shard(std::size_t flat, Field field, const Extent& part, DType dtype, std::byte* out);
   void write_shard(std::size_t flat, const Extent& part, const std::byte* values);
   void download(const Array& plane, const Extent& part, void* out);
   void upload(const Array& plane, const Extent& part, const void* values);

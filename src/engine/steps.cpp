@@ -71,8 +71,7 @@ void Steps::require_ready(const char* call) const {
   if (torn_) {
     throw UsageError(
         "A step inside backward was cut short after some units had been updated, so the weights "
-        "are between two steps. They can still be exported. To train on, load them into a new "
-        "engine.");
+        "are between two steps. They can still be exported. To train on, load a checkpoint.");
   }
   if (running_) {
     throw UsageError(fmt::format("{} cannot be used in a step that runs inside backward.", call));
@@ -110,7 +109,7 @@ std::vector<double> Steps::squared_norms(const std::string& label, Stream stream
   std::string mine(c_.map.totals.bytes, 0);
   c_.on_host({c_.map.totals},
              [&](auto bytes) { std::memcpy(mine.data(), bytes.data(), bytes.size()); });
-  c_.executor.fence(stream);
+  c_.runtime.fence(stream);
 
   // A rank that dropped gradients alone has dropped its shard of everybody's.
   std::size_t held = c_.map.replicated.gradients ? 0 : drops_;
@@ -151,6 +150,7 @@ void Steps::record(std::size_t flat, const Recipe& recipe) {
 void Steps::conclude(const Recipe& recipe) {
   clear(recipe.tensors, Reset::Drop);
   submitted_ = false;
+  unsaved_ = true;
   c_.order.stepped();
   c_.prefetch([](std::size_t) { return true; });
 }
@@ -244,6 +244,12 @@ void Steps::abandon() {
   torn_ = any_of(updated_);
   updated_.assign(updated_.size(), false);
   if (torn_) clear(trainable_tensors(c_.layout.model()), Reset::Drop);
+}
+
+void Steps::restart() {
+  clear(trainable_tensors(c_.layout.model()), Reset::Drop);
+  torn_ = submitted_ = unsaved_ = false;
+  drops_ = skipped_in_a_row_ = 0;
 }
 
 void Steps::clear(std::span<const TensorId> tensors, Reset reset) {

@@ -31,6 +31,14 @@ class Steps {
   /// Call it with each submission: the first of a step is when the drives have time to spare.
   void note_submission();
 
+  void require_ready(const char* call) const;
+  void require_no_leases(const char* call) const;
+
+  /// Forgets gradients and mishaps, for a state that is about to be loaded.
+  void restart();
+  void note_checkpoint() { unsaved_ = false; }
+  bool has_unsaved_steps() const { return unsaved_; }
+
   void report(Stats& stats) const;
 
  private:
@@ -41,8 +49,6 @@ class Steps {
   };
 
   Recipe read_groups(std::span<const Group> groups) const;
-  void require_ready(const char* call) const;
-  void require_no_leases(const char* call) const;
   void settle_replicas(const std::string& label);
   std::vector<double> squared_norms(const std::string& label, Stream stream);
   void record(std::size_t flat, const Recipe& recipe);
@@ -54,6 +60,7 @@ class Steps {
   std::vector<bool> updated_;
   bool torn_ = false;
   bool submitted_ = false;
+  bool unsaved_ = false;
   std::uint64_t drops_ = 0;
   std::uint64_t steps_ = 0;
   std::uint64_t skipped_ = 0;

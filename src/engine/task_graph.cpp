@@ -64,15 +64,19 @@ std::vector<offload::EventPtr> TaskGraph::events_before(OpId id) const {
   return events;
 }
 
+std::optional<OpId> TaskGraph::blocker(OpId id) const {
+  const Task& task = tasks_.at(id);
+  for (; task.known_ended < task.after.size(); ++task.known_ended) {
+    if (contains(task.after[task.known_ended])) return task.after[task.known_ended];
+  }
+  return std::nullopt;
+}
+
 Lane TaskGraph::culprit(std::optional<OpId> id) const {
   if (tasks_.empty()) return Lane::Trainer;
-  const Task* task = id ? &tasks_.at(*id) : &tasks_.begin()->second;
-  for (;;) {
-    const auto blocker = std::find_if(task->after.begin(), task->after.end(),
-                                      [&](OpId earlier) { return contains(earlier); });
-    if (blocker == task->after.end()) return task->lane;
-    task = &tasks_.at(*blocker);
-  }
+  OpId root = id.value_or(tasks_.begin()->first);
+  while (const std::optional<OpId> earlier = blocker(root)) root = *earlier;
+  return tasks_.at(root).lane;
 }
 
 }  // namespace overspill::detail

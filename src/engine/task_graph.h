@@ -21,6 +21,7 @@ class TaskGraph {
     bool on_stream = false;
     std::size_t blockers = 0;
     std::vector<OpId> after;
+    mutable std::size_t known_ended = 0;  ///< Of `after`, from its start.
     std::vector<OpId> wait_for_queueing;
     std::vector<OpId> wait_for_end;
     offload::EventPtr event;  ///< Set once it is queued on a stream.
@@ -41,6 +42,9 @@ class TaskGraph {
 
   /// What a ready operation's stream must wait for.
   std::vector<offload::EventPtr> events_before(OpId id) const;
+
+  /// The oldest unfinished operation that this one waits for.
+  std::optional<OpId> blocker(OpId id) const;
 
   /// The lane whose work holds this operation up. With none given, that of some operation.
   Lane culprit(std::optional<OpId> id) const;

@@ -60,6 +60,11 @@ void UpdateSchedule::uncount(std::size_t flat) {
   flats_[flat].counted.clear();
 }
 
+void UpdateSchedule::restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments) {
+  flats_[flat] = {.steps = std::move(steps), .has_moments = has_moments};
+  forget_read_ahead();
+}
+
 void UpdateSchedule::run(std::size_t flat, const UpdateRoute& route) {
   FlatState& state = flats_[flat];
   if (!state.pending) return;

@@ -30,6 +30,9 @@ class UpdateSchedule {
   /// Takes back the counts of the last `record`, whose update was not applied.
   void uncount(std::size_t flat);
 
+  /// For planes that are about to be loaded. A pending update is dropped.
+  void restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments);
+
   bool pending(std::size_t flat) const { return flats_[flat].pending.has_value(); }
 
   /// Does nothing if no update is pending.

@@ -29,7 +29,7 @@ struct Replication {
   bool optimizer = false;
 
   static Replication of(int stage, int ranks) {
-    return {ranks > 1 && stage<3, ranks> 1 && stage<2, ranks> 1 && stage < 1};
+    return ranks == 1 ? Replication{} : Replication{stage < 3, stage < 2, stage < 1};
   }
 };
 

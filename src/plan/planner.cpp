@@ -243,6 +243,7 @@ class Planner {
     plan.activation_bytes = budget_.activation_bytes;
     const std::size_t slots = attempt.pools.weight_slots;
     plan.weight_leases = slots == 0 ? layout_.units() : slots - (plan.ranks > 1 ? 1 : 0);
+    plan.reason = reason_for(attempt, plan);
     return result;
   }
 
@@ -257,11 +258,50 @@ class Planner {
     return fmt::format("'{}' of {}", layout_.unit(flat.unit).name, format_size(end_in_slot(*cell)));
   }
 
+  std::string no_stage_helps(const MemoryMap& map) const {
+    const bool activations = budget_.activation_bytes > map.total_bytes[Tier::Device];
+    const std::string smaller_units =
+        fmt::format("the largest unit, {}, smaller", largest_unit(map));
+    return fmt::format(
+        "No stage or offload will help, since {} would not leave it. {}",
+        activations ? fmt::format("activations of {}", format_size(budget_.activation_bytes))
+                    : "the units in use",
+        activations ? "Use fewer or shorter sequences and accumulate more, or make " + smaller_units
+                    : "Make " + smaller_units + ", or use a larger device");
+  }
+
+  std::string reason_for(const Attempt& attempt, const Plan& plan) const {
+    std::string reason = "It is the lowest stage that fits beside the activations.";
+    if (config_.stage) {
+      reason = "The stage was set.";
+    } else if (const PlaneSetting* plane = first_unsharded(attempt.stage - 1);
+               plane != nullptr && attempt.stage == plane->first_sharding_stage) {
+      reason = fmt::format("Only from this stage on can the {} leave the device.", plane->name);
+    } else if (attempt.stage == 3) {
+      reason = "No lower stage fits beside the activations.";
+    }
+    for (const PlaneSetting& plane : kPlanes) {
+      const auto spilt = std::count_if(attempt.homes.begin(), attempt.homes.end(), [&](auto& homes) {
+        return homes.*plane.home != Tier::Device;
+      });
+      if (spilt == 0 || config_.*plane.setting) continue;
+      reason += fmt::format(" The device has no room for the {} of {} of the {} units.", plane.name,
+                            spilt, layout_.units());
+    }
+    if (plan.state_bytes(Tier::Host) + plan.state_bytes(Tier::Nvme) == 0) {
+      reason += " Nothing is offloaded.";
+    }
+    return reason;
+  }
+
   std::string remedy(const Attempt& attempt, Tier tier, std::uint64_t needed) const {
     if (tier == Tier::Nvme) return "Free some space, or add drives to nvme_dirs";
     const MemoryMap map = map_of(attempt);
     const bool holds_state =
         map.weight_bytes[tier] + map.gradient_bytes[tier] + map.optimizer_bytes[tier] > 0;
+    if (tier == Tier::Device && !holds_state && budget_.machine_bound[tier]) {
+      return no_stage_helps(map);
+    }
     std::string advice =
         fmt::format("Set {}_memory={}{}", name_of(tier), needed,
                     budget_.machine_bound[tier] ? " if that much can be freed" : "");
@@ -283,9 +323,12 @@ class Planner {
       const std::uint64_t sharers = tier == Tier::Device ? 1 : budget_.ranks_on_machine;
       const std::uint64_t needed = attempt.needed[tier] * sharers;
       const std::uint64_t there = budget_.bytes[tier] * sharers;
-      message += fmt::format(" The {} tier needs {} ({} bytes) and has {} ({} bytes). {}.",
-                             name_of(tier), format_size(needed), needed, format_size(there), there,
-                             remedy(attempt, tier, needed));
+      // Activations that are too large by themselves leave the budget at zero, not below.
+      const std::uint64_t overrun = tier == Tier::Device ? budget_.activation_overrun : 0;
+      message += fmt::format(
+          " The {} tier needs {} ({} bytes) and has {} ({} bytes): it is short by {}. {}.",
+          name_of(tier), format_size(needed), needed, format_size(there), there,
+          format_size(needed - there + overrun), remedy(attempt, tier, needed));
     }
     throw CapacityError(message);
   }

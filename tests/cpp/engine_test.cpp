@@ -15,7 +15,7 @@ class Api : public testing::Test {
     for (const char* name : {"a", "b", "c", "d", "e"})
       model_.push_back({name, {{name, {kCount}, dtype}}});
     groups_[0].tensors = trainable_tensors(model_);
-    Engine engine(model_, config_, {}, std::move(backends));
+    Engine engine = backends.open(model_, config_);
     engine.load_weights(
         [&](TensorId, std::uint64_t, std::span<std::byte> out) { fill(out, dtype, 1); });
     return engine;

@@ -40,7 +40,7 @@ class Trainer {
       : job_(job),
         device_(device),
         buffer_(*device, largest_tensor_bytes(job.model)),
-        engine_(job.model, config_for(job), world, backends_for(job, device)),
+        engine_(backends_for(job, device).open(job.model, config_for(job), world)),
         own_stream_(*device),
         stream_(job.on_own_thread ? Stream{} : own_stream_.get()) {
     engine_.load_weights([&](TensorId id, std::uint64_t first, std::span<std::byte> out) {

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "overspill/machine.h"
+#include "overspill/model.h"
+#include "overspill/plan.h"
+
+namespace overspill {
+
+/// One use of a unit, in a forward pass and again, in reverse order, in backward.
+struct UnitCall {
+  std::size_t unit = 0;
+  double forward_flops = 0;
+  double backward_flops = 0;  ///< With any recomputation.
+  bool backward_reads_weights = true;
+};
+
+/// What each rank does in a step.
+struct Workload {
+  std::vector<UnitCall> calls;  ///< Of one micro-batch.
+  int accumulate = 1;
+  bool clips = true;              ///< Otherwise the update runs inside backward.
+  bool copies_gradients = false;  ///< They are submitted from the trainer's memory, as PyTorch's.
+
+  /// Each unit once, as dense layers that are recomputed in backward.
+  static Workload dense(const ModelSpec& model, std::uint64_t tokens);
+};
+
+/// A prediction of one step, made by replaying the engine's schedule on a virtual clock.
+struct Forecast {
+  Plan plan;
+  double step_seconds = 0;
+  double compute_seconds = 0;                   ///< What the trainer alone would take.
+  std::map<std::string, double> stall_seconds;  ///< By cause, as in `Stats`.
+  std::map<std::string, double> busy_seconds;   ///< By lane, as in `Report`.
+  std::string bottleneck;                       ///< "compute", or the chief cause of stalls.
+  std::uint64_t nvme_read_bytes = 0;            ///< Of all ranks together, as are the next two.
+  std::uint64_t nvme_written_bytes = 0;
+  std::uint64_t checkpoint_bytes = 0;
+};
+
+/// The training state on each GPU, with no offload.
+struct StageBytes {
+  int stage = 0;
+  std::uint64_t textbook_bytes = 0;  ///< With a separate fp32 copy of bf16 weights.
+  std::uint64_t bytes = 0;
+  std::uint64_t least_bytes = 0;  ///< What no number of ranks would reduce.
+};
+
+std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& config, int ranks);
+
+/// The plan that an engine would make there. Its drives count as `nvme_dirs`. Throws
+/// CapacityError as the engine would.
+Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machine, int ranks);
+
+Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
+                  const Workload& workload);
+
+}  // namespace overspill

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+
+namespace overspill::nvme {
+
+/// False where the file system has no direct I/O, so that the page cache is in the way.
+bool enable_direct_io(int file);
+
+/// Takes the space now, where the file system can. Returns an errno.
+int reserve_space(int file, std::uint64_t bytes);
+
+}  // namespace overspill::nvme

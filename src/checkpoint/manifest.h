@@ -1,0 +1,61 @@
+#pragma once
+
+// The file that makes a directory a checkpoint. docs/checkpoints.md describes the format.
+
+#include <filesystem>
+#include <span>
+
+#include "overspill/error.h"
+#include "overspill/model.h"
+
+namespace overspill::detail {
+
+inline constexpr const char* kManifestName = "manifest.json";
+inline constexpr std::uint64_t kFormatVersion = 1;
+
+/// Files are checked, and moved, in blocks of this size.
+inline constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
+
+/// Nothing is wrong with such a checkpoint, so it is never passed over as if it were damaged.
+class NewerFormat final : public CheckpointError {
+ public:
+  using CheckpointError::CheckpointError;
+};
+
+struct SavedTensor {
+  TensorSpec spec;
+  std::uint64_t step = 0;
+  bool has_moments = false;
+};
+
+struct SavedFile {
+  std::string name;
+  std::uint64_t bytes = 0;
+  std::string checksums;  ///< Those of its blocks, end to end.
+
+  bool matches(std::uint64_t block, std::span<const std::byte> contents) const;
+};
+
+struct Manifest {
+  std::uint64_t saved_at = 0;  ///< Nanoseconds since 1970.
+  std::vector<SavedTensor> tensors;
+  std::vector<SavedFile> files;  ///< One for each rank.
+
+  std::string to_text() const;
+
+  /// Throws Error with the cause, or NewerFormat.
+  static Manifest parse(std::string_view text);
+
+  /// Also checks that the files are there, at their sizes. Throws CheckpointError.
+  static Manifest read(const std::filesystem::path& directory);
+};
+
+/// XXH3, as 16 hexadecimal digits.
+std::string checksum_of(std::span<const std::byte> bytes);
+
+/// Puts the checksum in front of the other keys of a JSON object.
+std::string seal_manifest(std::string_view object);
+
+CheckpointError damaged(const std::filesystem::path& file, std::string_view cause);
+
+}  // namespace overspill::detail

@@ -1,0 +1,111 @@
+#include "src/checkpoint/stored_state.h"
+
+#include <fmt/core.h>
+
+namespace overspill::detail {
+
+StoredState::StoredState(std::filesystem::path directory, const Drive& drive)
+    : directory_(std::move(directory)),
+      manifest_(Manifest::read(directory_)),
+      reader_(drive, directory_, manifest_.files) {
+  for (std::size_t i = 0; i < manifest_.tensors.size(); ++i) {
+    tensors_[manifest_.tensors[i].spec.name] = i;
+  }
+  for (std::size_t file = 0; file < manifest_.files.size(); ++file) index(file);
+  std::vector<FileRange> ranges;
+  for (const SavedTensor& saved : manifest_.tensors) {
+    for (const Plane plane : kSavedPlanes) {
+      if (!has_plane(plane, saved.spec.dtype, saved.has_moments)) continue;
+      locate(saved, plane, {0, saved.spec.elements()}, ranges);
+    }
+  }
+}
+
+void StoredState::index(std::size_t file) {
+  const SavedFile& record = manifest_.files[file];
+  try {
+    std::uint64_t length = 0;
+    checked_header_length(length, record.bytes);
+    reader_.begin({{file, 0, sizeof length}});
+    reader_.fill(std::as_writable_bytes(std::span(&length, 1)));
+    const std::string header =
+        reader_.text({file, sizeof length, checked_header_length(length, record.bytes)});
+    for (const auto& [key, stored] : parse_safetensors_header(header, record.bytes)) {
+      add_piece(file, key, stored);
+    }
+  } catch (const CheckpointError&) {
+    throw;
+  } catch (const IoError&) {
+    throw;
+  } catch (const Error& cause) {
+    throw damaged(directory_ / record.name, cause.what());
+  }
+}
+
+void StoredState::add_piece(std::size_t file, const std::string& key, const StoredTensor& stored) {
+  const FileRange range{file, stored.offset, stored.bytes};
+  if (key == kSharedExtra || key == kOwnExtra) {
+    extras_[{file, key}] = range;
+    return;
+  }
+  const std::size_t number = key.find(':') + 1;
+  const std::uint64_t first = std::strtoull(key.c_str() + number, nullptr, 10);
+  const auto found = tensors_.find(key.substr(key.find(':', number) + 1));
+  for (const Plane plane : kSavedPlanes) {
+    if (found == tensors_.end() || key != piece_name(plane, first, found->first)) continue;
+    const TensorSpec& spec = manifest_.tensors[found->second].spec;
+    const std::size_t width = plane_width(plane, spec.dtype);
+    if (stored.dtype == plane_dtype(plane, spec.dtype) && stored.bytes % width == 0 &&
+        first < spec.elements() && pieces_[{spec.name, plane}].emplace(first, range).second) {
+      return;
+    }
+  }
+  throw Error(fmt::format("'{:.200}' in it does not fit the manifest", key));
+}
+
+const SavedTensor& StoredState::tensor(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  if (found != tensors_.end()) return manifest_.tensors[found->second];
+  throw CheckpointError(fmt::format("'{}' has no tensor '{}'. Use the model that it was saved from.",
+                                    directory_.string(), name));
+}
+
+void StoredState::locate(const SavedTensor& tensor, Plane plane, Extent part,
+                         std::vector<FileRange>& ranges) const {
+  const std::size_t width = plane_width(plane, tensor.spec.dtype);
+  if (const auto found = pieces_.find({tensor.spec.name, plane}); found != pieces_.end()) {
+    for (const auto& [first, piece] : found->second) {
+      const Extent common = part.overlap({first, piece.bytes / width});
+      if (common.count == 0 || common.first != part.first) continue;
+      ranges.push_back(
+          {piece.file, piece.offset + (common.first - first) * width, common.count * width});
+      part = {common.end(), part.count - common.count};
+    }
+  }
+  if (part.count == 0) return;
+  throw damaged(directory_ / kManifestName,
+                fmt::format("no file has the {} of '{}' from element {} on", plane_name(plane),
+                            tensor.spec.name, part.first));
+}
+
+std::optional<std::string> StoredState::extra(std::size_t rank, const char* name) {
+  const auto found = extras_.find({rank, name});
+  return found == extras_.end() ? std::nullopt : std::optional(reader_.text(found->second));
+}
+
+void StoredState::verify(const std::vector<FileRange>& ranges, const Progress& progress) {
+  const std::uint64_t total = total_bytes(ranges);
+  reader_.begin(ranges);
+  for (std::uint64_t done = 0; done < total;) {
+    done += reader_.next(total).size();
+    if (progress) progress(done, total);
+  }
+}
+
+std::uint64_t total_bytes(const std::vector<FileRange>& ranges) {
+  std::uint64_t total = 0;
+  for (const FileRange& range : ranges) total += range.bytes;
+  return total;
+}
+
+}  // namespace overspill::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+
+#include "overspill/checkpoint.h"
+#include "src/checkpoint/block_reader.h"
+#include "src/checkpoint/planes.h"
+#include "src/checkpoint/safetensors.h"
+
+namespace overspill::detail {
+
+/// An open checkpoint, which knows where each element of each plane is.
+class StoredState {
+ public:
+  /// Throws CheckpointError unless the files hold everything that the manifest lists.
+  StoredState(std::filesystem::path directory, const Drive& drive);
+
+  const std::filesystem::path& directory() const { return directory_; }
+  const Manifest& manifest() const { return manifest_; }
+  BlockReader& reader() { return reader_; }
+
+  /// Throws CheckpointError if there is none of that name.
+  const SavedTensor& tensor(const std::string& name) const;
+
+  /// Appends the ranges that hold these elements.
+  void locate(const SavedTensor& tensor, Plane plane, Extent part,
+              std::vector<FileRange>& ranges) const;
+
+  std::optional<std::string> extra(std::size_t rank, const char* name);
+
+  /// Compares the ranges with their checksums.
+  void verify(const std::vector<FileRange>& ranges, const Progress& progress);
+
+ private:
+  /// By the name of their plane and tensor, and then by their first element.
+  using Pieces = std::map<std::uint64_t, FileRange>;
+
+  void index(std::size_t file);
+  void add_piece(std::size_t file, const std::string& key, const StoredTensor& stored);
+
+  std::filesystem::path directory_;
+  Manifest manifest_;
+  BlockReader reader_;
+  std::map<std::string, std::size_t> tensors_;
+  std::map<std::pair<std::string, Plane>, Pieces> pieces_;
+  std::map<std::pair<std::size_t, std::string>, FileRange> extras_;
+};
+
+std::uint64_t total_bytes(const std::vector<FileRange>& ranges);
+
+}  // namespace overspill::detail

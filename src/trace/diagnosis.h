@@ -1,0 +1,14 @@
+#pragma once
+
+#include "overspill/machine.h"
+#include "overspill/plan.h"
+#include "overspill/report.h"
+#include "src/trace/meter.h"
+
+namespace overspill::detail {
+
+/// Without a machine, links are compared with the least that is usual.
+Report make_report(const Activity& window, const Layout& layout, const MemoryMap& map,
+                   const Plan& plan, const std::optional<Machine>& assumed);
+
+}  // namespace overspill::detail

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <filesystem>
+
+#include "src/trace/meter.h"
+
+namespace overspill::detail {
+
+/// Writes Chrome's trace format, with a row for each lane and one for stalls. Throws IoError.
+void write_trace(const std::filesystem::path& path, const std::vector<Span>& spans,
+                 const ModelSpec& model, int rank);
+
+}  // namespace overspill::detail
