@@ -19,7 +19,7 @@ Measure = Callable[[], float]
 def served(
     *command: object, env: Mapping[str, str] | None = None
 ) -> Iterator[Callable[[str], float]]:
-    """A program that says "ready", answers each request with a number, and checks itself at the end."""
+    """A program that says "ready", answers each request with a number, and checks itself."""
     words = [str(word) for word in command]
     with subprocess.Popen(
         words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
@@ -53,7 +53,8 @@ def alternate(
 
 def spread(values: Sequence[float], unit: float = 1) -> str:
     """The median and the range."""
-    return f"{statistics.median(values) / unit:.3g} ({min(values) / unit:.3g}-{max(values) / unit:.3g})"
+    middle, least, most = (pick(values) / unit for pick in (statistics.median, min, max))
+    return f"{middle:.3g} ({least:.3g}-{most:.3g})"
 
 
 def ratio(values: Sequence[float], others: Sequence[float]) -> str:

@@ -18,8 +18,8 @@ model = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear"))
 with overspill.offload(model, weights="nvme", nvme_dirs=[scratch]) as engine:
     optimizer = overspill.AdamW(model.parameters(), lr=1e-3)
     model.train()
-    for step in range(8):
-        batch = batches[step * engine.world_size + engine.rank].to(engine.device)
+    for step in range(8):  # Two passes over four batches.
+        batch = batches[step % 4 * engine.world_size + engine.rank].to(engine.device)
         loss = model(input_ids=batch, labels=batch).loss
         optimizer.backward_and_step(loss)  # Without clipping, the update runs inside backward.
         if engine.rank == 0:

@@ -1,4 +1,4 @@
-"""transformers' Trainer.  Usage: [torchrun --nproc-per-node N] trainer.py MODEL SCRATCH_DIR OUT_DIR"""
+"""transformers' Trainer.  Usage: [torchrun ...] trainer.py MODEL SCRATCH_DIR OUT_DIR"""
 
 import sys
 from pydoc_data.topics import topics

@@ -10,7 +10,7 @@ from pathlib import Path
 #: What each folder may include, besides the public headers.
 BELOW = {
     "include": (),
-    "python": (),
+    "python": ("conversions.h",),
     "examples": (),
     "kernels": ("kernels",),
     "nvme": ("nvme",),

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 
+from overspill._checkpoints import latest_checkpoint
 from overspill._core import (
     CapacityError,
     CheckpointError,
@@ -19,6 +20,7 @@ from overspill._engine import Engine
 from overspill._models import from_config, from_pretrained
 from overspill._offload import offload
 from overspill._optimizer import AdamW
+from overspill._settings import Config
 
 __version__ = importlib.metadata.version("overspill")
 
@@ -26,6 +28,7 @@ __all__ = [
     "AdamW",
     "CapacityError",
     "CheckpointError",
+    "Config",
     "ConfigError",
     "DeviceError",
     "Engine",
@@ -38,5 +41,6 @@ __all__ = [
     "UsageError",
     "from_config",
     "from_pretrained",
+    "latest_checkpoint",
     "offload",
 ]

@@ -1,11 +1,15 @@
 import enum
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
 _Id: TypeAlias = tuple[int, int]
-_Unit: TypeAlias = tuple[str, list[tuple[str, list[int], DType, bool]]]
+_Tensor: TypeAlias = tuple[str, list[int], DType, bool]
+_Unit: TypeAlias = tuple[str, list[_Tensor]]
+_Call: TypeAlias = tuple[int, float, float, bool]
+_Progress: TypeAlias = Callable[[int, int], None]
 _Group: TypeAlias = tuple[list[_Id], float, float, float, float, float]
 
 class Error(RuntimeError): ...
@@ -31,8 +35,11 @@ class Field(enum.Enum):
 class Config:
     device: str
     timeout: float
+    stage: int | None
+    nvme_dirs: list[Path]
     activation_memory: int | None
     on_warning: Callable[[str], None]
+    def __init__(self, other: Config = ..., /) -> None: ...
     def set_json(self, json: str, /) -> None: ...
     def validate(self) -> None: ...
 
@@ -50,6 +57,7 @@ class Plan:
     stage: int
     ranks: int
     device: str
+    reason: str
     parameters: int
     trainable_parameters: int
     activation_bytes: int
@@ -88,6 +96,11 @@ class Engine:
     def write(self, tensor: _Id, values: Tensor, /) -> None: ...
     def broadcast(self, values: Tensor, /) -> None: ...
     def step_count(self, tensor: _Id, /) -> int: ...
+    def save(self, directory: Path, shared: bytes, own: bytes, progress: _Progress, /) -> None: ...
+    def load(self, directory: Path, progress: _Progress, /) -> bytes: ...
+    def report(self, assumed: Machine | None, /) -> str: ...
+    def start_trace(self) -> None: ...
+    def stop_trace(self, path: Path, /) -> None: ...
     def mean(self, value: float, /) -> float: ...
     def synchronize(self) -> None: ...
     def close(self) -> None: ...
@@ -95,4 +108,70 @@ class Engine:
     def stats(self) -> dict[str, Any]: ...
     def device_memory(self) -> Any: ...
 
+class Checkpoint:
+    ranks: int
+    size: int
+    def __init__(self, directory: Path, /) -> None: ...
+    @staticmethod
+    def latest(root: Path, warn: Callable[[str], None], /) -> Path | None: ...
+    @staticmethod
+    def remove(directory: Path, /) -> None: ...
+    def tensors(self) -> list[_Tensor]: ...
+    def step_count(self, name: str, /) -> int: ...
+    def shared_extra(self) -> bytes: ...
+    def read(self, name: str, dtype: DType, out: Tensor, first: int, /) -> None: ...
+    def verify(self, progress: _Progress, /) -> None: ...
+
+class DeepSpeedTranslation:
+    settings: str
+    training: str
+    account: str
+    refusal: str
+    @staticmethod
+    def applies_to(json: str, /) -> bool: ...
+    @staticmethod
+    def of(json: str, /) -> DeepSpeedTranslation: ...
+
+class Machine:
+    note: str
+    gpus: int
+    device_memory: int
+    device_tflops: float
+    pcie_bandwidth: float
+    fabric_bandwidth: float
+    host_memory: int
+    host_bandwidth: float
+    adam_parameters_per_second: float
+    nvme_capacity: int
+    nvme_read: float
+    nvme_write: float
+    def __init__(self, other: Machine, /) -> None: ...
+    @staticmethod
+    def from_json(json: bytes, /) -> Machine: ...
+    def to_json(self) -> str: ...
+
+class Forecast:
+    plan: Plan
+    step_seconds: float
+    compute_seconds: float
+    stall_seconds: dict[str, float]
+    bottleneck: str
+    nvme_written_bytes: int
+    checkpoint_bytes: int
+
+def probe(config: Config, quick: bool, /) -> tuple[Machine, list[tuple[str, bool, str]]]: ...
+def bytes_by_stage(
+    model: Sequence[_Unit], config: Config, ranks: int, /
+) -> list[dict[str, int]]: ...
+def plan_for(model: Sequence[_Unit], config: Config, machine: Machine, ranks: int, /) -> Plan: ...
+def forecast(
+    model: Sequence[_Unit],
+    config: Config,
+    machine: Machine,
+    ranks: int,
+    calls: Sequence[_Call],
+    accumulate: int,
+    clips: bool,
+    /,
+) -> Forecast: ...
 def format_size(count: int, /) -> str: ...

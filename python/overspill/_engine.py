@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from overspill import _checkpoints
 from overspill._core import ConfigError, Field, Plan, UsageError
 from overspill._export import export
 from overspill._finality import Finality
 from overspill._held import Held
 from overspill._hooks import Hooks
 from overspill._passes import Passes
+from overspill._progress import byte_progress
+from overspill._settings import read_machine
 
 if TYPE_CHECKING:
     from overspill._core import _Group
@@ -28,7 +31,8 @@ _FIELDS = {"weight": Field.WEIGHT, "exp_avg": Field.EXP_AVG, "exp_avg_sq": Field
 class Engine:
     """Holds a model's weights, gradients and optimizer state. `offload` makes one.
 
-    Every rank calls `clip_grad_norm_`, `full_state`, `export` and `close`, in the same order.
+    Every rank calls `clip_grad_norm_`, `full_state`, `save`, `load`, `export` and `close`, in the
+    same order.
     """
 
     def __init__(self, model: nn.Module, passes: Passes, hooks: Hooks) -> None:
@@ -83,11 +87,65 @@ class Engine:
         self, dir: str | os.PathLike[str], dtype: torch.dtype | None = None, tokenizer: Any = None
     ) -> None:
         """Writes safetensors files and configs that transformers loads, or PEFT for an adapter."""
-        self._hooks.refusal.enabled = False
-        try:
+        with self._hooks.allowing_state_dict():
             export(self._core, self._model, Path(dir), dtype, tokenizer)
+
+    def save(
+        self,
+        dir: str | os.PathLike[str],
+        extra: Any = None,
+        rank_extra: Any = None,
+        *,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """Writes a checkpoint between steps. It is durable on return.
+
+        `extra` is rank 0's and `rank_extra` each rank's own: JSON values, bytes and tensors.
+        `progress` gets this rank's bytes done and in all, in place of the bar on standard error.
+        """
+        self._settle_gradients()
+        with (
+            self._hooks.allowing_state_dict(),
+            byte_progress("saving", shown=self.rank == 0) as bar,
+        ):
+            extras = (extra, rank_extra)
+            _checkpoints.save(self._core, self._model, Path(dir), extras, progress or bar)
+
+    def load(
+        self, dir: str | os.PathLike[str], *, progress: Callable[[int, int], None] | None = None
+    ) -> tuple[Any, Any]:
+        """Restores a checkpoint. Call it once the optimizer and the scheduler exist.
+
+        Returns `extra` and `rank_extra`, which is None on another number of ranks.
+        """
+        self._passes.notice_failed_backward()
+        self._passes.gradients.apply_resets()
+        with (
+            self._hooks.allowing_state_dict(),
+            byte_progress("loading", shown=self.rank == 0) as bar,
+        ):
+            extras = _checkpoints.load(self._core, self._model, Path(dir), progress or bar)
+        self._passes.gradients.torn.clear()
+        self._outdate_graphs([home.parameter for home in self._passes.homes])
+        return extras
+
+    def report(self, machine: str | os.PathLike[str] | Mapping[str, Any] | None = None) -> str:
+        """Where the time went, in words. Links are compared with a machine file's, if given."""
+        return self._core.report(None if machine is None else read_machine(machine))
+
+    @contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Records a timeline for ui.perfetto.dev. Ranks above 0 add `.rankN` to the stem."""
+        file = Path(path)
+        if self.rank > 0:
+            file = file.with_stem(f"{file.stem}.rank{self.rank}")
+        if not os.access(file.parent, os.W_OK):
+            raise ConfigError(f"Cannot write a trace in '{file.parent}'. Give another path.")
+        self._core.start_trace()
+        try:
+            yield
         finally:
-            self._hooks.refusal.enabled = True
+            self._core.stop_trace(file)
 
     def stats(self) -> dict[str, Any]:
         """This rank's totals so far."""
@@ -130,7 +188,7 @@ class Engine:
 
     def _settle_gradients(self) -> None:
         if self._passes.active:
-            raise UsageError("Clip and step after backward has ended, not from a module or a hook.")
+            raise UsageError("Clip, step and save after backward, not from a module or a hook.")
         self._passes.notice_failed_backward()
         if self._passes.gradients.torn:
             raise UsageError(
@@ -146,12 +204,13 @@ class Engine:
         try:
             yield
         finally:
-            self._passes.finality = Finality()
-            # Autograd then refuses a backward pass that would mix old and new weights.
-            trained = [
-                home.parameter for home in self._passes.homes if home.parameter.requires_grad
-            ]
-            torch.autograd.graph.increment_version(trained)
+            homes = self._passes.homes
+            self._outdate_graphs([h.parameter for h in homes if h.parameter.requires_grad])
+
+    def _outdate_graphs(self, changed: list[Tensor]) -> None:
+        self._passes.finality = Finality()
+        # Autograd then refuses a backward pass that would mix old and new weights.
+        torch.autograd.graph.increment_version(changed)
 
     def _step(self, groups: list[_Group]) -> float:
         with self._stepping():

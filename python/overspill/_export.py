@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import json
+import logging
+import os
 import re
 import shutil
 import tempfile
@@ -21,43 +23,57 @@ from overspill._world import broadcast_json
 
 #: A file is whole in memory while it is written, so it takes only this much and one more unit.
 _FILE_BYTES = 64 << 20
+WEIGHTS = "model.safetensors"
+_UNFINISHED = ".unfinished-"
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-class _Draft:
-    """Rank 0's new files. Its first error is kept, since the other ranks go on reading with it."""
+class Draft:
+    """Rank 0's new files, which take their places when the block ends without an error.
 
-    def __init__(self, core: _core.Engine, directory: Path) -> None:
+    Its first error is kept until then, since the other ranks go on reading with it.
+    """
+
+    def __init__(self, core: _core.Engine | None, directory: Path) -> None:
         self._core = core
         self._directory = directory
         self._path: Path | None = None
         self._error: str | None = None
-        if core.rank == 0:
+        if core is None or core.rank == 0:
             try:
                 directory.mkdir(parents=True, exist_ok=True)
-                self._path = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=directory))
+                for stale in directory.glob(f"{_UNFINISHED}*"):
+                    shutil.rmtree(stale, ignore_errors=True)
+                self._path = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=directory))
             except OSError as error:
                 self._error = str(error)
         self._share_error()
+
+    def __enter__(self) -> Draft:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.write(self._replace_files)
+        if self._path is not None:
+            shutil.rmtree(self._path, ignore_errors=True)
+        if kind is None:
+            self._share_error()
 
     def write(self, action: Callable[[Path], object]) -> None:
         try:
             if self._path is not None and self._error is None:
                 action(self._path)
+        except _core.CheckpointError:
+            raise
         except Exception as error:  # Libraries wrap a full disk in types of their own.
             self._error = str(error) or repr(error)
 
-    def commit(self) -> None:
-        self.write(self._replace_files)
-        self.discard()
-        self._share_error()
-
-    def discard(self) -> None:
-        if self._path is not None:
-            shutil.rmtree(self._path, ignore_errors=True)
-
     def _replace_files(self, path: Path) -> None:
         new = sorted(file for file in path.rglob("*") if file.is_file())
+        for file in new:
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
         # A loader must never find some old weights beside some new ones.
         if any(_WEIGHT_FILES.fullmatch(file.name) for file in new):
             for old in sorted(self._directory.iterdir(), reverse=True):
@@ -69,7 +85,7 @@ class _Draft:
             file.replace(target)
 
     def _share_error(self) -> None:
-        if error := broadcast_json(self._core, self._error):
+        if error := broadcast_json(self._core, self._error) if self._core else self._error:
             raise _core.IoError(
                 f"Cannot export to '{self._directory}': {error}. Export to another directory."
             )
@@ -80,15 +96,50 @@ def export(
 ) -> None:
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise _core.ConfigError(f"Cannot export as {dtype!r}. Pass a dtype such as torch.bfloat16.")
-    draft = _Draft(core, directory)
-    try:
+    with Draft(core, directory) as draft:
         write = _write_adapter if getattr(model, "peft_config", None) else _write_model
         write(draft, model, dtype)
         if tokenizer is not None:
             draft.write(tokenizer.save_pretrained)
-        draft.commit()
-    finally:
-        draft.discard()
+
+
+def describe_export(model: Any) -> dict[str, Any]:
+    """What `overspill export` needs: each file's keys with the tensors' names, and the configs."""
+    state = model.state_dict(keep_vars=True)
+    names = {id(v): home.name if (home := Held.of(v)) else k for k, v in state.items()}
+    tensors = {WEIGHTS: _untied_state(model)}
+    with tempfile.TemporaryDirectory() as temporary:
+        path = Path(temporary)
+        try:
+            if adapters := getattr(model, "peft_config", None):
+                tensors = {}
+                for adapter, config in adapters.items():
+                    folder = "" if adapter == "default" else f"{adapter}/"
+                    tensors[f"{folder}adapter_{WEIGHTS}"] = _adapter_state(model, state, adapter)
+                    config.save_pretrained(path / folder)
+            elif hasattr(model, "_from_config"):
+                _write_configs(model, path, model.dtype)
+        except Exception as error:  # The training state matters more.
+            logging.getLogger("overspill").warning("The checkpoint lacks a config: %s", error)
+        files = {str(f.relative_to(path)): f.read_bytes() for f in path.rglob("*") if f.is_file()}
+    keys = {
+        file: {
+            key: home.name if (home := Held.of(v)) else names.get(id(v)) for key, v in held.items()
+        }
+        for file, held in tensors.items()
+    }
+    return {"tensors": keys, "files": files}
+
+
+def file_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else WEIGHTS
+
+
+def index_text(sizes: dict[str, dict[str, int]]) -> str:
+    """From the bytes of each file's tensors."""
+    total = sum(size for tensors in sizes.values() for size in tensors.values())
+    places = {key: file for file, tensors in sizes.items() for key in tensors}
+    return json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
 
 
 def _read(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -115,31 +166,32 @@ def _in_files(state: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     yield file
 
 
-def _write_model(draft: _Draft, model: Any, dtype: torch.dtype | None) -> None:
+def _untied_state(model: Any) -> dict[str, Tensor]:
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
-    is_transformers = hasattr(model, "_from_config")
     # Its loader ties these again. Any other tied weight is written under each of its names.
     for name, source in dict(getattr(model, "all_tied_weights_keys", {})).items():
         if name in state and state[name] is state.get(source):
             del state[name]
-    files = list(_in_files(state))
-    index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
+    return state
+
+
+def _write_model(draft: Draft, model: Any, dtype: torch.dtype | None) -> None:
+    is_transformers = hasattr(model, "_from_config")
+    files = list(_in_files(_untied_state(model)))
+    sizes: dict[str, dict[str, int]] = {}
 
     def write_file(name: str, tensors: dict[str, Tensor]) -> None:
         def write(path: Path) -> None:
             stored = _as_stored(model, tensors) if is_transformers else tensors
             safetensors.torch.save_file(stored, path / name, {"format": "pt"})
-            index["weight_map"] |= dict.fromkeys(stored, name)
-            index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in stored.values())
+            sizes[name] = {key: tensor.nbytes for key, tensor in stored.items()}
 
         draft.write(write)
 
     for number, file in enumerate(files, 1):
-        part = f"-{number:05}-of-{len(files):05}" if len(files) > 1 else ""
-        write_file(f"model{part}.safetensors", {k: _read(v, dtype) for k, v in file.items()})
+        write_file(file_name(number, len(files)), {k: _read(v, dtype) for k, v in file.items()})
     if len(files) > 1:
-        text = json.dumps(index, indent=2)
-        draft.write(lambda path: (path / "model.safetensors.index.json").write_text(text))
+        draft.write(lambda path: (path / f"{WEIGHTS}.index.json").write_text(index_text(sizes)))
     if is_transformers:
         draft.write(lambda path: _write_configs(model, path, dtype or model.dtype))
 
@@ -164,14 +216,18 @@ def _write_configs(model: Any, path: Path, dtype: torch.dtype) -> None:
         custom_object_save(model, path, config=config)
 
 
-def _write_adapter(draft: _Draft, model: Any, dtype: torch.dtype | None) -> None:
+def _adapter_state(model: Any, state: dict[str, Tensor], adapter: str) -> dict[str, Tensor]:
     import peft
 
+    return dict(peft.get_peft_model_state_dict(model, dict(state), adapter))
+
+
+def _write_adapter(draft: Draft, model: Any, dtype: torch.dtype | None) -> None:
     state = model.state_dict()
     needed = {
         Held.of(tensor)
         for adapter in model.peft_config
-        for tensor in peft.get_peft_model_state_dict(model, dict(state), adapter).values()
+        for tensor in _adapter_state(model, state, adapter).values()
     }
     state = {k: _read(v, dtype) if Held.of(v) in needed else v for k, v in state.items()}
     draft.write(lambda path: model.save_pretrained(path, state_dict=state))

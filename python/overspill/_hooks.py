@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -57,7 +58,7 @@ class _RefuseStateDict:
 
 class Hooks:
     def __init__(self, model: nn.Module, units: list[Unit], passes: Passes) -> None:
-        self.refusal = _RefuseStateDict(enabled=True)
+        self._refusal = _RefuseStateDict(enabled=True)
         self.forwards: dict[nn.Module, _Forward] = {}
         self._had_own = {unit.module for unit in units if "forward" in unit.module.__dict__}
         self._handles: list[RemovableHandle] = []
@@ -71,11 +72,19 @@ class Hooks:
             forward = _Forward(unit.module.forward, passes, _places_in(unit))
             unit.module.forward = self.forwards[unit.module] = forward
             if passes.plan.ranks > 1:
-                self._handles.append(unit.module.register_state_dict_pre_hook(self.refusal))
+                self._handles.append(unit.module.register_state_dict_pre_hook(self._refusal))
         for home in passes.homes:
             if home.trainable:
                 hook = passes.take_accumulated
                 self._handles.append(home.parameter.register_post_accumulate_grad_hook(hook))
+
+    @contextmanager
+    def allowing_state_dict(self) -> Iterator[None]:
+        self._refusal.enabled = False
+        try:
+            yield
+        finally:
+            self._refusal.enabled = True
 
     def require_unchanged(self) -> None:
         for parameters, name, home in self._places:

@@ -85,7 +85,7 @@ def from_config(
     """
     config = read_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
     with _seeded(seed):
-        model = _build_empty(
+        model = build_empty(
             model_class or _class_of(config), config, _checked(dtype or config.dtype)
         )
         for name, parameter in model.named_parameters():
@@ -146,10 +146,34 @@ def _class_of(config: Any) -> Any:
     return _saved_class(config) or transformers.AutoModel
 
 
-def _build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     build = getattr(model_class, "_from_config", None) or model_class.from_config
-    with torch.device("meta"):
-        return build(copy.deepcopy(config), dtype=dtype)
+    _require_sizes(config.get_text_config())
+    try:
+        with torch.device("meta"):
+            return build(copy.deepcopy(config), dtype=dtype)
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"No model can be built from the config of '{config.name_or_path}': {error}. Fix its "
+            "config.json."
+        ) from error
+
+
+def _require_sizes(config: Any) -> None:
+    for name in (
+        "vocab_size",
+        "hidden_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "intermediate_size",
+    ):
+        value = getattr(config, name, None)
+        if isinstance(value, int) and not 0 < value <= (10_000 if "num" in name else 1 << 30):
+            key = config.attribute_map.get(name, name)
+            raise ConfigError(
+                f"'{config.name_or_path}' has {value} for '{key}', which no model can have. Fix "
+                "its config.json."
+            )
 
 
 @contextmanager
@@ -216,7 +240,7 @@ def _require_stored(model: Any, saved_config: Any, source: str, missing: set[str
     prefix = f"{model.base_model_prefix}."
     saved_class = _saved_class(saved_config)
     writer = (
-        _build_empty(saved_class, saved_config, torch.float32) if saved_class else model.base_model
+        build_empty(saved_class, saved_config, torch.float32) if saved_class else model.base_model
     )
     expected = {name.removeprefix(prefix) for name in writer.state_dict()}
     if lost := sorted(name for name in missing if name.removeprefix(prefix) in expected):

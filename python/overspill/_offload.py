@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,12 @@ from overspill._held import DTYPES, Held, bytes_of
 from overspill._hooks import Hooks
 from overspill._passes import Passes
 from overspill._pending import Pending
-from overspill._settings import make_config
-from overspill._units import UnitChoice, divide
+from overspill._settings import changed, for_this_machine
+from overspill._units import Unit, UnitChoice, divide
 from overspill._world import broadcast_json, find_world
+
+if TYPE_CHECKING:
+    from overspill._core import _Unit
 
 _Named = dict[tuple[int, int], tuple[str, Tensor]]
 
@@ -31,29 +34,32 @@ def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engi
     `units` lists the modules, or classes of them, that are fetched whole. The default finds the
     repeated blocks. Rank 0's weights and buffers win. See docs/settings.md for the settings.
     """
-    return offload_with(model, units, make_config(settings))
+    return offload_with(model, units, for_this_machine(changed(_core.Config(), **settings)))
 
 
-def offload_with(model: nn.Module, choice: UnitChoice, config: _core.Config) -> Engine:
+def spec_of(units: list[Unit]) -> list[_Unit]:
+    return [
+        (
+            u.name,
+            [(n, [*p.shape], DTYPES[p.dtype], p.requires_grad) for n, p in u.parameters.items()],
+        )
+        for u in units
+    ]
+
+
+def offload_with(
+    model: nn.Module, choice: UnitChoice, config: _core.Config, *, read_weights: bool = True
+) -> Engine:
+    """Without `read_weights`, the engine is of no use until it has loaded a checkpoint."""
     _require_supported(model)
     units = divide(model, choice)
     owners = [unit for unit in units if unit.parameters]
-    spec = [
-        (
-            unit.name,
-            [
-                (n, list(p.shape), DTYPES[p.dtype], p.requires_grad)
-                for n, p in unit.parameters.items()
-            ],
-        )
-        for unit in owners
-    ]
     named: _Named = {
         (place, index): item
         for place, unit in enumerate(owners)
         for index, item in enumerate(unit.parameters.items())
     }
-    core = _core.Engine(spec, config, find_world(config.timeout))
+    core = _core.Engine(spec_of(owners), config, find_world(config.timeout))
     device = torch.device(core.plan.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -62,7 +68,8 @@ def offload_with(model: nn.Module, choice: UnitChoice, config: _core.Config) -> 
     if core.rank == 0 and config.device == "auto":
         print(f"overspill: stage {core.plan.stage} on {device}", file=sys.stderr)
     with torch.no_grad():
-        _load(core, named)
+        if read_weights:
+            _load(core, named)
         _share_buffers(core, model, device)
 
     passes = Passes(core, [len(unit.parameters) for unit in owners])

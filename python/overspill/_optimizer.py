@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from overspill._checkpoints import OPTIMIZERS
 from overspill._core import ConfigError, UsageError
 from overspill._engine import Engine
 from overspill._held import Held
@@ -37,6 +38,7 @@ class AdamW(torch.optim.Optimizer):
         self.step_was_skipped = False
         #: The global norm of the last step's gradients, after any clipping.
         self.grad_norm: float | None = None
+        OPTIMIZERS[self] = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Consumes the gradients. The work runs under the next forward pass."""

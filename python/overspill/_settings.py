@@ -1,22 +1,85 @@
-"""Turns keywords into the engine's settings."""
+"""Turns keywords and files into the engine's settings."""
 
 from __future__ import annotations
 
 import json
 import logging
 import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from overspill import _core
+from overspill._text_files import open_text
+
+_Path = str | os.PathLike[str]
+_LONGEST_FILE = 1_000_000
 
 
-def make_config(settings: dict[str, Any], *, defaults: str = "{}") -> _core.Config:
-    """`defaults` is JSON, which the keywords override."""
-    config = _core.Config()
-    config.set_json(defaults)
-    config.set_json(json.dumps(settings, default=_as_text, ensure_ascii=False))
+class Config(dict[str, Any]):
+    """Settings, by name: `offload(model, **config)`, or `Trainer(offload=config)`."""
+
+    #: What else a DeepSpeed file gave, by the names of `overspill train`'s flags.
+    training: Mapping[str, Any] = {}
+
+    @classmethod
+    def from_deepspeed(cls, path: _Path) -> Config:
+        """The stage and placement of a DeepSpeed JSON file. It prints what became of each key."""
+        with _settings_file(Path(path)) as text:
+            return _translate(text)
+
+
+def _translate(text: str) -> Config:
+    translation = _core.DeepSpeedTranslation.of(text)
+    if _core.World.from_environment().rank == 0:
+        print(translation.account, end="", file=sys.stderr)
+    if translation.refusal:
+        raise _core.ConfigError(translation.refusal)
+    config = Config(json.loads(translation.settings))
+    config.training = json.loads(translation.training)
+    return config
+
+
+@contextmanager
+def _settings_file(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        text = file.read(_LONGEST_FILE + 1)
+    try:
+        yield text
+    except _core.ConfigError as error:
+        raise _core.ConfigError(f"'{path}': {error}") from error
+
+
+def read_settings(path: Path) -> tuple[_core.Config, Mapping[str, Any]]:
+    """A file of Overspill's settings or of DeepSpeed's, and its values for training."""
+    config, training = _core.Config(), Config.training
+    with _settings_file(path) as text:
+        if _core.DeepSpeedTranslation.applies_to(text):
+            translated = _translate(text)
+            text, training = json.dumps(translated), translated.training
+        config.set_json(text)
+    return config, training
+
+
+def read_machine(source: _Path | Mapping[str, Any]) -> _core.Machine:
+    if isinstance(source, Mapping):
+        return _core.Machine.from_json(json.dumps(dict(source)).encode())
+    with _settings_file(Path(source)) as text:
+        return _core.Machine.from_json(text.encode())
+
+
+def changed(config: _core.Config, **settings: Any) -> _core.Config:
+    result = _core.Config(config)
+    result.set_json(json.dumps(settings, default=_as_text))
+    return result
+
+
+def for_this_machine(config: _core.Config) -> _core.Config:
+    """Checks the settings, and rules out a GPU that PyTorch cannot use."""
     config.validate()
     config.on_warning = logging.getLogger("overspill").warning
     if config.device == "cpu" or torch.cuda.is_available():
@@ -27,8 +90,7 @@ def make_config(settings: dict[str, Any], *, defaults: str = "{}") -> _core.Conf
             f"device=cuda cannot be used: PyTorch {torch.__version__} {cause}. Check nvidia-smi "
             "and CUDA_VISIBLE_DEVICES, or set device=cpu."
         )
-    config.set_json('{"device": "cpu"}')
-    return config
+    return changed(config, device="cpu")
 
 
 def _as_text(value: object) -> str:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -54,6 +55,10 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         for name, remedy in _UNSUPPORTED.items():
             if getattr(self.args, name, None):
                 raise overspill.ConfigError(f"{name} cannot be combined with offload. {remedy}.")
+        if self.args.save_only_model and self.args.load_best_model_at_end:
+            raise overspill.ConfigError(
+                "load_best_model_at_end needs whole checkpoints. Turn save_only_model off."
+            )
         if self.args.n_gpu > 1:
             raise overspill.ConfigError(
                 f"One process sees {self.args.n_gpu} GPUs. Start one for each with torchrun, or "
@@ -90,6 +95,26 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             torch.save(self.args, os.path.join(directory, "training_args.bin"))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self.engine.save(output_dir, {"scheduler": self.lr_scheduler.state_dict()})
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights come with the optimizer's state."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self.lr_scheduler.load_state_dict(self.engine.load(checkpoint)[0]["scheduler"])
+
+    def _load_best_model(self) -> None:
+        self.engine.load(self.state.best_model_checkpoint)
 
     def _offload(self) -> overspill.Engine:
         if self._engine is not None:
@@ -137,6 +162,22 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """transformers' Trainer with one more argument, `offload={settings}`, and `engine`."""
+
+
+def _last_complete(root: Path) -> str:
+    """The stock class would pick one that a killed job had only begun."""
+    complete = {
+        int(number): state.parent
+        for state in root.glob("checkpoint-*/trainer_state.json")
+        if (number := state.parent.name.removeprefix("checkpoint-")).isdigit()
+        and state.read_bytes().rstrip().endswith(b"\n}")
+        and overspill.latest_checkpoint(state.parent)
+    }
+    if not complete:
+        raise overspill.CheckpointError(
+            f"'{root}' has no complete checkpoint. Start without resume_from_checkpoint."
+        )
+    return str(complete[max(complete)])
 
 
 def _open_lazily(name: str, architecture: Any = None, **kwargs: Any) -> Any:

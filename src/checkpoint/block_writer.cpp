@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <utility>
 
 #include "nvme/direct_file.h"
 #include "src/plan/layout.h"

@@ -196,14 +196,14 @@ std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& c
 }
 
 Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machine, int ranks) {
-  return plan_on(detail::Layout(model, detail::checked_ranks(ranks)), config, machine).plan;
+  return detail::plan_on(detail::Layout(model, detail::checked_ranks(ranks)), config, machine).plan;
 }
 
 Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
                   const Workload& workload) {
   const detail::Layout layout(model, detail::checked_ranks(ranks));
-  require_sensible(workload, layout);
-  const detail::Planned planned = plan_on(layout, config, machine);
+  detail::require_sensible(workload, layout);
+  const detail::Planned planned = detail::plan_on(layout, config, machine);
   detail::Replay replay(layout, planned, machine, workload);
   // Micro-batches between the first and the last are all alike.
   constexpr int kMostReplayed = 3;

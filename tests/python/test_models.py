@@ -67,11 +67,20 @@ def train_lora(nvme):
     assert (
         plan.optimizer_bytes["nvme"] == 4 * 2048 * 8
     )  # One padded shard for each block's adapters.
-    twins.backward_and_step()
+    # A third rounds differently in bf16, so the reference averages in fp32, as the ranks do.
+    ranks = twins.engine.world_size
+    for adapter in filter(lambda p: p.requires_grad, twins.reference.parameters()):
+        adapter.register_hook(lambda gradient: gradient / ranks)
+
+    def loss_of(model, rank):
+        loss = language_loss(model)
+        return loss + (loss - loss.detach()) * (ranks - 1) * (model is twins.reference)
+
+    twins.backward_and_step(loss_of)
     twins.check()
     twins.engine.synchronize()
     assert twins.engine.stats()["nvme_written_bytes"] - loaded == 4 * 2048 * 12
-    twins.backward()
+    twins.backward(loss_of)
     twins.clip(0.01)
     twins.step()
     twins.check()

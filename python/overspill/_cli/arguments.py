@@ -6,7 +6,7 @@ import argparse
 import difflib
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,6 +29,33 @@ SETTINGS = {
     "reduce_dtype": ("same|fp32", "precision in which gradients are summed over ranks"),
     "io": ("auto|io_uring|threads", "how the drives are read and written"),
     "timeout": ("SECONDS", "how long nothing may progress before that is an error"),
+}
+
+#: Of the flags that a DeepSpeed file, or the run that is resumed, may give instead.
+DEFAULTS: dict[str, Any] = {
+    "batch_size": 1,
+    "seq_len": None,
+    "accumulate": 1,
+    "dtype": None,
+    "max_grad_norm": 1.0,
+    "steps": None,
+    "lr": 2e-5,
+    "warmup_steps": 0,
+    "schedule": "constant",
+    "betas": [0.9, 0.999],
+    "eps": 1e-8,
+    "weight_decay": 0.01,
+    "seed": 0,
+    "save_every": None,
+    "keep_checkpoints": 2,
+}
+
+PLACEMENTS = {
+    "none": {"weights": "device", "gradients": "device", "optimizer": "device"},
+    "optimizer-host": {"weights": "device", "gradients": "auto", "optimizer": "host"},
+    "all-host": {"weights": "host", "gradients": "auto", "optimizer": "host"},
+    "weights-nvme": {"weights": "nvme", "gradients": "auto", "optimizer": "host"},
+    "all-nvme": {"weights": "nvme", "gradients": "auto", "optimizer": "nvme"},
 }
 
 
@@ -58,79 +85,103 @@ _WHOLE = _at_least(0, int)
 _AMOUNT = _at_least(0, float)
 
 
-def _add_job(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", required=True, help="a name on the Hugging Face hub, or a directory"
-    )
-    add = parser.add_argument_group("workload").add_argument
-    add("--nproc", type=_COUNT, metavar="N", help="ranks on this machine, one for each GPU")
-    add(
-        "--batch-size",
-        type=_COUNT,
-        default=1,
-        metavar="N",
-        help="sequences for each rank and micro-batch (1)",
-    )
-    add(
-        "--seq-len",
-        type=_COUNT,
-        metavar="N",
-        help="tokens in a sequence (1024, or the model's limit)",
-    )
-    add("--accumulate", type=_COUNT, default=1, metavar="N", help="micro-batches in a step (1)")
-    add("--dtype", choices=["bf16", "fp32"], help="of the parameters (bf16 on GPUs, fp32 on CPUs)")
-    add(
-        "--max-grad-norm",
-        type=_AMOUNT,
-        default=1.0,
-        metavar="X",
-        help="clip to this (1.0); at 0 the update runs inside backward",
-    )
-    add = parser.add_argument_group("settings").add_argument
-    add("--config", type=Path, metavar="FILE", help="a JSON file of settings, which flags override")
-    for name, (values, meaning) in SETTINGS.items():
+_Flags = dict[str, tuple[Callable[[str], Any], str]]
+
+_WORKLOAD: _Flags = {
+    "nproc": (_COUNT, "ranks on this machine, one for each GPU"),
+    "batch-size": (_COUNT, "sequences for each rank and micro-batch"),
+    "seq-len": (_COUNT, "tokens in a sequence (1024, or the model's limit)"),
+    "accumulate": (_COUNT, "micro-batches in a step"),
+    "max-grad-norm": (_AMOUNT, "clip to this; at 0 the update runs inside backward"),
+}
+
+_TRAINING: _Flags = {
+    "steps": (_COUNT, "optimizer steps in all (one pass over the data)"),
+    "lr": (_AMOUNT, "learning rate"),
+    "warmup-steps": (_WHOLE, "over which the rate rises"),
+    "eps": (_AMOUNT, "AdamW's"),
+    "weight-decay": (_AMOUNT, "AdamW's"),
+    "seed": (_WHOLE, "of the data's order and of dropout"),
+    "save-every": (_COUNT, "steps between checkpoints; the last step is saved too"),
+    "keep-checkpoints": (_COUNT, "how many of the newest stay"),
+}
+
+
+def _add_numbers(add: Callable[..., Any], flags: _Flags) -> None:
+    for name, (kind, meaning) in flags.items():
+        default = DEFAULTS.get(name.replace("-", "_"))
+        suffix = "" if default is None else f" ({default})"
+        add(f"--{name}", type=kind, metavar="X" if kind is _AMOUNT else "N", help=meaning + suffix)
+
+
+def _add_settings(add: Callable[..., Any], names: Iterable[str]) -> None:
+    for name in names:
+        values, meaning = SETTINGS[name]
         several: dict[str, Any] = {"nargs": "+", "action": "extend"} if name == "nvme_dirs" else {}
         add(f"--{name.replace('_', '-')}", metavar=values, help=meaning, **several)
+
+
+def _add_job(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a directory, or a name on the hub")
+    add = parser.add_argument_group("workload").add_argument
+    _add_numbers(add, _WORKLOAD)
+    add("--dtype", choices=["bf16", "fp32"], help="of the parameters (bf16 on GPUs, fp32 on CPUs)")
+    add = parser.add_argument_group("settings").add_argument
+    add("--config", type=Path, metavar="FILE", help="JSON of settings, or DeepSpeed's; flags win")
+    _add_settings(add, SETTINGS)
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
     _add_job(parser)
     add = parser.add_argument
-    add(
-        "--data", type=Path, required=True, help="a .txt, .jsonl or .json file, or a folder of them"
-    )
-    add("--out", type=Path, required=True, help="directory for the model and the metrics")
-    add("--steps", type=_COUNT, metavar="N", help="optimizer steps (one pass over the data)")
-    add("--lr", type=_AMOUNT, default=2e-5, metavar="X", help="learning rate (2e-5)")
-    add("--warmup-steps", type=_WHOLE, default=0, metavar="N", help="over which the rate rises (0)")
-    add(
-        "--schedule",
-        choices=["constant", "linear", "cosine"],
-        default="constant",
-        help="of the rate after warm-up (constant)",
-    )
-    add(
-        "--betas",
-        type=_AMOUNT,
-        nargs=2,
-        default=[0.9, 0.999],
-        metavar="X",
-        help="AdamW's (0.9 0.999)",
-    )
-    add("--eps", type=_AMOUNT, default=1e-8, metavar="X", help="AdamW's (1e-8)")
-    add("--weight-decay", type=_AMOUNT, default=0.01, metavar="X", help="AdamW's (0.01)")
-    add(
-        "--seed", type=_WHOLE, default=0, metavar="N", help="of the data's order and of dropout (0)"
-    )
-    add(
-        "--random-init",
-        action="store_true",
-        help="start from random weights; needs only config.json",
-    )
+    add("--data", type=Path, required=True, help="a .txt, .jsonl or .json file, or a folder")
+    add("--out", type=Path, required=True, help="directory for model, checkpoints and metrics")
+    _add_numbers(add, _TRAINING)
+    add("--schedule", choices=["constant", "linear", "cosine"], help="after warm-up (constant)")
+    add("--betas", type=_AMOUNT, nargs=2, metavar="X", help="AdamW's (0.9 0.999)")
+    add("--resume", action="store_true", help="go on from the newest complete checkpoint, if any")
+    add("--random-init", action="store_true", help="start from random weights, with config.json")
+
+
+def _add_plan(parser: argparse.ArgumentParser) -> None:
+    _add_job(parser)
+    add = parser.add_argument
+    add("--machine", type=Path, metavar="FILE", help="simulate that machine, a rank for each GPU")
+    add("--json", action="store_true", help="print JSON")
+
+
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    _add_plan(parser)
+    add = parser.add_argument
+    add("--baseline", choices=PLACEMENTS, default="none", help="what slowdowns refer to (none)")
+    add("--steps", type=_COUNT, default=3, metavar="N", help="timed at each placement (3)")
+    add("--out", type=Path, metavar="DIR", help="write compare.json and compare.png there")
+    add("--trial", nargs=2, help=argparse.SUPPRESS)
+
+
+def _add_probe(parser: argparse.ArgumentParser) -> None:
+    _add_settings(parser.add_argument, ["nvme_dirs", "device", "io"])
+    parser.add_argument("--json", action="store_true", help="print a machine file")
+
+
+def _add_verify(parser: argparse.ArgumentParser) -> None:
+    meaning = "a checkpoint, or a directory of them for the newest"
+    parser.add_argument("checkpoint", type=Path, metavar="CKPT", help=meaning)
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    _add_verify(parser)
+    parser.add_argument("out", type=Path, metavar="DIR", help="for the model")
+    parser.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="(the parameters' own)")
 
 
 _COMMANDS = {
     "train": (_add_train, "fine-tune a causal language model"),
+    "plan": (_add_plan, "show what fits where, and predict how fast"),
+    "compare": (_add_compare, "measure or simulate what each placement costs"),
+    "probe": (_add_probe, "measure this machine, and name what would hold it back"),
+    "verify": (_add_verify, "check every byte of a checkpoint"),
+    "export": (_add_export, "turn a checkpoint into a model that transformers loads"),
 }
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from overspill._cli.text_files import open_text
 from overspill._core import ConfigError
+from overspill._text_files import open_text
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".txt", *_JSON)

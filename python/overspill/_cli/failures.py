@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,16 @@ from overspill import _core
 ERRORS_VARIABLE = "OVERSPILL_ERRORS"
 
 _BAD_INPUT = (_core.ConfigError, _core.CapacityError, _core.CheckpointError)
+
+
+def require_writable(directory: Path) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        raise _core.ConfigError(
+            f"Cannot write in '{directory}': {error.strerror}. Give another --out."
+        ) from error
 
 
 def report_failures(run: Callable[[], int]) -> int:

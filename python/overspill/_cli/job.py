@@ -3,57 +3,89 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from overspill import _core
-from overspill._cli.arguments import SETTINGS
-from overspill._cli.text_files import open_text
+from overspill._cli.arguments import DEFAULTS, SETTINGS
 from overspill._models import read_config
-from overspill._settings import make_config
+from overspill._settings import changed, for_this_machine, read_settings
 
 
 @dataclass
 class Job:
     arguments: argparse.Namespace
+    ranks: int
     config: _core.Config
     model_config: Any
     model_class: Any
-    dtype: torch.dtype
-    seq_len: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.arguments.dtype == "fp32" else torch.bfloat16
 
 
-def read_job(arguments: argparse.Namespace) -> Job:
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in SETTINGS if (value := vars(arguments).get(name)) is not None}
+
+
+def read_job(
+    arguments: argparse.Namespace,
+    ranks: int,
+    *,
+    machine: _core.Machine | None = None,
+    earlier: Mapping[str, Any] | None = None,
+) -> Job:
+    """Fills in the flags that were left out: from --config, an `earlier` run, or the defaults."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    stored = "{}"
-    if arguments.config:
-        with open_text(arguments.config) as file:
-            stored = file.read()
-    given = {name: value for name in SETTINGS if (value := getattr(arguments, name)) is not None}
-    config = make_config(given, defaults=stored)
+    config, training = read_settings(arguments.config) if arguments.config else (_core.Config(), {})
+    config = changed(config, **given_settings(arguments))
+    if machine is None:
+        config = for_this_machine(config)
+    on_cpu = config.device == "cpu" if machine is None else machine.gpus == 0
 
     model_config = read_config(arguments.model)
-    if type(model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_ahead(
-        model_config
-    ):
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(model_config) not in classes or _sees_ahead(model_config):
         raise _core.ConfigError(
             f"'{arguments.model}' is not a causal language model. Train it from Python instead."
         )
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
     limit = getattr(model_config.get_text_config(), "max_position_embeddings", None) or 1 << 30
-    seq_len = arguments.seq_len or min(1024, limit)
-    if seq_len > limit:
+    _split_batch(arguments, training, ranks)
+    fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
+    for source in (training, earlier or {}, fitting, DEFAULTS):
+        for name, value in source.items():
+            if vars(arguments).get(name) is None:
+                setattr(arguments, name, value)
+    if arguments.seq_len > limit:
         raise _core.ConfigError(
             f"'{arguments.model}' takes at most {limit} tokens. Lower --seq-len."
         )
-    name = arguments.dtype or ("fp32" if config.device == "cpu" else "bf16")
-    dtype = torch.float32 if name == "fp32" else torch.bfloat16
-    return Job(arguments, config, model_config, model_class, dtype, seq_len)
+    return Job(arguments, ranks, config, model_config, classes[type(model_config)])
+
+
+def _split_batch(arguments: argparse.Namespace, training: Mapping[str, Any], ranks: int) -> None:
+    """DeepSpeed's train_batch_size is the micro-batch times accumulation times ranks."""
+    total = training.get("global_batch_size")
+    if total is None or (arguments.batch_size and arguments.accumulate):
+        return
+    size = arguments.batch_size or training.get("batch_size")
+    accumulate = arguments.accumulate or training.get("accumulate")
+    size = size or max(1, total // ranks // (accumulate or 1))
+    accumulate = accumulate or max(1, total // ranks // size)
+    if size * accumulate * ranks != total:
+        raise _core.ConfigError(
+            f"'{arguments.config}': train_batch_size is {total}, and {ranks} ranks with "
+            f"{accumulate} micro-batches of {size} make {size * accumulate * ranks}. Change it, "
+            "or give both --batch-size and --accumulate."
+        )
+    arguments.batch_size, arguments.accumulate = size, accumulate
 
 
 def _sees_ahead(config: Any) -> bool:

@@ -24,7 +24,14 @@ def _die_with_parent() -> None:
 
 
 def launch(ranks: int, words: list[str]) -> int:
-    """Runs `overspill` with these words on each rank, and prints the first cause of failure."""
+    status, message = run_ranks(ranks, words)
+    if message:
+        print(f"overspill: {message}", file=sys.stderr)
+    return status
+
+
+def run_ranks(ranks: int, words: list[str]) -> tuple[int, str]:
+    """Runs `overspill` with these words on each rank. Returns the first cause of failure."""
     with tempfile.TemporaryDirectory(prefix="overspill-") as directory:
         threads = max(1, len(os.sched_getaffinity(0)) // ranks)
         shared = {"OMP_NUM_THREADS": str(threads)} | os.environ
@@ -45,9 +52,10 @@ def launch(ranks: int, words: list[str]) -> int:
             for child in children:
                 child.send_signal(number)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, forward)
+        before = {n: signal.signal(n, forward) for n in (signal.SIGINT, signal.SIGTERM)}
         statuses = _wait(children)
+        for number, handler in before.items():
+            signal.signal(number, handler)
         errors = sorted(json.loads(file.read_text()) for file in Path(directory).glob("*.error"))
     killed = [(rank, -status) for rank, status in enumerate(statuses) if status and status < 0]
     if killed and (not errors or errors[0][0]):
@@ -55,9 +63,8 @@ def launch(ranks: int, words: list[str]) -> int:
         hint = " If you did not kill it, the machine ran out of memory." * (cause == signal.SIGKILL)
         errors = [[False, 1, f"Rank {rank} was killed by {signal.Signals(cause).name}.{hint}"]]
     if not errors:
-        return max(1 if status is None else status for status in statuses)
-    print(f"overspill: {errors[0][2]}", file=sys.stderr)
-    return int(errors[0][1])
+        return max(1 if status is None else status for status in statuses), ""
+    return errors[0][1], errors[0][2]
 
 
 def _wait(children: list[subprocess.Popen[bytes]]) -> list[int | None]:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich import progress
 from rich.console import Console
 
+from overspill._core import format_size
+
 _SECONDS_BETWEEN_LINES = 5
+_SECONDS_WORTH_A_BAR = 2
 
 
 @contextmanager
@@ -27,17 +30,33 @@ def progress_bar(
         progress.TextColumn("{task.description}", markup=False),
     ]
     live = shown and console.is_terminal
-    due = 0.0
+    due, last = 0.0, -1
     with progress.Progress(
         *columns, console=console, disable=not live, refresh_per_second=2
     ) as bar:
         task = bar.add_task("", total=total, completed=start)
 
         def update(done: int, note: str) -> None:
-            nonlocal due
+            nonlocal due, last
             bar.update(task, completed=done, description=note)
-            if shown and not live and (done == total or time.monotonic() >= due):
-                due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            if shown and not live and (last < done == total or time.monotonic() >= due):
+                due, last = time.monotonic() + _SECONDS_BETWEEN_LINES, done
                 print(f"{label} {done}/{total}  {note}", file=sys.stderr, flush=True)
+
+        yield update
+
+
+@contextmanager
+def byte_progress(label: str, *, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
+    """Takes bytes done and bytes in all. It shows nothing for work that is soon over."""
+    due = time.monotonic() + _SECONDS_WORTH_A_BAR
+    bars: list[Callable[[int, str], None]] = []
+    with ExitStack() as stack:
+
+        def update(done: int, total: int) -> None:
+            if shown and not bars and time.monotonic() >= due:
+                bars.append(stack.enter_context(progress_bar(label, 100)))
+            for bar in bars:
+                bar(100 * done // max(total, 1), f"{format_size(done)} of {format_size(total)}")
 
         yield update

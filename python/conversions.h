@@ -1,0 +1,63 @@
+#pragma once
+
+// What the parts of the module share. Addresses and streams cross as integers.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "overspill/overspill.h"
+
+namespace nb = nanobind;
+
+namespace overspill::python {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Address = std::uintptr_t;
+using HostBytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using TensorRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, bool>;
+using UnitRow = std::pair<std::string, std::vector<TensorRow>>;
+
+template <typename Call>
+auto unlocked(const Call& call) {
+  const nb::gil_scoped_release release;
+  return call();
+}
+
+inline std::span<std::byte> bytes_of(const HostBytes& array) {
+  return std::as_writable_bytes(std::span(array.data(), array.size()));
+}
+
+inline nb::bytes as_bytes(const std::string& text) {
+  return nb::bytes(text.data(), text.size());
+}
+
+inline ModelSpec model_of(const std::vector<UnitRow>& rows) {
+  ModelSpec model;
+  for (const auto& [unit, tensors] : rows) {
+    model.push_back({unit, {}});
+    for (const auto& [name, shape, dtype, trainable] : tensors) {
+      model.back().tensors.push_back({name, shape, dtype, trainable});
+    }
+  }
+  return model;
+}
+
+inline nb::dict by_tier(const TierBytes& bytes) {
+  nb::dict result;
+  for (const Tier tier : kTiers) result[name_of(tier)] = bytes[tier];
+  return result;
+}
+
+void bind_engine(nb::module_& m);
+void bind_planning(nb::module_& m);
+
+}  // namespace overspill::python

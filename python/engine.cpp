@@ -1,0 +1,205 @@
+#include "conversions.h"
+
+namespace overspill::python {
+namespace {
+
+using Id = std::pair<std::size_t, std::size_t>;
+using GroupRow = std::tuple<std::vector<Id>, double, double, double, double, double>;
+
+void* pointer(Address address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::vector<TensorId> ids_of(const std::vector<Id>& pairs) {
+  std::vector<TensorId> ids;
+  ids.reserve(pairs.size());
+  for (const auto& [unit, index] : pairs) ids.push_back({unit, index});
+  return ids;
+}
+
+std::vector<Group> groups_of(const std::vector<GroupRow>& rows) {
+  std::vector<Group> groups;
+  groups.reserve(rows.size());
+  for (const auto& [ids, lr, beta1, beta2, eps, decay] : rows) {
+    groups.push_back({ids_of(ids), lr, beta1, beta2, eps, decay});
+  }
+  return groups;
+}
+
+nb::dict stats_of(const Engine& engine) {
+  const Stats stats = unlocked([&] { return engine.stats(); });
+  nb::dict result;
+  result["steps"] = stats.steps;
+  result["skipped_steps"] = stats.skipped_steps;
+  result["updates_in_backward"] = stats.updates_in_backward;
+  result["fetches"] = stats.fetches;
+  result["io_backend"] = stats.io_backend;
+  result["simd"] = stats.simd;
+  result["cores"] = stats.cores;
+  result["peak_bytes"] = by_tier(stats.peak_bytes);
+  result["nvme_read_bytes"] = stats.nvme_read_bytes;
+  result["nvme_written_bytes"] = stats.nvme_written_bytes;
+  result["to_device_bytes"] = stats.to_device_bytes;
+  result["from_device_bytes"] = stats.from_device_bytes;
+  result["collective_bytes"] = stats.collective_bytes;
+  result["stall_seconds"] = stats.stall_seconds;
+  return result;
+}
+
+nb::ndarray<std::uint8_t> device_memory_of(const Engine& engine) {
+  const std::span<std::byte> memory = engine.device_memory();
+  const std::string& name = engine.plan().device;
+  const bool cpu = name == "cpu";
+  return {memory.data(),
+          {memory.size()},
+          {},
+          {},
+          nb::dtype<std::uint8_t>(),
+          cpu ? nb::device::cpu::value : nb::device::cuda::value,
+          cpu ? 0 : std::stoi(name.substr(name.find(':') + 1))};
+}
+
+template <auto Call>
+auto on_stream(Engine& engine, Address stream) {
+  return (engine.*Call)({pointer(stream)});
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& m) {
+  using Source = std::function<void(Id, std::uint64_t, Address, std::size_t)>;
+  nb::class_<Weights>(m, "Lease")
+      .def(
+          "release", [](Weights& lease) { lease.release(); }, Unlocked())
+      .def("addresses", [](const Weights& lease) {
+        std::vector<Address> addresses;
+        for (const DeviceTensor& tensor : lease.tensors())
+          addresses.push_back(reinterpret_cast<Address>(tensor.data));
+        return addresses;
+      });
+
+  nb::class_<Engine>(m, "Engine")
+      .def("__init__",
+           [](Engine* self, const std::vector<UnitRow>& model, const Config& config,
+              const World& world) {
+             const nb::gil_scoped_release release;
+             new (self) Engine(model_of(model), config, world);
+           })
+      .def(
+          "load_weights",
+          [](Engine& engine, const Source& source, const std::vector<Id>& from_rank_0) {
+            engine.load_weights(
+                [&](TensorId id, std::uint64_t first, std::span<std::byte> out) {
+                  source({id.unit, id.index}, first, reinterpret_cast<Address>(out.data()),
+                         out.size());
+                },
+                ids_of(from_rank_0));
+          },
+          Unlocked())
+      .def(
+          "fetch",
+          [](Engine& engine, std::size_t unit, Address stream) {
+            return engine.fetch(unit, {pointer(stream)});
+          },
+          Unlocked())
+      .def(
+          "submit",
+          [](Engine& engine, std::size_t unit, const std::vector<Address>& addresses,
+             Address stream, bool last) {
+            std::vector<const void*> gradients(addresses.size());
+            std::transform(addresses.begin(), addresses.end(), gradients.begin(), pointer);
+            engine.submit(unit, gradients, {pointer(stream)},
+                          last ? Submission::Last : Submission::MoreMayFollow);
+          },
+          Unlocked())
+      .def("end_forward", on_stream<&Engine::end_forward>, Unlocked())
+      .def("end_backward", on_stream<&Engine::end_backward>, Unlocked())
+      .def("fence", on_stream<&Engine::fence>, Unlocked())
+      .def(
+          "clip_grad_norm",
+          [](Engine& engine, double max_norm, Address stream) {
+            return engine.clip_grad_norm(max_norm, {pointer(stream)});
+          },
+          Unlocked())
+      .def(
+          "step",
+          [](Engine& engine, const std::vector<GroupRow>& groups, Address stream) {
+            return engine.step(groups_of(groups), {pointer(stream)}).grad_norm;
+          },
+          Unlocked())
+      .def(
+          "begin_step",
+          [](Engine& engine, const std::vector<GroupRow>& groups) {
+            engine.begin_step(groups_of(groups));
+          },
+          Unlocked())
+      .def(
+          "finish_step",
+          [](Engine& engine, Address stream) {
+            return engine.finish_step({pointer(stream)}).grad_norm;
+          },
+          Unlocked())
+      .def("abandon_step", &Engine::abandon_step, Unlocked())
+      .def(
+          "has_gradient",
+          [](const Engine& engine, Id id) {
+            return engine.has_gradient({id.first, id.second});
+          },
+          Unlocked())
+      .def(
+          "zero_grad",
+          [](Engine& engine, const std::vector<Id>& ids, bool drop) {
+            engine.zero_grad(ids_of(ids), drop ? Reset::Drop : Reset::Zero);
+          },
+          Unlocked())
+      .def("read",
+           [](Engine& engine, Id id, Field field, DType dtype, const HostBytes& out) {
+             const nb::gil_scoped_release release;
+             engine.read({id.first, id.second}, field, dtype, bytes_of(out));
+           })
+      .def("write",
+           [](Engine& engine, Id id, const HostBytes& values) {
+             const nb::gil_scoped_release release;
+             engine.write({id.first, id.second}, bytes_of(values));
+           })
+      .def("broadcast",
+           [](Engine& engine, const HostBytes& bytes) {
+             const nb::gil_scoped_release release;
+             engine.broadcast(bytes_of(bytes));
+           })
+      .def(
+          "step_count",
+          [](const Engine& engine, Id id) {
+            return engine.step_count({id.first, id.second});
+          },
+          Unlocked())
+      .def("save",
+           [](Engine& engine, const std::filesystem::path& directory, const nb::bytes& shared,
+              const nb::bytes& own, const Progress& progress) {
+             const Extras extras{{shared.c_str(), shared.size()}, {{own.c_str(), own.size()}}};
+             unlocked([&] { engine.save(directory, extras, progress); });
+           })
+      .def("load",
+           [](Engine& engine, const std::filesystem::path& directory, const Progress& progress) {
+             return as_bytes(
+                 unlocked([&] { return engine.load(directory, progress); }).own.value_or(""));
+           })
+      .def(
+          "report",
+          [](const Engine& engine, const std::optional<Machine>& assumed) {
+            return engine.report(assumed).describe();
+          },
+          nb::arg().none(), Unlocked())
+      .def("start_trace", &Engine::start_trace, Unlocked())
+      .def("stop_trace", &Engine::stop_trace, Unlocked())
+      .def("mean", &Engine::mean, Unlocked())
+      .def("synchronize", &Engine::synchronize, Unlocked())
+      .def("close", &Engine::close, Unlocked())
+      .def("abort", &Engine::abort, Unlocked())
+      .def("stats", stats_of)
+      .def("device_memory", device_memory_of, nb::rv_policy::reference)
+      .def_prop_ro("rank", &Engine::rank)
+      .def_prop_ro("plan", &Engine::plan, nb::rv_policy::copy);
+}
+
+}  // namespace overspill::python

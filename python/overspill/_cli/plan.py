@@ -1,0 +1,143 @@
+"""`overspill plan`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import textwrap
+from typing import Any
+
+from overspill import _core
+from overspill._cli.probe import job_and_machine
+from overspill._cli.summary import interpreter_bytes
+from overspill._cli.table import size, table
+from overspill._cli.workload import Workload
+
+_SECONDS_A_DAY = 86400
+_TEXTBOOK = {
+    "bf16": ["16P", "4P + 12P/N", "2P + 14P/N", "16P/N"],
+    "fp32": ["16P", "8P + 8P/N", "4P + 12P/N", "16P/N"],
+}
+
+
+def run(arguments: argparse.Namespace, words: list[str]) -> int:
+    interpreter = interpreter_bytes()
+    job, machine = job_and_machine(arguments)
+    workload = Workload(job)
+    result: dict[str, Any] = {
+        "parameters": workload.parameters,
+        "ranks": job.ranks,
+        "fits": False,
+        **dict.fromkeys(["stage", "step_seconds", "state_bytes", "total_bytes"]),
+        "stages": _core.bytes_by_stage(workload.spec, job.config, job.ranks),
+        "pytorch_bytes": {
+            "interpreter": interpreter,
+            "activations": workload.activation_bytes,
+            "gradients_in_flight": workload.gradient_bytes,
+        },
+    }
+    parts = [_introduction(workload, machine), _stages(result, arguments.dtype)]
+    try:
+        forecasts = {
+            clips: workload.forecast(job.config, machine, clips=clips) for clips in (True, False)
+        }
+        chosen = forecasts[arguments.max_grad_norm > 0]
+        result |= _figures(chosen, forecasts)
+        parts += [_placement(chosen.plan, result, machine), _predictions(result, forecasts)]
+    except _core.CapacityError as error:
+        result["problem"] = str(error)
+        _show(arguments, result, parts)
+        raise
+    _show(arguments, result, parts)
+    return 0
+
+
+def _show(arguments: argparse.Namespace, result: dict[str, Any], parts: list[str]) -> None:
+    print(json.dumps(result, indent=2) if arguments.json else "\n\n".join(parts), flush=True)
+
+
+def by_tier(each: dict[str, int], ranks: int) -> dict[str, int]:
+    """The device's bytes for each GPU, and the rest for the machine."""
+    return {tier: count * (1 if tier == "device" else ranks) for tier, count in each.items()}
+
+
+def _figures(chosen: _core.Forecast, forecasts: dict[bool, _core.Forecast]) -> dict[str, Any]:
+    plan = chosen.plan
+    return {
+        "fits": True,
+        "stage": plan.stage,
+        "reason": plan.reason,
+        "state_bytes": by_tier(plan.state_bytes, plan.ranks),
+        "total_bytes": by_tier(plan.total_bytes, plan.ranks),
+        "predicted": True,
+        "step_seconds": chosen.step_seconds,
+        "step_seconds_with_clipping": forecasts[True].step_seconds,
+        "step_seconds_without_clipping": forecasts[False].step_seconds,
+        "compute_seconds": chosen.compute_seconds,
+        "bottleneck": chosen.bottleneck,
+        "nvme_written_bytes_per_day": round(
+            chosen.nvme_written_bytes * _SECONDS_A_DAY / chosen.step_seconds
+        ),
+        "checkpoint_bytes": chosen.checkpoint_bytes,
+    }
+
+
+def _introduction(workload: Workload, machine: _core.Machine) -> str:
+    source = workload.job.arguments.machine
+    devices = f"{machine.gpus} x {size(machine.device_memory)} GPU" if machine.gpus else "no GPU"
+    drives = (
+        f"{size(machine.nvme_capacity)} on drives" if machine.nvme_capacity else "no drive named"
+    )
+    return (
+        f"{workload.describe()}\n{source or 'This machine'}: {devices}, "
+        f"{size(machine.host_memory)} of RAM, {drives}."
+    )
+
+
+def _stages(result: dict[str, Any], dtype: str) -> str:
+    rows = [["stage", "textbook", "", "Overspill", "at any GPU count"]]
+    for row, formula in zip(result["stages"], _TEXTBOOK[dtype], strict=True):
+        floor = f"above {size(row['least_bytes'])}" if row["least_bytes"] else "no floor"
+        rows.append([row["stage"], formula, size(row["textbook_bytes"]), size(row["bytes"]), floor])
+    return f"State on each GPU, without offload:\n{table(rows, left=2)}"
+
+
+def _placement(plan: _core.Plan, result: dict[str, Any], machine: _core.Machine) -> str:
+    buffers = {tier: plan.total_bytes[tier] - count for tier, count in plan.state_bytes.items()}
+    planes = [plan.weight_bytes, plan.gradient_bytes, plan.optimizer_bytes, buffers]
+    columns = [by_tier(c, plan.ranks) for c in (*planes, plan.total_bytes, plan.budget_bytes)]
+    names = {"device": "each device", "host": "host", "nvme": "nvme"}
+    rows = [["", "weights", "gradients", "optimizer", "buffers", "total", "budget"]]
+    rows += [[name, *(size(column[tier]) for column in columns)] for tier, name in names.items()]
+    own, totals = result["pytorch_bytes"], result["total_bytes"]
+    resident = totals["host"] + plan.ranks * (
+        own["interpreter"] if machine.gpus else sum(own.values()) + totals["device"]
+    )
+    result["resident_bytes"] = resident
+    share = (
+        f"PyTorch's own share on each rank, estimated: {size(own['interpreter'])} of RAM for the "
+        f"interpreter, and on the device {size(own['activations'])} of activations and "
+        f"{size(own['gradients_in_flight'])} of gradients in flight, for which "
+        f"{size(plan.activation_bytes)} are left free. RAM in all: at most {size(resident)}."
+    )
+    choice = f"Stage {plan.stage}. {plan.reason}"
+    return f"{textwrap.fill(choice, 100)}\n{table(rows)}\n{textwrap.fill(share, 100)}"
+
+
+def _predictions(result: dict[str, Any], forecasts: dict[bool, _core.Forecast]) -> str:
+    rows = [["Predicted", "step", "of compute alone", "bottleneck"]]
+    for clips, forecast in forecasts.items():
+        rows.append(
+            [
+                "with clipping" if clips else "without",
+                f"{forecast.step_seconds:.3g} s",
+                f"{forecast.step_seconds / forecast.compute_seconds:.2f}x",
+                forecast.bottleneck,
+            ]
+        )
+    wear = result["nvme_written_bytes_per_day"]
+    return (
+        f"{table(rows, words_last=True)}\nWritten to the drives, predicted: "
+        f"{size(wear) if wear else 'nothing'} a day. A checkpoint takes "
+        f"{size(result['checkpoint_bytes'])}."
+    )

@@ -1,0 +1,91 @@
+"""`overspill probe`."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import textwrap
+import time
+from collections.abc import Callable
+
+import torch
+
+from overspill import _core
+from overspill._cli.job import Job, given_settings, read_job
+from overspill._cli.table import table
+from overspill._settings import changed, for_this_machine, read_machine
+
+_Checks = list[tuple[str, bool, str]]
+
+#: Ranks on one CPU talk over loopback, which is taken to be this much slower than a copy.
+_LOOPBACK_SLOWDOWN = 8
+
+
+def _rate(amount: float, work: Callable[[], object], gpus: int) -> float:
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        work()
+        for gpu in range(min(gpus, 2)):
+            torch.cuda.synchronize(gpu)
+        seconds.append(time.perf_counter() - start)
+    return amount / statistics.median(seconds[1:])
+
+
+def measure(config: _core.Config, *, quick: bool) -> tuple[_core.Machine, _Checks]:
+    machine, checks = _core.probe(config, quick)
+    machine.note = "Measured by overspill probe."
+    if machine.gpus:
+        matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda:0")
+    else:
+        matrix = torch.randn(1024, 1024)
+        machine.fabric_bandwidth = machine.pcie_bandwidth / _LOOPBACK_SLOWDOWN
+        machine.note += " The CPU computes in fp32, and fabric_bandwidth is assumed."
+    machine.device_tflops = _rate(2e-12 * len(matrix) ** 3, lambda: matrix @ matrix, machine.gpus)
+    if machine.gpus > 1:
+        peer = torch.empty_like(matrix, device="cuda:1")
+        machine.fabric_bandwidth = _rate(matrix.nbytes, lambda: peer.copy_(matrix), machine.gpus)
+    return machine, checks
+
+
+def job_and_machine(arguments: argparse.Namespace) -> tuple[Job, _core.Machine]:
+    """The machine of --machine, with a rank for each GPU, or else this one."""
+    if arguments.machine:
+        machine = read_machine(arguments.machine)
+        return read_job(arguments, arguments.nproc or machine.gpus or 1, machine=machine), machine
+    job = read_job(arguments, arguments.nproc or 1)
+    return job, measure(job.config, quick=True)[0]
+
+
+def run(arguments: argparse.Namespace, words: list[str]) -> int:
+    config = for_this_machine(changed(_core.Config(), **given_settings(arguments)))
+    machine, checks = measure(config, quick=False)
+    size = _core.format_size
+    rows = [
+        ["Adam", f"{machine.adam_parameters_per_second / 1e9:.3g} G bf16 parameters/s"],
+        ["RAM", f"{size(machine.host_memory)} free, {size(int(machine.host_bandwidth))}/s"],
+        ["GPUs", f"{machine.gpus}, each with {size(machine.device_memory)} free"],
+        ["matrix products", f"{machine.device_tflops:.3g} TFLOP/s"],
+        ["copies to the device", f"{size(int(machine.pcie_bandwidth))}/s"],
+        ["drives", "not measured: name a directory on each in --nvme-dirs"],
+    ]
+    if machine.gpus == 0:
+        rows[2][1] = "none, so the CPU is the device"
+    if machine.nvme_capacity:
+        rates = f"read {size(int(machine.nvme_read))}/s, write {size(int(machine.nvme_write))}/s"
+        rows[-1][1] = f"{size(machine.nvme_capacity)} free, {rates}"
+    if machine.gpus > 1:
+        rows.append(["between GPUs", f"{size(int(machine.fabric_bandwidth))}/s"])
+    findings = "\n".join(
+        textwrap.fill(
+            f"{'ok' if fine else 'MIND':<6}{name:<12}{text}", 100, subsequent_indent=" " * 18
+        )
+        for name, fine, text in checks
+    )
+    if arguments.json:
+        print(findings, file=sys.stderr)
+        print(machine.to_json())
+    else:
+        print(f"{table(rows, left=2)}\n\n{findings}")
+    return 0

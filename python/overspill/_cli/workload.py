@@ -1,0 +1,120 @@
+"""Estimates what PyTorch does with a language model: its arithmetic and its memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from overspill import _core
+from overspill._cli.job import Job
+from overspill._cli.loss import CHUNK_LOGITS
+from overspill._models import build_empty
+from overspill._offload import spec_of
+from overspill._units import Unit, divide
+
+if TYPE_CHECKING:
+    from overspill._core import _Call
+
+
+class Workload:
+    def __init__(self, job: Job, model: Any = None) -> None:
+        model = model or build_empty(job.model_class, job.model_config, job.dtype)
+        self.job = job
+        self.tokens: int = job.arguments.batch_size * job.arguments.seq_len
+        self._text = model.config.get_text_config()
+        self._head = model.get_output_embeddings()
+        self._recomputes = bool(model.supports_gradient_checkpointing)
+        self._units = divide(model, None)
+        self._owners = [unit for unit in self._units if unit.parameters]
+        self._blocks = [
+            unit
+            for unit in self._owners
+            if unit.module is not self._head and self._matrices(unit) and len(unit.members) > 1
+        ]
+        self.spec = spec_of(self._owners)
+        self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
+
+    def _matrices(self, unit: Unit) -> list[tuple[float, float]]:
+        """The products that each token goes through: their weights, and their widths in and out."""
+        chosen = getattr(self._text, "num_experts_per_tok", None)
+        found = []
+        for member in unit.members:
+            for weight in member.parameters(recurse=False):
+                if weight.dim() < 2 or isinstance(member, nn.Embedding):
+                    continue
+                copies = chosen if chosen and weight.dim() == 3 else 1
+                each = weight.numel() / (weight.shape[0] if chosen and weight.dim() == 3 else 1)
+                found.append((copies * each, copies * (weight.shape[-1] + weight.shape[-2])))
+        return found
+
+    def calls(self, scale: float = 1) -> list[_Call]:
+        """For `scale` times the sequences."""
+        owner = {p: i for i, unit in enumerate(self._owners) for p in unit.parameters.values()}
+        calls = []
+        for unit in self._units:
+            weights = [p for member in unit.members for p in member.parameters(recurse=False)]
+            if not weights:
+                continue
+            flops = 2 * sum(count for count, _ in self._matrices(unit))
+            block = any(unit is other for other in self._blocks)
+            if block:  # Causal attention looks at half of the sequence.
+                flops += 2 * self.job.arguments.seq_len * self._text.hidden_size
+            again = block if self._recomputes else False
+            again = again or (unit.module is self._head and self._chunked)
+            flops *= self.tokens * scale
+            reads = not isinstance(unit.module, nn.Embedding)
+            calls.append((owner[weights[0]], flops, flops * (2 + again), reads))
+        return calls
+
+    @property
+    def _chunked(self) -> bool:
+        return bool(self.tokens * self._text.vocab_size > CHUNK_LOGITS)
+
+    @property
+    def activation_bytes(self) -> int:
+        """Each block's input, one block's insides and their gradients, and a chunk of logits."""
+        width = self.job.dtype.itemsize
+        insides = [sum(widths for _, widths in self._matrices(block)) for block in self._blocks]
+        kept = len(insides) * self._text.hidden_size if self._recomputes else sum(insides)
+        logits = min(self.tokens * self._text.vocab_size, CHUNK_LOGITS) * 3 * 4
+        return int(self.tokens * width * (kept + 2 * max(insides, default=0)) + logits)
+
+    @property
+    def gradient_bytes(self) -> int:
+        """Autograd holds a unit's gradient until the engine has it, and adds up a head's chunks."""
+        sizes = [sum(p.nbytes for p in unit.parameters.values()) for unit in self._owners]
+        head = 0 if self._head is None else self._head.weight.nbytes
+        return int(max(*sizes, head * (2 if self._chunked else 1)))
+
+    def with_activations(self, config: _core.Config) -> _core.Config:
+        """Leaves room for the estimate, and a quarter more for the allocator and CUDA itself."""
+        result = _core.Config(config)
+        if result.activation_memory is None:
+            result.activation_memory = (
+                self.activation_bytes + self.gradient_bytes
+            ) * 5 // 4 + 2**30
+        return result
+
+    def forecast(
+        self, config: _core.Config, machine: _core.Machine, *, clips: bool, scale: float = 1
+    ) -> _core.Forecast:
+        return _core.forecast(
+            self.spec,
+            self.with_activations(config),
+            machine,
+            self.job.ranks,
+            self.calls(scale),
+            self.job.arguments.accumulate,
+            clips,
+        )
+
+    def describe(self) -> str:
+        arguments = self.job.arguments
+        count = self.parameters
+        size = f"{count / 1e9:.3g} B" if count >= 1e9 else f"{count / 1e6:.3g} M"
+        return (
+            f"{arguments.model}: {size} parameters in {arguments.dtype}, on {self.job.ranks} "
+            f"rank{'s' * (self.job.ranks > 1)}. In a step each takes {arguments.accumulate} x "
+            f"{arguments.batch_size} x {arguments.seq_len:,} tokens."
+        )

@@ -1,0 +1,110 @@
+#include "conversions.h"
+
+namespace overspill::python {
+namespace {
+
+using CallRow = std::tuple<std::size_t, double, double, bool>;
+
+void bind_plan(nb::module_& m) {
+  nb::class_<Plan> plan(m, "Plan",
+                        "What the engine decided. Bytes are those of one rank, by tier.");
+  plan.def_ro("stage", &Plan::stage)
+      .def_ro("ranks", &Plan::ranks)
+      .def_ro("device", &Plan::device)
+      .def_ro("reason", &Plan::reason)
+      .def_ro("parameters", &Plan::parameters)
+      .def_ro("trainable_parameters", &Plan::trainable_parameters)
+      .def_ro("activation_bytes", &Plan::activation_bytes)
+      .def_ro("_weight_leases", &Plan::weight_leases)
+      .def_prop_ro("state_bytes",
+                   [](const Plan& self) {
+                     TierBytes bytes;
+                     for (const Tier tier : kTiers) bytes[tier] = self.state_bytes(tier);
+                     return by_tier(bytes);
+                   })
+      .def("__repr__", &Plan::describe);
+  for (const auto& [name, member] : {std::pair{"weight_bytes", &Plan::weight_bytes},
+                                     {"gradient_bytes", &Plan::gradient_bytes},
+                                     {"optimizer_bytes", &Plan::optimizer_bytes},
+                                     {"total_bytes", &Plan::total_bytes},
+                                     {"budget_bytes", &Plan::budget_bytes}}) {
+    plan.def_prop_ro(name, [member = member](const Plan& self) { return by_tier(self.*member); });
+  }
+}
+
+void bind_machine(nb::module_& m) {
+  nb::class_<Machine>(m, "Machine")
+      .def(nb::init<const Machine&>())
+      .def_static("from_json",
+                  [](const nb::bytes& json) {
+                    return Machine::from_json({json.c_str(), json.size()});
+                  })
+      .def("to_json", &Machine::to_json)
+      .def_rw("note", &Machine::note)
+      .def_ro("gpus", &Machine::gpus)
+      .def_rw("device_memory", &Machine::device_memory)
+      .def_rw("device_tflops", &Machine::device_tflops)
+      .def_ro("pcie_bandwidth", &Machine::pcie_bandwidth)
+      .def_rw("fabric_bandwidth", &Machine::fabric_bandwidth)
+      .def_rw("host_memory", &Machine::host_memory)
+      .def_ro("host_bandwidth", &Machine::host_bandwidth)
+      .def_ro("adam_parameters_per_second", &Machine::adam_parameters_per_second)
+      .def_ro("nvme_capacity", &Machine::nvme_capacity)
+      .def_ro("nvme_read", &Machine::nvme_read)
+      .def_ro("nvme_write", &Machine::nvme_write);
+  m.def(
+      "probe",
+      [](const Config& config, bool quick) {
+        const Probe found = probe(config, quick ? Effort::Quick : Effort::Thorough);
+        std::vector<std::tuple<std::string, bool, std::string>> checks;
+        checks.reserve(found.checks.size());
+        for (const auto& [name, fine, text] : found.checks) checks.emplace_back(name, fine, text);
+        return std::pair(found.machine, checks);
+      },
+      Unlocked());
+}
+
+void bind_forecast(nb::module_& m) {
+  nb::class_<Forecast>(m, "Forecast")
+      .def_ro("plan", &Forecast::plan)
+      .def_ro("step_seconds", &Forecast::step_seconds)
+      .def_ro("compute_seconds", &Forecast::compute_seconds)
+      .def_ro("stall_seconds", &Forecast::stall_seconds)
+      .def_ro("bottleneck", &Forecast::bottleneck)
+      .def_ro("nvme_written_bytes", &Forecast::nvme_written_bytes)
+      .def_ro("checkpoint_bytes", &Forecast::checkpoint_bytes);
+  m.def(
+      "forecast",
+      [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine, int ranks,
+         const std::vector<CallRow>& calls, int accumulate, bool clips) {
+        Workload workload{{}, accumulate, clips, true};
+        for (const auto& [unit, forward, backward, reads] : calls) {
+          workload.calls.push_back({unit, forward, backward, reads});
+        }
+        return forecast(model_of(model), config, machine, ranks, workload);
+      },
+      Unlocked());
+  m.def("plan_for",
+        [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine,
+           int ranks) { return plan_for(model_of(model), config, machine, ranks); });
+  m.def("bytes_by_stage", [](const std::vector<UnitRow>& model, const Config& config, int ranks) {
+    std::vector<std::map<std::string, std::uint64_t>> rows;
+    for (const StageBytes& row : bytes_by_stage(model_of(model), config, ranks)) {
+      rows.push_back({{"stage", row.stage},
+                      {"textbook_bytes", row.textbook_bytes},
+                      {"bytes", row.bytes},
+                      {"least_bytes", row.least_bytes}});
+    }
+    return rows;
+  });
+}
+
+}  // namespace
+
+void bind_planning(nb::module_& m) {
+  bind_plan(m);
+  bind_machine(m);
+  bind_forecast(m);
+}
+
+}  // namespace overspill::python
