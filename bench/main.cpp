@@ -2,11 +2,12 @@
 // measurement, so that bench/run can alternate it with other programs.
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <iostream>
 #include <map>
 
-#include "overspill/overspill.h"
+#include "bench/paced.h"
 #include "src/probe/loads.h"
 
 namespace overspill::bench {
@@ -14,9 +15,18 @@ namespace {
 
 using Arguments = std::vector<std::string>;
 
-void serve(const std::map<std::string, std::function<double()>>& measurements) {
+/// A request is a name, or `name=number`.
+void serve(const std::map<std::string, std::function<double()>>& measurements,
+           const std::map<std::string, double*>& knobs = {}) {
+  std::cout.precision(12);
   std::cout << "ready" << std::endl;
-  for (std::string name; std::cin >> name;) std::cout << measurements.at(name)() << std::endl;
+  for (std::string name; std::cin >> name;) {
+    const std::size_t equals = name.find('=');
+    std::cout << (equals == std::string::npos
+                      ? measurements.at(name)()
+                      : *knobs.at(name.substr(0, equals)) = std::stod(name.substr(equals + 1)))
+              << std::endl;
+  }
 }
 
 void adam(const Arguments& arguments) {
@@ -29,11 +39,51 @@ void adam(const Arguments& arguments) {
 
 void nvme(const Arguments& arguments) {
   Config config{.nvme_dirs = {arguments.at(1)}, .io = IoBackend::IoUring};
-  config.on_warning = [](const std::string& text) { throw Error(text); };
+  config.on_warning = [](const std::string& text) { fmt::print(stderr, "{}\n", text); };
   detail::DiskLoad load(config, parse_size(arguments.at(0)));
   serve({{"read", [&] { return load.run(detail::Mix::Read); }},
          {"write", [&] { return load.run(detail::Mix::Write); }},
          {"mixed", [&] { return load.run(detail::Mix::Both); }}});
+}
+
+/// Takes `key=value`: the engine's settings, and `unit` (once for each), `link`, `forward`,
+/// `accumulate`, `clips` and `checkpoint`.
+void paced(const Arguments& arguments) {
+  PacedJob job;
+  std::filesystem::path checkpoint;
+  job.config.on_warning = [](const std::string&) {};
+  for (const std::string& argument : arguments) {
+    const std::string key = argument.substr(0, argument.find('='));
+    const std::string value = argument.substr(argument.find('=') + 1);
+    const std::map<std::string, std::function<void()>> own{
+        {"unit", [&] { job.units.push_back(parse_size(value)); }},
+        {"link", [&] { job.link = std::stod(value); }},
+        {"forward", [&] { job.forward_seconds = std::stod(value); }},
+        {"accumulate", [&] { job.accumulate = std::stoi(value); }},
+        {"clips", [&] { job.clips = value == "1"; }},
+        {"checkpoint", [&] { checkpoint = value; }}};
+    own.contains(key) ? own.at(key)() : job.config.set(key, value);
+  }
+  PacedTrainer trainer(job);
+  trainer.step();
+  Engine& engine = trainer.engine();
+  double steps = 2;
+  const auto rate_of = [&](const auto& transfer) {
+    const double seconds = detail::seconds_of(transfer);
+    return static_cast<double>(Checkpoint(checkpoint).bytes()) / seconds;
+  };
+  const auto predict = [&] {
+    engine.synchronize();
+    return trainer.predict(probe(job.config).machine).step_seconds;
+  };
+  serve({{"step", [&] { return trainer.steady_step_seconds(static_cast<int>(steps)); }},
+         {"settle", [&] { return detail::seconds_of([&] { engine.synchronize(); }); }},
+         {"predict", predict},
+         {"save", [&] { return rate_of([&] { engine.save(checkpoint); }); }},
+         {"load", [&] { return rate_of([&] { engine.load(checkpoint); }); }},
+         {"pid", [] { return getpid(); }}},
+        {{"forward", &trainer.job().forward_seconds}, {"steps", &steps}});
+  trainer.verify();
 }
 
 }  // namespace
@@ -41,10 +91,12 @@ void nvme(const Arguments& arguments) {
 
 int main(int count, char** words) {
   using namespace overspill::bench;
-  const std::map<std::string, void (*)(const Arguments&)> benchmarks{{"adam", adam},
-                                                                     {"nvme", nvme}};
+  const std::map<std::string, void (*)(const Arguments&)> benchmarks{
+      {"adam", adam}, {"nvme", nvme}, {"paced", paced}};
   if (count < 2 || !benchmarks.contains(words[1])) {
-    fmt::print(stderr, "Usage: overspill_bench adam PARAMETERS DTYPE THREADS | nvme SIZE DIR\n");
+    fmt::print(stderr,
+               "Usage: overspill_bench adam PARAMETERS DTYPE THREADS | nvme SIZE DIR | paced "
+               "KEY=VALUE...\n");
     return 2;
   }
   try {

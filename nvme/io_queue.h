@@ -36,7 +36,8 @@ class IoQueue {
 
 /// Throws IoError where io_uring is denied. Requests inside `buffers` use registered memory, if
 /// the locked-memory limit allows.
-std::unique_ptr<IoQueue> make_uring_queue(unsigned depth, std::span<std::byte> buffers);
+std::unique_ptr<IoQueue> make_uring_queue(unsigned depth, std::span<std::byte> buffers,
+                                          const WarningHandler& warn = {});
 
 std::unique_ptr<IoQueue> make_thread_queue(unsigned depth);
 

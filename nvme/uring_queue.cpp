@@ -70,6 +70,8 @@ class UringQueue final : public IoQueue {
 
   const char* name() const override { return "io_uring"; }
 
+  bool registered() const { return !registered_.empty(); }
+
  private:
   void open(std::span<std::byte> buffers) {
     const auto entries = static_cast<unsigned>(in_flight_.size() + 1);
@@ -90,7 +92,6 @@ class UringQueue final : public IoQueue {
     for (std::size_t at = 0; at < buffers.size(); at += kRegistrationBytes) {
       parts.push_back({buffers.data() + at, std::min(kRegistrationBytes, buffers.size() - at)});
     }
-    // This fails under a low RLIMIT_MEMLOCK. Plain requests then pin their pages one by one.
     if (!parts.empty() &&
         io_uring_register_buffers(&ring_, parts.data(), static_cast<unsigned>(parts.size())) == 0) {
       registered_ = buffers;
@@ -189,8 +190,15 @@ class UringQueue final : public IoQueue {
 
 }  // namespace
 
-std::unique_ptr<IoQueue> make_uring_queue(unsigned depth, std::span<std::byte> buffers) {
-  return std::make_unique<UringQueue>(depth, buffers);
+std::unique_ptr<IoQueue> make_uring_queue(unsigned depth, std::span<std::byte> buffers,
+                                          const WarningHandler& warn) {
+  auto queue = std::make_unique<UringQueue>(depth, buffers);
+  if (warn && !buffers.empty() && !queue->registered()) {
+    warn(
+        "The limit on locked memory keeps io_uring from registering its buffers, which costs a "
+        "little CPU time. ulimit -l unlimited lifts it.");
+  }
+  return queue;
 }
 
 }  // namespace overspill::nvme

@@ -27,7 +27,7 @@ constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers 
 
 /// Returns an errno. A preference, since a binding would be killed rather than spill over.
 int prefer_node(std::span<std::byte> memory, int node) {
-  if (numa_available() < 0) return ENOSYS;
+  if (get_mempolicy(nullptr, nullptr, 0, nullptr, 0) != 0) return errno;
   if (numa_max_node() == 0) return 0;
   bitmask* nodes = numa_bitmask_setbit(numa_allocate_nodemask(), static_cast<unsigned>(node));
   const bool bound =

@@ -14,6 +14,7 @@ namespace overspill::detail {
 /// What tests and benchmarks replace. The defaults are the product's.
 struct Backends {
   std::shared_ptr<offload::Device> device;  ///< Its memory must be host memory.
+  std::shared_ptr<kernels::Kernels> device_kernels;
   offload::QueueWrapper wrap_queue;
   Tuning tuning;
   int threads = 0;

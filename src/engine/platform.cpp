@@ -142,7 +142,7 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
   const int threads =
       backends.threads > 0 ? backends.threads : worker_count(cores_.size(), near.claims.size());
   host_kernels_ = kernels::make_host_kernels(threads, cores_);
-  if (!device.uses_host_memory) gpu_kernels_ = make_gpu_kernels();
+  gpu_kernels_ = device.uses_host_memory ? backends.device_kernels : make_gpu_kernels();
 
   // NCCL takes device memory of its own, so it connects before the budget is read.
   if (control != nullptr) {

@@ -24,7 +24,7 @@ class Platform {
   std::vector<int> cores_;
   std::unique_ptr<Planned> planned_;
   std::unique_ptr<kernels::Kernels> host_kernels_;
-  std::unique_ptr<kernels::Kernels> gpu_kernels_;
+  std::shared_ptr<kernels::Kernels> gpu_kernels_;
   std::unique_ptr<offload::Tiers> tiers_;
   std::unique_ptr<Communicator> communicator_;
 };

@@ -6,6 +6,8 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release")
   add_compile_options(-O1) # Halves the time to build.
 endif()
 
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 add_library(hostile_device OBJECT support/hostile_device.cpp)
 target_link_libraries(hostile_device PUBLIC overspill_internal)
 
@@ -18,12 +20,15 @@ add_library(
   support/toy_trainer.cpp
   kernels_test.cpp
   ranks_test.cpp
+  resume_test.cpp
   seams_test.cpp
   training_test.cpp)
+set_source_files_properties(kernels_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(device_tests PUBLIC overspill_internal system::hwy GTest::gtest_main)
 
-add_executable(overspill_tests engine_test.cpp nvme_test.cpp planning_test.cpp)
-target_link_libraries(overspill_tests PRIVATE device_tests hostile_device overspill)
+add_executable(overspill_tests checkpoint_test.cpp containers_test.cpp engine_test.cpp nvme_test.cpp
+                               planning_test.cpp report_test.cpp)
+target_link_libraries(overspill_tests PRIVATE device_tests hostile_device paced overspill)
 gtest_discover_tests(overspill_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
 add_test(NAME Example.LearnsTheSameOnNvme COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_example $<TARGET_FILE:mlp>)

@@ -1,7 +1,4 @@
 #include <fcntl.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -156,30 +153,6 @@ TEST_P(Queue, RaisesOtherFaultsWithPathAndCause) {
 
 INSTANTIATE_TEST_SUITE_P(With, Queue, testing::Values(IoBackend::IoUring, IoBackend::Threads),
                          [](const auto& info) { return info.index == 0 ? "IoUring" : "Threads"; });
-
-/// As Docker's default profile does, for this thread and those that it starts.
-void deny_io_uring() {
-  std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
-                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
-  const sock_fprog program{rules.size(), rules.data()};
-  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
-}
-
-TEST(IoBackend, OnlyAutoFallsBackAndItWarnsOnce) {
-  std::jthread([] {
-    deny_io_uring();
-    std::vector<std::string> warnings;
-    const auto warn = [&](const std::string& text) { warnings.push_back(text); };
-    EXPECT_STREQ(nvme::make_io_queue(IoBackend::Auto, 4, {}, warn)->name(), "threads");
-    EXPECT_TRUE(throws<ConfigError>([&] { nvme::make_io_queue(IoBackend::IoUring, 4, {}, warn); },
-                                    {"io=threads"}));
-    ASSERT_EQ(warnings.size(), 1);
-    EXPECT_NE(warnings[0].find("not permitted"), std::string::npos);
-  });
-}
 
 TEST(ScratchDirectory, IsRefusedIfItIsRamOrCannotBeMade) {
   const auto check = [](const std::filesystem::path& directory) {

@@ -36,7 +36,7 @@ TEST(Settings, ComeFromJsonAndMistakesAreNamed) {
 }
 
 /// Plans a bf16 model of 80 blocks for eight GPUs of 80 GB.
-Plan plan_for(std::uint64_t parameters, const Config& config, std::uint64_t ram = 2000 * kGB) {
+Plan plan_blocks(std::uint64_t parameters, const Config& config, std::uint64_t ram = 2000 * kGB) {
   ModelSpec model;
   for (int i = 0; i < 80; ++i) {
     model.push_back({"block", {{std::to_string(i), {parameters / 80}, DType::BFloat16}}});
@@ -47,20 +47,20 @@ Plan plan_for(std::uint64_t parameters, const Config& config, std::uint64_t ram 
 }
 
 TEST(Planner, TakesTheLowestStageThatFits) {
-  EXPECT_EQ(plan_for(3 * kGB, {}).stage, 0);
-  EXPECT_EQ(plan_for(7 * kGB, {}).stage, 1);
-  EXPECT_EQ(plan_for(12 * kGB, {}).stage, 2);
-  const Plan plan = plan_for(20 * kGB, {});
+  EXPECT_EQ(plan_blocks(3 * kGB, {}).stage, 0);
+  EXPECT_EQ(plan_blocks(7 * kGB, {}).stage, 1);
+  EXPECT_EQ(plan_blocks(12 * kGB, {}).stage, 2);
+  const Plan plan = plan_blocks(20 * kGB, {});
   EXPECT_EQ(plan.stage, 3);
   EXPECT_EQ(plan.state_bytes(Tier::Host), 0);
 }
 
 TEST(Planner, OffloadsTheOptimizerFirstAndThenSplitsItOverTiers) {
-  const Plan roomy = plan_for(70 * kGB, {.optimizer = Tier::Host});
+  const Plan roomy = plan_blocks(70 * kGB, {.optimizer = Tier::Host});
   EXPECT_NEAR(roomy.state_bytes(Tier::Host) * 8.0, 700.0 * kGB, 0.1 * kGB);
   EXPECT_NEAR(roomy.state_bytes(Tier::Device) * 8.0, 280.0 * kGB, 0.1 * kGB);
 
-  const Plan tight = plan_for(70 * kGB, {.nvme_dirs = {"drive"}}, 256 * kGB);
+  const Plan tight = plan_blocks(70 * kGB, {.nvme_dirs = {"drive"}}, 256 * kGB);
   EXPECT_EQ(tight.weight_bytes[Tier::Device], roomy.weight_bytes[Tier::Device]);
   for (const Tier tier : kTiers) {
     EXPECT_GT(tight.optimizer_bytes[tier], 0);
@@ -70,7 +70,7 @@ TEST(Planner, OffloadsTheOptimizerFirstAndThenSplitsItOverTiers) {
 
 TEST(Planner, PlansATensorOfMoreThanTwoBillionElements) {
   const std::uint64_t elements = (std::uint64_t{1} << 31) + 17;
-  EXPECT_EQ(plan_for(80 * elements, {.nvme_dirs = {"drive"}}).parameters, 80 * elements);
+  EXPECT_EQ(plan_blocks(80 * elements, {.nvme_dirs = {"drive"}}).parameters, 80 * elements);
 }
 
 TEST(Planner, RefusesWithASettingThatFitsExactly) {
@@ -79,7 +79,7 @@ TEST(Planner, RefusesWithASettingThatFitsExactly) {
     config.set(setting, "1000");
     std::string message;
     try {
-      plan_for(70 * kGB, config);
+      plan_blocks(70 * kGB, config);
     } catch (const CapacityError& error) {
       message = error.what();
     }
@@ -87,17 +87,17 @@ TEST(Planner, RefusesWithASettingThatFitsExactly) {
     ASSERT_NE(at, std::string::npos) << message;
     const std::uint64_t needed = std::stoull(message.substr(at + setting.size() + 5));
     config.set(setting, std::to_string(needed));
-    EXPECT_NO_THROW(plan_for(70 * kGB, config));
+    EXPECT_NO_THROW(plan_blocks(70 * kGB, config));
     config.set(setting, std::to_string(needed - 1));
     EXPECT_TRUE(
-        throws<CapacityError>([&] { plan_for(70 * kGB, config); }, {std::to_string(needed)}));
+        throws<CapacityError>([&] { plan_blocks(70 * kGB, config); }, {std::to_string(needed)}));
   }
 }
 
 TEST(Planner, NamesTheStageThatCanOffloadAPlane) {
-  EXPECT_TRUE(
-      throws<ConfigError>([] { plan_for(kGB, {.stage = 2, .weights = Tier::Host}); }, {"stage=3"}));
-  EXPECT_TRUE(throws<CapacityError>([] { plan_for(70 * kGB, {}, 256 * kGB); }, {"nvme_dirs"}));
+  EXPECT_TRUE(throws<ConfigError>([] { plan_blocks(kGB, {.stage = 2, .weights = Tier::Host}); },
+                                  {"stage=3"}));
+  EXPECT_TRUE(throws<CapacityError>([] { plan_blocks(70 * kGB, {}, 256 * kGB); }, {"nvme_dirs"}));
 }
 
 using Shares = std::vector<std::vector<int>>;

@@ -10,6 +10,10 @@
 #include "overspill/overspill.h"
 #include "src/engine/backends.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
 namespace overspill::test {
 
 /// `Gpu` is a real one, or the stand-in, depending on what the program is linked with.
@@ -93,6 +97,13 @@ class Scratch {
 
  private:
   std::filesystem::path path_;
+};
+
+/// What a drive that never answers may still write to is left allocated, on purpose.
+struct LeaksAreExpected {
+#ifdef __SANITIZE_ADDRESS__
+  __lsan::ScopedDisabler disabler;
+#endif
 };
 
 /// Runs each rank on a thread. Returns what each threw, or an empty text.

@@ -35,6 +35,10 @@ struct Job {
   detail::Backends backends{.tuning = {.tile_elements = 16384}};
   bool on_own_thread = false;  ///< Compute there, as PyTorch does on a CPU, and not on a stream.
 
+  std::filesystem::path load_from;  ///< In place of the first weights.
+  int first_step = 0;
+  std::filesystem::path save_to;
+
   /// Puts a mistake into the device's orders.
   std::function<std::shared_ptr<offload::Device>(std::shared_ptr<offload::Device>)> wrap_device;
 

@@ -43,6 +43,10 @@ class Trainer {
         engine_(backends_for(job, device).open(job.model, config_for(job), world)),
         own_stream_(*device),
         stream_(job.on_own_thread ? Stream{} : own_stream_.get()) {
+    if (!job.load_from.empty()) {
+      engine_.load(job.load_from);
+      return;
+    }
     engine_.load_weights([&](TensorId id, std::uint64_t first, std::span<std::byte> out) {
       const DType dtype = job.model[id.unit].tensors[id.index].dtype;
       std::vector<float> values(out.size() / size_of(dtype));
@@ -53,10 +57,11 @@ class Trainer {
 
   Outcome run() {
     Outcome outcome{.plan = engine_.plan()};
-    for (int step = 0; step < job_.steps; ++step) {
+    for (int step = job_.first_step; step < job_.steps; ++step) {
       outcome.norms.push_back(take_step(step));
       outcome.stats.push_back(engine_.stats());
     }
+    if (!job_.save_to.empty()) engine_.save(job_.save_to);
     for (std::size_t unit = 0; unit < job_.model.size(); ++unit) {
       for (std::size_t index = 0; index < job_.model[unit].tensors.size(); ++index) {
         append({unit, index}, Field::Weight, outcome.weights);

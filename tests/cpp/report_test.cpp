@@ -1,0 +1,172 @@
+// The stall report, and predictions.
+
+#include <fstream>
+
+#include "bench/paced.h"
+#include "src/probe/checks.h"
+#include "tests/cpp/support/rig.h"
+
+namespace overspill::test {
+namespace {
+
+constexpr std::uint64_t kUnit = 1 << 18;  // Five milliseconds on this link.
+
+bench::PacedJob paced_job(double forward_seconds) {
+  return {.units = std::vector<std::uint64_t>(8, kUnit),
+          .config = {.weights = Tier::Host, .optimizer = Tier::Host},
+          .forward_seconds = forward_seconds,
+          .link = 100e6};
+}
+
+using Kinds = std::vector<std::string>;
+
+Kinds diagnose(const bench::PacedJob& job, double assumed_link = 100e6, bool waits = false) {
+  bench::PacedTrainer trainer(job);
+  for (int step = 0; step < 3; ++step) {
+    trainer.step();
+    if (waits) trainer.engine().synchronize();
+  }
+  const Report report = trainer.engine().report(Machine{.pcie_bandwidth = assumed_link});
+  trainer.verify();
+  Kinds kinds;
+  for (const Diagnosis& diagnosis : report.diagnoses) {
+    kinds.push_back(diagnosis.kind);
+    EXPECT_NE(report.describe().find(diagnosis.text), std::string::npos);
+  }
+  return kinds;
+}
+
+TEST(Diagnosis, AHealthyRunGetsNone) {
+  EXPECT_EQ(diagnose(paced_job(0.4)), Kinds{});
+}
+
+TEST(Diagnosis, UnitsTooSmallToHideAFetch) {
+  bench::PacedJob job = paced_job(0.004);
+  job.link = 25e6;
+  EXPECT_EQ(diagnose(job, job.link), Kinds{"small units"});
+}
+
+TEST(Diagnosis, ALinkSlowerThanAssumed) {
+  bench::PacedJob job = paced_job(0.02);
+  job.link = 25e6;
+  const Kinds kinds = diagnose(job, 1e9);
+  EXPECT_EQ(std::set(kinds.begin(), kinds.end()), std::set<std::string>{"slow link"});
+}
+
+TEST(Diagnosis, OneGiantUnitOrHundredsOfTinyOnes) {
+  bench::PacedJob job = paced_job(0.05);
+  job.units = {2048, 16 * kUnit, 2048};
+  EXPECT_EQ(diagnose(job), Kinds{"bad wrapping"});
+  job.units.assign(200, 2048);
+  job.forward_seconds = 0.3;
+  EXPECT_EQ(diagnose(job), Kinds{"bad wrapping"});
+}
+
+TEST(Diagnosis, ATrainerThatForcesSynchronisation) {
+  bench::PacedJob job = paced_job(0.2);
+  job.synchronises = true;
+  job.config.optimizer = job.config.weights = Tier::Device;
+  EXPECT_EQ(diagnose(job), Kinds{"forced synchronisation"});
+  job = paced_job(0.08);
+  job.config.weights = Tier::Device;
+  EXPECT_EQ(diagnose(job, job.link, true), Kinds{"forced synchronisation"});
+}
+
+/// Forty blocks of 100 M parameters, whose forward pass takes a second for 125,000 tokens.
+class Prediction : public testing::Test {
+ protected:
+  Prediction() {
+    for (int i = 0; i < 40; ++i) {
+      model_.push_back({"block", {{std::to_string(i), {100'000'000}, DType::BFloat16}}});
+    }
+  }
+
+  Forecast predict(std::uint64_t tokens, bool clips, int accumulate = 1) const {
+    Workload workload = Workload::dense(model_, tokens);
+    workload.clips = clips;
+    workload.accumulate = accumulate;
+    return forecast(model_, config_, machine_, 8, workload);
+  }
+
+  ModelSpec model_;
+  Config config_{.stage = 3, .optimizer = Tier::Host};
+  Machine machine_ = Machine::from_json(R"({"GPUs": 8, "device_memory": "80GB",
+      "device_tflops": 1000, "device_bandwidth": "1000TB/s", "pcie_bandwidth": "1TB/s",
+      "fabric_bandwidth": 1e13, "host_memory": "1 TiB", "host_bandwidth": "100TB/s",
+      "adam_parameters_per_second": "1e12", "nvme_capacity": "1TB", "nvme_read": "10GB/s",
+      "nvme_write": "5GB/s"})");
+};
+
+TEST_F(Prediction, IsComputeAloneWhenAllElseIsFast) {
+  const Forecast step = predict(125'000, true, 7);
+  EXPECT_NEAR(step.compute_seconds, 28, 1e-6);
+  EXPECT_NEAR(step.step_seconds, 28, 0.05);
+  EXPECT_EQ(step.bottleneck, "compute");
+}
+
+TEST_F(Prediction, HidesMoreOfTheUpdateInsideBackwardThanUnderForward) {
+  machine_.adam_parameters_per_second = 2e9;
+  const Forecast clipped = predict(125'000, true);
+  EXPECT_NEAR(clipped.step_seconds, 2 + 3, 0.1);
+  EXPECT_EQ(clipped.bottleneck, "update");
+  EXPECT_NEAR(predict(125'000, false).step_seconds, 4, 0.1);
+}
+
+TEST_F(Prediction, DrivesShareTheirTimeBetweenReadsAndWrites) {
+  config_.weights = config_.optimizer = Tier::Nvme;
+  const Forecast step = predict(1, false);
+  EXPECT_NEAR(step.nvme_read_bytes / 4e9, 14, 0.3);
+  EXPECT_NEAR(step.nvme_written_bytes / 4e9, 12, 0.1);
+  EXPECT_NEAR(step.step_seconds, 5.6 + 9.6, 0.3);
+  EXPECT_EQ(step.bottleneck, "disk");
+}
+
+TEST_F(Prediction, LanesContendForTheHostsMemoryAndWaitForTheFabric) {
+  machine_.host_bandwidth = 10e9;  // Adam's 26 bytes, 2 down and 2 up.
+  EXPECT_NEAR(predict(1, false).step_seconds, 4e9 * 32 / 10e9, 1);
+  machine_.host_bandwidth = 1e14;
+  machine_.fabric_bandwidth = 7e9;
+  EXPECT_NEAR(predict(1, true).step_seconds, 3, 0.15);
+  EXPECT_EQ(predict(1, true).bottleneck, "collectives");
+}
+
+TEST_F(Prediction, SaysWhenNoStageWillHelp) {
+  config_ = {.activation_memory = 90'000'000'000};
+  EXPECT_TRUE(throws<CapacityError>([&] { predict(1, true); },
+                                    {"short by 10.9 GB", "No stage", "shorter sequences"}));
+  config_ = {};
+  model_[7] = {"giant", {{"giant", {30'000'000'000}, DType::BFloat16}}};
+  EXPECT_TRUE(throws<CapacityError>([&] { predict(1, true); }, {"No stage", "'giant' of 60 GB"}));
+}
+
+TEST_F(Prediction, AMachineFileComesBackWholeAndMistakesNameTheKey) {
+  EXPECT_EQ(Machine::from_json(machine_.to_json()).to_json(), machine_.to_json());
+  for (const auto& [json, phrase] :
+       {std::pair{R"({"gpus": 1.5})", "'gpus'"},
+        {R"({"gpus": 1, "pcie_bandwith": 1})", "Did you mean 'pcie_bandwidth'"},
+        {R"({"gpus": 1, "nvme_read": "fast"})", "'nvme_read' is \"fast\""},
+        {R"({"gpus": 1, "gpus": 2})", "'gpus' twice"},
+        {R"({"gpus": 1})", "'device_memory' is missing"}}) {
+    EXPECT_TRUE(throws<ConfigError>([json = json] { Machine::from_json(json); }, {phrase}));
+  }
+}
+
+TEST(Checks, NameALimitWithItsRemedy) {
+  const Scratch root;
+  for (const auto& [file, text] : {std::pair{"proc/meminfo", "MemAvailable: 64000000 kB"},
+                                   {"proc/self/cgroup", "0::/\n"},
+                                   {"sys/fs/cgroup/memory.max", "2000000000"},
+                                   {"sys/kernel/mm/transparent_hugepage/enabled", "[never]"}}) {
+    std::filesystem::create_directories((root.path() / file).parent_path());
+    std::ofstream(root.path() / file) << text;
+  }
+  std::string faults;
+  for (const Check& check : detail::check_system({}, root.path())) {
+    if (!check.fine) faults += check.text;
+  }
+  EXPECT_NE(faults.find("leaves 2 GB of the 65.5 GB"), std::string::npos) << faults;
+  EXPECT_NE(faults.find("Write madvise"), std::string::npos) << faults;
+}
+
+}  // namespace
+}  // namespace overspill::test
