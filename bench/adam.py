@@ -1,27 +1,31 @@
-"""Adam beside the memory's bandwidth."""
+"""Adam beside the memory's bandwidth, and beside DeepSpeed's and PyTorch's."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from pathlib import Path
 
-from harness import NATIVE, alternate, header, ratio, row, served, spread
+from harness import NATIVE, ROOT, alternate, header, peer_environment, ratio, row, served, spread
 
 PARAMETERS = 1 << 27
 
 
 def run(scratch: Path) -> None:
-    header("Adam", "threads", "G parameters/s", "streaming limit", "ratio")
-    for dtype in ("bf16", "fp32"):
-        for threads in (1, 2):
-            with served(NATIVE, "adam", PARAMETERS, dtype, threads) as ask:
-                rates = alternate(
-                    {name: functools.partial(ask, name) for name in ("adam", "stream")}, 15
-                )
-            row(
-                dtype,
-                threads,
-                spread(rates["adam"], 1e9),
-                spread(rates["stream"], 1e9),
-                ratio(rates["adam"], rates["stream"]),
-            )
+    names = ("Overspill", "streaming limit", "DeepSpeed", "PyTorch")
+    header("Adam, G parameters/s", *names, "of the limit", "of the faster peer")
+    for threads in (1, 2):
+        script = [sys.executable, ROOT / "bench/adam_peers.py", PARAMETERS, threads]
+        with (
+            served(NATIVE, "adam", PARAMETERS, "bf16", threads) as ours,
+            served(*script, env=peer_environment(threads)) as theirs,
+        ):
+            asked = {"adam": ours, "stream": ours, "deepspeed": theirs, "pytorch": theirs}
+            rates = alternate({name: functools.partial(asked[name], name) for name in asked}, 15)
+        faster = list(map(max, rates["deepspeed"], rates["pytorch"]))
+        row(
+            f"{threads} thread{'s' * (threads > 1)}",
+            *(spread(values, 1e9) for values in rates.values()),
+            ratio(rates["adam"], rates["stream"]),
+            ratio(rates["adam"], faster),
+        )

@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+import json
+import os
 import random
+import socket
 import statistics
 import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).parents[1]
 NATIVE = ROOT / "build/release/bench/overspill_bench"
 
-Measure = Callable[[], float]
+#: The parameters of llama-382m's embedding, blocks and head.
+UNITS = [8192 * 1024, *[15_206_400] * 24, 8192 * 1024]
+
+#: The homes of the weights and of the optimizer's state, named as in `overspill compare`.
+PLACEMENTS = {
+    "none": ("device", "device"),
+    "optimizer-host": ("device", "host"),
+    "all-host": ("host", "host"),
+    "weights-nvme": ("nvme", "host"),
+    "all-nvme": ("nvme", "nvme"),
+}
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -38,11 +57,56 @@ def served(
         raise RuntimeError(f"{words} failed its check")
 
 
+def paced(
+    scratch: Path, placement: str, units: Sequence[int] = UNITS, **job: object
+) -> AbstractContextManager[Callable[[str], float]]:
+    """A C++ trainer on the paced device, which has room for the gradients."""
+    weights, optimizer = PLACEMENTS[placement]
+    job |= {"weights": weights, "optimizer": optimizer, "device_memory": "6GB"}
+    job |= {"nvme_dirs": scratch} if weights == "nvme" else {}
+    words = [f"{key}={int(v) if isinstance(v, bool) else v}" for key, v in job.items()]
+    return served(NATIVE, "paced", *words, *(f"unit={count}" for count in units))
+
+
+def peer_environment(threads: int) -> dict[str, str]:
+    accelerator = os.environ.get("DS_ACCELERATOR", "cpu")
+    return os.environ | {"OMP_NUM_THREADS": str(threads), "DS_ACCELERATOR": accelerator}
+
+
+def contend(ranks: int = 1, patience: float = 1800, **job: Any) -> dict[str, Any]:
+    """Runs contender.py on each rank. The result is rank 0's, with the memory of all."""
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    shared = peer_environment(max(1, len(os.sched_getaffinity(0)) // ranks))
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    command = [sys.executable, ROOT / "bench/contender.py", json.dumps(job)]
+    with ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(ranks)]
+        processes = []
+        for rank, log in enumerate(logs):
+            variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
+            stack.callback(processes[-1].kill)
+        deadline = time.monotonic() + patience
+        while None in (codes := [process.poll() for process in processes]) and not any(codes):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{job['trainer']} took more than {patience:.0f} s")
+            time.sleep(0.2)
+        outputs = [(log.seek(0), log.read())[1] for log in logs]
+    for output in outputs:
+        if "\nRESULT " not in output:
+            raise RuntimeError(f"{job['trainer']} failed:\n{output[-3000:]}")
+    results = [json.loads(output.split("\nRESULT ")[1].splitlines()[0]) for output in outputs]
+    return results[0] | {"resident": sum(result["resident"] for result in results)}
+
+
 def alternate(
-    contenders: Mapping[str, Measure], rounds: int, *, warm_up: bool = True
-) -> dict[str, list[float]]:
+    contenders: Mapping[str, Callable[[], T]], rounds: int, *, warm_up: bool = True
+) -> dict[str, list[T]]:
     """The order reverses in every round, so that none always follows the same one."""
-    results: dict[str, list[float]] = {name: [] for name in contenders}
+    results: dict[str, list[T]] = {name: [] for name in contenders}
     for number in range(-warm_up, rounds):
         for name in list(contenders)[:: 1 if number % 2 else -1]:
             value = contenders[name]()

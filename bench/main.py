@@ -9,7 +9,17 @@ from pathlib import Path
 
 from harness import ROOT
 
-NAMES = ["adam", "nvme"]
+NAMES = [
+    "adam",
+    "nvme",
+    "overlap",
+    "prediction",
+    "checkpoint",
+    "overhead",
+    "memory",
+    "step",
+    "oversized",
+]
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 """Train models that are too big for their GPUs, on one machine."""
 
+import importlib
 import importlib.metadata
+from typing import TYPE_CHECKING
 
-from overspill._checkpoints import latest_checkpoint
 from overspill._core import (
     CapacityError,
     CheckpointError,
@@ -16,11 +17,37 @@ from overspill._core import (
     TimeoutError,
     UsageError,
 )
-from overspill._engine import Engine
-from overspill._models import from_config, from_pretrained
-from overspill._offload import offload
-from overspill._optimizer import AdamW
-from overspill._settings import Config
+
+# These import PyTorch, which the command line puts off until it has read its flags.
+_LATER = {
+    "AdamW": "_optimizer",
+    "Config": "_settings",
+    "Engine": "_engine",
+    "from_config": "_models",
+    "from_pretrained": "_models",
+    "latest_checkpoint": "_checkpoints",
+    "offload": "_offload",
+}
+
+if TYPE_CHECKING:
+    from overspill._checkpoints import latest_checkpoint
+    from overspill._engine import Engine
+    from overspill._models import from_config, from_pretrained
+    from overspill._offload import offload
+    from overspill._optimizer import AdamW
+    from overspill._settings import Config
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "transformers":
+            return importlib.import_module("overspill.transformers")
+        if name not in _LATER:
+            raise AttributeError(f"module 'overspill' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"overspill.{_LATER[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 __version__ = importlib.metadata.version("overspill")
 

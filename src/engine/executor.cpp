@@ -82,9 +82,9 @@ void Executor::route(const std::vector<OpId>& ready) {
   }
 }
 
-void Executor::note_queued(OpId id, Events before, offload::EventPtr event) {
+void Executor::note_queued(OpId id, offload::EventPtr event) {
   StreamLane& lane = stream_lane(graph_[id].lane);
-  lane.watched.emplace_back(id, std::move(before));
+  lane.watched.push_back(id);
   lane.wake.notify_one();
   std::vector<OpId> ready;
   graph_.queued(id, std::move(event), ready);
@@ -129,7 +129,8 @@ bool Executor::unlocked(Lock& lock, const Work& work) {
 
 void Executor::queue_on_stream(Lock& lock, OpId id) {
   const TaskGraph::Task& task = graph_[id];
-  Events before = graph_.events_before(id);
+  meter_.queued(id, now());
+  std::vector<offload::EventPtr> before = graph_.events_before(id);
   const Stream stream = stream_of(task.lane);
   offload::Device& device = hardware_.device;
   offload::EventPtr event;
@@ -146,7 +147,7 @@ void Executor::queue_on_stream(Lock& lock, OpId id) {
     event = device.record(stream);
   });
   if (queued) {
-    note_queued(id, std::move(before), std::move(event));
+    note_queued(id, std::move(event));
   } else {
     note_ended(id);
   }
@@ -207,20 +208,15 @@ void Executor::watch(StreamLane& lane) {
       lane.wake.wait(lock);
       continue;
     }
-    const OpId id = lane.watched.front().first;
-    const Events before = std::move(lane.watched.front().second);
+    const OpId id = lane.watched.front();
     lane.watched.pop_front();
     const offload::EventPtr event = graph_[id].event;
     const bool is_collective = graph_[id].lane == Lane::Collectives;
-    double start = 0;
     unlocked(lock, [&] {
-      for (const offload::EventPtr& earlier : before) earlier->synchronize();
-      start = now();
       event->synchronize();
       // A collective that failed may still reach its event, with garbage for a result.
       if (is_collective) hardware_.communicator->check();
     });
-    if (graph_[id].lane != Lane::Trainer || !before.empty()) meter_.started(id, start);
     note_ended(id);
   }
 }
@@ -301,7 +297,7 @@ void Executor::leave(OpId visit) noexcept {
   meter_.visit_left(visit, now());
   if (task.on_stream &&
       unlocked(lock, [&] { event = hardware_.device.record(details->stream.value()); })) {
-    note_queued(visit, graph_.events_before(visit), std::move(event));
+    note_queued(visit, std::move(event));
   } else {
     note_ended(visit);
   }

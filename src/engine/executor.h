@@ -58,11 +58,9 @@ class Executor final : public Runtime {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  using Events = std::vector<offload::EventPtr>;
-
   struct StreamLane {
     std::optional<offload::OwnedStream> stream;  // The trainer's lane has none of its own.
-    std::deque<std::pair<OpId, Events>> watched;  // Each with what it starts after.
+    std::deque<OpId> watched;
     std::condition_variable wake;
   };
 
@@ -75,7 +73,7 @@ class Executor final : public Runtime {
   }
 
   void route(const std::vector<OpId>& ready);
-  void note_queued(OpId id, Events before, offload::EventPtr event);
+  void note_queued(OpId id, offload::EventPtr event);
   void note_ended(OpId id);
   void note_failure(std::exception_ptr failure);
   template <typename Work>

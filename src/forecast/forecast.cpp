@@ -49,7 +49,6 @@ class Replay {
       context_.updates.restore(flat, std::vector<std::uint64_t>(layout.flat(flat).members.size()),
                                layout.flat(flat).trainable);
     }
-    step(1);
   }
 
   /// The step before it leaves the work that a steady one would.
@@ -97,7 +96,8 @@ class Replay {
 
   void submit(std::size_t unit, bool last) {
     std::vector<bool> used;
-    for (const TensorSpec& spec : context_.layout.unit(unit).tensors) used.push_back(spec.trainable);
+    for (const TensorSpec& spec : context_.layout.unit(unit).tensors)
+      used.push_back(spec.trainable);
     if (!any_of(used)) return;
     const std::vector<const void*> sources(workload_.copies_gradients ? used.size() : 0, this);
     passes_.open_gradients(unit, {});
@@ -128,12 +128,12 @@ Planned plan_on(const Layout& layout, Config config, const Machine& machine) {
   }
   if (config.nvme_dirs.empty() && machine.nvme_capacity > 0) config.nvme_dirs = {"the drives"};
   config.validate();
-  const offload::Supply supply{
-      {.total_bytes = machine.device_memory, .free_bytes = machine.device_memory,
-       .uses_host_memory = on_cpu},
-      machine.host_memory,
-      machine.nvme_capacity,
-      static_cast<std::uint64_t>(layout.ranks())};
+  const offload::Supply supply{{.total_bytes = machine.device_memory,
+                                .free_bytes = machine.device_memory,
+                                .uses_host_memory = on_cpu},
+                               machine.host_memory,
+                               machine.nvme_capacity,
+                               static_cast<std::uint64_t>(layout.ranks())};
   Planned planned = make_plan(layout, config, offload::make_budget(config, supply), 0);
   planned.plan.device = on_cpu ? "cpu" : "cuda";
   return planned;
@@ -222,7 +222,8 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
   result.nvme_written_bytes = std::llround(step.disk_written_bytes * ranks);
   for (const UnitSpec& unit : model) {
     for (const TensorSpec& tensor : unit.tensors) {
-      result.checkpoint_bytes += tensor.elements() * (tensor.trainable ? 12 : size_of(tensor.dtype));
+      result.checkpoint_bytes +=
+          tensor.elements() * (tensor.trainable ? 12 : size_of(tensor.dtype));
     }
   }
   return result;

@@ -263,7 +263,7 @@ class Planner {
     const std::string smaller_units =
         fmt::format("the largest unit, {}, smaller", largest_unit(map));
     return fmt::format(
-        "No stage or offload will help, since {} would not leave it. {}",
+        "No stage or offload will help, since {} must be on the device. {}",
         activations ? fmt::format("activations of {}", format_size(budget_.activation_bytes))
                     : "the units in use",
         activations ? "Use fewer or shorter sequences and accumulate more, or make " + smaller_units
@@ -281,9 +281,9 @@ class Planner {
       reason = "No lower stage fits beside the activations.";
     }
     for (const PlaneSetting& plane : kPlanes) {
-      const auto spilt = std::count_if(attempt.homes.begin(), attempt.homes.end(), [&](auto& homes) {
-        return homes.*plane.home != Tier::Device;
-      });
+      const auto spilt =
+          std::count_if(attempt.homes.begin(), attempt.homes.end(),
+                        [&](auto& homes) { return homes.*plane.home != Tier::Device; });
       if (spilt == 0 || config_.*plane.setting) continue;
       reason += fmt::format(" The device has no room for the {} of {} of the {} units.", plane.name,
                             spilt, layout_.units());

@@ -60,10 +60,9 @@ Activity& Activity::add(const Activity& other, double times) {
        {&Activity::stalled, &Activity::busy, &Activity::bytes, &Activity::operations}) {
     for (std::size_t i = 0; i < kLanes; ++i) (this->*member)[i] += (other.*member)[i] * times;
   }
-  for (const auto member :
-       {&Activity::seconds, &Activity::disk_written_bytes, &Activity::fetches,
-        &Activity::drained_fetches, &Activity::steps, &Activity::forced_steps,
-        &Activity::forced_seconds, &Activity::rank_seconds}) {
+  for (const auto member : {&Activity::seconds, &Activity::disk_written_bytes, &Activity::fetches,
+                            &Activity::drained_fetches, &Activity::steps, &Activity::forced_steps,
+                            &Activity::forced_seconds, &Activity::rank_seconds}) {
     this->*member += other.*member * times;
   }
   return *this;
@@ -93,8 +92,18 @@ void Meter::thread_resumes(double now) {
   update(now);
 }
 
-void Meter::visit_began(OpId id, double now) {
+void Meter::queued(OpId id, double now) {
   started(id, now);
+  for (const OpId earlier : graph_[id].after) {
+    if (graph_.contains(earlier)) followers_.emplace(earlier, id);
+  }
+  if (graph_[id].lane == Lane::Collectives && graph_.contains(last_left_)) {
+    followers_.emplace(last_left_, id);
+  }
+}
+
+void Meter::visit_began(OpId id, double now) {
+  queued(id, now);
   if (!graph_[id].on_stream) return;
   ahead_.emplace_back(id, left_);
   update(now);
@@ -102,6 +111,7 @@ void Meter::visit_began(OpId id, double now) {
 
 void Meter::visit_left(OpId id, double now) {
   const auto& visit = std::get<Visit>(graph_[id].operation);
+  last_left_ = id;
   left_ += graph_[id].on_stream ? 1 : 0;
   if (!visit.unit || !visit.writes.empty()) return;
   ++totals_.fetches;
@@ -118,6 +128,10 @@ void Meter::visit_left(OpId id, double now) {
 void Meter::ending(OpId id, double now) {
   const TaskGraph::Task& task = graph_[id];
   const std::size_t lane = index_of(task.lane);
+  while (const auto follower = followers_.extract(id)) {
+    if (graph_.contains(follower.mapped())) started(follower.mapped(), now);
+  }
+  if (graph_.blocker(id)) started(id, now);  // Its end was noticed before that of an earlier one.
   const auto noted = starts_.extract(id);
   // A lane's work overlaps only on the drives, where this leaves the time that they were busy.
   const double start = std::max(noted ? noted.mapped() : now, std::exchange(last_end_[lane], now));

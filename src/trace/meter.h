@@ -62,8 +62,12 @@ class Meter {
   void visit_began(OpId id, double now);
   void visit_left(OpId id, double now);
 
-  /// Call `ending` while the operation is still in the graph, and `update` once it is not.
   void started(OpId id, double now) { starts_[id] = now; }
+
+  /// Work on a stream is taken to start when the last thing that it waits for ends.
+  void queued(OpId id, double now);
+
+  /// Call `ending` while the operation is still in the graph, and `update` once it is not.
   void ending(OpId id, double now);
   void update(double now);
 
@@ -79,6 +83,7 @@ class Meter {
   const TaskGraph& graph_;
   Activity totals_;
   std::unordered_map<OpId, double> starts_;
+  std::unordered_multimap<OpId, OpId> followers_;
   ByLane last_end_{};
   std::optional<std::vector<Span>> spans_;
 
@@ -89,6 +94,7 @@ class Meter {
 
   // Visits on streams: each with the number that had been left when it began.
   std::deque<std::pair<OpId, std::uint64_t>> ahead_;
+  OpId last_left_ = 0;
   std::uint64_t left_ = 0;
   std::uint64_t passed_ = 0;
 

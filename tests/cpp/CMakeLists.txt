@@ -41,7 +41,8 @@ target_include_directories(device_tests SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS
 
 # It has NCCL's name, so that the engine's dlopen finds it loaded.
 add_library(standin SHARED standin/cuda_runtime.cpp standin/kernel_launch.cpp standin/nccl.cpp)
-set_target_properties(standin PROPERTIES OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY standin)
+set_target_properties(standin PROPERTIES OUTPUT_NAME nccl SOVERSION 2 UNITY_BUILD OFF
+                                         LIBRARY_OUTPUT_DIRECTORY standin)
 target_include_directories(standin SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(standin PRIVATE hostile_device)
 

@@ -147,7 +147,11 @@ TEST_F(Saves, ShortAndInterruptedTransfersAreCompleted) {
 TEST_F(Saves, ADriveThatNeverAnswersIsAnError) {
   save_first();
   config_.timeout = 0.5;
-  Engine engine = open([](nvme::IoRequest&, std::uint64_t) { return false; });
+  std::vector<nvme::IoRequest> held;
+  Engine engine = open([&](nvme::IoRequest& request, std::uint64_t) {
+    held.push_back(std::move(request));
+    return false;
+  });
   [[maybe_unused]] const LeaksAreExpected stuck_buffers{};
   EXPECT_TRUE(throws<IoError>([&] { engine.save(place_); }, {"not answered", place_.string()}));
   EXPECT_TRUE(throws<IoError>([&] { engine.load(place_); }, {"not answered"}));

@@ -109,7 +109,8 @@ TEST_F(Prediction, HidesMoreOfTheUpdateInsideBackwardThanUnderForward) {
   const Forecast clipped = predict(125'000, true);
   EXPECT_NEAR(clipped.step_seconds, 2 + 3, 0.1);
   EXPECT_EQ(clipped.bottleneck, "update");
-  EXPECT_NEAR(predict(125'000, false).step_seconds, 4, 0.1);
+  // Nothing can hide the update of the first unit.
+  EXPECT_NEAR(predict(125'000, false).step_seconds, 4 + 2.0 / 40, 0.1);
 }
 
 TEST_F(Prediction, DrivesShareTheirTimeBetweenReadsAndWrites) {
@@ -133,7 +134,7 @@ TEST_F(Prediction, LanesContendForTheHostsMemoryAndWaitForTheFabric) {
 TEST_F(Prediction, SaysWhenNoStageWillHelp) {
   config_ = {.activation_memory = 90'000'000'000};
   EXPECT_TRUE(throws<CapacityError>([&] { predict(1, true); },
-                                    {"short by 10.9 GB", "No stage", "shorter sequences"}));
+                                    {"short by 11 GB", "No stage", "shorter sequences"}));
   config_ = {};
   model_[7] = {"giant", {{"giant", {30'000'000'000}, DType::BFloat16}}};
   EXPECT_TRUE(throws<CapacityError>([&] { predict(1, true); }, {"No stage", "'giant' of 60 GB"}));

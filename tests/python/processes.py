@@ -23,6 +23,7 @@ context.set_forkserver_preload(
         "pytest",
         "overspill.transformers",
         "overspill._cli.train",
+        "overspill._cli.compare",
         "peft",
         "transformers.models.llama.modeling_llama",
     ]

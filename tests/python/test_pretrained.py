@@ -56,5 +56,9 @@ def test_ten_steps_have_pytorchs_losses(name, model_class, nvme):
     for step, twins in fine_tune(
         name, getattr(transformers, model_class), nvme, steps=10, max_norm=0.01
     ):
-        if step == 10:
+        # One of T5's ReLUs is within rounding of zero in step 5. After it, PyTorch's own fused and
+        # plain AdamW differ by a whole learning rate in that neuron's weights.
+        if step == 4 and "t5" in name:
             twins.check()
+        if step == 10:
+            twins.check(weights="t5" not in name)

@@ -11,6 +11,7 @@ import transformers
 import overspill
 from overspill.transformers import Trainer, TrainerMixin
 from processes import GPUS, free_port, in_processes
+from twins import assert_same_bits, whole_state
 
 AUTO = transformers.AutoModelForCausalLM
 SENTENCES = [line.strip() for line in topics["types"].splitlines() if len(line) > 30][:22]
@@ -158,3 +159,25 @@ def bring_an_optimizer(tiny, out):
 
 def test_a_users_adamw_is_taken_over_and_other_optimizers_are_refused(tiny, scratch):
     launched(1, bring_an_optimizer, tiny, scratch)
+
+
+def resume_trainer(tiny, nvme, out):
+    def trainer():
+        model = overspill.from_pretrained(tiny, attention_dropout=0.2)
+        saving = {"save_strategy": "steps", "save_steps": 3, "load_best_model_at_end": True}
+        return Trainer(model, arguments(out, **saving), **plain_job(tiny), offload=nvme)
+
+    whole = trainer()
+    whole.train()
+    if whole.engine.rank == 0:
+        (out / "checkpoint-6/trainer_state.json").unlink()  # As if it had been killed there.
+    whole.accelerator.wait_for_everyone()
+    resumed = trainer()
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.engine.stats()["steps"] == 3
+    assert_same_bits(*(whole_state(each.engine, each.model) for each in (resumed, whole)))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_resumes_from_the_last_complete_checkpoint_to_the_same_bits(ranks, tiny, nvme, scratch):
+    launched(ranks, resume_trainer, tiny, nvme, scratch)

@@ -150,7 +150,7 @@ class Twins:
         self.check()
         return self
 
-    def check(self):
+    def check(self, weights=True):
         ours, theirs = {"exp_avg": [], "exp_avg_sq": []}, {"exp_avg": [], "exp_avg_sq": []}
         pairs = zip(self.model.named_parameters(), self.reference.parameters(), strict=True)
         for (name, parameter), twin in pairs:
@@ -159,9 +159,8 @@ class Twins:
                 self.reference_optimizer.state.get(twin, {}),
             )
             assert state["step"] == expected.get("step", 0), name
-            assert torch.allclose(state["weight"], twin.cpu().float(), rtol=0, atol=self.lr / 2), (
-                name
-            )
+            close = torch.allclose(state["weight"], twin.cpu().float(), rtol=0, atol=self.lr / 2)
+            assert close or not weights, name
             for key in ours:
                 ours[key].append(state[key])
                 theirs[key].append(expected.get(key, torch.zeros_like(twin)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +16,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def run() -> int:
         arguments = parse(words)
-        status: int = arguments.run(arguments, words)
+        gc.disable()  # Collecting among PyTorch's imports takes seconds, and finds nothing.
+        command = importlib.import_module(f"overspill._cli.{arguments.command}")
+        gc.freeze()
+        gc.enable()
+        status: int = command.run(arguments, words)
         return status
 
     return report_failures(run)

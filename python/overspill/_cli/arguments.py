@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import importlib
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -196,5 +195,4 @@ def parse(words: list[str]) -> argparse.Namespace:
         flags = commands.choices[arguments.command]._option_string_actions
         nearest = difflib.get_close_matches(unknown[0].split("=")[0], flags, 1, 0)[0]
         raise ConfigError(f"Unknown argument '{unknown[0]}'. Did you mean '{nearest}'?")
-    arguments.run = importlib.import_module(f"overspill._cli.{arguments.command}").run
     return arguments

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from overspill import _core
@@ -38,9 +39,12 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     }
     parts = [_introduction(workload, machine), _stages(result, arguments.dtype)]
     try:
-        forecasts = {
-            clips: workload.forecast(job.config, machine, clips=clips) for clips in (True, False)
-        }
+        with ThreadPoolExecutor() as pool:
+            started = {
+                clips: pool.submit(workload.forecast, job.config, machine, clips=clips)
+                for clips in (True, False)
+            }
+        forecasts = {clips: future.result() for clips, future in started.items()}
         chosen = forecasts[arguments.max_grad_norm > 0]
         result |= _figures(chosen, forecasts)
         parts += [_placement(chosen.plan, result, machine), _predictions(result, forecasts)]

@@ -24,8 +24,6 @@ def peak_resident_bytes() -> int:
 
 def interpreter_bytes() -> int:
     """What a rank takes before it has a tensor, judged by this process."""
-    import transformers.modeling_utils  # noqa: F401
-
     return _status_bytes("VmRSS") + _LOADED_LATER
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from overspill import _core
 from overspill._cli.job import Job
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Workload:
-    def __init__(self, job: Job, model: Any = None) -> None:
+    def __init__(self, job: Job, model: PreTrainedModel | None = None) -> None:
         model = model or build_empty(job.model_class, job.model_config, job.dtype)
         self.job = job
         self.tokens: int = job.arguments.batch_size * job.arguments.seq_len

@@ -1,0 +1,166 @@
+"""Trains a model with one of the contenders, in a process of its own, and prints what it took.
+
+The argument is JSON: `trainer`, `model`, and optionally `settings`, `clip`, `tokens`, `dtype`,
+`warm_up`, `steps` and `random`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+
+ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+AUTO = transformers.AutoModelForCausalLM
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+Job = dict[str, Any]
+Step = Callable[[Tensor], Tensor]
+
+
+def plain_step(model: Any, optimizer: Any, clip: Callable[[], object] | None) -> Step:
+    def step(ids: Tensor) -> Tensor:
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        if clip:
+            clip()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def stock_model(job: Job) -> Any:
+    if not job["random"]:
+        return AUTO.from_pretrained(job["model"], dtype=job["dtype"]).train()
+    torch.manual_seed(0)
+    with DEVICE:
+        config = transformers.AutoConfig.from_pretrained(job["model"])
+        return AUTO.from_config(config, dtype=job["dtype"])
+
+
+def stock_step(model: Any, job: Job) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+
+    def clip() -> object:
+        return torch.nn.utils.clip_grad_norm_(model.parameters(), job["clip"], foreach=True)
+
+    return plain_step(model, optimizer, clip if job["clip"] else None)
+
+
+def pytorch(job: Job) -> Step:
+    return stock_step(stock_model(job).to(DEVICE), job)
+
+
+def fsdp2(job: Job) -> Step:
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import init_device_mesh
+
+    dist.init_process_group("cuda:nccl,cpu:gloo" if DEVICE.type == "cuda" else "gloo")
+    model = stock_model(job)
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(DEVICE.type, (dist.get_world_size(),)),
+        "offload_policy": fsdp.CPUOffloadPolicy(pin_memory=DEVICE.type == "cuda"),
+    }
+    for module in (*model.model.layers, model):
+        fsdp.fully_shard(module, **options)
+    return stock_step(model, job)
+
+
+def deepspeed(job: Job) -> Step:
+    import deepspeed
+
+    config = job["settings"] | {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": job["clip"],
+        "optimizer": {"type": "AdamW", "params": ADAMW},
+    }
+    deepspeed.init_distributed("gloo")
+    # While this lives, transformers builds the model under zero.Init, and loads it in parts.
+    job["keep"] = transformers.integrations.HfDeepSpeedConfig(config)
+    model = stock_model(job)
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[
+        0
+    ]
+
+    def step(ids: Tensor) -> Tensor:
+        loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+def overspill(job: Job) -> Step:
+    import overspill
+
+    build = overspill.from_config if job["random"] else overspill.from_pretrained
+    # A GPU draws random weights much faster.
+    on_gpu = job["random"] and DEVICE.type == "cuda"
+    model = stock_model(job) if on_gpu else build(job["model"], job["dtype"]).train()
+    engine = job["engine"] = overspill.offload(model, **job["settings"])
+    optimizer = overspill.AdamW(model.parameters(), **ADAMW)
+    if job["clip"]:
+        return plain_step(model, optimizer, lambda: engine.clip_grad_norm_(job["clip"]))
+
+    def step(ids: Tensor) -> Tensor:
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        optimizer.backward_and_step(loss)
+        return loss
+
+    return step
+
+
+def counters() -> dict[str, int]:
+    text = Path("/proc/self/io").read_text() + Path("/proc/self/status").read_text()
+    return {key: int(value) for key, value in re.findall(r"^(\w+):\s+(\d+)", text, re.M)}
+
+
+def main() -> None:
+    defaults = {"clip": 1.0, "tokens": 128, "dtype": "float32", "warm_up": 2, "steps": 3}
+    job = defaults | {"settings": {}, "random": False} | json.loads(sys.argv[1])
+    job["dtype"] = getattr(torch, job["dtype"])
+    transformers.logging.disable_progress_bar()
+    rank = int(os.environ["RANK"])
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(rank)
+    trainers = {trainer.__name__: trainer for trainer in (pytorch, fsdp2, deepspeed, overspill)}
+    step = trainers[job["trainer"]](job)
+
+    # A step is timed from the end of the last one, so any update that was left pending counts.
+    ids = torch.randint(8192, (1, job["tokens"]), generator=torch.Generator().manual_seed(rank))
+    losses, marks = [], [(time.perf_counter(), counters())]
+    for number in range(job["warm_up"] + job["steps"]):
+        losses.append(step(ids.roll(number).to(DEVICE)).item())
+        marks.append((time.perf_counter(), counters()))
+    (start, before), (end, after) = marks[job["warm_up"]], marks[-1]
+    result = {
+        "seconds": (end - start) / job["steps"],
+        "losses": losses,
+        "resident": after["VmHWM"] * 1024,
+        "read": (after["read_bytes"] - before["read_bytes"]) / job["steps"],
+        "written": (after["write_bytes"] - before["write_bytes"]) / job["steps"],
+        "report": job["engine"].report() if "engine" in job else "",
+    }
+    print(f"\nRESULT {json.dumps(result)}", flush=True)
+    if "engine" in job:
+        job["engine"].close()
+    elif dist.is_initialized():
+        dist.barrier()
+    os._exit(0)  # Some peers hang, or crash, as they clean up.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""The trainer's thread's time for each fetch of a resident unit, and its growth with the units."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import overspill
+from harness import alternate, header, row, spread
+
+
+def timer(model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], tuple[float, float]]:
+    def step() -> tuple[float, float]:
+        start, thread_start = time.perf_counter(), time.thread_time()
+        model(torch.ones(1, 16, requires_grad=True)).sum().backward()
+        passes = time.thread_time() - thread_start
+        optimizer.step()
+        optimizer.zero_grad()
+        return passes, time.perf_counter() - start
+
+    return step
+
+
+def run(scratch: Path) -> None:
+    header("Units", "added to a fetch, ms", "step, ms", "step for each unit, ms")
+    torch.set_num_threads(1)
+    for units in (10, 100, 1000):
+        model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(units)))
+        plain = copy.deepcopy(model)
+        with overspill.offload(model, device="cpu") as engine:
+            trials = {
+                "ours": timer(model, overspill.AdamW(model.parameters())),
+                "plain": timer(plain, torch.optim.AdamW(plain.parameters(), fused=True)),
+            }
+            times = alternate(trials, 15)
+            torch.testing.assert_close(engine.full_state(model[-1].bias)["weight"], plain[-1].bias)
+        # A unit is fetched in forward and in backward, which also hands over its gradient.
+        added = [(a[0] - b[0]) / (2 * units) for a, b in zip(*times.values(), strict=True)]
+        steps = [whole for _, whole in times["ours"]]
+        row(units, spread(added, 1e-3), spread(steps, 1e-3), spread(steps, 1e-3 * units))

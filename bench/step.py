@@ -1,0 +1,120 @@
+"""Whole steps of llama-382m beside PyTorch, DeepSpeed and FSDP2, and the disk bytes of ours."""
+
+from __future__ import annotations
+
+import functools
+import math
+import shutil
+import statistics
+from pathlib import Path
+from typing import Any
+
+from harness import ROOT, alternate, contend, header, ratio, row, spread
+
+ROUNDS = 2
+PARAMETERS = 381_731_840
+
+
+def deepspeed_settings(scratch: Path | None) -> dict[str, Any]:
+    """The fastest of those tried."""
+    place = {"device": "nvme", "nvme_path": str(scratch)} if scratch else {"device": "cpu"}
+    pipeline = {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16}
+    return {
+        "zero_optimization": {
+            "stage": 3,
+            "offload_optimizer": place | (pipeline if scratch else {}),
+            "offload_param": place | {"buffer_count": 40, "buffer_size": 9e6, "max_in_cpu": 0},
+            "sub_group_size": 3e7,
+            "reduce_bucket_size": 2e7,
+            "stage3_prefetch_bucket_size": 2e7,
+            "stage3_param_persistence_threshold": 1e4,
+            "stage3_max_live_parameters": 5e7,
+            "stage3_max_reuse_distance": 5e7,
+        },
+        "aio": {"block_size": 1 << 20, "queue_depth": 32, "intra_op_parallelism": 2},
+    }
+
+
+def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
+    nvme = {"weights": "nvme", "optimizer": "nvme", "nvme_dirs": [str(scratch)]}
+    small = nvme | {"gradients": "host", "device_memory": "320MB", "host_memory": "1.65GB"}
+    # With PyTorch's own share, these budgets come to about what DeepSpeed's NVMe offload takes.
+    auto = {"nvme_dirs": [str(scratch)], "device_memory": "3.3GB", "host_memory": "1.4GB"}
+    in_ram = {
+        "Overspill, RAM": {
+            "trainer": "overspill",
+            "settings": {"weights": "host", "gradients": "host", "optimizer": "host"},
+        },
+        "DeepSpeed, RAM": {"trainer": "deepspeed", "settings": deepspeed_settings(None)},
+        "FSDP2, RAM": {"trainer": "fsdp2"},
+    }
+    on_disk = {
+        "Overspill, NVMe": {"trainer": "overspill", "settings": small},
+        "DeepSpeed, NVMe": {"trainer": "deepspeed", "settings": deepspeed_settings(scratch)},
+    }
+    return {
+        "PyTorch": {"trainer": "pytorch"},
+        **in_ram,
+        **on_disk,
+        "Overspill, auto": {"trainer": "overspill", "settings": auto},
+        **{f"{name}, no clipping": job | {"clip": 0} for name, job in on_disk.items()},
+        **{f"{name}, 2 ranks": job | {"ranks": 2} for name, job in in_ram.items()},
+    }
+
+
+def save_weights(path: Path) -> None:
+    import torch
+
+    import overspill
+
+    with overspill.offload(
+        overspill.from_config(ROOT / "models/llama-382m", torch.float32)
+    ) as engine:
+        engine.export(path)
+
+
+def measure(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    try:
+        return contend(**job, model=str(scratch / "model"))
+    finally:
+        shutil.rmtree(scratch / "zero_stage_3", ignore_errors=True)
+
+
+def run(scratch: Path) -> None:
+    save_weights(scratch / "model")
+    jobs = contenders(scratch)
+    trials = {name: functools.partial(measure, job, scratch) for name, job in jobs.items()}
+    results = alternate(trials, ROUNDS, warm_up=False)
+
+    def values(name: str, key: str) -> list[float]:
+        return [result[key] for result in results[name]]
+
+    header("Step", "seconds", "resident, GB", "read / written per parameter", "last loss")
+    for name, job in jobs.items():
+        read, written = (statistics.median(values(name, key)) for key in ("read", "written"))
+        traffic = f"{read / PARAMETERS:.1f} / {written / PARAMETERS:.1f}" if read > 1e8 else ""
+        losses = results[name][0]["losses"]
+        row(
+            name,
+            spread(values(name, "seconds")),
+            spread(values(name, "resident"), 1e9),
+            traffic,
+            f"{losses[-1]:.4f}",
+        )
+        alike = (
+            n for n, j in jobs.items() if all(j.get(k) == job.get(k) for k in ("clip", "ranks"))
+        )
+        expected = results[next(alike)][0]["losses"]
+        if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(losses, expected, strict=True)):
+            raise RuntimeError(f"{name} has other losses than its peers: {losses}, {expected}")
+
+    header("Overspill", "against", "times as fast", "share of its memory")
+    for name in (name for name in jobs if name.startswith("Overspill")):
+        suffix = name.removeprefix("Overspill").replace("auto", "NVMe")
+        peers = [f"DeepSpeed{suffix}", f"FSDP2{suffix}", "PyTorch" * (suffix == ", RAM")]
+        for peer in (peer for peer in peers if peer in jobs):
+            speed = [
+                a / b for a, b in zip(values(peer, "seconds"), values(name, "seconds"), strict=True)
+            ]
+            memory = ratio(values(name, "resident"), values(peer, "resident")).split()[0]
+            row(name.removeprefix("Overspill, "), peer.split(",")[0], spread(speed), memory)

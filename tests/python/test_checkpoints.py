@@ -1,0 +1,188 @@
+"""Engine.save and Engine.load, and the commands that work on what they write."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+
+import overspill
+from processes import command, in_processes, on_ranks, succeed
+from test_architectures import build
+from test_models import lora
+from twins import Stack, assert_same_bits, device_of, language_loss, llama, whole_state
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+class Run:
+    """With dropout, warm-up, two groups, a tied weight and running statistics."""
+
+    def __init__(self, dtype=torch.float32, **settings):
+        self.model = llama(num_hidden_layers=1, attention_dropout=0.3, tie_word_embeddings=True)
+        self.model.to(dtype).statistics = nn.BatchNorm1d(3)
+        self.engine = overspill.offload(self.model.train(), **settings)
+        groups = [
+            {"params": [p for p in self.model.parameters() if p.dim() == dim], "eps": 10.0**-dim}
+            for dim in (1, 2)
+        ]
+        self.optimizer = overspill.AdamW(groups, lr=1e-2)
+        self.scheduler = torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.1, total_iters=5)
+        self.random = torch.cuda if self.engine.device.type == "cuda" else torch
+        torch.manual_seed(self.engine.rank)
+
+    def train(self, steps):
+        for _ in range(steps):
+            noise = self.model.statistics(torch.randn(4, 3).to(self.engine.device))
+            (language_loss(self.model) + noise.exp().mean()).backward()
+            self.engine.clip_grad_norm_(0.5)
+            self.optimizer.step()
+            self.scheduler.step()
+        return self
+
+    def save(self, path):
+        states = [torch.get_rng_state(), self.random.get_rng_state()]
+        self.engine.save(path, self.scheduler.state_dict(), states)
+
+    def load(self, path):
+        schedule, states = self.engine.load(path)
+        self.scheduler.load_state_dict(schedule)
+        if states is not None:
+            torch.set_rng_state(states[0])
+            self.random.set_rng_state(states[1])
+        return states
+
+    def state(self):
+        buffers = dict(self.model.statistics.named_buffers())
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        return whole_state(self.engine, self.model), buffers, rates
+
+
+def three_steps_and_three_more(scratch):
+    run = Run(optimizer="nvme", nvme_dirs=[scratch / "first"]).train(3)
+    run.save(scratch / "checkpoint")
+    torch.save(run.train(3).state(), scratch / f"{run.engine.rank}.pt")
+
+
+def resume(scratch):
+    run = Run(optimizer="nvme", nvme_dirs=[scratch / "second"])
+    run.load(overspill.latest_checkpoint(scratch))
+    assert_same_bits(run.train(3).state(), torch.load(scratch / f"{run.engine.rank}.pt"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_resuming_in_new_processes_gives_the_same_bits(ranks, scratch):
+    in_processes(ranks, three_steps_and_three_more, scratch)
+    shutil.rmtree(scratch / "first")
+    in_processes(ranks, resume, scratch)
+
+
+def save_in_bf16(scratch):
+    run = Run(torch.bfloat16, stage=2, optimizer="host").train(2)
+    run.save(scratch / "checkpoint")
+    torch.save(run.state(), scratch / f"{run.engine.rank}.pt")
+
+
+def load_elsewhere(scratch, settings):
+    run = Run(torch.bfloat16, **settings)
+    assert run.load(scratch / "checkpoint") is None
+    assert_same_bits(run.state(), torch.load(scratch / "0.pt"))
+
+
+def test_two_ranks_load_on_one_and_three_and_safetensors_reads_the_files(nvme, scratch):
+    on_ranks(2, save_in_bf16, scratch)
+    on_ranks(1, load_elsewhere, scratch, nvme | {"units": [nn.Linear]})
+    on_ranks(3, load_elsewhere, scratch, {"stage": 0})
+
+    files = sorted((scratch / "checkpoint").glob("*.safetensors"))
+    pieces = [item for file in files for item in safetensors.torch.load_file(file).items()]
+    for name, state in torch.load(scratch / "0.pt")[0].items():
+        mine = [v for k, v in pieces if k.startswith("exp_avg:") and k.endswith(f":{name}")]
+        assert torch.equal(torch.cat(mine), state["exp_avg"].flatten())
+
+
+def test_extras_come_back_as_they_were_and_other_objects_are_refused(scratch):
+    engine = overspill.offload(Stack())
+    extra = {"a": [1, 2.5, None, True, "é"], 3: (b"\0\xff", b"", float("inf")), "big": 2**70}
+    tensors = [torch.arange(6).view(2, 3).T, torch.tensor(1.5, dtype=torch.bfloat16)]
+    calls = []
+    engine.save(scratch, extra, tensors, progress=lambda *done: calls.append(done))
+    assert calls == sorted(calls) and calls[-1][0] == calls[-1][1] > 0
+    with pytest.raises(overspill.ConfigError, match=r"\['extra'\]\['when'\] is a PosixPath"):
+        engine.save(scratch, {"when": scratch})
+    loaded, own = engine.load(scratch)
+    assert loaded == extra
+    assert_same_bits(own, tensors)
+
+
+def test_what_would_resume_wrongly_is_refused(scratch):
+    model = Stack()
+    engine = overspill.offload(model)
+    first, *rest = model.parameters()
+    optimizer = overspill.AdamW([{"params": [first], "lr": 0.5}, {"params": rest}])
+    model().backward()
+    with pytest.raises(overspill.UsageError, match="gradients that no step has used"):
+        engine.save(scratch)
+    optimizer.zero_grad()
+    engine.save(scratch)
+    stale = model()
+    engine.load(scratch)
+    with pytest.raises(RuntimeError, match="modified"):
+        stale.backward()
+    optimizer = overspill.AdamW([{"params": rest}, {"params": [first]}])
+    with pytest.raises(overspill.CheckpointError, match="is in another"):
+        engine.load(scratch)
+    model.register_buffer("count", torch.zeros(2))
+    with pytest.raises(overspill.CheckpointError, match="'count' is missing in"):
+        engine.load(scratch)
+
+
+def test_a_checkpoint_of_format_1_opens_whole():
+    model = llama(num_hidden_layers=1, vocab_size=11, hidden_size=6, intermediate_size=5).bfloat16()
+    engine = overspill.offload(model)
+    optimizer = overspill.AdamW(model.parameters())
+    extra, _ = engine.load(FIXTURES / "checkpoint-v1")
+    assert (extra["bytes"], optimizer.param_groups[0]["lr"]) == (b"\1\2", 0.01)
+    state = {f"{k}/{f}": v for k, s in whole_state(engine, model).items() for f, v in s.items()}
+    assert_same_bits(state, safetensors.torch.load_file(FIXTURES / "checkpoint-v1.safetensors"))
+
+
+@pytest.mark.parametrize("kind", ["tied", "experts", "adapter"])
+def test_export_writes_what_transformers_or_peft_loads(kind, scratch):
+    def fresh():
+        return build("MixtralForCausalLM") if kind == "experts" else llama(tie_word_embeddings=True)
+
+    model = lora(fresh()) if kind == "adapter" else fresh()
+    engine = overspill.offload(model)
+    overspill.AdamW(model.parameters()).backward_and_step(language_loss(model))
+    engine.save(scratch / "checkpoint")
+    succeed("export", scratch / "checkpoint", scratch / "out")
+    if kind == "adapter":
+        loaded = peft.PeftModel.from_pretrained(fresh(), scratch / "out")
+    else:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(scratch / "out")
+        assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (kind == "tied")
+    ids = torch.arange(9)[None].to(device_of(model))
+    torch.testing.assert_close(loaded.to(ids.device)(ids).logits, model.eval()(ids).logits)
+
+
+def test_verify_and_export_name_the_damaged_file(scratch):
+    place = Path(shutil.copytree(FIXTURES / "checkpoint-v1", scratch / "checkpoints/a"))
+    assert "is whole" in succeed("verify", scratch).out
+    succeed("export", place, scratch / "out", "--dtype", "fp32")
+    expected = safetensors.torch.load_file(FIXTURES / "checkpoint-v1.safetensors")
+    for name, weight in safetensors.torch.load_file(scratch / "out/model.safetensors").items():
+        assert torch.equal(weight, expected[f"{name}/weight"])
+    assert json.loads((scratch / "out/config.json").read_text())["dtype"] == "float32"
+
+    file = max(place.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    for words in (["verify", place], ["export", place, scratch / "out"]):
+        result = command(*words)
+        assert result.status == 2 and file.name in result.err
+    assert (scratch / "out/model.safetensors").exists()

@@ -1,0 +1,134 @@
+"""Data and settings as people save them."""
+
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import transformers
+
+import overspill
+from overspill._cli.corpus import IGNORED, Corpus
+from overspill._settings import read_machine, read_settings
+from processes import succeed
+from test_train_command import metrics
+from twins import Stack
+
+ROOT = Path(__file__).parents[2]
+DEEPSPEED = ROOT / "tests/fixtures/deepspeed.json"
+TEXTS = ["Déjà vu,\nagain.", 'A "second" one 🙂']
+LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+
+
+@pytest.fixture
+def read(tiny, scratch):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+
+    def corpus(name, content=None):
+        if content is not None:
+            (scratch / name).parent.mkdir(exist_ok=True)
+            (scratch / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return Corpus(
+            scratch / name, tokenizer, vocabulary=257, seq_len=99, seed=0, scratch=scratch
+        )
+
+    corpus.decode = tokenizer.decode
+    return corpus
+
+
+def test_every_form_of_the_data_gives_the_clean_files_tokens(read):
+    clean = read("clean.jsonl", LINES)
+    assert read.decode(clean.batch(0, 1)[0][0, : clean.tokens]) == "<end>".join([*TEXTS, ""])
+    forms = [LINES.replace("\n", "\r\n\r\n").encode(encoding) for encoding in ENCODINGS]
+    forms += [
+        LINES.replace('"text"', '"Text "'),
+        json.dumps([{"text": t} for t in TEXTS], indent=1),
+    ]
+    for form in forms:
+        assert read("mes données.JSONL", form).fingerprint == clean.fingerprint
+    read("folder/a.TXT", TEXTS[0].replace("\n", "\r\n").encode("utf-16"))
+    read("folder/b.json", json.dumps({"text": TEXTS[1]}))
+    assert read("folder").fingerprint == clean.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (LINES + '{"text": "cut', "line 3: the row is not JSON"),
+        (LINES + '\n{"prompt": "x"}', 'line 4: a row needs "text".*prompt'),
+        (LINES.encode("latin-1", "replace"), "line 1: the text is not UTF-8"),
+        ('{"messages": [{"role": "user", "content": "x"}]}', "line 1: no message has the role"),
+    ],
+)
+def test_bad_data_is_refused_with_file_line_and_cause(content, cause, read):
+    with pytest.raises(overspill.ConfigError, match=rf"bad\.jsonl', {cause}"):
+        read("bad.jsonl", content)
+
+
+def test_only_the_assistants_turns_are_learned(read):
+    turns = [("user", "Hi"), ("assistant", "Hi"), ("User", "Bye?"), ("Assistant", "Bye!")]
+    row = {"messages": [{"role": role, "content": content} for role, content in turns]}
+    inputs, targets = read("chat.jsonl", json.dumps(row)).batch(0, 1)
+    assert read.decode(inputs[0]).startswith("user: Hi<end>assistant: Hi<end>user: Bye?")
+    assert read.decode(targets[targets != IGNORED]) == "Hi<end>Bye!<end>"
+
+
+def test_ten_times_the_data_needs_no_more_memory(read, scratch):
+    peaks = []
+    for rows in (150, 1500):
+        (scratch / "rows.json").write_text(json.dumps([{"text": "word " * 200}] * rows))
+        tracemalloc.start()
+        assert read("rows.json").tokens == 1001 * rows
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_settings_and_machines_in_any_encoding_and_case(encoding, scratch):
+    (scratch / "s.json").write_text('{"Stage": 2,\r\n\r\n"NVME_DIRS": "é"}', encoding)
+    config, _ = read_settings(scratch / "s.json")
+    assert (config.stage, config.nvme_dirs) == (2, [Path("é")])
+    original = ROOT / "machines/8xh100.json"
+    (scratch / "m.json").write_text(original.read_text().upper(), encoding)
+    assert (
+        read_machine(scratch / "m.json").to_json().lower()
+        == read_machine(original).to_json().lower()
+    )
+
+
+def test_a_deepspeed_file_is_translated_with_a_verdict_on_every_key(scratch, capsys, monkeypatch):
+    config = overspill.Config.from_deepspeed(DEEPSPEED)
+    assert config == {"stage": 3, "weights": "host", "optimizer": "nvme", "nvme_dirs": ["scratch"]}
+    verdicts = dict(line.split(": ")[:2] for line in capsys.readouterr().err.splitlines())
+    assert len(verdicts) == 30
+    assert [key for key in verdicts if verdicts[key] == "refused"] == ['"autotuning.enabled"']
+    assert verdicts['"zero_optimization.aio.block_size"'] == "not needed here"
+    monkeypatch.chdir(scratch)
+    assert overspill.offload(Stack(), **config).plan.optimizer_bytes["nvme"] > 0
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"fp16": {"enabled": True}}, "'fp16.enabled' is refused: fp16 is not supported"),
+        ({"optimizer": {"type": "Lamb"}}, "'optimizer.type' is refused"),
+        ({"zero_optimization": {"stage": 4}}, "4 for 'zero_optimization.stage'"),
+        ({"gradient_clipping": "1,0"}, "for 'gradient_clipping'"),
+    ],
+)
+def test_what_would_change_the_arithmetic_is_refused(change, cause, scratch):
+    (scratch / "ds.json").write_text(json.dumps(json.loads(DEEPSPEED.read_text()) | change))
+    with pytest.raises(overspill.ConfigError, match=rf"ds\.json.*{cause}"):
+        overspill.Config.from_deepspeed(scratch / "ds.json")
+
+
+def test_train_takes_its_recipe_from_a_deepspeed_file(tiny, text, scratch):
+    words = ["train", "--model", tiny, "--data", text, "--seq-len", 32, "--steps", 3]
+    words += ["--nvme-dirs", scratch]
+    succeed(*words, "--out", scratch / "file", "--config", DEEPSPEED)
+    flags = "--batch-size 2 --accumulate 2 --lr 3e-3 --eps 1e-6 --max-grad-norm 0.5 --dtype fp32"
+    succeed(*words, "--out", scratch / "flags", *flags.split())
+    by_file, by_flags = ([row["loss"] for row in metrics(scratch / n)] for n in ("file", "flags"))
+    assert by_file == pytest.approx(by_flags, rel=1e-6)

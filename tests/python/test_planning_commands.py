@@ -1,0 +1,126 @@
+"""`overspill plan`, `probe` and `compare`, and the report and the trace."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+import overspill
+from processes import command, succeed
+from twins import Stack
+
+ROOT = Path(__file__).parents[2]
+H100 = ROOT / "machines/8xh100.json"
+GB = 1e9
+
+
+def job(name, machine=H100):
+    return ["--model", ROOT / "models" / name, "--machine", machine, "--seq-len", 4096]
+
+
+def plan(*words):
+    return json.loads(succeed("plan", *words, "--json").out)
+
+
+def machine_with(scratch, **changes):
+    (scratch / "machine.json").write_text(json.dumps(json.loads(H100.read_text()) | changes))
+    return scratch / "machine.json"
+
+
+def test_70b_on_eight_gpus(scratch):
+    text = succeed("plan", *job("llama-70b"), "--optimizer", "host").out
+    assert all(part in text for part in ("above 282 GB", "above 141 GB", "706 GB", "Predicted"))
+    result = plan(*job("llama-70b", machine_with(scratch, host_memory="256GB")))
+    count = result["parameters"]
+    assert (result["fits"], result["stage"]) == (True, 3)
+    assert result["state_bytes"]["device"] >= 4 * count / 8
+    assert result["total_bytes"]["host"] < 256 * GB < result["state_bytes"]["nvme"]
+    assert [row["textbook_bytes"] / count for row in result["stages"]] == [16, 5.5, 3.75, 2]
+    assert [row["bytes"] / count for row in result["stages"]] == [14, 5.25, 3.5, 1.75]
+    assert (
+        result["compute_seconds"] < result["step_seconds_without_clipping"] < result["step_seconds"]
+    )
+
+
+def test_7b_gets_stage_1_and_no_offload():
+    result = plan(*job("llama-7b"))
+    assert (result["stage"], result["state_bytes"]["host"], result["bottleneck"]) == (
+        1,
+        0,
+        "compute",
+    )
+
+
+def test_what_does_not_fit_exits_with_2_and_says_what_is_short(scratch):
+    small = machine_with(scratch, host_memory="100GB", nvme_capacity=0)
+    result = command("plan", *job("llama-70b", small), "--json")
+    assert (result.status, json.loads(result.out)["fits"]) == (2, False)
+    assert "host tier needs" in result.err and "short by" in result.err
+    result = command("plan", *job("llama-70b"), "--batch-size", 16)
+    assert result.status == 2 and "No stage or offload will help, since activations" in result.err
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("hidden_size", "wide"), ("num_hidden_layers", -1), ("host_memory", "much")]
+)
+def test_a_malformed_file_is_refused_with_the_key(key, value, scratch):
+    config = json.loads((ROOT / "models/llama-7b/config.json").read_text())
+    (scratch / "config.json").write_text(json.dumps(config | {key: value}))
+    machine = machine_with(scratch, **{key: value} if key not in config else {})
+    result = command("plan", "--model", scratch, "--machine", machine)
+    assert result.status == 2 and key in result.err, result.err
+
+
+def test_a_simulated_comparison_has_a_predicted_baseline_and_a_chart(scratch):
+    text = succeed("compare", *job("llama-3b"), "--device-memory", "5GB", "--out", scratch).out
+    result = json.loads((scratch / "compare.json").read_text())
+    rows = {row["name"]: row for row in result["rows"]}
+    assert list(rows) == ["none", "optimizer-host", "all-host", "weights-nvme", "all-nvme"]
+    assert [row["fits"] for row in rows.values()] == [False, True, True, True, True]
+    assert all(row["simulated"] for row in rows.values()) and "Nothing here was measured" in text
+    assert (
+        rows["none"]["slowdown"] == 1 < rows["all-host"]["slowdown"] < rows["all-nvme"]["slowdown"]
+    )
+    curve = result["curves"]["slowdown"]["all-nvme"]
+    assert curve == sorted(curve, reverse=True)
+    assert (scratch / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_measured_comparison_trains_alike_at_each_placement_that_can_run(tiny):
+    words = ["--model", tiny, "--seq-len", 16, "--steps", 1, "--json"]
+    rows = json.loads(succeed("compare", *words).out)["rows"]
+    assert [row["fits"] for row in rows] == [True, True, True, False, False]
+    assert "--nvme-dirs" in rows[-1]["problem"]
+    assert not any(row["simulated"] for row in rows)
+    assert [row["loss"] for row in rows[:3]] == pytest.approx([rows[0]["loss"]] * 3, rel=1e-2)
+    assert rows[0]["total_bytes"]["host"] < rows[1]["total_bytes"]["host"]
+
+
+def test_probe_writes_a_machine_file_that_plan_takes(tiny, scratch):
+    result = succeed("probe", "--nvme-dirs", scratch, "--json")
+    for name in ("io_uring", "direct I/O", "lock limit", "cgroups", "huge pages", "NUMA", "drive"):
+        assert name in result.err
+    (scratch / "here.json").write_text(result.out)
+    figures = plan("--model", tiny, "--machine", scratch / "here.json", "--optimizer", "nvme")
+    assert figures["nvme_written_bytes_per_day"] > 0
+
+
+def test_the_trace_has_a_row_for_each_lane_and_keeps_names_as_text(nvme, scratch):
+    name = '"},\\ <b>'
+    model = nn.ModuleDict({name: Stack()})
+    engine = overspill.offload(model, **nvme)
+    optimizer = overspill.AdamW(model.parameters())
+    assert "nothing to report" in engine.report()
+    with engine.trace(scratch / "trace.json"):
+        for _ in range(3):
+            optimizer.backward_and_step(model[name]())
+    events = json.loads((scratch / "trace.json").read_text())["traceEvents"]
+    rows = {e["args"]["name"]: e["tid"] for e in events if e["name"] == "thread_name"}
+    spans = {row: [e for e in events if e["ph"] == "X" and e["tid"] == rows[row]] for row in rows}
+    assert all(spans[row] for row in ("disk", "host update", "copies up", "trainer", "stalls"))
+    assert spans["trainer"][0]["name"] == f"{name}.blocks.0: weights"
+    for first, second in itertools.pairwise(spans["disk"]):
+        assert first["ts"] + first["dur"] <= second["ts"] + 1e-4
+    assert "mean of 2" in engine.report() and "disk" in engine.report(H100)

@@ -1,0 +1,90 @@
+"""`overspill train` when it is killed, stopped and resumed."""
+
+import json
+import random
+import shutil
+import signal
+import time
+
+import pytest
+import safetensors.torch
+
+import overspill
+from processes import DEADLINE, GPUS, command, started_command, succeed
+from test_train_command import job, metrics
+from twins import assert_same_bits
+
+
+@pytest.fixture
+def dropping(tiny, scratch):
+    path = shutil.copytree(tiny, scratch / "model with dropout")
+    config = json.loads((path / "config.json").read_text()) | {"attention_dropout": 0.2}
+    (path / "config.json").write_text(json.dumps(config))
+    return path
+
+
+def outcome(out):
+    (file,) = overspill.latest_checkpoint(out / "checkpoints").glob("*.safetensors")
+    state = {k: v for k, v in safetensors.torch.load_file(file).items() if "extra" not in k}
+    return state, [[row[key] for key in ("step", "loss", "lr")] for row in metrics(out)]
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + DEADLINE
+    while not condition() and process.is_alive():
+        assert time.monotonic() < deadline
+        time.sleep(0.0005)
+
+
+def unfinished_saves(out):
+    states = {file.parent for file in out.glob("checkpoints/*/state-*")}
+    return {place for place in states if not (place / "manifest.json").exists()}
+
+
+@pytest.mark.parametrize("kills", [20, pytest.param(200, marks=pytest.mark.slow)])
+def test_a_run_that_is_killed_at_random_resumes_to_the_same_bits(kills, dropping, text, scratch):
+    flags = ["--steps", 4 * kills, "--lr", 3e-3, "--warmup-steps", 9, "--schedule", "cosine"]
+    flags += ["--save-every", 2, "--resume", "--optimizer", "nvme", "--nvme-dirs", scratch]
+    succeed(*job(dropping, text, scratch / "whole"), *flags, "--save-every", 1000)
+    out, draw, inside = scratch / "torn", random.Random(0), 0
+    for kill in range(kills):
+        before = set(out.glob("checkpoints/*/state-*"))
+        with started_command(*job(dropping, text, out), *flags) as (process, finish):
+            wait_for(lambda: set(out.glob("checkpoints/*/state-*")) - before, process)  # noqa: B023
+            time.sleep(draw.uniform(0, 0.004 if kill % 2 else 0.08))
+            process.kill()
+            assert finish().status == -signal.SIGKILL
+        inside += bool(unfinished_saves(out))
+    print(f"{inside} of {kills} kills were inside a save")
+    succeed(*job(dropping, text, out), *flags)
+    assert_same_bits(outcome(out), outcome(scratch / "whole"))
+    assert len(list((out / "checkpoints").iterdir())) == 2
+    assert inside > 0
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
+def test_a_signal_saves_and_the_run_goes_on_without_the_first_weights(
+    number, ranks, dropping, text, scratch
+):
+    if 0 < GPUS < ranks:
+        pytest.skip("two ranks need two GPUs")
+    words = job(dropping, text, scratch)
+    flags = ["--steps", 9999, "--lr", 0.004, "--nproc", ranks]
+    with started_command(*words, *flags) as (process, finish):
+        log = scratch / "metrics.jsonl"
+        wait_for(lambda: log.exists() and log.read_text().count("\n") >= 2, process)
+        process._popen._send_signal(number)
+        result = finish()
+    assert (result.status, result.out.count("add --resume")) == (128 + number, 1), result.err
+    steps = len(metrics(scratch))
+    assert overspill.latest_checkpoint(scratch / "checkpoints").name == f"step-{steps:08}"
+
+    assert "Add --resume" in command(*words).err
+    assert "other data" in command(*words, "--resume", "--seed", 1).err
+    (dropping / "model.safetensors").unlink()
+    succeed(*words, "--resume", "--steps", steps + 2)
+    assert [(row["step"], row["lr"]) for row in metrics(scratch)] == [
+        (step + 1, 0.004) for step in range(steps + 2)
+    ]
+    succeed("export", scratch, scratch / "exported")
+    assert (scratch / "exported/tokenizer.json").exists()
