@@ -6,6 +6,7 @@ BUILD_PACKAGES=(g++ cmake ninja-build ccache liburing-dev libnuma-dev libtbb-dev
   libgloo-dev libfmt-dev libxxhash-dev nlohmann-json3-dev)
 TEST_PACKAGES=(libgtest-dev libopenblas-dev)
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+export CXX=${CXX:-c++} # One name for the compiler, so that all builds share ccache's results.
 
 say() {
   printf '\n== %s\n' "$*" >&2

@@ -38,7 +38,7 @@ struct Forecast {
   double compute_seconds = 0;                   ///< What the trainer alone would take.
   std::map<std::string, double> stall_seconds;  ///< By cause, as in `Stats`.
   std::map<std::string, double> busy_seconds;   ///< By lane, as in `Report`.
-  std::string bottleneck;                       ///< "compute", or the chief cause of stalls.
+  std::string bottleneck;                       ///< "compute", unless a cause stalls it by 10%.
   std::uint64_t nvme_read_bytes = 0;            ///< Of all ranks together, as are the next two.
   std::uint64_t nvme_written_bytes = 0;
   std::uint64_t checkpoint_bytes = 0;

@@ -216,7 +216,7 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
                   step.busy_by_lane(1)};
   const auto chief = std::max_element(result.stall_seconds.begin(), result.stall_seconds.end(),
                                       [](auto& a, auto& b) { return a.second < b.second; });
-  result.bottleneck = chief->second < 0.05 * step.seconds ? "compute" : chief->first;
+  result.bottleneck = chief->second < 0.1 * step.seconds ? "compute" : chief->first;
   const double moved = step.bytes[static_cast<std::size_t>(detail::Lane::Disk)];
   result.nvme_read_bytes = std::llround((moved - step.disk_written_bytes) * ranks);
   result.nvme_written_bytes = std::llround(step.disk_written_bytes * ranks);

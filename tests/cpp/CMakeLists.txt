@@ -1,5 +1,3 @@
-find_package(GTest QUIET)
-overspill_require(GTest_FOUND libgtest-dev)
 include(GoogleTest)
 
 if(CMAKE_BUILD_TYPE STREQUAL "Release")
@@ -32,6 +30,10 @@ target_link_libraries(overspill_tests PRIVATE device_tests hostile_device paced 
 gtest_discover_tests(overspill_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
 add_test(NAME Example.LearnsTheSameOnNvme COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_example $<TARGET_FILE:mlp>)
+if(NOT OVERSPILL_SANITIZE)
+  add_test(NAME Package.BuildsTheExampleAndTheManualsProgram
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_package ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+endif()
 
 if(NOT OVERSPILL_WITH_CUDA)
   return()

@@ -206,6 +206,27 @@ TEST_F(Api, ADriveThatNeverAnswersTimesOut) {
   for (const nvme::IoRequest& request : held) request.done(-EIO);
 }
 
+// Needs 9 GB of memory and 26 GB of disk. `scripts/test slow` runs it.
+TEST_F(Api, DISABLED_ATensorOfMoreThanTwoBillionElementsIsUpdatedToItsEnd) {
+  constexpr std::uint64_t kHuge = (std::uint64_t{1} << 31) + 17;
+  config_.weights = Tier::Device;
+  config_.device_memory = 9'000'000'000;
+  Engine engine({{"huge", {{"huge", {kHuge}, DType::BFloat16}}}}, config_);
+  engine.load_weights([](TensorId, std::uint64_t, auto out) { fill(out, DType::BFloat16, 1); });
+  groups_[0].tensors = {{0, 0}};
+  engine.begin_step(groups_);
+  Gradients gradients = engine.gradients(0);
+  const std::span<BFloat16> values = gradients.get<BFloat16>(0);
+  std::fill(values.begin(), values.end(), BFloat16::from(1));
+  values.back() = BFloat16::from(-1);
+  engine.submit(std::move(gradients), Submission::Last);
+  EXPECT_NEAR(engine.finish_step().grad_norm, std::sqrt(kHuge), 1e-3);
+  std::array<float, 2> last{};
+  engine.read({0, 0}, Field::Weight, DType::Float32, std::as_writable_bytes(std::span(last)), kHuge - 2);
+  EXPECT_NEAR(last[0], 0.875, 1e-6);
+  EXPECT_NEAR(last[1], 1.125, 1e-6);
+}
+
 TEST(Device, CudaWithoutAGpuSaysWhy) {
   if (why_unavailable(Kind::Gpu).empty()) GTEST_SKIP() << "This machine has a GPU.";
   const ModelSpec model{{"unit", {{"tensor", {4}}}}};

@@ -1,5 +1,6 @@
 """Forks, leaks, scratch space and memory."""
 
+import ctypes
 import gc
 import os
 import re
@@ -51,6 +52,7 @@ def test_workers_forked_in_the_middle_get_no_state_and_harm_none(nvme):
 def look_for_leaks(nvme, scratch):
     def census():
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps for reuse is no leak.
         disk = sum(file.stat().st_size for file in scratch.rglob("*") if file.is_file())
         return len(open_files()), len(os.listdir("/proc/self/task")), disk // 1000, resident_bytes()
 
