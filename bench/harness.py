@@ -118,7 +118,8 @@ def alternate(
 def spread(values: Sequence[float], unit: float = 1) -> str:
     """The median and the range."""
     middle, least, most = (pick(values) / unit for pick in (statistics.median, min, max))
-    return f"{middle:.3g} ({least:.3g}-{most:.3g})"
+    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    return f"{middle:.{digits}f} ({least:.{digits}f}-{most:.{digits}f})"
 
 
 def ratio(values: Sequence[float], others: Sequence[float]) -> str:

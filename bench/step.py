@@ -15,15 +15,15 @@ ROUNDS = 2
 PARAMETERS = 381_731_840
 
 
-def deepspeed_settings(scratch: Path | None) -> dict[str, Any]:
-    """The fastest of those tried."""
+def deepspeed_settings(scratch: Path | None, *, pipelined: bool = False) -> dict[str, Any]:
+    """In RAM, its defaults were no faster, and took half as much memory again."""
     place = {"device": "nvme", "nvme_path": str(scratch)} if scratch else {"device": "cpu"}
     pipeline = {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16}
     return {
         "zero_optimization": {
             "stage": 3,
-            "offload_optimizer": place | (pipeline if scratch else {}),
-            "offload_param": place | {"buffer_count": 40, "buffer_size": 9e6, "max_in_cpu": 0},
+            "offload_optimizer": place | (pipeline if pipelined else {}),
+            "offload_param": place | {"buffer_count": 24, "buffer_size": 9e6, "max_in_cpu": 0},
             "sub_group_size": 3e7,
             "reduce_bucket_size": 2e7,
             "stage3_prefetch_bucket_size": 2e7,
@@ -37,9 +37,10 @@ def deepspeed_settings(scratch: Path | None) -> dict[str, Any]:
 
 def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
     nvme = {"weights": "nvme", "optimizer": "nvme", "nvme_dirs": [str(scratch)]}
-    small = nvme | {"gradients": "host", "device_memory": "320MB", "host_memory": "1.65GB"}
+    small = nvme | {"device_memory": "320MB", "host_memory": "700MB"}
+    off_disk = small | {"gradients": "host", "host_memory": "1.7GB"}
     # With PyTorch's own share, these budgets come to about what DeepSpeed's NVMe offload takes.
-    auto = {"nvme_dirs": [str(scratch)], "device_memory": "3.3GB", "host_memory": "1.4GB"}
+    auto = {"nvme_dirs": [str(scratch)], "device_memory": "3.2GB", "host_memory": "400MB"}
     in_ram = {
         "Overspill, RAM": {
             "trainer": "overspill",
@@ -56,6 +57,11 @@ def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
         "PyTorch": {"trainer": "pytorch"},
         **in_ram,
         **on_disk,
+        "DeepSpeed pipelined, NVMe": {
+            "trainer": "deepspeed",
+            "settings": deepspeed_settings(scratch, pipelined=True),
+        },
+        "Overspill, NVMe but gradients": {"trainer": "overspill", "settings": off_disk},
         "Overspill, auto": {"trainer": "overspill", "settings": auto},
         **{f"{name}, no clipping": job | {"clip": 0} for name, job in on_disk.items()},
         **{f"{name}, 2 ranks": job | {"ranks": 2} for name, job in in_ram.items()},
@@ -111,7 +117,8 @@ def run(scratch: Path) -> None:
     header("Overspill", "against", "times as fast", "share of its memory")
     for name in (name for name in jobs if name.startswith("Overspill")):
         suffix = name.removeprefix("Overspill").replace("auto", "NVMe")
-        peers = [f"DeepSpeed{suffix}", f"FSDP2{suffix}", "PyTorch" * (suffix == ", RAM")]
+        peers = [f"{peer}{suffix}" for peer in ("DeepSpeed", "DeepSpeed pipelined", "FSDP2")]
+        peers += ["PyTorch"] * (suffix == ", RAM")
         for peer in (peer for peer in peers if peer in jobs):
             speed = [
                 a / b for a, b in zip(values(peer, "seconds"), values(name, "seconds"), strict=True)

@@ -32,7 +32,7 @@ def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
 
 
 def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
-    empty = {"extra": None, "buffers": {}, "groups": [], "export": None}
+    empty: dict[str, Any] = {"extra": None, "buffers": {}, "groups": [], "export": None}
     data = checkpoint.shared_extra()
     return empty | (unpack(data, directory) if data else {})
 
@@ -86,7 +86,7 @@ def _names_in(group: _Group, core: _core.Engine) -> list[str]:
 
 
 def _settings_of(group: _Group) -> _Group:
-    kinds = bool | int | float | str | tuple | list | Tensor
+    kinds = (bool, int, float, str, tuple, list, Tensor)
     return {k: v for k, v in group.items() if not k.startswith("param") and isinstance(v, kinds)}
 
 

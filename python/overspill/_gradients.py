@@ -10,6 +10,12 @@ from overspill._held import Held
 from overspill._leases import current_stream
 
 
+def _dense(gradient: Tensor) -> Tensor:
+    if gradient.layout is torch.strided and gradient.is_contiguous() and not gradient.is_neg():
+        return gradient
+    return gradient.detach().to_dense().contiguous().resolve_neg()
+
+
 class Gradients:
     def __init__(self, core: _core.Engine, device: torch.device, unit_sizes: list[int]) -> None:
         self._core = core
@@ -30,6 +36,8 @@ class Gradients:
         self.torn.discard(home)
 
     def apply_resets(self) -> None:
+        if not self._resets:
+            return
         resets, self._resets = self._resets, {}
         for drop in (True, False):
             if ids := [home.id for home, dropped in resets.items() if dropped == drop]:
@@ -39,9 +47,7 @@ class Gradients:
         self.submit_loose()
         self.apply_resets()
         # They are copied on the current stream, so PyTorch may free them as soon as this returns.
-        dense = {
-            home: g.detach().to_dense().contiguous().resolve_neg() for home, g in gradients.items()
-        }
+        dense = {home: _dense(gradient) for home, gradient in gradients.items()}
         addresses = [0] * self._unit_sizes[unit]
         for home, gradient in dense.items():
             addresses[home.index] = gradient.data_ptr() or 1  # Empty tensors have no address.

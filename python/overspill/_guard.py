@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ Kwargs = dict[str, Any]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SAME_VIEW = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_TRANSPOSE = torch.ops.aten.t.default
 _TENSOR: Any = torch._C.TensorBase
 
 
@@ -49,6 +50,7 @@ class Home(abc.ABC):
     def __init__(self, name: str, shape: torch.Size, dtype: torch.dtype, device: torch.device):
         self.name = name
         self.device = device
+        self.dtype = dtype
         with torch.inference_mode(False):
             self.meta = torch.empty(shape, dtype=dtype, device="meta")
         self.whole = Geometry.of(self.meta)
@@ -89,13 +91,24 @@ class Home(abc.ABC):
         _TENSOR.grad.__set__(guard, value)
 
 
-class Loan(ExitStack):
+class Loan:
     """The real tensors that stand in for guards during one operation."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.values: dict[int, Tensor] = {}
         self.borrowed_storages: list[int] = []
+        self.afterwards: list[Callable[[], None]] = []
+
+    def run(self, func: OpOverload, args: Args, kwargs: Kwargs, guards: list[Guard]) -> Any:
+        try:
+            for guard in guards:
+                if id(guard) not in self.values:
+                    guard.home.lend(guards, self)
+            real_kwargs = map_tensors(self.value_of, kwargs) if kwargs else kwargs
+            return map_tensors(self.detach, func(*map_tensors(self.value_of, args), **real_kwargs))
+        finally:
+            for call in self.afterwards:
+                call()
 
     def value_of(self, tensor: Tensor) -> Tensor:
         return self.values.get(id(tensor), tensor)
@@ -114,13 +127,13 @@ class Guard(Tensor):
     home: Home
     geometry: Geometry
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type[Guard], home: Home, geometry: Geometry | None = None) -> Guard:
         shape, strides, offset = geometry = geometry or home.whole
         guard = Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=home.meta.dtype, device=home.device
+            cls, shape, strides, offset, dtype=home.dtype, device=home.device
         )
         guard.home = home
         guard.geometry = geometry
@@ -135,21 +148,19 @@ class Guard(Tensor):
             result = _view(func, args, kwargs)
             if result is not NotImplemented:
                 return result
-        guards = list(guards_in((args, kwargs)))
+        guards = guards_in(args) + guards_in(kwargs) if kwargs else guards_in(args)
         result = guards[0].home.postpone(func, args, kwargs)
         if result is not NotImplemented:
             return result
-        edited = list(guards_in(written_arguments(func, args, kwargs)))
-        with Loan() as loan:
-            wholes = {home: home.read() for home in dict.fromkeys(g.home for g in edited)}
-            for guard in guards:
-                if guard.home in wholes:
-                    loan.values[id(guard)] = guard.geometry.within(wholes[guard.home])
-            for guard in guards:
-                if id(guard) not in loan.values:
-                    guard.home.lend(guards, loan)
-            real_args, real_kwargs = map_tensors(loan.value_of, (args, kwargs))
-            result = map_tensors(loan.detach, func(*real_args, **real_kwargs))
+        loan = Loan()
+        if not _is_mutable(func):
+            return loan.run(func, args, kwargs, guards)
+        edited = guards_in(written_arguments(func, args, kwargs))
+        wholes = {home: home.read() for home in dict.fromkeys(g.home for g in edited)}
+        for guard in guards:
+            if guard.home in wholes:
+                loan.values[id(guard)] = guard.geometry.within(wholes[guard.home])
+        result = loan.run(func, args, kwargs, guards)
         for home, values in wholes.items():
             home.write(values)
         originals = {id(loan.value_of(guard)): guard for guard in edited}
@@ -188,7 +199,7 @@ class Guard(Tensor):
         array.flags.writeable = False  # Writing to a copy would be lost.
         return array
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<offloaded {self.home.name}: {list(self.shape)}, {self.dtype}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -237,17 +248,22 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-def guards_in(value: Any) -> Iterator[Guard]:
-    if isinstance(value, Guard):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from guards_in(item)
+def guards_in(values: Args | list[Any] | Kwargs) -> list[Guard]:
+    found = []
+    for item in values.values() if isinstance(values, dict) else values:
+        if type(item) in (list, tuple, dict):
+            found += guards_in(item)
+        elif isinstance(item, Guard):
+            found.append(item)
+    return found
+
+
+@functools.cache
+def _is_mutable(func: OpOverload) -> bool:
+    return func._schema.is_mutable
 
 
 def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
-    if not func._schema.is_mutable:
-        return []
     written = [
         args[place] if place < len(args) else kwargs.get(argument.name)
         for place, argument in enumerate(func._schema.arguments)
@@ -267,14 +283,22 @@ def _attributes(tensor: Tensor) -> dict[str, Any]:
 
 def _view(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     base: Guard = args[0]
+    if not torch.is_inference_mode_enabled():
+        return _view_of(base, func, args, kwargs)
     # Inference mode passes on operations such as `reshape`, which may be a view or a copy.
-    inference = torch.is_inference_mode_enabled()
-    if inference and func not in _SAME_VIEW and func.has_kernel_for_dispatch_key(_COMPOSITE):
+    if func not in _SAME_VIEW and func.has_kernel_for_dispatch_key(_COMPOSITE):
         return func.decompose(*args, **kwargs)
-    with torch.inference_mode(base.is_inference()) if inference else nullcontext():
-        if func in _SAME_VIEW:
-            return Guard(base.home, base.geometry)
-        shapes = func(base.geometry.within(base.home.meta), *args[1:], **kwargs)
-        if isinstance(shapes, Tensor) and shapes.dtype != base.dtype:
-            return NotImplemented
-        return map_tensors(lambda view: Guard(base.home, Geometry.of(view)), shapes)
+    with torch.inference_mode(base.is_inference()):
+        return _view_of(base, func, args, kwargs)
+
+
+def _view_of(base: Guard, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    shape, strides, offset = base.geometry
+    if func in _SAME_VIEW:
+        return Guard(base.home, base.geometry)
+    if func is _TRANSPOSE and len(shape) == 2:  # Every linear layer does this, in both passes.
+        return Guard(base.home, Geometry(shape[::-1], strides[::-1], offset))
+    shapes = func(base.geometry.within(base.home.meta), *args[1:], **kwargs)
+    if isinstance(shapes, Tensor) and shapes.dtype != base.dtype:
+        return NotImplemented
+    return map_tensors(lambda view: Guard(base.home, Geometry.of(view)), shapes)

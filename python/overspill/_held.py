@@ -35,10 +35,15 @@ class Held(Home):
         return tensor.home if isinstance(tensor, Guard) and isinstance(tensor.home, Held) else None
 
     def lend(self, guards: list[Guard], loan: Loan) -> None:
+        passes = self.passes
         held = [
-            (g, g.home) for g in guards if isinstance(g.home, Held) and id(g) not in loan.values
+            (guard, home)
+            for guard in guards
+            if type(home := guard.home) is Held
+            and home.passes is passes
+            and id(guard) not in loan.values
         ]
-        self.passes.lend([(g, home) for g, home in held if home.passes is self.passes], loan)
+        passes.lend(held, loan)
 
     def read_field(self, field: Field, dtype: torch.dtype) -> Tensor:
         """On the CPU."""
@@ -47,7 +52,7 @@ class Held(Home):
         return values
 
     def read(self) -> Tensor:
-        return self.read_field(Field.WEIGHT, self.meta.dtype).to(self.device)
+        return self.read_field(Field.WEIGHT, self.dtype).to(self.device)
 
     def write(self, values: Tensor) -> None:
         self.passes.leases.release()
@@ -114,7 +119,7 @@ class HeldGradient(Tensor):
     @staticmethod
     def __new__(cls: type[HeldGradient], home: Held) -> HeldGradient:
         gradient = Tensor._make_wrapper_subclass(
-            cls, home.meta.shape, dtype=home.meta.dtype, device=home.device
+            cls, home.meta.shape, dtype=home.dtype, device=home.device
         )
         gradient.home = home
         return gradient
@@ -135,5 +140,5 @@ class HeldGradient(Tensor):
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         raise _out_of_reach(next(leaf.home for leaf in leaves if isinstance(leaf, HeldGradient)))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<gradient of {self.home.name}, in the engine>"

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from overspill import _core
-from overspill._guard import Guard, Loan
+from overspill._guard import Geometry, Guard, Loan
 from overspill._held import DTYPES, Held
 
 #: More than any kernel takes at once.
 _KERNEL_ARGUMENTS = 8
+_REMEMBERED_VIEWS = 1 << 14
 
 
 def current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    index = device.index  # The CPU has none.
+    # As torch.cuda.current_stream, without building an object for every operation.
+    return 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
 
 
 class Leases:
@@ -27,9 +32,16 @@ class Leases:
         self._device = device
         self._limit = core.plan._weight_leases
         with torch.inference_mode(False):
-            memory = torch.from_dlpack(core.device_memory())
-            self._memory = {dtype: memory.view(dtype) for dtype in DTYPES}
-        self._start = memory.data_ptr()
+            memory = from_dlpack(core.device_memory())
+            typed = {dtype: memory.view(dtype) for dtype in DTYPES}
+        start = self._start = memory.data_ptr()
+
+        # These never leave an operation, and units come back to the same few slots.
+        @functools.lru_cache(_REMEMBERED_VIEWS)
+        def view(address: int, dtype: torch.dtype, geometry: Geometry) -> Tensor:
+            return geometry.within(typed[dtype], (address - start) // dtype.itemsize)
+
+        self._view = view
         self._stream = 0
         self._held: dict[int, tuple[_core.Lease, list[int]]] = {}
         self._kernel_arguments: deque[Tensor] = deque(maxlen=_KERNEL_ARGUMENTS)
@@ -38,7 +50,8 @@ class Leases:
         units = {home.unit for _, home in guards}
         stream = current_stream(self._device)
         too_many = len(units) > self._limit
-        self.release(keep=units if stream == self._stream else None)
+        if self._held.keys() != units or stream != self._stream:
+            self.release(keep=units if stream == self._stream else None)
         self._stream = stream
         loan.borrowed_storages.append(self._start)
         for guard, home in guards:
@@ -47,8 +60,7 @@ class Leases:
             if home.unit not in self._held:
                 lease = self._core.fetch(home.unit, stream)
                 self._held[home.unit] = lease, lease.addresses()
-            start = (self._held[home.unit][1][home.index] - self._start) // guard.element_size()
-            values = guard.geometry.within(self._memory[guard.dtype], start)
+            values = self._view(self._held[home.unit][1][home.index], home.dtype, guard.geometry)
             loan.values[id(guard)] = values.clone() if too_many else values
 
     def release(self, keep: set[int] | None = None) -> None:

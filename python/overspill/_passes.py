@@ -84,9 +84,11 @@ class Passes:
         if _in_backward():
             self._join_backward()
         else:
-            self.finality.doubtful.update(h.unit for _, h in guards if not self._called[h.unit])
+            for _, home in guards:
+                if not self._called[home.unit]:
+                    self.finality.doubtful.add(home.unit)
             if self._depth == 0:
-                loan.callback(self._end_lone_operation)
+                loan.afterwards.append(self._end_lone_operation)
         self.leases.lend(guards, loan)
 
     @contextmanager
@@ -97,7 +99,8 @@ class Passes:
         elif self._depth == 0:
             self.gradients.apply_resets()
         self._depth += 1
-        self._called.update(places.keys())
+        for unit in places:
+            self._called[unit] += 1
         swapped: list[tuple[dict[str, Any], str, Tensor]] = []
         try:
             for unit, homes in places.items():
@@ -109,7 +112,8 @@ class Passes:
         finally:
             for parameters, name, original in swapped:
                 parameters[name] = original
-            self._called.subtract(places.keys())
+            for unit in places:
+                self._called[unit] -= 1
             self._depth -= 1
             if not self.active:
                 self.leases.end_pass()

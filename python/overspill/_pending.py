@@ -120,14 +120,12 @@ class Pending(Home):
         simple = len(written) == 1 and written[0] is args[0] and isinstance(args[0], Guard)
         if not simple or kwargs.get("generator") is not None:
             return NotImplemented
-        func(
-            *map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs)
-        )  # Raises for bad shapes.
+        # This raises for bad shapes.
+        func(*map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs))
         random = torch.Tag.nondeterministic_seeded in func.tags
         seed = int(torch.randint(2**62, (), device="cpu")) if random else 0
-        self._edits += (
-            _Edit(func, args[0].geometry, *map_tensors(_snapshot, (args[1:], kwargs)), seed),
-        )
+        rest, options = map_tensors(_snapshot, (args[1:], kwargs))
+        self._edits += (_Edit(func, args[0].geometry, rest, options, seed),)
         self.origin = None
         return args[0]
 

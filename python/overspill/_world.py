@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from overspill import _core
 from overspill._held import bytes_of
@@ -24,7 +25,7 @@ def find_world(timeout: float) -> _core.World:
             chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else None
             world.local_rank = dist.get_rank() % gpus if chosen is None else chosen
         world.rank, world.size = dist.get_rank(), dist.get_world_size()
-        store = dist.distributed_c10d._get_default_store()
+        store: Any = dist.distributed_c10d._get_default_store()
     elif world.size > 1 and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         store = _launcher_store(world.rank, world.size, max(timeout, 60))
     else:
@@ -42,7 +43,7 @@ def find_world(timeout: float) -> _core.World:
 @functools.cache
 def _launcher_store(rank: int, size: int, timeout: float) -> Any:
     try:
-        return next(dist.rendezvous("env://", rank, size, timeout=timedelta(seconds=timeout)))[0]
+        return next(rendezvous("env://", rank, size, timeout=timedelta(seconds=timeout)))[0]
     except RuntimeError as error:
         raise _core.RankError(
             f"Rank {rank} cannot reach the others at MASTER_ADDR and MASTER_PORT: {error}"

@@ -35,6 +35,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     `offload` holds the settings, and may hold `units`.
     """
 
+    optimizer: Any
+
     def __init__(self, *args: Any, offload: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._settings = dict(offload or {})
         self._engine: overspill.Engine | None = None

@@ -69,7 +69,9 @@ def test_links_lead_somewhere_and_every_public_name_is_described():
         for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([\w-]+))?\)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
             if anchor:
-                assert f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+                assert (
+                    f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+                )
     python, settings = ((ROOT / f"docs/{name}.md").read_text() for name in ("python", "settings"))
     public = [*overspill.__all__, *(name for name in vars(overspill.Engine) if name[0] != "_")]
     assert [name for name in public if name not in python] == []
