@@ -6,9 +6,20 @@ import functools
 import sys
 from pathlib import Path
 
-from harness import NATIVE, ROOT, alternate, header, peer_environment, ratio, row, served, spread
+from harness import (
+    NATIVE,
+    ROOT,
+    UNITS,
+    alternate,
+    header,
+    peer_environment,
+    ratio,
+    row,
+    served,
+    spread,
+)
 
-PARAMETERS = 1 << 27
+PARAMETERS = sum(UNITS[1:9])
 
 
 def run(scratch: Path) -> None:

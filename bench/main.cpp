@@ -72,6 +72,12 @@ void paced(const Arguments& arguments) {
     const double seconds = detail::seconds_of(transfer);
     return static_cast<double>(Checkpoint(checkpoint).bytes()) / seconds;
   };
+  const auto trace = [&] {
+    engine.start_trace();
+    const double seconds = trainer.steady_step_seconds(1);
+    engine.stop_trace("paced-trace.json");
+    return seconds;
+  };
   const auto predict = [&] {
     engine.synchronize();
     return trainer.predict(probe(job.config).machine).step_seconds;
@@ -79,6 +85,7 @@ void paced(const Arguments& arguments) {
   serve({{"step", [&] { return trainer.steady_step_seconds(static_cast<int>(steps)); }},
          {"settle", [&] { return detail::seconds_of([&] { engine.synchronize(); }); }},
          {"predict", predict},
+         {"trace", trace},
          {"save", [&] { return rate_of([&] { engine.save(checkpoint); }); }},
          {"load", [&] { return rate_of([&] { engine.load(checkpoint); }); }},
          {"pid", [] { return getpid(); }}},

@@ -19,7 +19,7 @@ Ask = Callable[[str], float]
 def lanes_alone(adam: Ask, disk: Ask, placement: str, clips: bool) -> tuple[float, float]:
     """The longest lane's time in forward and in backward, measured with nothing else running."""
     link = 2 * PARAMETERS / LINK
-    update = [PARAMETERS / adam("adam"), 2 * link]
+    update = [PARAMETERS / max(adam("adam") for _ in range(5)), 2 * link]
     fetch = [link]
     if placement == "all-nvme":
         update.append((12 + 12) * PARAMETERS / disk("mixed"))
@@ -55,7 +55,7 @@ def compare(scratch: Path, adam: Ask, disk: Ask, placement: str, clips: bool) ->
 def run(scratch: Path) -> None:
     header("Overlap (paced)", "update", "limit", "limit alone, s", "step, s", "ratio")
     with (
-        served(NATIVE, "adam", 1 << 27, "bf16", 2) as adam,
+        served(NATIVE, "adam", sum(UNITS[1:9]), "bf16", 2) as adam,
         served(NATIVE, "nvme", 4 << 30, scratch) as disk,
     ):
         for placement in ("all-host", "all-nvme"):

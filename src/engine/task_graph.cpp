@@ -20,12 +20,31 @@ void TaskGraph::add(OpId id, Operation operation, bool on_stream, std::span<cons
     (by_event ? earlier.wait_for_queueing : earlier.wait_for_end).push_back(id);
     ++task.blockers;
   }
-  if (task.blockers == 0) ready.push_back(id);
+  if (on_stream && task.lane < Lane::Collectives) {
+    unqueued_.at(static_cast<std::size_t>(task.lane)).insert(id);
+  }
+  if (task.blockers == 0) release(id, ready);
+}
+
+void TaskGraph::release(OpId id, std::vector<OpId>& ready) {
+  Task& task = tasks_.at(id);
+  const std::set<OpId>& line = unqueued_.at(static_cast<std::size_t>(task.lane));
+  task.held = false;
+  if (!line.empty() && *line.begin() < id) {
+    for (const OpId earlier_id : task.after) {
+      const auto earlier = tasks_.find(earlier_id);
+      if (earlier == tasks_.end() || earlier->second.lane == task.lane) continue;
+      task.held = true;
+      earlier->second.held_back.push_back(id);
+      return;
+    }
+  }
+  ready.push_back(id);
 }
 
 void TaskGraph::unblock(std::vector<OpId>& waiters, std::vector<OpId>& ready) {
   for (const OpId id : waiters) {
-    if (--tasks_.at(id).blockers == 0) ready.push_back(id);
+    if (--tasks_.at(id).blockers == 0) release(id, ready);
   }
   waiters.clear();
 }
@@ -34,12 +53,18 @@ void TaskGraph::queued(OpId id, offload::EventPtr event, std::vector<OpId>& read
   Task& task = tasks_.at(id);
   task.event = std::move(event);
   task.place = ++queued_;
+  std::set<OpId>& line = unqueued_.at(static_cast<std::size_t>(task.lane));
+  line.erase(id);
+  if (!line.empty() && tasks_.at(*line.begin()).held) release(*line.begin(), ready);
   unblock(task.wait_for_queueing, ready);
 }
 
 void TaskGraph::ended(OpId id, std::vector<OpId>& ready) {
-  unblock(tasks_.at(id).wait_for_end, ready);
-  tasks_.erase(id);
+  Task task = std::move(tasks_.extract(id).mapped());
+  unblock(task.wait_for_end, ready);
+  for (const OpId other : task.held_back) {
+    if (contains(other) && tasks_.at(other).held) release(other, ready);
+  }
 }
 
 std::vector<offload::EventPtr> TaskGraph::events_before(OpId id) const {

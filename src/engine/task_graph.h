@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <unordered_map>
 
 #include "offload/device.h"
@@ -13,6 +14,10 @@ namespace overspill::detail {
 /// the second's stream then waits for its event. Any other operation waits for the first to end.
 /// So no stream is ever parked on work that has not been submitted, and the host never waits for
 /// the device to hand work from one stream to the next.
+///
+/// A stream that is parked on an event holds up all that is queued behind it. So an operation that
+/// would park one does not overtake an older one of its lane, such as a copy that waits for a
+/// drive.
 class TaskGraph {
  public:
   struct Task {
@@ -24,6 +29,8 @@ class TaskGraph {
     mutable std::size_t known_ended = 0;  ///< Of `after`, from its start.
     std::vector<OpId> wait_for_queueing;
     std::vector<OpId> wait_for_end;
+    std::vector<OpId> held_back;  ///< Those that would have parked their stream on this one.
+    bool held = false;
     offload::EventPtr event;  ///< Set once it is queued on a stream.
     std::uint64_t place = 0;  ///< Its place in the order of queueing.
   };
@@ -50,9 +57,11 @@ class TaskGraph {
   Lane culprit(std::optional<OpId> id) const;
 
  private:
+  void release(OpId id, std::vector<OpId>& ready);
   void unblock(std::vector<OpId>& waiters, std::vector<OpId>& ready);
 
   std::unordered_map<OpId, Task> tasks_;
+  std::array<std::set<OpId>, kLanes> unqueued_;  // Of the streams that the dispatcher feeds.
   std::uint64_t queued_ = 0;
 };
 

@@ -93,7 +93,8 @@ Cells MemoryMap::place_flat(const Flat& flat, std::uint64_t ranks, const Homes& 
   const auto plane = [&](TierBytes& tally, Tier tier, DType dtype, bool whole = false) {
     const Array array{take(tier, (whole ? flat.elements : cell.shard.count) * size_of(dtype)),
                       dtype};
-    tally[tier] += array.region.bytes;
+    take(tier, footprint(array) - array.region.bytes);
+    tally[tier] += footprint(array);
     return array;
   };
   cell.weight = plane(weight_bytes, homes.weights, flat.dtype, replicated.weights);

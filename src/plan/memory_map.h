@@ -83,6 +83,13 @@ struct Cells {
   Region total;  ///< Their sum.
 };
 
+/// What a plane takes. Arrays that lie a large power of two apart evict each other from the
+/// caches, which makes Adam three times slower on Zen 3, so a plane of such a size gets a gap.
+inline std::uint64_t footprint(const Array& plane) {
+  const std::uint64_t bytes = plane.region.bytes;
+  return bytes + (bytes > 0 && bytes % (std::uint64_t{1} << 26) == 0 ? 3 * 4096 : 0);
+}
+
 /// Gives every byte its address.
 struct MemoryMap {
   MemoryMap(const Layout& layout, const Config& config, int rank, Replication replication,

@@ -26,12 +26,11 @@ struct PlaneSetting {
 
 constexpr std::array kPlanes{
     PlaneSetting{"weights", &Config::weights, &Homes::weights, &Replication::weights, 3,
-                 [](const Cells& c) { return c.weight.region.bytes; }},
+                 [](const Cells& c) { return footprint(c.weight); }},
     PlaneSetting{"gradients", &Config::gradients, &Homes::gradients, &Replication::gradients, 2,
-                 [](const Cells& c) { return c.gradient.region.bytes; }},
-    PlaneSetting{
-        "optimizer", &Config::optimizer, &Homes::optimizer, &Replication::optimizer, 1,
-        [](const Cells& c) { return c.remainder.region.bytes + 2 * c.exp_avg.region.bytes; }},
+                 [](const Cells& c) { return footprint(c.gradient); }},
+    PlaneSetting{"optimizer", &Config::optimizer, &Homes::optimizer, &Replication::optimizer, 1,
+                 [](const Cells& c) { return footprint(c.remainder) + 2 * footprint(c.exp_avg); }},
 };
 
 /// What `auto` may move off the device. Keeping more there also needs fewer pools.

@@ -43,9 +43,10 @@ class Prober {
 
   void measure_host() {
     const int threads = detail::worker_count(offload::allowed_cores().size(), 1);
-    // Several times the caches, which grow with the cores.
+    // Several times the caches, which grow with the cores. For why it is no power of two, see
+    // `footprint`.
     const std::uint64_t parameters =
-        std::min((std::uint64_t{1} << 23) * scale_ * threads, machine_.host_memory / 128);
+        std::min(7'603'200 * scale_ * threads, machine_.host_memory / 8192 * 64);
     detail::AdamLoad load(parameters, DType::BFloat16, threads);
     machine_.adam_parameters_per_second = median_of([&] { return load.adam(); });
     machine_.host_bandwidth = std::max(median_of([&] { return load.stream(); }),
@@ -107,9 +108,10 @@ class Prober {
       const auto [read, write] = rates_of({directory});
       checks_.push_back(
           {"drive", read > kSata,
-           fmt::format("'{}' reads {:.2f} GB/s and writes {:.2f} GB/s.{}", directory.string(),
-                       read / 1e9, write / 1e9,
-                       read > kSata ? "" : " That is no faster than SATA. Use a local NVMe drive.")});
+           fmt::format(
+               "'{}' reads {:.2f} GB/s and writes {:.2f} GB/s.{}", directory.string(), read / 1e9,
+               write / 1e9,
+               read > kSata ? "" : " That is no faster than SATA. Use a local NVMe drive.")});
       machine_.nvme_read = read;
       machine_.nvme_write = write;
     }

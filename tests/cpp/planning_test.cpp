@@ -73,6 +73,13 @@ TEST(Planner, PlansATensorOfMoreThanTwoBillionElements) {
   EXPECT_EQ(plan_blocks(80 * elements, {.nvme_dirs = {"drive"}}).parameters, 80 * elements);
 }
 
+TEST(Planner, KeepsPlanesFromLyingAPowerOfTwoApart) {
+  const detail::Layout layout({{"square", {{"square", {8192, 8192}}}}}, 1);
+  const offload::Budget budget{.bytes = {{10 * kGB, 10 * kGB, 0}}};
+  const detail::Cells cell = make_plan(layout, {.optimizer = Tier::Host}, budget, 0).map.cells[0];
+  EXPECT_NE((cell.exp_avg_sq.region.offset - cell.exp_avg.region.offset) % (1 << 20), 0);
+}
+
 TEST(Planner, RefusesWithASettingThatFitsExactly) {
   for (const std::string setting : {"device_memory", "host_memory"}) {
     Config config{.nvme_dirs = {"drive"}};

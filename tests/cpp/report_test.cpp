@@ -113,6 +113,13 @@ TEST_F(Prediction, HidesMoreOfTheUpdateInsideBackwardThanUnderForward) {
   EXPECT_NEAR(predict(125'000, false).step_seconds, 4 + 2.0 / 40, 0.1);
 }
 
+TEST_F(Prediction, APrefetchThatWaitsForItsSlotDoesNotHoldUpEarlierCopies) {
+  config_.weights = Tier::Nvme;
+  machine_.nvme_read = machine_.nvme_write = 25e9;
+  const Forecast step = predict(125'000, true);
+  EXPECT_LT(step.step_seconds, 1.02 * step.compute_seconds);
+}
+
 TEST_F(Prediction, DrivesShareTheirTimeBetweenReadsAndWrites) {
   config_.weights = config_.optimizer = Tier::Nvme;
   const Forecast step = predict(1, false);
