@@ -22,6 +22,10 @@ namespace {
 constexpr std::size_t kRegistrationBytes = std::size_t{1} << 30;  // The kernel's limit for one.
 constexpr std::uint64_t kDoorbell = ~std::uint64_t{0};
 
+/// liburing maps rings with raw system calls, so only this shows ThreadSanitizer that a new ring
+/// at an old one's address comes after it.
+std::mutex ring_lifetimes;
+
 [[noreturn]] void refuse(const std::string& cause) {
   throw IoError(
       fmt::format("io_uring is not available ({}). Docker's default seccomp profile and the sysctl "
@@ -46,6 +50,7 @@ class UringQueue final : public IoQueue {
       }
       started.set_value();
       serve();
+      const std::lock_guard lock(ring_lifetimes);
       io_uring_queue_exit(&ring_);
     });
     outcome.get();
@@ -75,7 +80,11 @@ class UringQueue final : public IoQueue {
  private:
   void open(std::span<std::byte> buffers) {
     const auto entries = static_cast<unsigned>(in_flight_.size() + 1);
-    if (const int error = io_uring_queue_init(entries, &ring_, 0); error < 0) {
+    const auto start = [&] {
+      const std::lock_guard lock(ring_lifetimes);
+      return io_uring_queue_init(entries, &ring_, 0);
+    };
+    if (const int error = start(); error < 0) {
       refuse(std::generic_category().message(-error));
     }
     io_uring_probe* probe = io_uring_get_probe_ring(&ring_);

@@ -305,6 +305,8 @@ std::shared_ptr<Device> make_cuda_device(int local_rank) {
                     "device=cpu to go without.",
                     index, major));
   }
+  static std::once_flag nvtx_started;  // Its lazy start is a data race.
+  std::call_once(nvtx_started, [] { nvtxInitialize(nullptr); });
   return std::make_shared<CudaDevice>(index);
 }
 

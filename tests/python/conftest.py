@@ -24,7 +24,7 @@ def nvme(scratch):
     return {"weights": "nvme", "gradients": "nvme", "optimizer": "nvme", "nvme_dirs": [scratch]}
 
 
-@pytest.fixture(params=[1, 2, 3], ids="{}ranks".format)
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow), 3], ids="{}ranks".format)
 def ranks(request):
     return request.param
 

@@ -9,6 +9,8 @@ import transformers
 import overspill
 from twins import Twins, device_of
 
+pytestmark = pytest.mark.slow
+
 
 def fine_tune(name, model_class, nvme, *, steps, max_norm, length=16):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -36,7 +38,6 @@ def fine_tune(name, model_class, nvme, *, steps, max_norm, length=16):
     twins.engine.close()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("max_norm", [None, 0.5])
 def test_twenty_steps_of_smollm2_match(max_norm, nvme):
     name, model_class = "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM
@@ -47,8 +48,8 @@ def test_twenty_steps_of_smollm2_match(max_norm, nvme):
 @pytest.mark.parametrize(
     ("name", "model_class"),
     [
-        pytest.param("openai-community/gpt2", "AutoModelForCausalLM", marks=pytest.mark.slow),
-        pytest.param("google-t5/t5-small", "AutoModelForSeq2SeqLM", marks=pytest.mark.slow),
+        ("openai-community/gpt2", "AutoModelForCausalLM"),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
         ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM"),
     ],
 )

@@ -35,6 +35,7 @@ def train_at_every_stage(scratch):
         twins.engine.close()
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 3], ids="{}ranks".format)
 def test_every_stage_and_tier_matches(ranks, scratch):
     on_ranks(ranks, train_at_every_stage, scratch)
 
