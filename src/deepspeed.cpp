@@ -36,7 +36,8 @@ constexpr std::array<std::pair<const char*, const char*>, 12> kNotNeeded{{
      "tensorboard. wandb. csv_monitor. comet. log_trace",
      "see metrics.jsonl, Engine.report and Engine.trace"},
     {"prescale_gradients gradient_predivide sparse_gradients", "gradients are dense means"},
-    {"warmup_min warmup_type cos_min last_batch_iteration", "warm-up is linear, and rates end at 0"},
+    {"warmup_min warmup_type cos_min last_batch_iteration",
+     "warm-up is linear, and rates end at 0"},
     {"zero_hpz_partition_size mics_", "all ranks share the shards"},
     {"comment", "it is a comment"},
 }};
@@ -197,7 +198,8 @@ class Translator {
     }
     if (const std::string path = params + "adam_w_mode"; given(path)) {
       verdicts_[path] = "used: AdamW";
-      if (!on(path) && word("optimizer.type") == "adam" && training_.value("weight_decay", 1.0) > 0) {
+      if (!on(path) && word("optimizer.type") == "adam" &&
+          training_.value("weight_decay", 1.0) > 0) {
         refuse(path, "weight decay is always decoupled. Turn it on, or set weight_decay to 0");
       }
     }
@@ -247,11 +249,19 @@ class Translator {
 
 bool DeepSpeedTranslation::applies_to(std::string_view json) {
   const Json file = detail::parse_object(json, "The settings");
-  constexpr std::array kMainKeys{"zero_optimization", "train_batch_size", "gradient_clipping",
-                                 "train_micro_batch_size_per_gpu", "gradient_accumulation_steps",
-                                 "bf16", "bfloat16", "fp16", "aio", "scheduler"};
+  constexpr std::array kMainKeys{"zero_optimization",
+                                 "train_batch_size",
+                                 "gradient_clipping",
+                                 "train_micro_batch_size_per_gpu",
+                                 "gradient_accumulation_steps",
+                                 "bf16",
+                                 "bfloat16",
+                                 "fp16",
+                                 "aio",
+                                 "scheduler"};
   return file.value("optimizer", Json()).is_object() ||
-         std::any_of(kMainKeys.begin(), kMainKeys.end(), [&](auto key) { return file.contains(key); });
+         std::any_of(kMainKeys.begin(), kMainKeys.end(),
+                     [&](auto key) { return file.contains(key); });
 }
 
 DeepSpeedTranslation DeepSpeedTranslation::of(std::string_view json) {

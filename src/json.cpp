@@ -26,7 +26,8 @@ std::string as_utf8(std::string_view text) {
     const unsigned unit = static_cast<unsigned char>(text[at + high]) << 8U |
                           static_cast<unsigned char>(text[at + 1 - high]);
     // Anything else can stand only in a string, where JSON's escapes are UTF-16 too.
-    result += unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
+    result +=
+        unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
   }
   return result;
 }

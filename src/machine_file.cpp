@@ -109,8 +109,8 @@ void Machine::validate() const {
 }
 
 std::string Machine::to_json() const {
-  const std::string quoted = detail::Json(note).dump(-1, ' ', false,
-                                                     detail::Json::error_handler_t::replace);
+  const std::string quoted =
+      detail::Json(note).dump(-1, ' ', false, detail::Json::error_handler_t::replace);
   std::string text = fmt::format("{{\n  \"note\": {},\n  \"gpus\": {}", quoted, gpus);
   for (const Figure& figure : kFigures) {
     if (!figure.needed(*this)) continue;

@@ -8,7 +8,7 @@ namespace overspill {
 /// What a DeepSpeed configuration means here. See docs/migrating.md.
 struct DeepSpeedTranslation {
   std::string settings;  ///< A JSON object for `Config::set_json`.
-  std::string training;  ///< A JSON object with batch sizes, clipping, the dtype and AdamW's values.
+  std::string training;  ///< One with batch sizes, clipping, the dtype and AdamW's values.
   std::string account;   ///< A line for each key: used, not needed here, or refused and why.
 
   /// Not empty if a key asks for other arithmetic than the engine's, so the job should not run.

@@ -46,8 +46,9 @@ void BlockReader::advance() {
   const auto [file, number] = blocks_.at(finished_++);
   contents_ = conveyor_.finish();
   if (!records_[file].matches(number, contents_)) {
-    throw damaged(files_[file]->path(), fmt::format("the block at byte {} does not match its checksum",
-                                                    number * kBlockBytes));
+    throw damaged(
+        files_[file]->path(),
+        fmt::format("the block at byte {} does not match its checksum", number * kBlockBytes));
   }
   held_ = {file, number};
 }

@@ -75,13 +75,14 @@ void Checkpoint::read(const std::string& tensor, Field field, DType dtype, std::
                       std::uint64_t first) const {
   const detail::SavedTensor& saved = state_->tensor(tensor);
   const detail::Extent part = detail::part_to_read(saved.spec, dtype, out.size(), first);
-  detail::read_field(field, saved.spec.dtype, saved.has_moments, part, dtype, out.data(),
-                     [&](detail::Plane plane, const detail::Extent& chunk, void* values) {
-                       std::vector<detail::FileRange> ranges;
-                       state_->locate(saved, plane, chunk, ranges);
-                       state_->reader().begin(ranges);
-                       state_->reader().fill({static_cast<std::byte*>(values), total_bytes(ranges)});
-                     });
+  detail::read_field(
+      field, saved.spec.dtype, saved.has_moments, part, dtype, out.data(),
+      [&](detail::Plane plane, const detail::Extent& chunk, void* values) {
+        std::vector<detail::FileRange> ranges;
+        state_->locate(saved, plane, chunk, ranges);
+        state_->reader().begin(ranges);
+        state_->reader().fill({static_cast<std::byte*>(values), total_bytes(ranges)});
+      });
 }
 
 void Checkpoint::verify(const Progress& progress) const {

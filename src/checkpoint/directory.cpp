@@ -59,8 +59,8 @@ SaveDirectory::SaveDirectory(const fs::path& path, std::uint64_t bytes) : path_(
   }
   directory_ = std::make_shared<OpenFile>(path, O_RDONLY | O_DIRECTORY);
   if (flock(directory_->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw IoError(fmt::format("Another job is saving to '{}'. Give each its own directory.",
-                              path.string()));
+    throw IoError(
+        fmt::format("Another job is saving to '{}'. Give each its own directory.", path.string()));
   }
   saved_at_ = static_cast<std::uint64_t>(
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
@@ -122,7 +122,8 @@ void SaveDirectory::commit(const Manifest& manifest, Conveyor& conveyor) {
   conveyor.sync(directory_);
   fs::rename(path_ / kDraftName, path_ / kManifestName, error);
   directory_->check("rename a file in", error.value());
-  renamed_ = true;  // If the next sync fails, either manifest may survive, so both keep their files.
+  renamed_ =
+      true;  // If the next sync fails, either manifest may survive, so both keep their files.
   conveyor.sync(directory_);
   remove_state_files(path_, manifest.files);
 }

@@ -46,7 +46,8 @@ class Loader {
     m_.steps.restart();
     for (std::size_t flat = 0; flat < saved_.size(); ++flat) {
       std::vector<std::uint64_t> steps;
-      for (const SavedTensor* saved : saved_[flat]) steps.push_back(moments_[flat] ? saved->step : 0);
+      for (const SavedTensor* saved : saved_[flat])
+        steps.push_back(moments_[flat] ? saved->step : 0);
       m_.context.updates.restore(flat, std::move(steps), moments_[flat]);
       m_.context.weights.invalidate(flat);
     }

@@ -66,8 +66,8 @@ void StoredState::add_piece(std::size_t file, const std::string& key, const Stor
 const SavedTensor& StoredState::tensor(const std::string& name) const {
   const auto found = tensors_.find(name);
   if (found != tensors_.end()) return manifest_.tensors[found->second];
-  throw CheckpointError(fmt::format("'{}' has no tensor '{}'. Use the model that it was saved from.",
-                                    directory_.string(), name));
+  throw CheckpointError(fmt::format(
+      "'{}' has no tensor '{}'. Use the model that it was saved from.", directory_.string(), name));
 }
 
 void StoredState::locate(const SavedTensor& tensor, Plane plane, Extent part,

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "src/engine/agreement.h"
 #include "overspill/error.h"
+#include "src/engine/agreement.h"
 #include "src/engine/fetch_order.h"
 #include "src/engine/gradient_schedule.h"
 #include "src/engine/weight_schedule.h"

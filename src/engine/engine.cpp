@@ -22,7 +22,8 @@ template <typename Call>
 auto once_loaded(Session& session, const Call& call) {
   return session.run([&](Machinery& m) {
     if (!m.loaded) {
-      throw UsageError("The engine has no weights yet, or a load has failed. Call load_weights or load.");
+      throw UsageError(
+          "The engine has no weights yet, or a load has failed. Call load_weights or load.");
     }
     return call(m);
   });
@@ -217,7 +218,9 @@ void Engine::zero_grad(std::span<const TensorId> tensors, Reset reset) {
 
 void Engine::read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,
                   std::uint64_t first) {
-  once_loaded(session(), [&](Machinery& m) { forcing(m, [&] { m.state.read(tensor, field, dtype, out, first); }); });
+  once_loaded(session(), [&](Machinery& m) {
+    forcing(m, [&] { m.state.read(tensor, field, dtype, out, first); });
+  });
 }
 
 void Engine::write(TensorId tensor, std::span<const std::byte> values) {

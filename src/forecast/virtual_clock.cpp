@@ -45,7 +45,8 @@ VirtualClock::Cost VirtualClock::cost_of(const TaskGraph::Task& task) const {
     case Lane::Down:
       return through_host(bytes / machine_.pcie_bandwidth, on_gpu() ? 0 : kCoresOfACopy);
     case Lane::Compute:
-      return on_device(kLaunchSeconds + (on_gpu() ? bytes / machine_.device_bandwidth : arithmetic));
+      return on_device(kLaunchSeconds +
+                       (on_gpu() ? bytes / machine_.device_bandwidth : arithmetic));
     default:
       return on_device(kLaunchSeconds + bytes * (ranks_ - 1) / ranks_ / machine_.fabric_bandwidth);
   }

@@ -55,8 +55,9 @@ Check check_cgroups(const std::filesystem::path& root) {
   const double quota = offload::cpu_quota(root).value_or(static_cast<double>(cores));
   std::string text;
   if (allowed < free / 10 * 9) {
-    text += fmt::format("A limit leaves {} of the {} that are free. Raise it (docker run --memory). ",
-                        format_size(allowed), format_size(free));
+    text +=
+        fmt::format("A limit leaves {} of the {} that are free. Raise it (docker run --memory). ",
+                    format_size(allowed), format_size(free));
   }
   if (quota < static_cast<double>(cores)) {
     text += fmt::format("A quota allows {:g} of {} cores. Raise it (docker run --cpus). ", quota,

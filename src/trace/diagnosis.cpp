@@ -78,10 +78,10 @@ class Examiner {
                        layout_.unit(largest - unit_bytes_.begin()).name,
                        100 * *largest / all_bytes(), size_text(*largest))});
     } else if (tiny >= 200 && fetched_units_ > 0) {
-      found_.push_back({"bad wrapping",
-                        fmt::format("{} of the {} units are under {}, and each costs a fetch of "
-                                    "its own. List whole blocks in units.",
-                                    tiny, layout_.units(), size_text(kTinyBytes))});
+      found_.push_back(
+          {"bad wrapping", fmt::format("{} of the {} units are under {}, and each costs a fetch of "
+                                       "its own. List whole blocks in units.",
+                                       tiny, layout_.units(), size_text(kTinyBytes))});
     }
   }
 
@@ -99,11 +99,11 @@ class Examiner {
         a_.bytes[at(lane)] < kLargeTransfer * a_.operations[at(lane)]) {
       return;
     }
-    found_.push_back({"slow link", fmt::format("{} moved {}/s for this rank, where {}/s was "
-                                               "assumed. {}",
-                                               what, size_text(link_bytes(lane) / busy),
-                                               size_text(link_bytes(lane) / expected_seconds),
-                                               remedy)});
+    found_.push_back(
+        {"slow link", fmt::format("{} moved {}/s for this rank, where {}/s was "
+                                  "assumed. {}",
+                                  what, size_text(link_bytes(lane) / busy),
+                                  size_text(link_bytes(lane) / expected_seconds), remedy)});
   }
 
   void check_links(const std::optional<Machine>& assumed) {

@@ -222,7 +222,8 @@ TEST_F(Api, DISABLED_ATensorOfMoreThanTwoBillionElementsIsUpdatedToItsEnd) {
   engine.submit(std::move(gradients), Submission::Last);
   EXPECT_NEAR(engine.finish_step().grad_norm, std::sqrt(kHuge), 1e-3);
   std::array<float, 2> last{};
-  engine.read({0, 0}, Field::Weight, DType::Float32, std::as_writable_bytes(std::span(last)), kHuge - 2);
+  engine.read({0, 0}, Field::Weight, DType::Float32, std::as_writable_bytes(std::span(last)),
+              kHuge - 2);
   EXPECT_NEAR(last[0], 0.875, 1e-6);
   EXPECT_NEAR(last[1], 1.125, 1e-6);
 }

@@ -10,6 +10,13 @@
 #include <cuda_runtime_api.h>
 #endif
 
+#ifdef __SANITIZE_THREAD__
+// It cannot see how TBB's prebuilt library orders its own allocations.
+extern "C" const char* __tsan_default_suppressions() {
+  return "called_from_lib:libtbb.so\n";
+}
+#endif
+
 namespace overspill::test {
 
 std::string kind_name(const testing::TestParamInfo<Kind>& info) {
