@@ -46,8 +46,10 @@ class Library {
   void* handle_ = open();
 
  public:
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define OVERSPILL_NCCL(name) \
   decltype(&nccl##name) name = reinterpret_cast<decltype(&nccl##name)>(symbol("nccl" #name))
+  // NOLINTEND(bugprone-macro-parentheses)
   OVERSPILL_NCCL(GetVersion);
   OVERSPILL_NCCL(GetUniqueId);
   OVERSPILL_NCCL(GetErrorString);
