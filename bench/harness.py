@@ -119,7 +119,8 @@ def spread(values: Sequence[float], unit: float = 1) -> str:
     """The median and the range."""
     middle, least, most = (pick(values) / unit for pick in (statistics.median, min, max))
     digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
-    return f"{middle:.{digits}f} ({least:.{digits}f}-{most:.{digits}f})"
+    extent = f" ({least:.{digits}f}-{most:.{digits}f})" * (len(values) > 1)
+    return f"{middle:.{digits}f}{extent}"
 
 
 def ratio(values: Sequence[float], others: Sequence[float]) -> str:

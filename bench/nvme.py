@@ -1,9 +1,10 @@
-"""The engine's disk I/O beside fio's, with the same block size and depth."""
+"""The engine's disk I/O beside fio's, with the same block size, depth and kind of buffers."""
 
 from __future__ import annotations
 
 import functools
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,10 @@ BYTES = 2 << 30
 def fio(directory: Path, mode: str, size: int = BYTES, *more: str) -> float:
     settings = ["--ioengine=io_uring", "--direct=1", "--bs=1M", "--iodepth=32", f"--size={size}"]
     command = ["fio", "--name=fio", f"--rw={mode}", "--output-format=json", *settings, *more]
-    output = subprocess.run(command, cwd=directory, check=True, capture_output=True).stdout
+    # The engine's buffers are in huge pages, and a virtual drive can be five times slower without.
+    command += ["--iomem_align=2m", *["--fixedbufs"] * (os.geteuid() == 0)]
+    huge_pages = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    output = subprocess.check_output(command, cwd=directory, env=huge_pages)
     job = json.loads(output)["jobs"][0]
     return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import shutil
 import statistics
+import sys
 from pathlib import Path
 from typing import Any
 
 from harness import ROOT, alternate, contend, header, ratio, row, spread
 
-ROUNDS = 2
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 PARAMETERS = 381_731_840
 
 
@@ -81,7 +83,7 @@ def save_weights(path: Path) -> None:
 
 def measure(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     try:
-        return contend(**job, model=str(scratch / "model"))
+        return contend(**job, steps=2, model=str(scratch / "model"))
     finally:
         shutil.rmtree(scratch / "zero_stage_3", ignore_errors=True)
 
@@ -90,6 +92,7 @@ def run(scratch: Path) -> None:
     save_weights(scratch / "model")
     jobs = contenders(scratch)
     trials = {name: functools.partial(measure, job, scratch) for name, job in jobs.items()}
+    print(f"{len(trials) * ROUNDS} runs of about a minute", file=sys.stderr)
     results = alternate(trials, ROUNDS, warm_up=False)
 
     def values(name: str, key: str) -> list[float]:

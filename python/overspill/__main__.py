@@ -1,5 +1,3 @@
-import sys
+from overspill._cli import program
 
-from overspill._cli import main
-
-sys.exit(main())
+program()

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import gc
 import importlib
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
 
 from overspill._cli.arguments import parse
 from overspill._cli.failures import report_failures
@@ -24,3 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
 
     return report_failures(run)
+
+
+def program() -> NoReturn:
+    """Everything is closed by now, and taking PyTorch's modules apart would cost a second."""
+    status = main()
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
+    os._exit(status)
