@@ -29,6 +29,7 @@ class Position:
 
     step: int = 0
     sequences: int = 0
+    sequences_per_step: int = 0
     data: str = ""
     flags: dict[str, Any] = field(default_factory=dict)
 

@@ -95,6 +95,12 @@ class _Training:
         self.corpus, self.position, self.tokenizer = corpus, position, tokenizer
         self.stride = arguments.batch_size * engine.world_size
         per_step = self.stride * arguments.accumulate
+        if position.sequences_per_step not in (0, per_step):
+            self.say(
+                f"A step now takes {per_step} sequences, and took {position.sequences_per_step}. "
+                "To keep that, change --accumulate or --batch-size."
+            )
+        position.sequences_per_step = per_step
         left = math.ceil(max(0, corpus.sequences - position.sequences) / per_step)
         self.steps = arguments.steps or position.step + left
         self.metrics = arguments.out / "metrics.jsonl"
