@@ -8,6 +8,7 @@
 #include <map>
 
 #include "bench/paced.h"
+#include "offload/machine.h"
 #include "src/probe/loads.h"
 
 namespace overspill::bench {
@@ -78,18 +79,20 @@ void paced(const Arguments& arguments) {
     engine.stop_trace("paced-trace.json");
     return seconds;
   };
-  const auto predict = [&] {
-    engine.synchronize();
-    return trainer.predict(probe(job.config).machine).step_seconds;
-  };
+  Machine host{.host_memory = offload::available_memory(), .nvme_capacity = 1ULL << 40};
   serve({{"step", [&] { return trainer.steady_step_seconds(static_cast<int>(steps)); }},
          {"settle", [&] { return detail::seconds_of([&] { engine.synchronize(); }); }},
-         {"predict", predict},
+         {"predict", [&] { return trainer.predict(host).step_seconds; }},
          {"trace", trace},
          {"save", [&] { return rate_of([&] { engine.save(checkpoint); }); }},
          {"load", [&] { return rate_of([&] { engine.load(checkpoint); }); }},
          {"pid", [] { return getpid(); }}},
-        {{"forward", &trainer.job().forward_seconds}, {"steps", &steps}});
+        {{"forward", &trainer.job().forward_seconds},
+         {"steps", &steps},
+         {"adam", &host.adam_parameters_per_second},
+         {"memory", &host.host_bandwidth},
+         {"read", &host.nvme_read},
+         {"write", &host.nvme_write}});
   trainer.verify();
 }
 

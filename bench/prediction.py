@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
-from harness import PLACEMENTS, UNITS, alternate, header, paced, row, spread
+from harness import NATIVE, PLACEMENTS, UNITS, alternate, header, paced, row, served, spread
 
 #: The shape of llama-382m with 12 of its blocks, on a device that takes this long for a token.
 HALF = [*UNITS[:13], UNITS[-1]]
@@ -13,24 +14,63 @@ FORWARD_SECONDS = 0.4 / 4096
 MIXES = [(1024, 1, True), (4096, 1, False), (2048, 2, True)]
 
 
+Ask = Callable[[str], float]
+
+
+def compare(ask: Ask, adam: Ask, disk: Ask | None) -> tuple[list[float], float]:
+    """Steps, in turns with predictions from the rates that the host has just then."""
+
+    def step() -> float:
+        seconds = ask("step")
+        ask("settle")
+        return seconds
+
+    def predict() -> float:
+        rate = statistics.median(adam("adam") for _ in range(3))
+        ask(f"adam={rate}")
+        ask(f"memory={26 * max(rate, adam('stream'))}")
+        drive = disk("mixed") if disk else 1
+        ask(f"read={drive}")
+        ask(f"write={drive}")
+        return ask("predict")
+
+    ask("step")  # Blocks of a new file are slow the first time that they are written.
+    times = alternate({"step": step, "predict": predict}, 3 if disk else 1, warm_up=False)
+    return times["step"], statistics.median(times["predict"])
+
+
 def run(scratch: Path) -> None:
-    names = ("tokens", "clipping", "measured, s", "slowdown", "predicted, s", "error")
-    header("Placement (paced)", *names)
-    for tokens, accumulate, clips in MIXES:
-        baseline = None
-        for placement in PLACEMENTS:
+    header(
+        "Placement (paced)",
+        "tokens",
+        "clipping",
+        "measured, s",
+        "slowdown",
+        "predicted, s",
+        "error",
+    )
+    with (
+        served(NATIVE, "adam", sum(UNITS[1:9]), "bf16", 2) as adam,
+        served(NATIVE, "nvme", 12 * sum(HALF), scratch) as disk,
+    ):
+        for tokens, accumulate, clips in MIXES:
             job = {"forward": tokens * FORWARD_SECONDS, "accumulate": accumulate, "clips": clips}
-            with paced(scratch, placement, HALF, link=4e9, **job) as ask:
-                trials = {name: lambda name=name: ask(name) for name in ("step", "predict")}
-                times = alternate(trials, 3 if "nvme" in placement else 1, warm_up=False)
-            measured, predicted = map(statistics.median, times.values())
-            baseline = baseline or measured
-            row(
-                placement,
-                f"{accumulate} x {tokens}",
-                "yes" if clips else "no",
-                spread(times["step"]),
-                f"{measured / baseline:.2f}",
-                f"{predicted:.3g}",
-                f"{predicted / measured - 1:+.0%}",
-            )
+            baseline = None
+            for placement in PLACEMENTS:
+                with paced(scratch, placement, HALF, link=4e9, **job) as ask:
+                    ask("steps=1" if placement == "all-nvme" or tokens > 1024 else "steps=3")
+                    steps, predicted = compare(ask, adam, disk if "nvme" in placement else None)
+                measured = statistics.median(steps)
+                baseline = baseline or measured
+                figures = (
+                    f"{measured / baseline:.2f}",
+                    f"{predicted:.2f}",
+                    f"{predicted / measured - 1:+.0%}",
+                )
+                row(
+                    placement,
+                    f"{accumulate} x {tokens}",
+                    "yes" if clips else "no",
+                    spread(steps),
+                    *figures,
+                )

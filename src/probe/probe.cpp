@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <set>
-#include <thread>
 
 #include "offload/machine.h"
 #include "overspill/error.h"
@@ -14,8 +13,7 @@
 namespace overspill {
 namespace {
 
-/// Behind drives, Adam waits several times as long as it works.
-constexpr double kAdamPause = 4;
+using offload::CopyKind;
 
 class Prober {
  public:
@@ -49,8 +47,7 @@ class Prober {
     // `footprint`.
     const std::uint64_t parameters =
         std::min(7'603'200 * scale_ * threads, machine_.host_memory / 8192 * 64);
-    adam_ = std::make_unique<detail::AdamLoad>(parameters, DType::BFloat16, threads);
-    detail::AdamLoad& load = *adam_;
+    detail::AdamLoad load(parameters, DType::BFloat16, threads);
     machine_.adam_parameters_per_second = median_of([&] { return load.adam(); });
     machine_.host_bandwidth = std::max(median_of([&] { return load.stream(); }),
                                        machine_.adam_parameters_per_second * 26);
@@ -101,23 +98,8 @@ class Prober {
                                       config.nvme_dirs[0].string(), format_size(2 * room)));
     }
     detail::DiskLoad load(config, std::min(wanted, room));
-    const auto rate = [&](detail::Mix mix) { return median_of([&] { return load.run(mix); }); };
-    const double read = rate(detail::Mix::Read);
-    const double write = rate(detail::Mix::Write);
-    // An update reads and writes at once, while Adam works, and that costs a drive something.
-    double busy = 0;
-    {
-      const std::jthread adam([this](const std::stop_token& stop) {
-        while (!stop.stop_requested()) std::this_thread::sleep_for(kAdamPause * adam_seconds());
-      });
-      busy = rate(detail::Mix::Both);
-    }
-    const double share = std::min(1.0, busy * (1 / read + 1 / write) / 2);
-    return {read * share, write * share};
-  }
-
-  std::chrono::duration<double> adam_seconds() const {
-    return std::chrono::duration<double>(detail::seconds_of([&] { adam_->adam(); }));
+    return {median_of([&] { return load.run(detail::Mix::Read); }),
+            median_of([&] { return load.run(detail::Mix::Write); })};
   }
 
   void measure_drives() {
@@ -139,7 +121,6 @@ class Prober {
 
   Config config_;
   std::uint64_t scale_;
-  std::unique_ptr<detail::AdamLoad> adam_;
   Machine machine_;
   std::vector<Check> checks_;
 };
