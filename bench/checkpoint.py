@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 from harness import UNITS, alternate, header, paced, ratio, row, spread
 from nvme import fio
 
-BYTES = sum(UNITS) * 12 >> 20 << 20
+PART = UNITS[:11]
+BYTES = sum(PART) * 12 >> 20 << 20
 
 
 def peak(process: float) -> int:
@@ -18,33 +21,42 @@ def peak(process: float) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
 
 
-def fio_new_file(scratch: Path) -> float:
-    """A save writes a new file and syncs it, and so does this."""
-    (scratch / "fio.0.0").unlink(missing_ok=True)
-    return fio(scratch, "write", BYTES, "--end_fsync=1")
+def synced(scratch: Path, mode: str) -> float:
+    """Bytes made durable per second. fio's own end_fsync does not wait, with direct I/O."""
+    if mode == "write":
+        (scratch / "fio.0.0").unlink(missing_ok=True)
+    os.sync()
+    seconds = BYTES / fio(scratch, mode, BYTES)
+    start = time.perf_counter()
+    with open(scratch / "fio.0.0") as file:
+        os.fsync(file)
+    return BYTES / (2 if mode == "rw" else 1) / (seconds + time.perf_counter() - start)
 
 
 def run(scratch: Path) -> None:
-    header("Checkpoint of 4.6 GB", "Overspill, GB/s", "fio, GB/s", "ratio", "added resident, MB")
+    header("Checkpoint of 1.9 GB", "Overspill, GB/s", "fio, GB/s", "ratio", "added resident, MB")
     place = scratch / "checkpoint"
     for placement in ("all-host", "all-nvme"):
-        with paced(scratch, placement, checkpoint=place) as ask:
+        with paced(scratch, placement, PART, checkpoint=place) as ask:
             ask("settle")
             training = peak(ask("pid"))
 
             def save() -> float:
                 shutil.rmtree(place, ignore_errors=True)
+                os.sync()
                 return ask("save")
 
             peers = {
-                "save": functools.partial(fio_new_file, scratch),
-                "load": functools.partial(fio, scratch, "read", BYTES),
+                "save": lambda: synced(scratch, "write"),
+                "load": lambda: fio(scratch, "read", BYTES),
             }
+            if placement == "all-nvme":  # Each byte is read from the drive and written to it.
+                peers = {
+                    "save": lambda: synced(scratch, "rw"),
+                    "load": lambda: fio(scratch, "rw", BYTES) / 2,
+                }
             for name, ours in {"save": save, "load": functools.partial(ask, "load")}.items():
-                peer = peers[name]
-                if placement == "all-nvme":  # Each byte is read from the drive and written to it.
-                    peer = lambda: fio(scratch, "rw", BYTES) / 2  # noqa: E731
-                rates = alternate({"ours": ours, "fio": peer}, 5, warm_up=False)
+                rates = alternate({"ours": ours, "fio": peers[name]}, 5, warm_up=False)
                 row(
                     f"{name}, state {'on the same drive' if 'nvme' in placement else 'in RAM'}",
                     *(spread(values, 1e9) for values in rates.values()),
