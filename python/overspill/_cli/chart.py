@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator
 
 from overspill._cli.compare import own_seconds
 
@@ -30,7 +31,7 @@ def _draw_times(axes: Axes, rows: list[dict[str, Any]]) -> None:
         start = 0.0
         times = {"compute": own_seconds(row)} | row["stall_seconds"]
         for cause, colour in _CAUSES.items():
-            if times[cause] < 0.002 * row["step_seconds"]:
+            if times[cause] < 0.005 * row["step_seconds"]:
                 continue
             label = cause if cause == "compute" else f"waiting for {cause}"
             hidden = "_" * (cause in shown)
@@ -63,7 +64,10 @@ def _draw_slowdowns(axes: Axes, result: dict[str, Any]) -> None:
     axes.set_xticks(tokens, [f"{count:,.0f}" for count in tokens])
     axes.set_title(f"Slowdown against '{result['baseline']}' (simulated{measured})")
     axes.set_xlabel("tokens in a step on each rank, if their activations fitted")
-    axes.yaxis.set_major_formatter("{x:g}x")
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:.3g}x")
+    if axes.get_ylim()[1] < 4:
+        axes.yaxis.set_major_locator(AutoLocator())
     if curves:
         axes.legend(frameon=False)
 
