@@ -66,7 +66,8 @@ def test_the_commands_run(page, shrink):
 
 def test_links_lead_somewhere_and_every_public_name_is_described():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([\w-]+))?\)", page.read_text()):
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+        for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([\w-]+))?\)", prose):
             assert (page.parent / target).exists(), (page, target)
             if anchor:
                 assert (
