@@ -33,8 +33,9 @@ overspill_sources(
   engine/task_graph.cpp trace/diagnosis.cpp trace/meter.cpp trace/perfetto.cpp)
 overspill_sources(
   planning
-  forecast/forecast.cpp forecast/virtual_clock.cpp plan/layout.cpp plan/memory_map.cpp plan/plan.cpp
-  plan/planner.cpp probe/checks.cpp probe/loads.cpp probe/probe.cpp)
+  forecast/forecast.cpp forecast/virtual_clock.cpp plan/explanations.cpp plan/layout.cpp
+  plan/memory_map.cpp plan/plan.cpp plan/planner.cpp probe/checks.cpp probe/loads.cpp
+  probe/probe.cpp)
 
 # The static form, for the Python module and for projects that add this one as a subdirectory.
 add_library(overspill INTERFACE)

@@ -122,8 +122,8 @@ void SaveDirectory::commit(const Manifest& manifest, Conveyor& conveyor) {
   conveyor.sync(directory_);
   fs::rename(path_ / kDraftName, path_ / kManifestName, error);
   directory_->check("rename a file in", error.value());
-  renamed_ =
-      true;  // If the next sync fails, either manifest may survive, so both keep their files.
+  // If the next sync fails, either manifest may survive, so both keep their files.
+  renamed_ = true;
   conveyor.sync(directory_);
   remove_state_files(path_, manifest.files);
 }

@@ -1,8 +1,11 @@
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <fstream>
 #include <set>
 
+#include "src/checkpoint/conveyor.h"
 #include "src/checkpoint/safetensors.h"
 #include "src/checkpoint/weight_files.h"
 #include "src/json.h"
@@ -42,6 +45,16 @@ std::vector<File> divide(const ModelSpec& model, std::optional<DType> dtype) {
   return files;
 }
 
+bool holds_weights(const std::string& name) {
+  return name == kWeightsFile || name == kWeightsIndex ||
+         (name.starts_with("model-") && name.ends_with(".safetensors") &&
+          name.find("-of-") != std::string::npos);
+}
+
+std::system_error last_error() {
+  return {errno, std::generic_category()};
+}
+
 /// Writes under temporary names, so that an earlier export stays whole until this one is. The
 /// first error is kept and not thrown, since the writer must go on reading with the other ranks.
 class Drafts {
@@ -54,23 +67,21 @@ class Drafts {
     attempt([&] {
       const auto mode = names_.insert(name).second ? std::ios::trunc : std::ios::app;
       std::ofstream file(draft(name), std::ios::binary | mode);
-      if (!file.write(bytes.data(), std::ssize(bytes)).flush()) {
-        throw std::system_error(errno, std::generic_category());
-      }
+      if (!file.write(bytes.data(), std::ssize(bytes)).flush()) throw last_error();
     });
   }
 
   /// Returns the first error, or nothing.
   std::string commit() {
     attempt([&] {
-      for (const std::string& name : names_) fs::rename(draft(name), directory_ / name);
-      for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
-        const std::string name = entry.path().filename();
-        const bool weights = name == kWeightsFile || name == kWeightsIndex ||
-                             (name.starts_with("model-") && name.ends_with(".safetensors") &&
-                              name.find("-of-") != std::string::npos);
-        if (weights && !names_.contains(name)) fs::remove(entry);
+      for (const std::string& name : names_) {
+        if (fsync(OpenFile(draft(name), O_RDONLY).descriptor()) != 0) throw last_error();
       }
+      // A loader must never find some old weights beside some new ones.
+      for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
+        if (holds_weights(entry.path().filename())) fs::remove(entry);
+      }
+      for (const std::string& name : names_) fs::rename(draft(name), directory_ / name);
     });
     std::error_code ignored;
     for (const std::string& name : names_) fs::remove(draft(name), ignored);
@@ -86,6 +97,8 @@ class Drafts {
       if (writes_ && error_.empty()) action();
     } catch (const std::system_error& error) {
       error_ = error.code().message();
+    } catch (const IoError& error) {
+      error_ = error.what();
     }
   }
 

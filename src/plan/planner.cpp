@@ -7,54 +7,31 @@
 
 #include "kernels/kernels.h"
 #include "overspill/error.h"
-#include "overspill/size.h"
+#include "src/plan/explanations.h"
 
 namespace overspill::detail {
 namespace {
 
-constexpr std::uint64_t kLargestTile = std::uint64_t{1} << 20;
-
-/// The three placement settings, in the order that `auto` fills a tier.
-struct PlaneSetting {
-  const char* name;
-  std::optional<Tier> Config::*setting;
-  Tier Homes::*home;
-  bool Replication::*replicated;
-  int first_sharding_stage;
-  std::uint64_t (*bytes)(const Cells&);
-};
-
-constexpr std::array kPlanes{
-    PlaneSetting{"weights", &Config::weights, &Homes::weights, &Replication::weights, 3,
-                 [](const Cells& c) { return footprint(c.weight); }},
-    PlaneSetting{"gradients", &Config::gradients, &Homes::gradients, &Replication::gradients, 2,
-                 [](const Cells& c) { return footprint(c.gradient); }},
-    PlaneSetting{"optimizer", &Config::optimizer, &Homes::optimizer, &Replication::optimizer, 1,
-                 [](const Cells& c) { return footprint(c.remainder) + 2 * footprint(c.exp_avg); }},
-};
+constexpr std::uint64_t kUsualTile = std::uint64_t{1} << 20;
 
 /// What `auto` may move off the device. Keeping more there also needs fewer pools.
 enum class Spill : std::uint8_t { Nothing, AllButWeights, Anything };
 
-struct Attempt {
-  int stage = 0;
-  std::vector<Homes> homes;
-  PoolSizes pools;
-  TierBytes needed;
-};
-
 class Planner {
  public:
-  Planner(const Layout& layout, const Config& config, const offload::Budget& budget, int rank,
-          const Tuning& tuning)
-      : layout_(layout), config_(config), budget_(budget), rank_(rank), tuning_(tuning) {}
+  Planner(const Problem& problem, const Tuning& tuning)
+      : problem_(problem),
+        layout_(problem.layout),
+        config_(problem.config),
+        budget_(problem.budget),
+        tuning_(tuning) {}
 
   Planned run() const {
     if (config_.stage) {
       require_sharding(*config_.stage);
     } else {
       for (int stage = 0; stage < 3; ++stage) {
-        if (first_unsharded(stage) != nullptr) continue;
+        if (problem_.first_unsharded(stage) != nullptr) continue;
         const Attempt attempt = best(stage, Spill::Nothing);
         if (fits(attempt)) return finish(attempt);
       }
@@ -66,23 +43,16 @@ class Planner {
       failed.push_back(attempt);
     }
     // The device's shortfall is the one that no other tier can make up for.
-    refuse(*std::min_element(failed.rbegin(), failed.rend(), [&](const auto& a, const auto& b) {
-      return shortfall(a, Tier::Device) < shortfall(b, Tier::Device);
-    }));
+    const auto nearest =
+        std::min_element(failed.rbegin(), failed.rend(), [&](const auto& a, const auto& b) {
+          return problem_.shortfall(a, Tier::Device) < problem_.shortfall(b, Tier::Device);
+        });
+    throw CapacityError(explain_misfit(problem_, *nearest));
   }
 
  private:
-  /// A plane that the settings move off the device although this stage does not shard it.
-  const PlaneSetting* first_unsharded(int stage) const {
-    for (const PlaneSetting& plane : kPlanes) {
-      const bool offloaded = (config_.*plane.setting).value_or(Tier::Device) != Tier::Device;
-      if (offloaded && stage < plane.first_sharding_stage) return &plane;
-    }
-    return nullptr;
-  }
-
   void require_sharding(int stage) const {
-    const PlaneSetting* plane = first_unsharded(stage);
+    const PlaneSetting* plane = problem_.first_unsharded(stage);
     if (plane == nullptr || layout_.ranks() == 1) return;
     throw ConfigError(fmt::format(
         "Stage {} keeps the {} whole on each of the {} ranks, and only shards can leave the "
@@ -90,18 +60,9 @@ class Planner {
         stage, plane->name, layout_.ranks(), plane->first_sharding_stage));
   }
 
-  MemoryMap map_of(const Attempt& attempt) const {
-    return {layout_,       config_,      rank_, Replication::of(attempt.stage, layout_.ranks()),
-            attempt.homes, attempt.pools};
-  }
-
-  std::uint64_t shortfall(const Attempt& attempt, Tier tier) const {
-    return attempt.needed[tier] - std::min(attempt.needed[tier], budget_.bytes[tier]);
-  }
-
   bool fits(const Attempt& attempt) const {
     return std::all_of(kTiers.begin(), kTiers.end(),
-                       [&](Tier tier) { return shortfall(attempt, tier) == 0; });
+                       [&](Tier tier) { return problem_.shortfall(attempt, tier) == 0; });
   }
 
   /// The attempt with the roomiest pools that fit, or else the one with the smallest.
@@ -144,7 +105,7 @@ class Planner {
     const std::uint64_t most_tile =
         tuning_.tile_elements != 0
             ? least_tile
-            : std::clamp(std::bit_ceil(largest_shard), least_tile, kLargestTile);
+            : std::clamp(std::bit_ceil(largest_shard), least_tile, kUsualTile);
     const auto when = [](bool needed, std::size_t count) { return needed ? count : 0; };
 
     std::vector<PoolSizes> choices;
@@ -179,7 +140,7 @@ class Planner {
 
   Attempt place(int stage, Spill spill, const PoolSizes& pools) const {
     Attempt attempt{stage, std::vector<Homes>(layout_.units()), pools, {}};
-    const MemoryMap sized = map_of(attempt);
+    const MemoryMap sized = problem_.map_of(attempt);
     attempt.needed = sized.total_bytes;
     attempt.needed[Tier::Device] -= sized.weight_bytes[Tier::Device] +
                                     sized.gradient_bytes[Tier::Device] +
@@ -215,16 +176,31 @@ class Planner {
   /// Spare host memory takes optimizer state that is read ahead or written behind. A budget that
   /// the user did not set is no invitation to fill RAM, so less of it is used.
   void use_spare_host_memory(Attempt& attempt) const {
-    const std::uint64_t on_disk = map_of(attempt).optimizer_bytes[Tier::Nvme];
+    const std::uint64_t on_disk = problem_.map_of(attempt).optimizer_bytes[Tier::Nvme];
     const std::uint64_t spare = budget_.bytes[Tier::Host] - attempt.needed[Tier::Host];
     const std::uint64_t each = std::min(spare / 4, on_disk / (config_.host_memory ? 2 : 32));
     attempt.pools.ahead_buffers = each / (attempt.pools.tile_elements * sizeof(float));
     attempt.pools.update_buffers += attempt.pools.ahead_buffers;
   }
 
+  /// Only drives need many tiles in flight. Without them, the same staging makes fewer and larger
+  /// tiles, and so fewer operations, each of which takes time from Adam's cores.
+  void widen_tiles(Attempt& attempt) const {
+    constexpr std::size_t kFactor = 4;
+    if (attempt.needed[Tier::Nvme] > 0 || attempt.pools.tile_elements < kUsualTile) return;
+    Attempt wider = attempt;
+    wider.pools.tile_elements *= kFactor;
+    wider.pools.fetch_buffers /= kFactor;
+    wider.pools.gradient_buffers /= kFactor;
+    wider.pools.update_buffers /= kFactor;
+    wider.needed = problem_.map_of(wider).total_bytes;
+    if (fits(wider)) attempt = wider;
+  }
+
   Planned finish(Attempt attempt) const {
     if (!tuning_.smallest_pools) use_spare_host_memory(attempt);
-    Planned result{{}, map_of(attempt)};
+    if (tuning_.tile_elements == 0) widen_tiles(attempt);
+    Planned result{{}, problem_.map_of(attempt)};
     Plan& plan = result.plan;
     plan.stage = attempt.stage;
     plan.ranks = layout_.ranks();
@@ -242,100 +218,14 @@ class Planner {
     plan.activation_bytes = budget_.activation_bytes;
     const std::size_t slots = attempt.pools.weight_slots;
     plan.weight_leases = slots == 0 ? layout_.units() : slots - (plan.ranks > 1 ? 1 : 0);
-    plan.reason = reason_for(attempt, plan);
+    plan.reason = explain_choice(problem_, attempt, plan);
     return result;
   }
 
-  std::string largest_unit(const MemoryMap& map) const {
-    const auto end_in_slot = [](const Cells& cell) {
-      return cell.in_weight_slot.region.offset + cell.in_weight_slot.region.bytes;
-    };
-    const auto cell = std::max_element(map.cells.begin(), map.cells.end(), [&](auto& a, auto& b) {
-      return end_in_slot(a) < end_in_slot(b);
-    });
-    const Flat& flat = layout_.flat(static_cast<std::size_t>(cell - map.cells.begin()));
-    return fmt::format("'{}' of {}", layout_.unit(flat.unit).name, format_size(end_in_slot(*cell)));
-  }
-
-  std::string no_stage_helps(const MemoryMap& map) const {
-    const bool activations = budget_.activation_bytes > map.total_bytes[Tier::Device];
-    const std::string smaller_units =
-        fmt::format("the largest unit, {}, smaller", largest_unit(map));
-    return fmt::format(
-        "No stage or offload will help, since {} must be on the device. {}",
-        activations ? fmt::format("activations of {}", format_size(budget_.activation_bytes))
-                    : "the units in use",
-        activations ? "Use fewer or shorter sequences and accumulate more, or make " + smaller_units
-                    : "Make " + smaller_units + ", or use a larger device");
-  }
-
-  std::string reason_for(const Attempt& attempt, const Plan& plan) const {
-    std::string reason = "It is the lowest stage that fits beside the activations.";
-    if (config_.stage) {
-      reason = "The stage was set.";
-    } else if (const PlaneSetting* plane = first_unsharded(attempt.stage - 1);
-               plane != nullptr && attempt.stage == plane->first_sharding_stage) {
-      reason = fmt::format("Only from this stage on can the {} leave the device.", plane->name);
-    } else if (attempt.stage == 3) {
-      reason = "No lower stage fits beside the activations.";
-    }
-    for (const PlaneSetting& plane : kPlanes) {
-      const auto spilt =
-          std::count_if(attempt.homes.begin(), attempt.homes.end(),
-                        [&](auto& homes) { return homes.*plane.home != Tier::Device; });
-      if (spilt == 0 || config_.*plane.setting) continue;
-      reason += fmt::format(" The device has no room for the {} of {} of the {} units.", plane.name,
-                            spilt, layout_.units());
-    }
-    if (plan.state_bytes(Tier::Host) + plan.state_bytes(Tier::Nvme) == 0) {
-      reason += " Nothing is offloaded.";
-    }
-    return reason;
-  }
-
-  std::string remedy(const Attempt& attempt, Tier tier, std::uint64_t needed) const {
-    if (tier == Tier::Nvme) return "Free some space, or add drives to nvme_dirs";
-    const MemoryMap map = map_of(attempt);
-    const bool holds_state =
-        map.weight_bytes[tier] + map.gradient_bytes[tier] + map.optimizer_bytes[tier] > 0;
-    if (tier == Tier::Device && !holds_state && budget_.machine_bound[tier]) {
-      return no_stage_helps(map);
-    }
-    std::string advice =
-        fmt::format("Set {}_memory={}{}", name_of(tier), needed,
-                    budget_.machine_bound[tier] ? " if that much can be freed" : "");
-    if (tier == Tier::Host) {
-      if (holds_state) advice += ", or set nvme_dirs and leave the placement on auto";
-    } else if (holds_state &&
-               (config_.stage || config_.weights || config_.gradients || config_.optimizer)) {
-      advice += ", or leave the stage and the placement on auto";
-    } else {
-      advice += fmt::format(", or make the largest unit, {}, smaller", largest_unit(map));
-    }
-    return advice;
-  }
-
-  [[noreturn]] void refuse(const Attempt& attempt) const {
-    std::string message = "The job does not fit.";
-    for (const Tier tier : kTiers) {
-      if (shortfall(attempt, tier) == 0) continue;
-      const std::uint64_t sharers = tier == Tier::Device ? 1 : budget_.ranks_on_machine;
-      const std::uint64_t needed = attempt.needed[tier] * sharers;
-      const std::uint64_t there = budget_.bytes[tier] * sharers;
-      // Activations that are too large by themselves leave the budget at zero, not below.
-      const std::uint64_t overrun = tier == Tier::Device ? budget_.activation_overrun : 0;
-      message += fmt::format(
-          " The {} tier needs {} ({} bytes) and has {} ({} bytes): it is short by {}. {}.",
-          name_of(tier), format_size(needed), needed, format_size(there), there,
-          format_size(needed - there + overrun), remedy(attempt, tier, needed));
-    }
-    throw CapacityError(message);
-  }
-
+  const Problem& problem_;
   const Layout& layout_;
   const Config& config_;
   const offload::Budget& budget_;
-  int rank_;
   Tuning tuning_;
 };
 
@@ -343,7 +233,7 @@ class Planner {
 
 Planned make_plan(const Layout& layout, const Config& config, const offload::Budget& budget,
                   int rank, const Tuning& tuning) {
-  return Planner(layout, config, budget, rank, tuning).run();
+  return Planner({layout, config, budget, rank}, tuning).run();
 }
 
 }  // namespace overspill::detail

@@ -21,7 +21,7 @@ from harness import PLACEMENTS, contend  # noqa: E402
 GPUS = torch.cuda.device_count()
 DEADLINE = time.monotonic() + 430
 SUITE_SECONDS = 190
-PARITY = ["test_training.py", "test_models.py", "test_architectures.py", "test_checkpoints.py"]
+PARITY = ["training", "models", "guards", "passes", "refusals", "architectures", "checkpoints"]
 
 
 def suites(native, scratch):
@@ -32,7 +32,7 @@ def suites(native, scratch):
     # Starting ranks on GPUs is slow, so only the tests of every stage use more than one.
     choice = "not (2ranks or 3ranks or two_ranks or processes)" + " or every_stage" * (GPUS > 1)
     parity = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    parity += ["-k", choice, *(ROOT / "tests/python" / name for name in PARITY)]
+    parity += ["-k", choice, *(ROOT / f"tests/python/test_{name}.py" for name in PARITY)]
     for label, delay in (("", "0"), (", streams delayed", "200")):
         variables = {"OVERSPILL_STREAM_DELAY_US": delay, "OVERSPILL_TEST_DIR": str(scratch)}
         yield f"C++ contracts{label}", contracts, variables | {"LD_LIBRARY_PATH": paths}

@@ -17,7 +17,8 @@ from torch import Tensor
 from overspill import _core
 from overspill._checkpoints import read_shared
 from overspill._cli.verify import find_checkpoint
-from overspill._export import WEIGHTS, Draft, file_name, index_text
+from overspill._draft import Draft
+from overspill._export import WEIGHTS, file_name, index_text
 from overspill._held import DTYPES, bytes_of
 from overspill._progress import byte_progress
 

@@ -17,8 +17,8 @@ import torch
 
 from overspill import _core
 from overspill._checkpoints import latest_checkpoint, read_shared
+from overspill._draft import Draft
 from overspill._engine import Engine
-from overspill._export import Draft
 
 _NAME = re.compile(r"step-(\d+)")
 
