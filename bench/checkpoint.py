@@ -21,16 +21,21 @@ def peak(process: float) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
 
 
-def synced(scratch: Path, mode: str) -> float:
-    """Bytes made durable per second. fio's own end_fsync does not wait, with direct I/O."""
-    if mode == "write":
-        (scratch / "fio.0.0").unlink(missing_ok=True)
+def copying(scratch: Path, mode: str, other: str | None) -> float:
+    """fio's rate for a checkpoint's file, while it does `other` to as many bytes of state."""
+    more = ["--name=state", f"--rw={other}"] if other else []
+    return fio(scratch, mode, BYTES, *more) / (2 if other else 1)
+
+
+def saving(scratch: Path, other: str | None) -> float:
+    """Into a new file, until it is durable. fio's own end_fsync does not wait, with direct I/O."""
+    (scratch / "fio.0.0").unlink(missing_ok=True)
     os.sync()
-    seconds = BYTES / fio(scratch, mode, BYTES)
+    seconds = BYTES / copying(scratch, "write", other)
     start = time.perf_counter()
     with open(scratch / "fio.0.0") as file:
         os.fsync(file)
-    return BYTES / (2 if mode == "rw" else 1) / (seconds + time.perf_counter() - start)
+    return BYTES / (seconds + time.perf_counter() - start)
 
 
 def run(scratch: Path) -> None:
@@ -46,19 +51,15 @@ def run(scratch: Path) -> None:
                 os.sync()
                 return ask("save")
 
+            on_drive = placement == "all-nvme"
             peers = {
-                "save": lambda: synced(scratch, "write"),
-                "load": lambda: fio(scratch, "read", BYTES),
+                "save": functools.partial(saving, scratch, "read" if on_drive else None),
+                "load": functools.partial(copying, scratch, "read", "write" if on_drive else None),
             }
-            if placement == "all-nvme":  # Each byte is read from the drive and written to it.
-                peers = {
-                    "save": lambda: synced(scratch, "rw"),
-                    "load": lambda: fio(scratch, "rw", BYTES) / 2,
-                }
             for name, ours in {"save": save, "load": functools.partial(ask, "load")}.items():
-                rates = alternate({"ours": ours, "fio": peers[name]}, 5, warm_up=False)
+                rates = alternate({"ours": ours, "fio": peers[name]}, 9)
                 row(
-                    f"{name}, state {'on the same drive' if 'nvme' in placement else 'in RAM'}",
+                    f"{name}, state {'on the same drive' if on_drive else 'in RAM'}",
                     *(spread(values, 1e9) for values in rates.values()),
                     ratio(rates["ours"], rates["fio"]),
                     round((peak(ask("pid")) - training) / 1e6),

@@ -14,14 +14,16 @@ BYTES = 2 << 30
 
 
 def fio(directory: Path, mode: str, size: int = BYTES, *more: str) -> float:
+    """Bytes per second, of all jobs together if `more` adds some."""
     settings = ["--ioengine=io_uring", "--direct=1", "--bs=1M", "--iodepth=32", f"--size={size}"]
-    command = ["fio", "--name=fio", f"--rw={mode}", "--output-format=json", *settings, *more]
     # The engine's buffers are in huge pages, and a virtual drive can be five times slower without.
-    command += ["--iomem_align=2m", *["--fixedbufs"] * (os.geteuid() == 0)]
+    settings += ["--iomem_align=2m", *["--fixedbufs"] * (os.geteuid() == 0), "--group_reporting"]
+    command = ["fio", "--output-format=json", *settings, "--name=fio", f"--rw={mode}", *more]
     huge_pages = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     output = subprocess.check_output(command, cwd=directory, env=huge_pages)
     job = json.loads(output)["jobs"][0]
-    return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
+    sides = job["read"], job["write"]
+    return float(1000 * sum(s["io_bytes"] for s in sides) / max(s["runtime"] for s in sides))
 
 
 def run(scratch: Path) -> None:

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "nvme/io_queue.h"
+#include "nvme/wake_promptly.h"
 
 namespace overspill::nvme {
 namespace {
@@ -43,6 +44,7 @@ class ThreadQueue final : public IoQueue {
 
  private:
   void serve(const std::stop_token& stop) {
+    wake_promptly();
     std::unique_lock lock(mutex_);
     while (wake_.wait(lock, stop, [this] { return !waiting_.empty(); })) {
       const IoRequest request = std::move(waiting_.front());

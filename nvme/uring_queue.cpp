@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "nvme/io_queue.h"
+#include "nvme/wake_promptly.h"
 #include "overspill/error.h"
 
 namespace overspill::nvme {
@@ -108,6 +109,7 @@ class UringQueue final : public IoQueue {
   }
 
   void serve() {
+    wake_promptly();
     listen();
     while (admit()) {
       // After EINTR, EAGAIN or EBUSY, what was not taken stays in the ring for the next round.

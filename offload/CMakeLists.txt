@@ -1,6 +1,6 @@
 add_library(overspill_offload STATIC budget.cpp host_pool.cpp machine.cpp tiers.cpp
                                      cpu/cpu_device.cpp)
-target_link_libraries(overspill_offload PUBLIC overspill_nvme PRIVATE system::numa)
+target_link_libraries(overspill_offload PUBLIC overspill_nvme PRIVATE overspill_kernels system::numa)
 
 if(OVERSPILL_WITH_CUDA)
   target_sources(overspill_offload PRIVATE cuda/cuda_device.cpp)

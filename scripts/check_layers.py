@@ -14,7 +14,7 @@ BELOW = {
     "examples": (),
     "kernels": ("kernels",),
     "nvme": ("nvme",),
-    "offload": ("offload", "nvme"),
+    "offload": ("offload", "nvme", "kernels"),
     "src": ("src", "offload", "nvme", "kernels"),
 }
 SEAMS = {

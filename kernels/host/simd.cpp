@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "kernels/element.h"
 
 // Highway compiles this file once for each target.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/host/simd.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -154,6 +156,24 @@ void adamw_target(const AdamArrays& arrays, const AdamSegment& segment) {
   }
 }
 
+void copy_target(void* to, const void* from, std::size_t bytes) {
+  constexpr std::size_t kLeastStreamed = std::size_t{1} << 17;
+  constexpr std::size_t kLine = 64;
+  auto* target = static_cast<std::uint8_t*>(to);
+  const auto* source = static_cast<const std::uint8_t*>(from);
+  std::size_t at = 0;
+  if (bytes >= kLeastStreamed) {
+    const hn::CappedTag<std::uint8_t, kLine> tag;
+    at = -reinterpret_cast<std::uintptr_t>(to) % kLine;
+    std::memcpy(target, source, at);
+    for (; at + hn::Lanes(tag) <= bytes; at += hn::Lanes(tag)) {
+      hn::Stream(hn::LoadU(tag, source + at), tag, target + at);
+    }
+    hwy::FlushStream();  // A lock would not order these stores.
+  }
+  if (at < bytes) std::memcpy(target + at, source + at, bytes - at);
+}
+
 struct AccumulateBody {
   float keep;
 
@@ -182,11 +202,11 @@ void accumulate_into(const Accumulation& piece) {
 }
 
 void accumulate_target(const Accumulation& piece) {
-  if (piece.sum_dtype == DType::Float32) {
-    accumulate_into<float>(piece);
-  } else {
-    accumulate_into<BFloat16>(piece);
+  if (piece.sum_dtype == DType::BFloat16) return accumulate_into<BFloat16>(piece);
+  if (piece.keep == 0 && piece.addend != nullptr && piece.addend_dtype == DType::Float32) {
+    return copy_target(piece.sum, piece.addend, piece.count * sizeof(float));
   }
+  accumulate_into<float>(piece);
 }
 
 template <typename T>
@@ -244,6 +264,7 @@ namespace overspill::kernels::simd {
 HWY_EXPORT(adamw_target);
 HWY_EXPORT(accumulate_target);
 HWY_EXPORT(sum_squares_target);
+HWY_EXPORT(copy_target);
 HWY_EXPORT(name_target);
 
 void adamw(const AdamArrays& arrays, const AdamSegment& segment) {
@@ -256,6 +277,10 @@ void accumulate(const Accumulation& piece) {
 
 double sum_squares(const void* values, DType dtype, std::size_t count) {
   return HWY_DYNAMIC_DISPATCH(sum_squares_target)(values, dtype, count);
+}
+
+void copy(void* to, const void* from, std::size_t bytes) {
+  HWY_DYNAMIC_DISPATCH(copy_target)(to, from, bytes);
 }
 
 const char* target_name() {

@@ -10,6 +10,9 @@ void adamw(const AdamArrays& arrays, const AdamSegment& segment);
 void accumulate(const Accumulation& piece);
 double sum_squares(const void* values, DType dtype, std::size_t count);
 
+/// As memcpy, but large copies pass the caches by, which saves reading what they overwrite.
+void copy(void* to, const void* from, std::size_t bytes);
+
 /// Such as "AVX2".
 const char* target_name();
 

@@ -3,12 +3,13 @@
 #include <fmt/core.h>
 
 #include <condition_variable>
-#include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
 #include <thread>
 
+#include "kernels/host/simd.h"
+#include "nvme/wake_promptly.h"
 #include "offload/host_pool.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
@@ -50,6 +51,7 @@ class CpuStream {
 
  private:
   void serve(const std::stop_token& stop) {
+    nvme::wake_promptly();
     std::unique_lock lock(mutex_);
     while (wake_.wait(lock, stop, [this] { return !tasks_.empty(); })) {
       const std::function<void()> task = std::move(tasks_.front());
@@ -113,7 +115,7 @@ class CpuDevice final : public Device {
   }
 
   void copy(Stream stream, CopyKind, void* to, const void* from, std::size_t bytes) override {
-    launch(stream, "copy", [=](void*) { std::memcpy(to, from, bytes); });
+    launch(stream, "copy", [=](void*) { kernels::simd::copy(to, from, bytes); });
   }
 
   void launch(Stream stream, const char*, std::function<void(void*)> work) override {

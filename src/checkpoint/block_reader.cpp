@@ -3,9 +3,9 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
-#include <cstring>
 #include <numeric>
 
+#include "kernels/host/simd.h"
 #include "nvme/direct_file.h"
 
 namespace overspill::detail {
@@ -67,7 +67,7 @@ std::span<const std::byte> BlockReader::next(std::uint64_t most) {
 void BlockReader::fill(std::span<std::byte> out) {
   while (!out.empty()) {
     const std::span<const std::byte> bytes = next(out.size());
-    std::memcpy(out.data(), bytes.data(), bytes.size());
+    kernels::simd::copy(out.data(), bytes.data(), bytes.size());
     out = out.subspan(bytes.size());
   }
 }

@@ -13,7 +13,8 @@
 namespace overspill::detail {
 namespace {
 
-constexpr std::uint64_t kMostBlocksInFlight = 16;
+/// Enough for any one drive. With twice as many, they leave the caches, and loads are slower.
+constexpr std::uint64_t kMostBlocksInFlight = 8;
 
 const char* verb_of(nvme::Direction direction) {
   return std::array{"read", "write", "sync"}.at(static_cast<std::size_t>(direction));

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/host/workers.h"
+#include "nvme/wake_promptly.h"
 #include "overspill/error.h"
 
 namespace overspill::detail {
@@ -172,6 +173,7 @@ void Executor::start_transfer(Lock& lock, OpId id) {
 }
 
 void Executor::dispatch() {
+  nvme::wake_promptly();
   Lock lock(mutex_);
   while (!exiting_) {
     if (!halted() && !for_disk_.empty() && transfers_ < most_transfers_) {
@@ -202,6 +204,7 @@ void Executor::work_on_host() {
 }
 
 void Executor::watch(StreamLane& lane) {
+  nvme::wake_promptly();
   Lock lock(mutex_);
   while (!exiting_) {
     if (lane.watched.empty()) {

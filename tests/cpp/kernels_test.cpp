@@ -197,6 +197,19 @@ TEST_P(Kernel, AccumulateAgreesWithFloat64AtEveryLength) {
   }
 }
 
+TEST_P(Kernel, CopiesOfAnySizeAndAlignmentTouchNothingElse) {
+  const Bytes from = stored_as(DType::Float32, random_values(40000, 1));
+  for (const std::size_t bytes : {0, 1, 131071, 131072, 150001}) {
+    for (const std::size_t at : {0, 1, 31, 64, 100}) {
+      Bytes to(from.size(), std::byte{7});
+      Bytes expected = to;
+      std::copy_n(&from[3], bytes, &expected[at]);
+      kernels::simd::copy(&to[at], &from[3], bytes);
+      ASSERT_TRUE(to == expected) << bytes << " bytes to " << at;
+    }
+  }
+}
+
 TEST_P(Kernel, SumSquaresAgreesWithFloat64AndShowsWhatIsNotFinite) {
   for (const DType dtype : kDTypes) {
     std::vector<float> values = random_values(segments_.total, 1, dtype);
