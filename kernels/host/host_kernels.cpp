@@ -73,15 +73,19 @@ class HostKernels final : public Kernels {
   template <typename Item, typename Body>
   void in_grains(std::span<const Item> items, const Body& body) {
     std::vector<std::pair<const Item*, std::size_t>> grains;
+    std::size_t total = 0;
     for (const Item& item : items) {
+      total += item.count;
       for (std::size_t first = 0; first < item.count; first += kGrain) {
         grains.emplace_back(&item, first);
       }
     }
-    workers_.run(grains.size(), [&](std::size_t i) {
+    const auto task = [&](std::size_t i) {
       const auto [item, first] = grains[i];
       body(*item, first, std::min(kGrain, item->count - first));
-    });
+    };
+    if (total > kGrain) return workers_.run(grains.size(), task);
+    for (std::size_t i = 0; i < grains.size(); ++i) task(i);  // Waking a worker takes longer.
   }
 
   Workers workers_;

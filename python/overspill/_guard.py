@@ -24,8 +24,12 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_SAME_VIEW = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-_TRANSPOSE = torch.ops.aten.t.default
+_aten = torch.ops.aten
+_SAME_VIEW = (_aten.detach.default, _aten.alias.default)
+_TRANSPOSE = _aten.t.default
+
+#: What most weights are used for. These take no lists, write to nothing, and return new memory.
+_PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.mul.Tensor)
 _TENSOR: Any = torch._C.TensorBase
 
 
@@ -72,6 +76,10 @@ class Home(abc.ABC):
 
     @abc.abstractmethod
     def address(self, guard: Guard) -> int: ...
+
+    def lend_quickly(self, guard: Guard, first: bool) -> Tensor | None:
+        """The values of one guard of an operation, or None if that takes a loan."""
+        return None
 
     def postpone(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """The operation's result, if it can be given without the values, or NotImplemented."""
@@ -144,10 +152,12 @@ class Guard(Tensor):
         cls, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func.is_view and isinstance(args[0], Guard):
-            result = _view(func, args, kwargs)
-            if result is not NotImplemented:
-                return result
+        if func.is_view:
+            result = _view(func, args, kwargs) if isinstance(args[0], Guard) else NotImplemented
+        else:
+            result = _product(func, args) if func in _PRODUCTS and not kwargs else NotImplemented
+        if result is not NotImplemented:
+            return result
         guards = guards_in(args) + guards_in(kwargs) if kwargs else guards_in(args)
         result = guards[0].home.postpone(func, args, kwargs)
         if result is not NotImplemented:
@@ -281,23 +291,32 @@ def _attributes(tensor: Tensor) -> dict[str, Any]:
     return {k: v for k, v in tensor.__dict__.items() if k not in ("home", "geometry", "_is_param")}
 
 
+def _product(func: OpOverload, args: Args) -> Any:
+    """Does without a loan, which saves the trainer's thread a third of the overhead."""
+    real, first = [], True
+    for item in args:
+        if isinstance(item, Guard):
+            item, first = item.home.lend_quickly(item, first), False
+            if item is None:
+                return NotImplemented
+        real.append(item)
+    return func._op(*real)
+
+
 def _view(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     base: Guard = args[0]
-    if not torch.is_inference_mode_enabled():
-        return _view_of(base, func, args, kwargs)
-    # Inference mode passes on operations such as `reshape`, which may be a view or a copy.
-    if func not in _SAME_VIEW and func.has_kernel_for_dispatch_key(_COMPOSITE):
-        return func.decompose(*args, **kwargs)
-    with torch.inference_mode(base.is_inference()):
-        return _view_of(base, func, args, kwargs)
-
-
-def _view_of(base: Guard, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    if torch.is_inference_mode_enabled():
+        # It passes on operations such as `reshape`, which may be a view or a copy.
+        if func not in _SAME_VIEW and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            return func.decompose(*args, **kwargs)
+        if not base.is_inference():
+            with torch.inference_mode(False):
+                return _view(func, args, kwargs)
     shape, strides, offset = base.geometry
-    if func in _SAME_VIEW:
-        return Guard(base.home, base.geometry)
     if func is _TRANSPOSE and len(shape) == 2:  # Every linear layer does this, in both passes.
         return Guard(base.home, Geometry(shape[::-1], strides[::-1], offset))
+    if func in _SAME_VIEW:
+        return Guard(base.home, base.geometry)
     shapes = func(base.geometry.within(base.home.meta), *args[1:], **kwargs)
     if isinstance(shapes, Tensor) and shapes.dtype != base.dtype:
         return NotImplemented

@@ -45,6 +45,10 @@ class Held(Home):
         ]
         passes.lend(held, loan)
 
+    def lend_quickly(self, guard: Guard, first: bool) -> Tensor | None:
+        passes = self.passes
+        return passes.leases.lend_one(guard, self, first) if passes.expects(self.unit) else None
+
     def read_field(self, field: Field, dtype: torch.dtype) -> Tensor:
         """On the CPU."""
         values = torch.empty(self.meta.shape, dtype=dtype, device="cpu")
@@ -98,7 +102,8 @@ class Held(Home):
         """What autograd has put in the parameter's own `grad`."""
         assert isinstance(self.parameter, Guard)
         gradient = super().gradient(self.parameter)
-        super().set_gradient(self.parameter, None)
+        if gradient is not None:
+            super().set_gradient(self.parameter, None)
         return gradient
 
 

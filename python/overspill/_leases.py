@@ -48,20 +48,34 @@ class Leases:
 
     def lend(self, guards: list[tuple[Guard, Held]], loan: Loan) -> None:
         units = {home.unit for _, home in guards}
-        stream = current_stream(self._device)
         too_many = len(units) > self._limit
-        if self._held.keys() != units or stream != self._stream:
-            self.release(keep=units if stream == self._stream else None)
-        self._stream = stream
+        self._keep_only(units)
         loan.borrowed_storages.append(self._start)
         for guard, home in guards:
             if too_many:
                 self.release(keep={home.unit})
-            if home.unit not in self._held:
-                lease = self._core.fetch(home.unit, stream)
-                self._held[home.unit] = lease, lease.addresses()
-            values = self._view(self._held[home.unit][1][home.index], home.dtype, guard.geometry)
+            values = self._values(guard, home)
             loan.values[id(guard)] = values.clone() if too_many else values
+
+    def lend_one(self, guard: Guard, home: Held, first: bool) -> Tensor | None:
+        """Only an operation's first guard may change the leases, since it needs them all."""
+        if first:
+            self._keep_only({home.unit})
+        elif home.unit not in self._held or current_stream(self._device) != self._stream:
+            return None
+        return self._values(guard, home)
+
+    def _keep_only(self, units: set[int]) -> None:
+        stream = current_stream(self._device)
+        if self._held.keys() != units or stream != self._stream:
+            self.release(keep=units if stream == self._stream else None)
+            self._stream = stream
+
+    def _values(self, guard: Guard, home: Held) -> Tensor:
+        if home.unit not in self._held:
+            lease = self._core.fetch(home.unit, self._stream)
+            self._held[home.unit] = lease, lease.addresses()
+        return self._view(self._held[home.unit][1][home.index], home.dtype, guard.geometry)
 
     def release(self, keep: set[int] | None = None) -> None:
         for unit in list(self._held):

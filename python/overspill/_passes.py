@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -24,9 +24,11 @@ if TYPE_CHECKING:
 #: Each unit's parameters within a module, with the places where the module keeps them.
 Places = dict[int, dict[Held, list[tuple[dict[str, Any], str]]]]
 
+_graph_task: Callable[[], int] = torch._C._current_graph_task_id
+
 
 def _in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return _graph_task() != -1
 
 
 def _in_function_forward() -> bool:
@@ -79,6 +81,10 @@ class Passes:
     @property
     def active(self) -> bool:
         return self._depth > 0 or _in_backward()
+
+    def expects(self, unit: int) -> bool:
+        """Whether `lend` would have nothing to note about a use of the unit."""
+        return self._backward is not None if _in_backward() else self._called[unit] > 0
 
     def lend(self, guards: list[tuple[Guard, Held]], loan: Loan) -> None:
         if _in_backward():
@@ -143,13 +149,12 @@ class Passes:
         for home, spots in places.items():
             parameter = home.parameter
             # Something else may stand in for it, and users' hooks need autograd's own route.
-            untouched = all(parameters.get(name) is parameter for parameters, name in spots)
-            hooks = len(parameter._backward_hooks or ()) + len(
-                parameter._post_accumulate_grad_hooks or ()
-            )
-            if parameter.requires_grad and home.trainable and untouched and hooks == 1:
+            if not parameter.requires_grad or any(p.get(n) is not parameter for p, n in spots):
+                continue
+            only_ours = len(parameter._post_accumulate_grad_hooks or ()) == 1
+            if home.trainable and only_ours and not parameter._backward_hooks:
                 homes.append(home)
-            elif parameter.requires_grad and untouched:
+            else:
                 self.finality.doubtful.add(unit)
         if not homes or not torch.is_grad_enabled():
             self.finality.hidden[unit] += bool(homes) and _in_function_forward()

@@ -119,6 +119,16 @@ TEST(Sizes, ThousandsOfTinyTensorsAndOneLargerThanAllStaging) {
   EXPECT_TRUE(same_bits(outcome, expected));
 }
 
+TEST(Sizes, TheLargeTilesOfAJobWithoutDrivesChangeNoBit) {
+  Job job{.model = {{"large", {{"large", {4'300'001}, DType::BFloat16}}}}, .steps = 1};
+  job.micro_batches = 2;
+  job.on_own_thread = true;
+  const Outcome expected = train(job);
+  job.config = {.gradients = Tier::Host, .optimizer = Tier::Host};
+  job.backends.tuning = {};
+  EXPECT_TRUE(same_bits(train(job), expected));
+}
+
 TEST(Traffic, NvmeBytesAreTheFloor) {
   constexpr std::uint64_t kUnits = 64;
   constexpr std::uint64_t kElements = 2048;

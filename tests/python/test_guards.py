@@ -87,6 +87,24 @@ def test_stock_layers_that_reach_into_their_children(ranks, nvme):
     on_ranks(ranks, train_stock_layers, nvme)
 
 
+def test_one_product_of_weights_from_three_units(nvme):
+    class Product(nn.ModuleList):
+        def forward(self):
+            a, b, c = (layer.weight for layer in self)
+            return (torch.addmm(a, b, c.T) * (c * a)).sum()
+
+    torch.manual_seed(0)
+    plain = Product(nn.Linear(70, 70, bias=False) for _ in range(3))
+    model = copy.deepcopy(plain)
+    with overspill.offload(model, list(model), **nvme) as engine:
+        loss, expected = model(), plain.to(engine.device)()
+        torch.testing.assert_close(loss, expected)
+        loss.backward()
+        expected.backward()
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)
+        torch.testing.assert_close(engine.clip_grad_norm_(1), norm)
+
+
 def test_a_side_output_brings_back_its_units_weights(nvme):
     """Hooks on a unit's outputs would miss this backward pass, which never goes through one."""
 
