@@ -73,17 +73,10 @@ void paced(const Arguments& arguments) {
     const double seconds = detail::seconds_of(transfer);
     return static_cast<double>(Checkpoint(checkpoint).bytes()) / seconds;
   };
-  const auto trace = [&] {
-    engine.start_trace();
-    const double seconds = trainer.steady_step_seconds(1);
-    engine.stop_trace("paced-trace.json");
-    return seconds;
-  };
   Machine host{.host_memory = offload::available_memory(), .nvme_capacity = 1ULL << 40};
   serve({{"step", [&] { return trainer.steady_step_seconds(static_cast<int>(steps)); }},
          {"settle", [&] { return detail::seconds_of([&] { engine.synchronize(); }); }},
          {"predict", [&] { return trainer.predict(host).step_seconds; }},
-         {"trace", trace},
          {"save", [&] { return rate_of([&] { engine.save(checkpoint); }); }},
          {"load", [&] { return rate_of([&] { engine.load(checkpoint); }); }},
          {"pid", [] { return getpid(); }}},

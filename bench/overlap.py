@@ -11,7 +11,7 @@ from harness import NATIVE, UNITS, alternate, header, paced, ratio, row, served,
 
 PARAMETERS = sum(UNITS)
 LINK = 16e9
-ROUNDS = 3
+ROUNDS = 7
 
 Ask = Callable[[str], float]
 
@@ -19,7 +19,8 @@ Ask = Callable[[str], float]
 def lanes_alone(adam: Ask, disk: Ask, placement: str, clips: bool) -> tuple[float, float]:
     """The longest lane's time in forward and in backward, measured with nothing else running."""
     link = 2 * PARAMETERS / LINK
-    update = [PARAMETERS / max(adam("adam") for _ in range(5)), 2 * link]
+    # Adam is timed over about as many parameters as the steps are.
+    update = [PARAMETERS / statistics.harmonic_mean(adam("adam") for _ in range(12)), 2 * link]
     fetch = [link]
     if placement == "all-nvme":
         update.append((12 + 12) * PARAMETERS / disk("mixed"))
@@ -41,7 +42,7 @@ def compare(scratch: Path, adam: Ask, disk: Ask, placement: str, clips: bool) ->
         # Backward computes twice as long as forward.
         need = statistics.median(max(f, b / 2) for f, b in (lanes() for _ in range(3)))
         forward = ask(f"forward={need / 0.7}")
-        seconds = [step() for _ in range(ROUNDS - (placement == "all-nvme"))]
+        seconds = [step() for _ in range(2 if placement == "all-nvme" else ROUNDS)]
         slowdown = spread([s / (3 * forward) for s in seconds])
         row(placement, timing, "compute", f"{3 * forward:.2f}", spread(seconds), slowdown)
 

@@ -18,7 +18,7 @@ def run(scratch: Path) -> None:
     settings |= {"weights": "nvme", "optimizer": "nvme"}
     model = str(ROOT / "models/llama-3b")
     result = contend(
-        trainer="overspill", model=model, random=True, settings=settings, clip=0, warm_up=1, steps=2
+        trainer="overspill", model=model, random=True, settings=settings, warm_up=1, steps=2
     )
     if not all(map(math.isfinite, result["losses"])) or result["losses"][-1] >= result["losses"][0]:
         raise RuntimeError(f"The loss did not fall: {result['losses']}")

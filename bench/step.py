@@ -11,30 +11,43 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT, alternate, contend, header, ratio, row, spread
+from harness import ROOT, alternate, contend, header, row, spread
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 PARAMETERS = 381_731_840
 
 
-def deepspeed_settings(scratch: Path | None, *, pipelined: bool = False) -> dict[str, Any]:
-    """In RAM, its defaults were no faster, and took half as much memory again."""
-    place = {"device": "nvme", "nvme_path": str(scratch)} if scratch else {"device": "cpu"}
-    pipeline = {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16}
-    return {
-        "zero_optimization": {
-            "stage": 3,
-            "offload_optimizer": place | (pipeline if pipelined else {}),
-            "offload_param": place | {"buffer_count": 24, "buffer_size": 9e6, "max_in_cpu": 0},
-            "sub_group_size": 3e7,
-            "reduce_bucket_size": 2e7,
-            "stage3_prefetch_bucket_size": 2e7,
-            "stage3_param_persistence_threshold": 1e4,
-            "stage3_max_live_parameters": 5e7,
-            "stage3_max_reuse_distance": 5e7,
-        },
-        "aio": {"block_size": 1 << 20, "queue_depth": 32, "intra_op_parallelism": 2},
+def deepspeed_jobs(scratch: Path) -> tuple[dict[str, Any], ...]:
+    """The best of the settings that were tried: in RAM, and on NVMe the leanest and the fastest."""
+
+    def job(optimizer: dict[str, Any], weights: dict[str, Any], **zero: object) -> dict[str, Any]:
+        zero |= {"stage": 3, "offload_optimizer": optimizer, "offload_param": weights}
+        aio = {"block_size": 1 << 20, "queue_depth": 32, "intra_op_parallelism": 2}
+        return {"trainer": "deepspeed", "settings": {"zero_optimization": zero, "aio": aio}}
+
+    ram = {"device": "cpu", "pin_memory": True}
+    nvme = {"device": "nvme", "nvme_path": str(scratch)}
+    weights = nvme | {"buffer_count": 24, "buffer_size": 9e6, "max_in_cpu": 0}
+    pipelined = nvme | {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16}
+    lean = {
+        "sub_group_size": 3e7,
+        "reduce_bucket_size": 2e7,
+        "stage3_prefetch_bucket_size": 2e7,
+        "stage3_param_persistence_threshold": 1e4,
+        "stage3_max_live_parameters": 5e7,
+        "stage3_max_reuse_distance": 5e7,
     }
+    quick = {
+        "sub_group_size": 5e6,
+        "reduce_bucket_size": 1e6,
+        "contiguous_gradients": False,
+        "overlap_comm": False,
+    }
+    return (
+        job(ram, ram, **quick, stage3_prefetch_bucket_size=0),
+        job(nvme, weights, **lean),
+        job(pipelined, weights, **lean | quick),
+    )
 
 
 def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
@@ -43,26 +56,24 @@ def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
     off_disk = small | {"gradients": "host", "host_memory": "1.7GB"}
     # With PyTorch's own share, these budgets come to about what DeepSpeed's NVMe offload takes.
     auto = {"nvme_dirs": [str(scratch)], "device_memory": "3.2GB", "host_memory": "400MB"}
+    deepspeed_in_ram, lean, pipelined = deepspeed_jobs(scratch)
     in_ram = {
         "Overspill, RAM": {
             "trainer": "overspill",
             "settings": {"weights": "host", "gradients": "host", "optimizer": "host"},
         },
-        "DeepSpeed, RAM": {"trainer": "deepspeed", "settings": deepspeed_settings(None)},
+        "DeepSpeed, RAM": deepspeed_in_ram,
         "FSDP2, RAM": {"trainer": "fsdp2"},
     }
     on_disk = {
         "Overspill, NVMe": {"trainer": "overspill", "settings": small},
-        "DeepSpeed, NVMe": {"trainer": "deepspeed", "settings": deepspeed_settings(scratch)},
+        "DeepSpeed, NVMe": lean,
+        "DeepSpeed pipelined, NVMe": pipelined,
     }
     return {
         "PyTorch": {"trainer": "pytorch"},
         **in_ram,
         **on_disk,
-        "DeepSpeed pipelined, NVMe": {
-            "trainer": "deepspeed",
-            "settings": deepspeed_settings(scratch, pipelined=True),
-        },
         "Overspill, NVMe but gradients": {"trainer": "overspill", "settings": off_disk},
         "Overspill, auto": {"trainer": "overspill", "settings": auto},
         **{f"{name}, no clipping": job | {"clip": 0} for name, job in on_disk.items()},
@@ -94,6 +105,10 @@ def run(scratch: Path) -> None:
     trials = {name: functools.partial(measure, job, scratch) for name, job in jobs.items()}
     print(f"{len(trials) * ROUNDS} runs of about a minute", file=sys.stderr)
     results = alternate(trials, ROUNDS, warm_up=False)
+    # These two are closer than the machine's noise.
+    close = {name: trials[name] for name in ("PyTorch", "Overspill, RAM")}
+    for name, more in alternate(close, 3, warm_up=False).items():
+        results[name] += more
 
     def values(name: str, key: str) -> list[float]:
         return [result[key] for result in results[name]]
@@ -123,8 +138,7 @@ def run(scratch: Path) -> None:
         peers = [f"{peer}{suffix}" for peer in ("DeepSpeed", "DeepSpeed pipelined", "FSDP2")]
         peers += ["PyTorch"] * (suffix == ", RAM")
         for peer in (peer for peer in peers if peer in jobs):
-            speed = [
-                a / b for a, b in zip(values(peer, "seconds"), values(name, "seconds"), strict=True)
-            ]
-            memory = ratio(values(name, "resident"), values(peer, "resident")).split()[0]
+            pairs = list(zip(results[name], results[peer], strict=False))
+            speed = [theirs["seconds"] / ours["seconds"] for ours, theirs in pairs]
+            memory = spread([ours["resident"] / theirs["resident"] for ours, theirs in pairs])
             row(name.removeprefix("Overspill, "), peer.split(",")[0], spread(speed), memory)
