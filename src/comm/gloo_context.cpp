@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include <csignal>
 #include <cstdlib>
+#include <future>
 
 #include "overspill/error.h"
 
@@ -53,6 +55,17 @@ std::shared_ptr<gloo::transport::Device> open_transport() {
   }
 }
 
+/// Gloo's own thread spins while another holds a connection's lock. If it preempted that one, it
+/// would spin for a whole time slice. So it inherits a policy under which waking preempts nobody.
+std::shared_ptr<gloo::transport::Device> open_polite_transport() {
+  const auto open = [] {
+    const sched_param priority{};
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
+    return open_transport();
+  };
+  return std::async(std::launch::async, open).get();
+}
+
 /// Gloo writes to its sockets without MSG_NOSIGNAL, so a lost rank would kill the others without
 /// a word. Unlike SIG_IGN, a handler is not passed on to other programs.
 void survive_broken_pipes() {
@@ -77,7 +90,7 @@ std::shared_ptr<gloo::Context> connect_gloo(int rank, int size, Rendezvous& rend
   survive_broken_pipes();
   try {
     StoreAdapter store(rendezvous, prefix, timeout);
-    auto transport = open_transport();
+    auto transport = open_polite_transport();
     auto context = std::make_shared<gloo::rendezvous::Context>(rank, size);
     context->setTimeout(timeout);
     context->connectFullMesh(store, transport);

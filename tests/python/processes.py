@@ -1,6 +1,7 @@
 """Runs a test's body on several ranks, or the command line, in processes that start quickly."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import socket
@@ -30,9 +31,14 @@ context.set_forkserver_preload(
 )
 
 
-def _rank_main(variables, report, body, args, kwargs):
+def _settle(variables):
+    gc.freeze()  # Or a collection would copy every page of what was preloaded.
     os.environ.update(variables)
     torch.set_num_threads(1)
+
+
+def _rank_main(variables, report, body, args, kwargs):
+    _settle(variables)
     try:
         body(*args, **kwargs)
     except BaseException:
@@ -100,8 +106,7 @@ class Result:
 def _command_main(words, directory, variables):
     from overspill._cli import main
 
-    os.environ.update(variables)
-    torch.set_num_threads(1)
+    _settle(variables)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{directory}/{name}", os.O_WRONLY | os.O_CREAT), descriptor)
     sys.exit(main(words))
