@@ -11,9 +11,6 @@
 namespace overspill::detail {
 namespace {
 
-/// Enough tiles to keep a drive's queue full, and few enough that a fetch can get ahead.
-constexpr std::size_t kTransfersPerDrive = 8;
-
 /// How often a waiting trainer looks at the deadline and at the communicator.
 constexpr std::chrono::milliseconds kGlance{20};
 

@@ -21,6 +21,9 @@ using OpId = std::uint64_t;
 /// The order in which the drives serve what is ready.
 enum class Urgency : std::uint8_t { Fetch, Read, Write, ReadAhead };
 
+/// Enough bf16 tiles to keep a drive's queue full, and few enough that a fetch can get ahead.
+inline constexpr std::size_t kTransfersPerDrive = 16;
+
 /// Between neighbouring tiers, or within the device or the host.
 struct Move {
   Region from;

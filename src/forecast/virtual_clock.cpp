@@ -11,7 +11,6 @@ namespace {
 constexpr double kLaunchSeconds = 10e-6;
 constexpr double kAdamBytes = 26;  // Read and written for a bf16 parameter.
 constexpr double kCoresOfACopy = 0.25;
-constexpr std::size_t kTransfersInFlight = 8;
 
 struct NoEvent final : offload::Event {
   void synchronize() override {}
@@ -76,7 +75,7 @@ void VirtualClock::route() {
       }
     }
   }
-  while (!for_disk_.empty() && queue(Lane::Disk).size() < kTransfersInFlight) {
+  while (!for_disk_.empty() && queue(Lane::Disk).size() < kTransfersPerDrive) {
     enqueue(for_disk_.extract(for_disk_.begin()).value().second);
   }
   if (!for_host_.empty() && queue(Lane::Host).empty()) {
