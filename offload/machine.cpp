@@ -3,8 +3,11 @@
 #include <fmt/core.h>
 #include <numa.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
+#include <cstdlib>
 #include <fstream>
 #include <set>
 #include <tuple>
@@ -81,6 +84,26 @@ std::optional<double> cpu_quota(const fs::path& root) {
     tightest = std::min(tightest.value_or(cores), cores);
   }
   return tightest;
+}
+
+bool gpu_is_present(const fs::path& root) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && (*visible == 0 || *visible == '-')) return false;
+  std::error_code ignored;
+  for (const fs::path& node : fs::directory_iterator(root / "dev", ignored)) {
+    const std::string name = node.filename();
+    const bool is_gpu = name.starts_with("nvidia") && std::isdigit(name[6]) != 0;
+    if (is_gpu && access(node.c_str(), R_OK | W_OK) == 0) return true;
+  }
+  for (const fs::path& card : fs::directory_iterator(root / "sys/bus/pci/devices", ignored)) {
+    std::string vendor;
+    std::string kind;
+    std::ifstream(card / "vendor") >> vendor;
+    std::ifstream(card / "class") >> kind;
+    const bool is_gpu = vendor == "0x10de" && kind.starts_with("0x03");
+    if (is_gpu && !fs::exists(card / "driver", ignored)) return true;
+  }
+  return false;
 }
 
 std::string machine_identity() {

@@ -29,6 +29,7 @@ overspill_sources(
   engine/state_access.cpp engine/steps.cpp engine/update_schedule.cpp engine/weight_schedule.cpp)
 overspill_sources(
   runtime
+  engine/backends.cpp
   engine/engine.cpp engine/executor.cpp engine/performer.cpp engine/platform.cpp engine/session.cpp
   engine/task_graph.cpp trace/diagnosis.cpp trace/meter.cpp trace/perfetto.cpp)
 overspill_sources(

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <charconv>
 #include <map>
 #include <utility>
 
@@ -37,9 +38,19 @@ std::optional<Tier> tier_of(std::string_view value) {
                                              {"nvme", Tier::Nvme}});
 }
 
-DeviceKind device_of(std::string_view value) {
-  return choose<DeviceKind>(
-      value, {{"auto", DeviceKind::Auto}, {"cuda", DeviceKind::Cuda}, {"cpu", DeviceKind::Cpu}});
+void set_device(Config& config, std::string_view value) {
+  constexpr std::string_view kNumbered = "cuda:";
+  const std::string name = detail::folded(value);
+  int gpu = 0;
+  const char* end = name.data() + name.size();
+  const auto [rest, error] = name.starts_with(kNumbered)
+                                 ? std::from_chars(name.data() + kNumbered.size(), end, gpu)
+                                 : std::from_chars_result{};
+  const bool numbered = rest == end && error == std::errc{} && gpu >= 0;
+  config.device = choose<DeviceKind>(
+      numbered ? "cuda" : value,
+      {{"auto", DeviceKind::Auto}, {"cuda", DeviceKind::Cuda}, {"cpu", DeviceKind::Cpu}});
+  config.gpu = numbered ? std::optional(gpu) : std::nullopt;
 }
 
 Precision precision_of(std::string_view value) {
@@ -74,7 +85,7 @@ const std::map<std::string_view, Setter>& setters() {
       {"weights", assign<&Config::weights, tier_of>},
       {"gradients", assign<&Config::gradients, tier_of>},
       {"optimizer", assign<&Config::optimizer, tier_of>},
-      {"device", assign<&Config::device, device_of>},
+      {"device", set_device},
       {"device_memory", assign<&Config::device_memory, budget_of>},
       {"activation_memory", assign<&Config::activation_memory, budget_of>},
       {"host_memory", assign<&Config::host_memory, budget_of>},
@@ -127,6 +138,7 @@ void Config::validate() const {
   if (stage && (*stage < 0 || *stage > 3)) {
     throw ConfigError(fmt::format("Setting stage: {} is not one of auto, 0, 1, 2, 3.", *stage));
   }
+  if (gpu && *gpu < 0) throw ConfigError(fmt::format("Setting gpu: {} is not 0 or more.", *gpu));
   if (!(timeout > 0 && timeout <= kLongestTimeout)) {
     throw ConfigError(fmt::format("Setting timeout: {} is not between 0 and {} seconds.", timeout,
                                   kLongestTimeout));

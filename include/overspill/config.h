@@ -37,6 +37,10 @@ struct Config {
   /// Told of each fallback, while the engine is built. The default prints to standard error.
   WarningHandler on_warning;
 
+  /// CUDA's number of the GPU to use. The default is the local rank's GPU, or in a job of one rank
+  /// the thread's current one. As text it is part of `device`, such as "cuda:1".
+  std::optional<int> gpu;
+
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
   void set(std::string_view name, std::string_view value);
 

@@ -47,6 +47,10 @@ struct Probe {
   std::vector<Check> checks;
 };
 
+/// Whether this process is meant to have a GPU, even if CUDA cannot use it. `device=auto` takes the
+/// CPU only where this is false.
+bool has_gpu();
+
 enum class Effort : std::uint8_t { Quick, Thorough };
 
 /// Measures this machine, with the device and the drives that `config` names.

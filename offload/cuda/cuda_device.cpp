@@ -280,7 +280,7 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-std::shared_ptr<Device> make_cuda_device(int local_rank) {
+int count_cuda_devices() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess || count == 0) {
     cudaGetLastError();
@@ -289,13 +289,16 @@ std::shared_ptr<Device> make_cuda_device(int local_rank) {
                     "CUDA_VISIBLE_DEVICES.",
                     cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status)));
   }
-  // Some launchers show each rank only its own GPU.
-  const int index = count == 1 ? 0 : local_rank;
-  if (index >= count) {
-    throw DeviceError(
-        fmt::format("Local rank {} has no GPU: this machine shows {}. Start one rank for each GPU.",
-                    index, count));
-  }
+  return count;
+}
+
+int current_cuda_device() {
+  int index = 0;
+  check(cudaGetDevice(&index), "asking for the current GPU");
+  return index;
+}
+
+std::shared_ptr<Device> make_cuda_device(int index) {
   int major = 0;
   check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
         "asking for the GPU's kind");

@@ -6,8 +6,13 @@
 
 namespace overspill::offload {
 
-/// The GPU of this local rank, or the only visible one. Throws ConfigError, saying why, if the
-/// machine has none that can be used. No call leaves a thread's current device changed.
-std::shared_ptr<Device> make_cuda_device(int local_rank);
+/// Throws ConfigError, with CUDA's reason, if there is none that it can use.
+int count_cuda_devices();
+
+/// The calling thread's.
+int current_cuda_device();
+
+/// None of its calls leaves a thread's current device changed.
+std::shared_ptr<Device> make_cuda_device(int index);
 
 }  // namespace overspill::offload

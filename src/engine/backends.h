@@ -22,10 +22,20 @@ struct Backends {
   Engine open(ModelSpec model, const Config& config, const World& world = {}) const;
 };
 
-// CMake picks the file that defines these: with_cuda.cpp or without_cuda.cpp.
+/// The device that the settings give this rank.
+std::shared_ptr<offload::Device> open_device(const Config& config, const World& world);
 
-/// Throws ConfigError, saying why, if this rank has no usable GPU.
+/// Throws ConfigError, saying why, if CUDA has no usable GPU.
 std::shared_ptr<offload::Device> open_gpu(int local_rank);
+
+// CMake picks the file that defines the rest: with_cuda.cpp or without_cuda.cpp.
+
+/// Throws as `open_gpu` does.
+int count_gpus();
+
+int current_gpu();
+
+std::shared_ptr<offload::Device> make_gpu_device(int index);
 
 std::unique_ptr<kernels::Kernels> make_gpu_kernels();
 

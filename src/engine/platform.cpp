@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "kernels/host/host_kernels.h"
-#include "offload/cpu/cpu_device.h"
 #include "offload/machine.h"
 #include "overspill/error.h"
 #include "src/comm/gloo.h"
@@ -112,17 +111,6 @@ offload::Budget agree_on(const offload::Budget& mine, Agreement& agreement) {
 
 }  // namespace
 
-std::shared_ptr<offload::Device> open_device(DeviceKind kind, int local_rank) {
-  if (kind == DeviceKind::Cpu) return offload::make_cpu_device();
-  try {
-    return open_gpu(local_rank);
-  } catch (const ConfigError& error) {
-    if (kind == DeviceKind::Auto) return offload::make_cpu_device();
-    throw ConfigError(
-        fmt::format("device=cuda cannot be used. {} Or set device=cpu.", error.what()));
-  }
-}
-
 int worker_count(std::size_t cores, std::size_t neighbours) {
   const double quota = offload::cpu_quota().value_or(1e6) / static_cast<double>(neighbours);
   const int usable = static_cast<int>(std::min(static_cast<double>(cores), std::ceil(quota)));
@@ -132,7 +120,7 @@ int worker_count(std::size_t cores, std::size_t neighbours) {
 
 Platform::Platform(const Layout& layout, const Config& config, const World& world,
                    Backends backends, Control* control, Agreement& agreement)
-    : device_(backends.device ? backends.device : open_device(config.device, world.local_rank)) {
+    : device_(backends.device ? backends.device : open_device(config, world)) {
   const offload::DeviceInfo device = device_->info();
   const std::vector<Json> ranks = share(agreement, "the start", introduce(layout, config, device));
   require_compatible(ranks);

@@ -29,8 +29,6 @@ class Platform {
   std::unique_ptr<Communicator> communicator_;
 };
 
-std::shared_ptr<offload::Device> open_device(DeviceKind kind, int local_rank);
-
 /// How many threads do a rank's Adam on its share of the cores.
 int worker_count(std::size_t cores, std::size_t neighbours);
 

@@ -5,8 +5,16 @@
 
 namespace overspill::detail {
 
-std::shared_ptr<offload::Device> open_gpu(int local_rank) {
-  return offload::make_cuda_device(local_rank);
+int count_gpus() {
+  return offload::count_cuda_devices();
+}
+
+int current_gpu() {
+  return offload::current_cuda_device();
+}
+
+std::shared_ptr<offload::Device> make_gpu_device(int index) {
+  return offload::make_cuda_device(index);
 }
 
 std::unique_ptr<kernels::Kernels> make_gpu_kernels() {

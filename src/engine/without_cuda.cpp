@@ -10,7 +10,15 @@ namespace {
 
 }  // namespace
 
-std::shared_ptr<offload::Device> open_gpu(int) {
+int count_gpus() {
+  refuse();
+}
+
+int current_gpu() {
+  refuse();
+}
+
+std::shared_ptr<offload::Device> make_gpu_device(int) {
   refuse();
 }
 

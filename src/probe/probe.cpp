@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <set>
 
 #include "offload/machine.h"
 #include "overspill/error.h"
@@ -55,10 +54,10 @@ class Prober {
   }
 
   void measure_device() {
-    const std::shared_ptr<offload::Device> device = detail::open_device(config_.device, 0);
+    const std::shared_ptr<offload::Device> device = detail::open_device(config_, {});
     const std::size_t bytes = (std::size_t{32} << 20) * scale_;
     if (const offload::DeviceInfo info = device->info(); !info.uses_host_memory) {
-      machine_.gpus = count_gpus();
+      machine_.gpus = detail::count_gpus();
       machine_.device_memory = info.free_bytes;
     }
     offload::Tiers tiers(*device, {{2 * bytes, bytes, 0}}, {}, config_);
@@ -75,17 +74,6 @@ class Prober {
     const offload::Region near{Tier::Device, 0, bytes};
     machine_.pcie_bandwidth = std::min(rate(host, near), rate(near, host));
     machine_.device_bandwidth = 2 * rate(near, {Tier::Device, bytes, bytes});
-  }
-
-  static int count_gpus() {
-    std::set<std::string> names;
-    try {
-      while (names.insert(detail::open_gpu(static_cast<int>(names.size()))->info().name).second) {
-      }
-    } catch (const DeviceError&) {
-      // There is no further one.
-    }
-    return static_cast<int>(names.size());
   }
 
   std::pair<double, double> rates_of(std::vector<std::filesystem::path> directories) const {

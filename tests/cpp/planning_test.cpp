@@ -35,6 +35,18 @@ TEST(Settings, ComeFromJsonAndMistakesAreNamed) {
   EXPECT_TRUE(throws<ConfigError>([] { Config{.weights = Tier::Nvme}.validate(); }, {"nvme_dirs"}));
 }
 
+TEST(Settings, TheDeviceMayNameAGpu) {
+  Config config;
+  config.set("device", "CUDA:3");
+  EXPECT_EQ(config.device, DeviceKind::Cuda);
+  EXPECT_EQ(config.gpu, 3);
+  for (const char* bad : {"", "cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999", "cpu:1"}) {
+    EXPECT_TRUE(throws<ConfigError>([&] { config.set("device", bad); }, {"device"})) << bad;
+  }
+  config.set("device", "cuda");
+  EXPECT_EQ(config.gpu, std::nullopt);
+}
+
 /// Plans a bf16 model of 80 blocks for eight GPUs of 80 GB.
 Plan plan_blocks(std::uint64_t parameters, const Config& config, std::uint64_t ram = 2000 * kGB) {
   ModelSpec model;
@@ -131,12 +143,34 @@ TEST(Cores, StayInsideANarrowMask) {
             (Shares{{1, 2}, {0}}));
 }
 
-TEST(Machine, HonoursTheTightestCgroup) {
-  const Scratch root;
-  const auto write = [&](const std::string& name, const char* text) {
+class MachineFiles : public testing::Test {
+ protected:
+  void write(const std::string& name, const char* text) const {
     std::filesystem::create_directories((root.path() / name).parent_path());
     std::ofstream(root.path() / name) << text;
-  };
+  }
+
+  const Scratch root;
+};
+
+TEST_F(MachineFiles, ShowAGpuUnlessItIsWithheld) {
+  unsetenv("CUDA_VISIBLE_DEVICES");
+  write("dev/nvidiactl", "");
+  write("sys/bus/pci/devices/0000:17:00.0/vendor", "0x10de\n");
+  write("sys/bus/pci/devices/0000:17:00.0/class", "0x030200\n");
+  EXPECT_TRUE(offload::gpu_is_present(root.path())) << "it lacks its driver";
+  write("sys/bus/pci/devices/0000:17:00.0/driver", "");
+  EXPECT_FALSE(offload::gpu_is_present(root.path())) << "the container was not given it";
+  write("dev/nvidia3", "");
+  EXPECT_TRUE(offload::gpu_is_present(root.path()));
+  for (const char* none : {"", "-1"}) {
+    setenv("CUDA_VISIBLE_DEVICES", none, 1);
+    EXPECT_FALSE(offload::gpu_is_present(root.path()));
+  }
+  unsetenv("CUDA_VISIBLE_DEVICES");
+}
+
+TEST_F(MachineFiles, GiveTheTightestCgroup) {
   write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n");
   EXPECT_EQ(offload::available_memory(root.path()), 8000 * 1024);
   write("proc/self/cgroup", "0::/jobs/mine\n");
