@@ -5,6 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 BUILD_PACKAGES=(g++ cmake ninja-build ccache liburing-dev libnuma-dev libtbb-dev libhwy-dev
   libgloo-dev libfmt-dev libxxhash-dev nlohmann-json3-dev)
 TEST_PACKAGES=(libgtest-dev libopenblas-dev)
+TEST_PROCESSES=$(($(nproc) < 8 ? $(nproc) : 8))
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CXX=${CXX:-c++} # One name for the compiler, so that all builds share ccache's results.
 
@@ -30,6 +31,26 @@ need_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Usage: requirements PYTHON [EXTRA...]
+requirements() {
+  "$1" - "${@:2}" <<'END'
+import sys, tomllib
+file = tomllib.load(open("pyproject.toml", "rb"))
+extras = [r for extra in sys.argv[1:] for r in file["project"]["optional-dependencies"][extra]]
+print(*file["build-system"]["requires"], *file["project"]["dependencies"], *extras)
+END
+}
+
+# Usage: install_requirements ENVIRONMENT "REQUIREMENT..."
+install_requirements() {
+  local words
+  grep -qsxF -- "$2" "$1/installed" && return
+  read -ra words <<<"$2"
+  say "Installing Python packages in $1 (PyTorch is a few GB): $2"
+  "$1/bin/pip" install --quiet --disable-pip-version-check "${words[@]}"
+  echo "$2" >>"$1/installed"
+}
+
 # Makes .venv, with the package's requirements and those of the named extras.
 need_python() {
   if [[ ! -x .venv/bin/pip ]]; then
@@ -42,19 +63,9 @@ need_python() {
     fi
     python3 -m venv .venv
   fi
-  local wanted requirements
-  wanted=$(.venv/bin/python - "$@" <<'END'
-import sys, tomllib
-file = tomllib.load(open("pyproject.toml", "rb"))
-extras = [r for extra in sys.argv[1:] for r in file["project"]["optional-dependencies"][extra]]
-print(*file["build-system"]["requires"], *file["project"]["dependencies"], *extras)
-END
-  )
-  grep -qsxF -- "$wanted" .venv/installed && return
-  read -ra requirements <<<"$wanted"
-  say "Installing Python packages in .venv (PyTorch is a few GB): $wanted"
-  .venv/bin/pip install --quiet --disable-pip-version-check "${requirements[@]}"
-  echo "$wanted" >>.venv/installed
+  local wanted
+  wanted=$(requirements .venv/bin/python "$@")
+  install_requirements .venv "$wanted"
 }
 
 need_overspill() {
