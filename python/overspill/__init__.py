@@ -2,8 +2,10 @@
 
 import importlib
 import importlib.metadata
+import sys
 from typing import TYPE_CHECKING
 
+from overspill import _private
 from overspill._core import (
     CapacityError,
     CheckpointError,
@@ -39,10 +41,14 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name not in _LATER and name != "transformers":
+            raise AttributeError(f"module 'overspill' has no attribute '{name}'")
+        _private.require("torch")
+        # A Trainer comes here for `offload` as it is built, however its module was imported.
+        if name == "transformers" or "overspill.transformers" in sys.modules:
+            _private.require("transformers.trainer")
         if name == "transformers":
             return importlib.import_module("overspill.transformers")
-        if name not in _LATER:
-            raise AttributeError(f"module 'overspill' has no attribute '{name}'")
         return getattr(importlib.import_module(f"overspill.{_LATER[name]}"), name)
 
     def __dir__() -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import logging
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from overspill import _core
+from overspill import _core, _private
 from overspill._draft import Draft
 from overspill._held import Held
 
@@ -49,7 +50,7 @@ def describe_export(model: Any) -> dict[str, Any]:
                     folder = "" if adapter == "default" else f"{adapter}/"
                     tensors[f"{folder}adapter_{WEIGHTS}"] = _adapter_state(model, state, adapter)
                     config.save_pretrained(path / folder)
-            elif hasattr(model, "_from_config"):
+            elif _is_from_transformers(model):
                 _write_configs(model, path, model.dtype)
         except Exception as error:  # The training state matters more.
             logging.getLogger("overspill").warning("The checkpoint lacks a config: %s", error)
@@ -107,8 +108,16 @@ def _untied_state(model: Any) -> dict[str, Tensor]:
     return state
 
 
+def _is_from_transformers(model: Any) -> bool:
+    models = sys.modules.get("transformers.modeling_utils")
+    if models is None or not isinstance(model, models.PreTrainedModel):
+        return False
+    _private.require("transformers")
+    return True
+
+
 def _write_model(draft: Draft, model: Any, dtype: torch.dtype | None) -> None:
-    is_transformers = hasattr(model, "_from_config")
+    is_transformers = _is_from_transformers(model)
     files = list(_in_files(_untied_state(model)))
     sizes: dict[str, dict[str, int]] = {}
 

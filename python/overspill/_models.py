@@ -16,6 +16,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
+from overspill import _private
 from overspill._core import CheckpointError, ConfigError
 from overspill._guard import Guard, become
 from overspill._pending import Pending, realise
@@ -83,6 +84,7 @@ def from_config(
 
     `config` is a transformers config, or the name or path of one.
     """
+    _private.require("transformers")
     config = read_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
     with _seeded(seed):
         model = build_empty(
@@ -102,6 +104,7 @@ def from_config(
 def read_config(source: str, **kwargs: Any) -> Any:
     import transformers
 
+    _private.require("transformers")
     if not os.path.exists(source) and source.startswith(("/", ".", "~")):
         raise ConfigError(f"There is no model at '{source}'. Give a directory with a config.json.")
     adapter = os.path.join(source, "adapter_config.json")

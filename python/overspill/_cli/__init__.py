@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from overspill import _private
 from overspill._cli.arguments import parse
 from overspill._cli.failures import report_failures
 
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     def run() -> int:
         arguments = parse(words)
         gc.disable()  # Collecting among PyTorch's imports takes seconds, and finds nothing.
+        _private.require("torch")
         command = importlib.import_module(f"overspill._cli.{arguments.command}")
         gc.freeze()
         gc.enable()

@@ -1,0 +1,92 @@
+"""The private names of PyTorch and transformers that the package needs, and a check for them.
+
+Without the check, a name that has gone would be an AttributeError in the middle of a run. Or it
+would be an override or a flag that nothing uses, with no error at all.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+
+from overspill._core import ConfigError
+
+#: The oldest and the newest version that the tests have passed on.
+TRIED = {"torch": ("2.11", "2.16"), "transformers": ("5.17", "5.27")}
+
+#: By the part of a library that has them. "A().b" is an attribute of a new A. "b in A" is a flag
+#: that module A sets or reads on objects, which only its source shows.
+NAMES = {
+    "torch": (
+        "torch._C.DispatchKey",
+        "torch._C.TensorBase",
+        "torch._C._cuda_getCurrentRawStream",
+        "torch._C._current_graph_task_id",
+        "torch._C._disabled_torch_function_impl",
+        "torch._C._is_fwd_grad_enabled",
+        "torch._C._swap_tensor_impl",
+        "torch._ops.OpOverload",
+        "torch.Tensor._backward_hooks",
+        "torch.Tensor._make_wrapper_subclass",
+        "torch.Tensor._post_accumulate_grad_hooks",
+        "torch.Tensor._use_count",
+        "torch.autograd.Variable._execution_engine.queue_callback",
+        "torch.autograd._is_checkpoint_valid",
+        "torch.distributed.distributed_c10d._get_default_store",
+        "torch.nn.Module()._buffers",
+        "torch.nn.Module()._parameters",
+        "torch.ops.aten._to_copy",
+        "torch.ops.aten.mm.default._op",
+        "torch.ops.aten.mm.default._schema",
+        "torch.utils._pytree.tree_leaves",
+        "_is_param in torch.nn.parameter",
+        "_opt_called in torch.optim.lr_scheduler",
+    ),
+    "transformers": (
+        "transformers.PreTrainedConfig._attn_implementation",
+        "transformers.PreTrainedModel._auto_class",
+        "transformers.PreTrainedModel._from_config",
+        "transformers.PreTrainedModel._load_pretrained_model",
+        "transformers.core_model_loading.revert_weight_conversion",
+        "_is_hf_initialized in transformers.modeling_utils",
+    ),
+    "transformers.trainer": (
+        "transformers.Trainer._has_mixed_mesh_grads",
+        "transformers.Trainer._load_best_model",
+        "transformers.Trainer._load_from_checkpoint",
+        "transformers.Trainer._load_optimizer_and_scheduler",
+        "transformers.Trainer._move_model_to_device",
+        "transformers.Trainer._prepare_inputs",
+        "transformers.Trainer._save_optimizer_and_scheduler",
+    ),
+}
+
+
+def _exists(name: str) -> bool:
+    flag, _, module = name.partition(" in ")
+    path, _, attribute = name.partition("().")
+    try:
+        if module:
+            return flag in inspect.getsource(importlib.import_module(module))
+        found = pkgutil.resolve_name(path)
+        return not attribute or hasattr(found(), attribute)
+    except (AttributeError, ImportError):
+        return "._cuda_" in name and pkgutil.resolve_name("torch.version.cuda") is None
+    except OSError:  # Installed without its source, so there is no telling.
+        return True
+
+
+@functools.cache
+def require(part: str) -> None:
+    """Imports that part of a library, and refuses it if one of its names has gone."""
+    library = part.partition(".")[0]
+    version = importlib.import_module(library).__version__
+    importlib.import_module(part)  # So that a missing dependency is reported as such.
+    if missing := [name for name in NAMES[part] if not _exists(name)]:
+        oldest, newest = TRIED[library]
+        raise ConfigError(
+            f"{library} {version} has no {', '.join(missing)}, which Overspill needs. It supports "
+            f"{library} {oldest} to {newest}: install one of those, or a newer Overspill."
+        )
