@@ -22,6 +22,7 @@ class Job:
     config: _core.Config
     model_config: Any
     model_class: Any
+    on_cpu: bool
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,6 +48,11 @@ def read_job(
     config, training = read_settings(arguments.config) if arguments.config else (_core.Config(), {})
     config = changed(config, **given_settings(arguments))
     if machine is None:
+        if (arguments.nproc or 1) > 1 and ":" in config.device:
+            raise _core.ConfigError(
+                f"device={config.device} would put all {arguments.nproc} ranks on one GPU. Use "
+                "--device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
         config = for_this_machine(config)
     on_cpu = config.device == "cpu" if machine is None else machine.gpus == 0
 
@@ -67,7 +73,7 @@ def read_job(
         raise _core.ConfigError(
             f"'{arguments.model}' takes at most {limit} tokens. Lower --seq-len."
         )
-    return Job(arguments, ranks, config, model_config, classes[type(model_config)])
+    return Job(arguments, ranks, config, model_config, classes[type(model_config)], on_cpu)
 
 
 def _split_batch(arguments: argparse.Namespace, training: Mapping[str, Any], ranks: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from overspill import _core
 from overspill._cli.job import Job
-from overspill._cli.loss import CHUNK_LOGITS
+from overspill._cli.loss import CHUNK_LOGITS, chunk_tokens
 from overspill._models import build_empty
 from overspill._offload import spec_of
 from overspill._units import Unit, divide
@@ -25,6 +26,8 @@ class Workload:
         self.tokens: int = job.arguments.batch_size * job.arguments.seq_len
         self._text = model.config.get_text_config()
         self._head = model.get_output_embeddings()
+        chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
+        self._chunk = min(self.tokens, chunk)
         self._recomputes = bool(model.supports_gradient_checkpointing)
         self._units = divide(model, None)
         self._owners = [unit for unit in self._units if unit.parameters]
@@ -70,7 +73,39 @@ class Workload:
 
     @property
     def _chunked(self) -> bool:
-        return bool(self.tokens * self._text.vocab_size > CHUNK_LOGITS)
+        return self._chunk < self.tokens
+
+    def _has(self, *names: str) -> bool:
+        return any(getattr(self._text, name, None) for name in names)
+
+    def _attention_bytes(self) -> tuple[int, int]:
+        """What grows with the length squared: kept by a block's forward, and at its peak."""
+        arguments, width = self.job.arguments, self.job.dtype.itemsize
+        pairs = self.tokens * arguments.seq_len
+        drops = self._has("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+        # A CPU's fused kernel has no dropout. A GPU's for fp32 cannot share keys between heads.
+        heads = getattr(self._text, "num_attention_heads", 0)
+        shares = (getattr(self._text, "num_key_value_heads", None) or heads) != heads
+        falls_back = drops if self.job.on_cpu else width == 4 and shares
+        if self._text._attn_implementation != "eager" and not falls_back:
+            window = getattr(self._text, "sliding_window", None) or math.inf
+            masked = bool(heads) and window <= arguments.seq_len
+            return masked * pairs * width, masked * pairs * (1 + 2 * width)
+        # Softmax works in fp32, and its backward holds its result and two gradients.
+        extra = 4 * drops + width * self._has("attn_logit_softcapping")
+        scores = pairs * heads
+        return scores * (4 + width + extra), scores * (12 + extra) + pairs * width
+
+    def _logit_bytes(self) -> int:
+        """A chunk's logits and their gradient, and the rows of them that are in fp32."""
+        width = self.job.dtype.itemsize
+        logits = self._chunk * self._text.vocab_size
+        copies = 2 + self._has("final_logit_softcapping", "logits_soft_cap")
+        peak = logits * width * copies + min(logits, CHUNK_LOGITS) * (4 if width == 4 else 8)
+        if self._chunked and self._head is not None:
+            # `gradient_bytes` counts the chunk's gradient, which is made when one copy is left.
+            peak = max(peak - self._head.weight.nbytes, logits * width)
+        return int(peak)
 
     @property
     def activation_bytes(self) -> int:
@@ -78,15 +113,18 @@ class Workload:
         width = self.job.dtype.itemsize
         insides = [sum(widths for _, widths in self._matrices(block)) for block in self._blocks]
         kept = len(insides) * self._text.hidden_size if self._recomputes else sum(insides)
-        logits = min(self.tokens * self._text.vocab_size, CHUNK_LOGITS) * 3 * 4
-        return int(self.tokens * width * (kept + 2 * max(insides, default=0)) + logits)
+        scores_kept, scores = self._attention_bytes()
+        if not self._recomputes:
+            scores += scores_kept * max(0, len(insides) - 1)
+        linear = self.tokens * width * (kept + 2 * max(insides, default=0))
+        return int(linear + scores + self._logit_bytes())
 
     @property
     def gradient_bytes(self) -> int:
-        """Autograd holds a unit's gradient until the engine has it, and adds up a head's chunks."""
+        """Autograd holds a unit's gradient until the engine has it. Chunks add a sum in fp32."""
         sizes = [sum(p.nbytes for p in unit.parameters.values()) for unit in self._owners]
-        head = 0 if self._head is None else self._head.weight.nbytes
-        return int(max(*sizes, head * (2 if self._chunked else 1)))
+        head = [] if self._head is None else self._head.parameters()
+        return int(max(*sizes, sum(p.nbytes + 4 * p.numel() * self._chunked for p in head)))
 
     def with_activations(self, config: _core.Config) -> _core.Config:
         """Leaves room for the estimate, and a quarter more for the allocator and CUDA itself."""
