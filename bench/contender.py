@@ -1,7 +1,7 @@
 """Trains a model with one of the contenders, in a process of its own, and prints what it took.
 
 The argument is JSON: `trainer`, `model`, and optionally `settings`, `clip`, `tokens`, `dtype`,
-`warm_up`, `steps` and `random`.
+`warm_up`, `steps`, `random` and `recompute`.
 """
 
 from __future__ import annotations
@@ -41,13 +41,20 @@ def plain_step(model: Any, optimizer: Any, clip: Callable[[], object] | None) ->
     return step
 
 
+def prepared(model: Any, job: Job) -> Any:
+    if job["recompute"]:
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    return model.train()
+
+
 def stock_model(job: Job) -> Any:
     if not job["random"]:
-        return AUTO.from_pretrained(job["model"], dtype=job["dtype"]).train()
+        return prepared(AUTO.from_pretrained(job["model"], dtype=job["dtype"]), job)
     torch.manual_seed(0)
     with DEVICE:
         config = transformers.AutoConfig.from_pretrained(job["model"])
-        return AUTO.from_config(config, dtype=job["dtype"])
+        return prepared(AUTO.from_config(config, dtype=job["dtype"]), job)
 
 
 def stock_step(model: Any, job: Job) -> Step:
@@ -109,7 +116,7 @@ def overspill(job: Job) -> Step:
     build = overspill.from_config if job["random"] else overspill.from_pretrained
     # A GPU draws random weights much faster.
     on_gpu = job["random"] and DEVICE.type == "cuda"
-    model = stock_model(job) if on_gpu else build(job["model"], job["dtype"]).train()
+    model = stock_model(job) if on_gpu else prepared(build(job["model"], job["dtype"]), job)
     engine = job["engine"] = overspill.offload(model, **job["settings"])
     optimizer = overspill.AdamW(model.parameters(), **ADAMW)
     if job["clip"]:
@@ -130,7 +137,8 @@ def counters() -> dict[str, int]:
 
 def main() -> None:
     defaults = {"clip": 1.0, "tokens": 128, "dtype": "float32", "warm_up": 2, "steps": 3}
-    job = defaults | {"settings": {}, "random": False} | json.loads(sys.argv[1])
+    defaults |= {"settings": {}, "random": False, "recompute": False}
+    job = defaults | json.loads(sys.argv[1])
     job["dtype"] = getattr(torch, job["dtype"])
     transformers.logging.disable_progress_bar()
     rank = int(os.environ["RANK"])

@@ -92,12 +92,14 @@ def contend(ranks: int = 1, patience: float = 1800, **job: Any) -> dict[str, Any
         deadline = time.monotonic() + patience
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"{job['trainer']} took more than {patience:.0f} s")
+                break
             time.sleep(0.2)
         outputs = [(log.seek(0), log.read())[1] for log in logs]
-    for output in outputs:
-        if "\nRESULT " not in output:
-            raise RuntimeError(f"{job['trainer']} failed:\n{output[-3000:]}")
+    said = "".join(f"\nRank {rank}:\n{output}" for rank, output in enumerate(outputs))
+    if None in codes and not any(codes):
+        raise TimeoutError(f"{job['trainer']} took more than {patience:.0f} s:{said}")
+    if any(codes) or not all("\nRESULT " in output for output in outputs):
+        raise RuntimeError(f"{job['trainer']} failed with {codes}:{said}")
     results = [json.loads(output.split("\nRESULT ")[1].splitlines()[0]) for output in outputs]
     return results[0] | {"resident": sum(result["resident"] for result in results)}
 

@@ -1,123 +1,110 @@
-"""Runs the suites on CUDA, times each placement beside FSDP2, and writes a report."""
+"""Checks the CUDA and NCCL paths on this machine's GPUs, times them, and writes a report.
+
+The exit status is 0 if all passed, 1 after a fault, 2 for bad usage, and 3 if there was no fault
+but some tests were not started.
+"""
+
+from __future__ import annotations
 
 import argparse
+import contextlib
 import math
-import os
 import re
-import subprocess
+import signal
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
-import transformers
+import report
+from parts import NAMES, parts
+from running import Limits, run_suite
+from suites import Suite
 
-ROOT = Path(__file__).parents[2]
-sys.path.append(str(ROOT / "bench"))
-from harness import PLACEMENTS, contend  # noqa: E402
-
-GPUS = torch.cuda.device_count()
-DEADLINE = time.monotonic() + 430
-SUITE_SECONDS = 190
-PARITY = ["training", "models", "guards", "passes", "refusals", "architectures", "checkpoints"]
+BUILD = Path(__file__).parents[2] / "build"
 
 
-def suites(native, scratch):
-    """Each is run as it is, and with every stream held up so that a missing wait shows."""
-    libraries = [native.parent, *Path(torch.__file__).parents[1].glob("nvidia/nccl/lib")]
-    paths = ":".join([*map(str, libraries), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
-    contracts = [native, "--gtest_brief=1", f"--gtest_filter=*/{'Gpu' if GPUS else 'Cpu'}"]
-    # Starting ranks on GPUs is slow, so only the tests of every stage use more than one.
-    choice = "not (2ranks or 3ranks or two_ranks or processes)" + " or every_stage" * (GPUS > 1)
-    parity = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    parity += ["-k", choice, *(ROOT / f"tests/python/test_{name}.py" for name in PARITY)]
-    for label, delay in (("", "0"), (", streams delayed", "200")):
-        variables = {"OVERSPILL_STREAM_DELAY_US": delay, "OVERSPILL_TEST_DIR": str(scratch)}
-        yield f"C++ contracts{label}", contracts, variables | {"LD_LIBRARY_PATH": paths}
-        yield f"PyTorch parity{label}", parity, variables
+def _positive(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not above 0")
+    return float(text)
 
 
-def run_suite(suite, scratch):
-    name, command, variables = suite
-    limit = ["timeout", "--kill-after=5", str(SUITE_SECONDS if GPUS else 900)]
-    done = subprocess.run(
-        [*limit, *command],
-        cwd=scratch,
-        env=os.environ | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    counts = re.findall(r"\[  PASSED  \] (\d+)|(\d+) passed", done.stdout)
-    passed = int("".join(counts[-1])) if counts else 0
-    fine = done.returncode == 0 and passed > 0
-    verdict = "passed" if fine else "RAN OUT OF TIME" if done.returncode == 124 else "FAILED"
-    return fine, f"| {name} | {verdict} | {passed} |", "" if fine else done.stdout[-8000:]
-
-
-def timings(scratch):
-    job = {"model": str(ROOT / "models/llama-3b"), "dtype": "bfloat16", "tokens": 2048}
-    if not GPUS:
-        small = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-        transformers.LlamaConfig(vocab_size=8192, **small).save_pretrained(scratch)
-        job = {"model": str(scratch), "tokens": 16}
-    trainers = {"FSDP2, CPU offload": {"trainer": "fsdp2"}}
-    for name, (weights, optimizer) in PLACEMENTS.items():
-        settings = {"weights": weights, "optimizer": optimizer, "nvme_dirs": [str(scratch)]}
-        trainers[name] = {"trainer": "overspill", "settings": settings}
-    losses = []
-    for name, trainer in trainers.items():
-        patience = min(120, DEADLINE - time.monotonic()) if GPUS else 300
-        try:
-            result = contend(max(GPUS, 1), patience, random=True, steps=2, **job, **trainer)
-        except TimeoutError:
-            yield "nvme" in name, f"| {name} | not finished in the time left | | |", ""
-        except RuntimeError as error:
-            yield name.startswith("FSDP2"), f"| {name} | FAILED | | |", str(error)
-        else:
-            losses += [result["losses"]] * (trainer["trainer"] == "overspill")
-            pairs = zip(losses[0], losses[-1], strict=True) if losses else []
-            fine = all(math.isclose(a, b, rel_tol=0.05, abs_tol=0.05) for a, b in pairs)
-            loss = f"{result['losses'][-1]:.3f}{'' if fine else ' DIFFERS'}"
-            cells = f"{result['seconds']:.3g} | {result['resident'] / 1e9:.3g} | {loss}"
-            yield fine, f"| {name} | {cells} |", result["report"]
-
-
-def main():
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
-    parser.add_argument("--native", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--rehearse", action="store_true", help="go on without a GPU")
-    parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-check.md")
-    parser.add_argument("--scratch", type=Path, default=ROOT / "build", help="needs 40 GB")
+    add = parser.add_argument
+    add("--native", type=Path, required=True, help=argparse.SUPPRESS)
+    add("--only", nargs="+", choices=NAMES, metavar="PART", help=f"of {', '.join(NAMES)}")
+    add("--rehearse", action="store_true", help="go on without a GPU, with a sample of the tests")
+    add("--logs", type=Path, metavar="DIR", help="for whole logs and the report (build/gpu-check)")
+    add("--report", type=Path, metavar="FILE", help="(build/gpu-check.md, or in --logs)")
+    add("--scratch", type=Path, metavar="DIR", default=BUILD, help="on a drive; uses up to 40 GB")
+    add("--minutes", type=_positive, help="after which no test starts (6 on GPUs; inf for never)")
+    add("--patience", type=_positive, metavar="SECONDS", default=150, help="for one test (150)")
+    return parser
+
+
+def check(
+    chosen: Mapping[str, Sequence[Suite]],
+    introduction: str,
+    limits: Limits,
+    *,
+    logs: Path,
+    report_file: Path,
+    scratch: Path,
+) -> int:
+    """One suite at a time, since NCCL can deadlock on GPUs that it has to share."""
+    entries = []
+    for part, suites in chosen.items():
+        for suite in suites:
+            name = "-".join(re.findall(r"[\w+]+", f"{part} {suite.name}".replace("'", "")))
+            entries.append(report.Entry(part, suite, logs / f"{name.lower()}.log"))
+            entries[-1].log.unlink(missing_ok=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        for entry in entries:
+            # If this process is killed, the report says that the rest was not started.
+            report_file.write_text(report.text(introduction, entries))
+            with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as directory:
+                run_suite(entry.suite, entry.outcome, entry.log, Path(directory), limits)
+            print(f"{entry.title}: {entry.outcome.verdict.value}", file=sys.stderr, flush=True)
+    report_file.write_text(report.text(introduction, entries))
+    print(f"\n{report_file.read_text()}This report is {report_file}, and the logs are in {logs}.")
+    return report.status(entries)
+
+
+def main() -> int:
+    start, parser = time.monotonic(), _parser()
     arguments = parser.parse_args()
-    if not GPUS and not arguments.rehearse:
+    import torch
+    import transformers
+
+    gpus = torch.cuda.device_count()
+    if not gpus and not arguments.rehearse:
         parser.error("PyTorch finds no GPU. --rehearse runs the same steps on the CPU.")
-    hardware = f"{GPUS} x {torch.cuda.get_device_name()}" if GPUS else "NO GPU: a rehearsal"
-    lines, details, faults = [], [], 0
+    logs, scratch = (arguments.logs or BUILD / "gpu-check").resolve(), arguments.scratch.resolve()
+    report_file = arguments.report or (logs if arguments.logs else BUILD) / "gpu-check.md"
+    try:
+        for directory in (logs, scratch, report_file.parent):
+            directory.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        parser.error(f"Cannot write in '{directory}': {error.strerror}. Name another place.")
 
-    def note(fine=True, line="", detail=""):
-        nonlocal faults
-        faults += not fine
-        lines.append(line)
-        details.extend([f"\n{line}\n\n```\n{detail}\n```"] * bool(detail))
-        print(line, flush=True)
-        arguments.report.write_text("\n".join([*lines, *details, ""]))
-
-    note(line=f"# GPU check\n\n{hardware}, PyTorch {torch.__version__}\n")
-    with tempfile.TemporaryDirectory(dir=arguments.scratch.resolve()) as directory:
-        scratch = Path(directory)
-        note(line="| suite | result | tests passed |\n| --- | --- | --- |")
-        with ThreadPoolExecutor() as pool:
-            chosen = suites(arguments.native.resolve(), scratch)
-            for outcome in pool.map(lambda suite: run_suite(suite, scratch), chosen):
-                note(*outcome)
-        note(line="\n| placement | step, s | resident, GB | last loss |\n| --- | --- | --- | --- |")
-        for outcome in timings(scratch):
-            note(*outcome)
-    note(line=f"\n{faults} faults. This report is in {arguments.report}.")
-    return 1 if faults else 0
+    nccl = list(Path(torch.__file__).parents[1].glob("nvidia/nccl/lib"))
+    every = parts(arguments.native.resolve(), nccl, gpus)
+    chosen = {name: every[name] for name in arguments.only or NAMES}
+    hardware = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "NO GPU: a rehearsal"
+    introduction = (
+        f"{hardware}. Python {sys.version.split()[0]}, PyTorch {torch.__version__}, "
+        f"transformers {transformers.__version__}."
+    )
+    if gpus in (1, 2):
+        introduction += f" Tests of more ranks than {gpus}, such as of lost ones, cannot run here."
+    minutes = arguments.minutes or (6 if gpus else math.inf)
+    limits = Limits(arguments.patience, start + 60 * minutes)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    return check(chosen, introduction, limits, logs=logs, report_file=report_file, scratch=scratch)
 
 
 if __name__ == "__main__":

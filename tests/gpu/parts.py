@@ -1,0 +1,75 @@
+"""What the check runs, in parts that each fit in a few minutes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from suites import HERE, Native, Python, Suite
+
+NAMES = ("first", "native", "pytorch", "delays", "ranks", "jobs", "timings")
+
+#: A missing wait shows when one side of it is held up.
+_DELAYS = {
+    "engine's streams delayed": {"OVERSPILL_STREAM_DELAY_US": "200"},
+    "trainer's stream delayed": {"OVERSPILL_TEST_TRAINER_DELAY_US": "200"},
+}
+
+#: Every other file of tests runs. These need the network or the checkout, or no device.
+_LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
+#: These spend their time starting processes, and jobs/ does what they do on a GPU.
+_LEFT_OUT |= {"planning_commands", "resume_command"}
+#: Delays would add minutes to these, and little evidence.
+_UNDELAYED = {"loading", "machine", "refusals", "train_command"}
+
+#: By name. One that slips through only runs in another part.
+_SEVERAL_RANKS = "2ranks or 3ranks or two_ranks or three_ranks or test_ranks.py"
+_LIKELIEST = (
+    "every_placement_and_timing or tied_weights or side_output or autocast or triton or recurrent"
+)
+
+
+def _files(leaving: set[str]) -> list[Path]:
+    files = sorted((HERE.parent / "python").glob("test_*.py"))
+    return [file for file in files if file.stem.removeprefix("test_") not in leaving]
+
+
+def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list[Suite]]:
+    """With no GPU they are a rehearsal, which takes a sample of the tests."""
+    kind = "Gpu" if gpus else "Cpu"
+    one_rank = f"not ({_SEVERAL_RANKS})"
+    both_delays = {name: value for delay in _DELAYS.values() for name, value in delay.items()}
+
+    def native(name: str, groups: Sequence[str], variables: dict[str, str]) -> Native:
+        patterns = [
+            f"{group}/{kind}" for group in (groups if gpus else ["*Contract.*", "*.Gives*"])
+        ]
+        return Native(name, program, patterns, libraries, variables)
+
+    def python(name: str, leaving: set[str], choice: str, variables: dict[str, str]) -> Python:
+        return Python(name, _files(_LEFT_OUT | leaving), choice, variables, sample=not gpus)
+
+    def jobs(name: str, *files: str, choice: str = "") -> Python:
+        return Python(name, [HERE / f"jobs/test_{file}.py" for file in files], choice)
+
+    # What most of the rest builds on, and what has never met CUDA's libraries.
+    likeliest = f"({_LIKELIEST}) and {one_rank}"
+    first = [
+        native("C++ seams and kernels", ["*Contract.*", "*Kernel.*", "*Training.*"], {}),
+        Python("PyTorch, all streams delayed", _files(_LEFT_OUT), likeliest, both_delays),
+        jobs("losses beside PyTorch's", "losses", choice="all-nvme"),
+    ]
+    several = _SEVERAL_RANKS if gpus else "test_ranks.py and lost or every_stage and 3ranks"
+    return {
+        "first": first,
+        "native": [native("C++", ["*"], {})]
+        + [native(f"C++, {name}", ["*"], delay) for name, delay in _DELAYS.items()],
+        "pytorch": [python("PyTorch", set(), one_rank, {})],
+        "delays": [
+            python(f"PyTorch, {name}", _UNDELAYED, one_rank if gpus else "tied and 1ranks", delay)
+            for name, delay in _DELAYS.items()
+        ],
+        "ranks": [] if gpus == 1 else [python("PyTorch, and lost ranks", set(), several, {})],
+        "jobs": [jobs("losses, and a resumed run", "losses", "resume")],
+        "timings": [jobs("steps beside their predictions", "timings")],
+    }
