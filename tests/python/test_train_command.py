@@ -118,6 +118,7 @@ def test_random_weights_need_only_a_config(tiny, text, scratch):
         (["--weights", "nvme", "--nvme-dirs", "/proc/x"], ["/proc/x", "nvme_dirs"]),
         (["--optimiser", "host"], ["Did you mean '--optimizer'"]),
         (["--weights", "ssd"], ["weights", "device, host"]),
+        (["--device", "cuda:99"], ["cuda:99"]),
         (["--steps", "0"], ["--steps", "1 or more"]),
         (["--seq-len", "99999"], ["at most 2048"]),
         (["--betas", "0.9", "1"], ["beta2", "below 1"]),
@@ -129,6 +130,11 @@ def test_bad_input_gets_one_line_and_status_2(flags, phrases, tiny, text, scratc
     assert (result.status, result.out, len(result.err.splitlines())) == (2, "", 1), result.err
     assert all(phrase in result.err for phrase in phrases), result.err
     assert not (scratch / "metrics.jsonl").exists()
+
+
+def test_several_ranks_on_one_named_gpu_are_refused(tiny, text, scratch):
+    result = command(*job(tiny, text, scratch), "--device", "cuda:0", "--nproc", 2)
+    assert result.status == 2 and "all 2 ranks on one GPU" in result.err, result.err
 
 
 class LargestLogits(TorchDispatchMode):
@@ -148,14 +154,14 @@ def train_in_chunks(nvme):
         twins = Twins(model, **nvme)
 
         def loss_of(model, rank, twins=twins):
-            inputs, targets = tokens(model), tokens(model)
+            inputs, targets = tokens(model, 2, 23), tokens(model, 2, 23)
             chunk = 257 * (5 if model is twins.model else 100)
-            return summed_loss(twins.engine, model, inputs, targets, chunk) / 18
+            return summed_loss(twins.engine, model, inputs, targets, chunk) / 46
 
         twins.train(loss_of)
         with LargestLogits() as seen:
             loss_of(model, 0).backward()
-        assert seen.most == 5
+        assert seen.most == (36 if GPUS else 5)  # On a GPU, the model's width.
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -19,7 +19,7 @@ SETTINGS = {
     "weights": (_TIERS, "home of the weights"),
     "gradients": (_TIERS, "home of the gradients"),
     "optimizer": (_TIERS, "home of the optimizer's state"),
-    "device": ("auto|cuda|cpu", "where the model computes"),
+    "device": ("auto|cuda|cuda:N|cpu", "where the model computes"),
     "device_memory": ("SIZE", "the engine's budget on each device, such as 60GiB"),
     "activation_memory": ("SIZE", "left on each device for activations; estimated if not given"),
     "host_memory": ("SIZE", "the engine's budget in RAM, for all ranks together"),

@@ -22,13 +22,14 @@ _Checks = list[tuple[str, bool, str]]
 _LOOPBACK_SLOWDOWN = 8
 
 
-def _rate(amount: float, work: Callable[[], object], gpus: int) -> float:
+def _rate(amount: float, work: Callable[[], object], *used: torch.Tensor) -> float:
     seconds = []
     for _ in range(6):
         start = time.perf_counter()
         work()
-        for gpu in range(min(gpus, 2)):
-            torch.cuda.synchronize(gpu)
+        for tensor in used:
+            if tensor.is_cuda:
+                torch.cuda.synchronize(tensor.device)
         seconds.append(time.perf_counter() - start)
     return amount / statistics.median(seconds[1:])
 
@@ -37,15 +38,16 @@ def measure(config: _core.Config, *, quick: bool) -> tuple[_core.Machine, _Check
     machine, checks = _core.probe(config, quick)
     machine.note = "Measured by overspill probe."
     if machine.gpus:
-        matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda:0")
+        gpu = config.device if ":" in config.device else "cuda"
+        matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=gpu)
     else:
         matrix = torch.randn(1024, 1024)
         machine.fabric_bandwidth = machine.pcie_bandwidth / _LOOPBACK_SLOWDOWN
         machine.note += " The CPU computes in fp32, and fabric_bandwidth is assumed."
-    machine.device_tflops = _rate(2e-12 * len(matrix) ** 3, lambda: matrix @ matrix, machine.gpus)
+    machine.device_tflops = _rate(2e-12 * len(matrix) ** 3, lambda: matrix @ matrix, matrix)
     if machine.gpus > 1:
-        peer = torch.empty_like(matrix, device="cuda:1")
-        machine.fabric_bandwidth = _rate(matrix.nbytes, lambda: peer.copy_(matrix), machine.gpus)
+        peer = torch.empty_like(matrix, device=f"cuda:{(matrix.get_device() + 1) % machine.gpus}")
+        machine.fabric_bandwidth = _rate(matrix.nbytes, lambda: peer.copy_(matrix), matrix, peer)
     return machine, checks
 
 
