@@ -24,9 +24,7 @@ _UNDELAYED = {"loading", "machine", "refusals", "train_command"}
 
 #: By name. One that slips through only runs in another part.
 _SEVERAL_RANKS = "2ranks or 3ranks or two_ranks or three_ranks or test_ranks.py"
-_LIKELIEST = (
-    "every_placement_and_timing or tied_weights or side_output or autocast or triton or recurrent"
-)
+LIKELIEST = ("every_placement", "tied_weights", "side_output", "autocast", "triton", "recurrent")
 
 
 def _files(leaving: set[str]) -> list[Path]:
@@ -53,13 +51,16 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         return Python(name, [HERE / f"jobs/test_{file}.py" for file in files], choice)
 
     # What most of the rest builds on, and what has never met CUDA's libraries.
-    likeliest = f"({_LIKELIEST}) and {one_rank}"
+    likeliest = f"({' or '.join(LIKELIEST)}) and {one_rank}"
     first = [
         native("C++ seams and kernels", ["*Contract.*", "*Kernel.*", "*Training.*"], {}),
         Python("PyTorch, all streams delayed", _files(_LEFT_OUT), likeliest, both_delays),
         jobs("losses beside PyTorch's", "losses", choice="all-nvme"),
     ]
     several = _SEVERAL_RANKS if gpus else "test_ranks.py and lost or every_stage and 3ranks"
+    ranks = python("PyTorch, and lost ranks", set(), several, {})
+    if gpus == 2:  # Most tests take three ranks, and take two only when slow tests are asked for.
+        ranks.marks = ""
     return {
         "first": first,
         "native": [native("C++", ["*"], {})]
@@ -69,7 +70,7 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
             python(f"PyTorch, {name}", _UNDELAYED, one_rank if gpus else "tied and 1ranks", delay)
             for name, delay in _DELAYS.items()
         ],
-        "ranks": [] if gpus == 1 else [python("PyTorch, and lost ranks", set(), several, {})],
+        "ranks": [] if gpus == 1 else [ranks],
         "jobs": [jobs("losses, and a resumed run", "losses", "resume")],
         "timings": [jobs("steps beside their predictions", "timings")],
     }

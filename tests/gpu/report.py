@@ -81,6 +81,9 @@ def text(introduction: str, entries: list[Entry]) -> str:
                 tables[name].append(dict(row))
     for name, rows in tables.items():
         sections += [f"## {name}", _table(rows)]
+    tests = (test for entry in entries for test in entry.outcome.tests.items())
+    if skipped := sorted({name for name, verdict in tests if verdict is Verdict.SKIPPED}):
+        sections += ["## Skipped", ", ".join(f"`{name}`" for name in skipped)]
     if faults:
         sections += ["## Faults", "\n".join(faults)]
     return "\n\n".join([*sections, _conclusion(entries)]) + "\n"

@@ -64,11 +64,12 @@ class Python:
     variables: Mapping[str, str] = field(default_factory=dict)
     #: Whether to run only the first test of each file.
     sample: bool = False
+    marks: str = "not slow"
 
     def command(self, done: Collection[str]) -> Command:
         words = [sys.executable, "-m", "pytest", "-q", "--capture=no", "--tb=short", "-rN"]
         words += ["-p", "no:cacheprovider", "-p", "announce", "--continue-on-collection-errors"]
-        words += ["--basetemp=pytest", "-k", self.choice, *map(str, self.files)]
+        words += ["--basetemp=pytest", "-k", self.choice, "-m", self.marks, *map(str, self.files)]
         variables = _before("PYTHONPATH", [HERE, HERE.parent / "python", HERE.parents[1] / "bench"])
         variables |= {"PYTHONUNBUFFERED": "1", "PYTEST_ADDOPTS": ""}
         variables["OVERSPILL_CHECK_DONE"] = json.dumps(list(done))

@@ -1,6 +1,7 @@
 """The checker behind `scripts/gpu-check`, on suites that go wrong."""
 
 import math
+import re
 import sys
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[1] / "gpu"))
 from check import check
-from parts import NAMES, parts
+from parts import LIKELIEST, NAMES, parts
 from running import Limits
 from suites import Native, Python
 
@@ -116,6 +117,7 @@ def test_suites_that_pass_give_0_and_their_figures(run, python, native):
     status, report = run(a=python("passes or skips"), b=native("*Passes*", "*Skips*"))
     assert (status, report.splitlines()[-1]) == (0, "0 faults.")
     assert report.count("toy | passed | 1 | 0 | 1 | 0 |") == 2
+    assert "## Skipped\n\n`On/Toy.Skips/Gpu`, `" in report
     assert "## Speeds\n\n| lane |\n| --- |\n| disk |" in report
 
 
@@ -183,3 +185,9 @@ def test_on_gpus_nothing_is_sampled_and_both_sides_are_delayed(gpus):
             Native,
             Python,
         }
+
+
+def test_the_first_part_names_tests_that_exist():
+    (_, suite, _) = parts(Path("program"), [], 1)["first"]
+    source = "".join(file.read_text() for file in suite.files)
+    assert [word for word in LIKELIEST if not re.search(rf"def test_\w*{word}", source)] == []

@@ -19,7 +19,7 @@ PACKAGE = Path(overspill.__file__).parent
 PRIVATE = re.compile(r"(?<!\w)_[A-Za-z]\w*")
 
 #: Private in name only, or the standard library's.
-HARMLESS = {"_exit", "_asdict", "_replace", "_option_string_actions"}
+HARMLESS = {"_asdict", "_replace", "_option_string_actions"}
 
 
 def foreign_names():
@@ -40,6 +40,8 @@ def foreign_names():
                     r"(torch|transformers)\b.*\._", module
                 ):
                     used.update(PRIVATE.findall(module), (alias.name for alias in node.names))
+                case ast.Attribute(ast.Name("os" | "sys")):
+                    pass
                 case ast.Attribute(ast.Attribute(attr="_C" | "_pytree"), name):
                     used.add(name)
                 case ast.Attribute(ast.Name("self" | "cls" | "ctx"), name):

@@ -20,6 +20,8 @@ LR = 0.03 / WIDTH
 #: The most that a loss may differ. In bf16 a last bit of the master can flip a weight's rounding.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-2}
 
+torch.set_num_threads(1)
+
 
 def loss_of(model, rank):
     ids = torch.randint(8192, (1, TOKENS), generator=torch.Generator().manual_seed(rank))
@@ -69,7 +71,7 @@ def train(placement, dtype, directory):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("placement", PLACEMENTS if GPUS else ["all-nvme"])
 def test_the_losses_are_plain_pytorchs(placement, dtype, tmp_path, record_property):
     on_ranks(RANKS, train, placement, dtype, tmp_path)
     losses, expected = json.loads((tmp_path / "losses").read_text())

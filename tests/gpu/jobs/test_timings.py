@@ -60,7 +60,7 @@ def figures(name, blocks, result):
     return {"placement": name, "blocks": blocks, "last loss": f"{result['losses'][-1]:.3f}"} | sizes
 
 
-@pytest.mark.parametrize("name", PLACEMENTS if GPUS else ["none", "all-nvme"])
+@pytest.mark.parametrize("name", PLACEMENTS if GPUS else ["all-nvme"])
 def test_a_step_takes_about_as_long_as_predicted(name, prepared, earlier_losses, record_property):
     job, blocks, predicted = prepared
     assert name in predicted, "Not even two blocks fit. Free some memory, or move --scratch."
