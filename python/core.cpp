@@ -52,7 +52,8 @@ void bind_values(nb::module_& m) {
       .def("validate", &Config::validate)
       .def_prop_ro(
           "device",
-          [](const Config& config) {
+          [](const Config& config) -> std::string {
+            if (config.gpu) return "cuda:" + std::to_string(*config.gpu);
             return std::array{"auto", "cuda", "cpu"}.at(static_cast<std::size_t>(config.device));
           })
       .def_ro("timeout", &Config::timeout)
@@ -116,4 +117,5 @@ NB_MODULE(_core, m) {
   python::bind_planning(m);
   python::bind_engine(m);
   m.def("format_size", overspill::format_size);
+  m.def("has_gpu", overspill::has_gpu);
 }

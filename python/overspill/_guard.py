@@ -12,6 +12,8 @@ import abc
 import copy
 import functools
 from collections.abc import Callable
+from inspect import currentframe
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from overspill._core import UsageError
+from overspill._interrupts import with_cleanup
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -70,12 +73,23 @@ class Home(abc.ABC):
     @abc.abstractmethod
     def write(self, values: Tensor) -> None: ...
 
+    def exclusively(self, edit: Callable[[], Any]) -> Any:
+        """Runs an edit, from reading the values to writing them, with no other thread between."""
+        return edit()
+
+    def check_edit(self, values: Tensor) -> None:  # noqa: B027
+        """Raises if these values may not be written."""
+
     @abc.abstractmethod
     def assign(self, guard: Guard, value: Tensor) -> None:
         """Does `guard.data = value`."""
 
     @abc.abstractmethod
-    def address(self, guard: Guard) -> int: ...
+    def copy_for_kernel(self, geometry: Geometry) -> Tensor:
+        """The values, in memory that outlives the caller's use of its address."""
+
+    def storage(self) -> torch.UntypedStorage:
+        raise no_memory(self)
 
     def lend_quickly(self, guard: Guard, first: bool) -> Tensor | None:
         """The values of one guard of an operation, or None if that takes a loan."""
@@ -102,21 +116,36 @@ class Home(abc.ABC):
 class Loan:
     """The real tensors that stand in for guards during one operation."""
 
-    def __init__(self) -> None:
+    def __init__(self, func: OpOverload) -> None:
         self.values: dict[int, Tensor] = {}
+        #: Whether the operation may keep its arguments, or write to them without saying so.
+        self.needs_copies = _may_keep_arguments(func)
         self.borrowed_storages: list[int] = []
+        #: They run last to first, and perhaps twice. See Note [Ctrl-C].
         self.afterwards: list[Callable[[], None]] = []
+        self.frame: FrameType | None = None
 
     def run(self, func: OpOverload, args: Args, kwargs: Kwargs, guards: list[Guard]) -> Any:
-        try:
+        def operate() -> Any:
             for guard in guards:
                 if id(guard) not in self.values:
                     guard.home.lend(guards, self)
             real_kwargs = map_tensors(self.value_of, kwargs) if kwargs else kwargs
             return map_tensors(self.detach, func(*map_tensors(self.value_of, args), **real_kwargs))
-        finally:
-            for call in self.afterwards:
-                call()
+
+        self.frame = currentframe()
+        return with_cleanup(operate, self._end)
+
+    def _end(self) -> None:
+        self.frame = None
+        while self.afterwards:
+            try:
+                self.afterwards[-1]()
+            except Exception:  # It would only fail again, and keep the others from running.
+                self.afterwards.pop()
+                self._end()
+                raise
+            self.afterwards.pop()
 
     def value_of(self, tensor: Tensor) -> Tensor:
         return self.values.get(id(tensor), tensor)
@@ -143,6 +172,8 @@ class Guard(Tensor):
         guard = Tensor._make_wrapper_subclass(
             cls, shape, strides, offset, dtype=home.dtype, device=home.device
         )
+        # C++ would otherwise get a null pointer, which many kernels read as "no such argument".
+        torch._C._set_throw_on_mutable_data_ptr(guard)
         guard.home = home
         guard.geometry = geometry
         return guard
@@ -162,19 +193,10 @@ class Guard(Tensor):
         result = guards[0].home.postpone(func, args, kwargs)
         if result is not NotImplemented:
             return result
-        loan = Loan()
-        if not _is_mutable(func):
-            return loan.run(func, args, kwargs, guards)
-        edited = guards_in(written_arguments(func, args, kwargs))
-        wholes = {home: home.read() for home in dict.fromkeys(g.home for g in edited)}
-        for guard in guards:
-            if guard.home in wholes:
-                loan.values[id(guard)] = guard.geometry.within(wholes[guard.home])
-        result = loan.run(func, args, kwargs, guards)
-        for home, values in wholes.items():
-            home.write(values)
-        originals = {id(loan.value_of(guard)): guard for guard in edited}
-        return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+        edited = guards_in(written_arguments(func, args, kwargs)) if _is_mutable(func) else []
+        if not edited:
+            return Loan(func).run(func, args, kwargs, guards)
+        return edited[0].home.exclusively(lambda: _edit(func, args, kwargs, guards, edited))
 
     @property
     def data(self) -> Tensor:
@@ -196,16 +218,24 @@ class Guard(Tensor):
         self.home.set_gradient(self, value)
 
     def data_ptr(self) -> int:
-        return self.home.address(self)
+        return self.home.copy_for_kernel(self.geometry).data_ptr()
+
+    def const_data_ptr(self) -> int:
+        return self.data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self.requires_grad:
+            raise BufferError("Cannot export a tensor that requires a gradient. Use its detach().")
+        return self.home.copy_for_kernel(self.geometry).__dlpack__(**options)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        raise no_memory(self.home)
+        return self.home.storage()
 
     def tolist(self) -> Any:
-        return self.detach().clone().tolist()
+        return self._in_memory().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self.clone().numpy(force=force)
+        array = self._in_memory().numpy(force=force)
         array.flags.writeable = False  # Writing to a copy would be lost.
         return array
 
@@ -219,6 +249,10 @@ class Guard(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._like_self(self.home.copy_to_save(self)).__reduce_ex__(protocol)
+
+    def _in_memory(self) -> Tensor:
+        """Before offload, a clone would be another guard."""
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
 
     def _like_self(self, values: Tensor) -> Tensor:
         if isinstance(self, torch.nn.Parameter):
@@ -273,6 +307,12 @@ def _is_mutable(func: OpOverload) -> bool:
     return func._schema.is_mutable
 
 
+@functools.cache
+def _may_keep_arguments(func: OpOverload) -> bool:
+    """`set_` does, and nothing is known about the operations of extensions."""
+    return func.namespace != "aten" or torch.Tag.inplace_view in func.tags
+
+
 def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
     written = [
         args[place] if place < len(args) else kwargs.get(argument.name)
@@ -289,6 +329,30 @@ def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]
 
 def _attributes(tensor: Tensor) -> dict[str, Any]:
     return {k: v for k, v in tensor.__dict__.items() if k not in ("home", "geometry", "_is_param")}
+
+
+def _edit(
+    func: OpOverload, args: Args, kwargs: Kwargs, guards: list[Guard], edited: list[Guard]
+) -> Any:
+    """Works on whole copies, and writes none of them back until all have been checked."""
+    loan = Loan(func)
+    wholes = {home: home.read() for home in dict.fromkeys(guard.home for guard in edited)}
+    for guard in guards:
+        if guard.home in wholes:
+            loan.values[id(guard)] = guard.geometry.within(wholes[guard.home])
+    result = loan.run(func, args, kwargs, guards)
+    for guard in edited:
+        if loan.value_of(guard).shape != guard.shape:
+            raise UsageError(
+                f"{func} would resize the offloaded '{guard.home.name}'. Give it a result of the "
+                "same shape, or do this before offload."
+            )
+    for home, values in wholes.items():
+        home.check_edit(values)
+    for home, values in wholes.items():
+        home.write(values)
+    originals = {id(loan.value_of(guard)): guard for guard in edited}
+    return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _product(func: OpOverload, args: Args) -> Any:

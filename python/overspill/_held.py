@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from overspill._core import DType, Field, UsageError
-from overspill._guard import Guard, Home, Loan, no_memory
+from overspill._guard import Geometry, Guard, Home, Loan, no_memory
 
 if TYPE_CHECKING:
     from overspill._passes import Passes
@@ -52,15 +54,41 @@ class Held(Home):
     def read_field(self, field: Field, dtype: torch.dtype) -> Tensor:
         """On the CPU."""
         values = torch.empty(self.meta.shape, dtype=dtype, device="cpu")
-        self.passes.core.read(self.id, field, DTYPES[dtype], bytes_of(values))
+        self.passes.with_all_ranks(
+            f"a read of '{self.name}'",
+            lambda: self.passes.core.read(self.id, field, DTYPES[dtype], bytes_of(values)),
+        )
         return values
 
     def read(self) -> Tensor:
         return self.read_field(Field.WEIGHT, self.dtype).to(self.device)
 
+    def exclusively(self, edit: Callable[[], Any]) -> Any:
+        return self.passes.with_all_ranks(f"an edit of '{self.name}'", edit)
+
+    def check_edit(self, values: Tensor) -> None:
+        """The engine would take rank 0's values, and the other ranks' edits would be lost."""
+        core = self.passes.core
+        if self.passes.plan.ranks == 1:
+            return
+        mine = hashlib.sha256(bytes_of(values.cpu()).numpy().data).digest()
+        rank_0 = bytearray(mine)
+        core.broadcast(torch.frombuffer(rank_0, dtype=torch.uint8))
+        if core.mean(rank_0 != mine) > 0:
+            raise UsageError(
+                f"An edit in place gives '{self.name}' other values on some ranks than on rank 0, "
+                "so it was not made. Make the same edit on every rank, with the same seed if it "
+                "is random. An embedding's max_norm edits the rows that each rank looks up: leave "
+                "it out, and renormalise the whole table between steps."
+            )
+
     def write(self, values: Tensor) -> None:
-        self.passes.leases.release()
-        self.passes.core.write(self.id, bytes_of(values.cpu()))
+        def write() -> None:
+            self.passes.leases.release()
+            self.passes.core.write(self.id, bytes_of(values.cpu()))
+            self.passes.copies.refresh(self, values)
+
+        self.exclusively(write)
 
     def assign(self, guard: Guard, value: Tensor) -> None:
         alike = (value.shape, value.dtype, value.device) == (guard.shape, guard.dtype, guard.device)
@@ -71,10 +99,11 @@ class Held(Home):
             )
         guard.data.copy_(value.detach())
 
-    def address(self, guard: Guard) -> int:
-        if not self.passes.active:
-            raise no_memory(self)
-        return self.passes.leases.keep_for_kernel(guard.detach().clone(), guard)
+    def copy_for_kernel(self, geometry: Geometry) -> Tensor:
+        return self.passes.copy_for_kernel(self, geometry)
+
+    def storage(self) -> torch.UntypedStorage:
+        return self.copy_for_kernel(self.whole).untyped_storage()
 
     def copy_to_save(self, guard: Guard) -> Tensor:
         if self.passes.plan.ranks > 1:
@@ -82,21 +111,28 @@ class Held(Home):
         return super().copy_to_save(guard)
 
     def gradient(self, guard: Guard) -> Tensor | None:
-        if guard is not self.parameter or not self.trainable:
+        if not self._is_trained(guard):
             return super().gradient(guard)
-        waiting = super().gradient(guard)  # Only while a user's hook looks at it.
-        if waiting is None and self.passes.gradients.exists(self):
-            return HeldGradient(self)
-        return waiting
+        if guard.is_leaf or guard.retains_grad:
+            waiting = super().gradient(guard)  # Only while a user's hook looks at it.
+            if waiting is not None:
+                return waiting
+        exists = self.passes.look(lambda: self.passes.gradients.exists(self))
+        return HeldGradient(self) if exists else None
 
     def set_gradient(self, guard: Guard, value: Tensor | None) -> None:
-        if guard is not self.parameter or not self.trainable:
+        if not self._is_trained(guard):
             super().set_gradient(guard, value)
         elif value is None:
             super().set_gradient(guard, None)
             self.passes.gradients.reset(self, drop=True)
         elif not (isinstance(value, HeldGradient) and value.home is self):
             raise _out_of_reach(self)
+
+    def _is_trained(self, guard: Guard) -> bool:
+        """During a call of a module, all threads find that call's guards in its parameters."""
+        is_parameter = guard is self.parameter or hasattr(guard.grad_fn, "taken_homes")
+        return self.trainable and is_parameter
 
     def take_accumulated(self) -> Tensor | None:
         """What autograd has put in the parameter's own `grad`."""
@@ -126,6 +162,7 @@ class HeldGradient(Tensor):
         gradient = Tensor._make_wrapper_subclass(
             cls, home.meta.shape, dtype=home.dtype, device=home.device
         )
+        torch._C._set_throw_on_mutable_data_ptr(gradient)
         gradient.home = home
         return gradient
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from overspill._core import UsageError
 from overspill._held import Held
+from overspill._interrupts import with_cleanup
 from overspill._passes import Passes, Places
 from overspill._units import Unit
+
+_Result = TypeVar("_Result")
 
 
 class _Forward:
@@ -29,8 +32,7 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.passes is None:
             return self.inner(*args, **kwargs)
-        with self.passes.call(self.places):
-            return self.inner(*args, **kwargs)
+        return self.passes.run_module(self.places, self.inner, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.inner, memo)  # The copy's weights are ordinary tensors.
@@ -44,9 +46,11 @@ class _RefuseStateDict:
 
     def __init__(self, *, enabled: bool) -> None:
         self.enabled = enabled
+        #: The thread that is saving, loading or exporting.
+        self.exempt: int | None = None
 
     def __call__(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
-        if self.enabled and not keep_vars:
+        if self.enabled and not keep_vars and self.exempt != get_ident():
             raise UsageError(
                 "The weights are shared out over the ranks, so state_dict() cannot give them. To "
                 "save them, call Engine.export on every rank."
@@ -54,6 +58,24 @@ class _RefuseStateDict:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _RefuseStateDict:
         return _RefuseStateDict(enabled=False)
+
+
+class _Uncompiled:
+    """Replaces transformers' `get_compiled_call`.
+
+    With a static cache, `generate` compiles the model with CUDA graphs, and their replays would
+    read slots that hold other weights by then.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return self.model.__call__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin: Any = copy.deepcopy(self.model, memo)
+        return type(twin).get_compiled_call.__get__(twin)
 
 
 class Hooks:
@@ -73,18 +95,20 @@ class Hooks:
             unit.module.forward = self.forwards[unit.module] = forward
             if passes.plan.ranks > 1:
                 self._handles.append(unit.module.register_state_dict_pre_hook(self._refusal))
+        self._compilers = [m for m in model.modules() if hasattr(type(m), "get_compiled_call")]
+        for module in self._compilers:
+            vars(module)["get_compiled_call"] = _Uncompiled(module)
         for home in passes.homes:
             if home.trainable:
                 hook = passes.take_accumulated
                 self._handles.append(home.parameter.register_post_accumulate_grad_hook(hook))
 
-    @contextmanager
-    def allowing_state_dict(self) -> Iterator[None]:
-        self._refusal.enabled = False
-        try:
-            yield
-        finally:
-            self._refusal.enabled = True
+    def allowing_state_dict(self, work: Callable[[], _Result]) -> _Result:
+        def exempt() -> _Result:
+            self._refusal.exempt = get_ident()
+            return work()
+
+        return with_cleanup(exempt, lambda: setattr(self._refusal, "exempt", None))
 
     def require_unchanged(self) -> None:
         for parameters, name, home in self._places:
@@ -102,6 +126,8 @@ class Hooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        for module in self._compilers:
+            vars(module).pop("get_compiled_call", None)
         for module, forward in self.forwards.items():
             forward.passes = None  # For those that something else has wrapped since.
             if module.__dict__.get("forward") is forward:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
 
 import torch
 from torch import Tensor
@@ -13,8 +12,6 @@ from overspill import _core
 from overspill._guard import Geometry, Guard, Loan
 from overspill._held import DTYPES, Held
 
-#: More than any kernel takes at once.
-_KERNEL_ARGUMENTS = 8
 _REMEMBERED_VIEWS = 1 << 14
 
 
@@ -36,15 +33,17 @@ class Leases:
             typed = {dtype: memory.view(dtype) for dtype in DTYPES}
         start = self._start = memory.data_ptr()
 
-        # These never leave an operation, and units come back to the same few slots.
-        @functools.lru_cache(_REMEMBERED_VIEWS)
         def view(address: int, dtype: torch.dtype, geometry: Geometry) -> Tensor:
             return geometry.within(typed[dtype], (address - start) // dtype.itemsize)
 
-        self._view = view
+        self._new_view = view
+        # Only for products. Others may re-point their arguments, as cuDNN's recurrent layers do.
+        self._shared_view = functools.lru_cache(_REMEMBERED_VIEWS)(view)
         self._stream = 0
-        self._held: dict[int, tuple[_core.Lease, list[int]]] = {}
-        self._kernel_arguments: deque[Tensor] = deque(maxlen=_KERNEL_ARGUMENTS)
+        self.operations = 0
+        # A unit has addresses only while it has a lease. See Note [Ctrl-C].
+        self._leases: dict[int, _core.Lease] = {}
+        self._addresses: dict[int, list[int]] = {}
 
     def lend(self, guards: list[tuple[Guard, Held]], loan: Loan) -> None:
         units = {home.unit for _, home in guards}
@@ -54,44 +53,40 @@ class Leases:
         for guard, home in guards:
             if too_many:
                 self.release(keep={home.unit})
-            values = self._values(guard, home)
-            loan.values[id(guard)] = values.clone() if too_many else values
+            values = self._new_view(self._address(home), home.dtype, guard.geometry)
+            loan.values[id(guard)] = values.clone() if too_many or loan.needs_copies else values
 
     def lend_one(self, guard: Guard, home: Held, first: bool) -> Tensor | None:
         """Only an operation's first guard may change the leases, since it needs them all."""
         if first:
             self._keep_only({home.unit})
-        elif home.unit not in self._held or current_stream(self._device) != self._stream:
+        elif home.unit not in self._addresses or current_stream(self._device) != self._stream:
             return None
-        return self._values(guard, home)
+        return self._shared_view(self._address(home), home.dtype, guard.geometry)
+
+    def release(self, keep: set[int] | None = None) -> None:
+        for unit in list(self._leases):
+            if keep is None or unit not in keep:
+                self._addresses.pop(unit, None)
+                self._leases.pop(unit).release()  # So does its destructor, after Ctrl-C.
 
     def _keep_only(self, units: set[int]) -> None:
+        self.operations += 1
         stream = current_stream(self._device)
-        if self._held.keys() != units or stream != self._stream:
+        if stream and torch.cuda.is_current_stream_capturing():  # Stream 0 cannot be captured.
+            raise _core.UsageError(
+                "An offloaded weight cannot be captured in a CUDA graph, since a replay would "
+                "read whatever is in its place by then. Run the model without CUDA graphs, which "
+                "torch.compile uses in the modes reduce-overhead and max-autotune."
+            )
+        if self._leases.keys() != units or stream != self._stream:
             self.release(keep=units if stream == self._stream else None)
             self._stream = stream
 
-    def _values(self, guard: Guard, home: Held) -> Tensor:
-        if home.unit not in self._held:
-            lease = self._core.fetch(home.unit, self._stream)
-            self._held[home.unit] = lease, lease.addresses()
-        return self._view(self._held[home.unit][1][home.index], home.dtype, guard.geometry)
-
-    def release(self, keep: set[int] | None = None) -> None:
-        for unit in list(self._held):
-            if keep is None or unit not in keep:
-                self._held.pop(unit)[0].release()
-
-    def keep_for_kernel(self, values: Tensor, guard: Guard) -> int:
-        """A slot could be refilled under a kernel that only has its address, so it gets a copy."""
-        if values.stride() != guard.stride():
-            raise _core.UsageError(
-                f"A kernel wants the address of a view of '{guard.home.name}' that has gaps. "
-                "Give it the view's contiguous()."
-            )
-        self._kernel_arguments.append(values)
-        return values.data_ptr()
-
-    def end_pass(self) -> None:
-        self.release()
-        self._kernel_arguments.clear()
+    def _address(self, home: Held) -> int:
+        unit = home.unit
+        if unit not in self._addresses:
+            if unit not in self._leases:
+                self._leases[unit] = self._core.fetch(unit, self._stream)
+            self._addresses[unit] = self._leases[unit].addresses()
+        return self._addresses[unit][home.index]

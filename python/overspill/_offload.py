@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from overspill import _core
 from overspill._core import ConfigError
+from overspill._device import prepare_gpu
 from overspill._engine import Engine
 from overspill._guard import Guard, become
 from overspill._held import DTYPES, Held, bytes_of
@@ -59,20 +60,21 @@ def offload_with(
         for place, unit in enumerate(owners)
         for index, item in enumerate(unit.parameters.items())
     }
+    automatic = config.device == "auto"
+    if config.device != "cpu":
+        config = changed(config, device=prepare_gpu(config.device))
     core = _core.Engine(spec_of(owners), config, find_world(config.timeout))
     device = torch.device(core.plan.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    elif torch.cuda.is_available() and config.device == "auto":
-        config.on_warning("PyTorch has a GPU, but this build of Overspill cannot use it.")
-    if core.rank == 0 and config.device == "auto":
+    if core.rank == 0 and automatic:
         print(f"overspill: stage {core.plan.stage} on {device}", file=sys.stderr)
     with torch.no_grad():
         if read_weights:
             _load(core, named)
         _share_buffers(core, model, device)
 
-    passes = Passes(core, [len(unit.parameters) for unit in owners])
+    passes = Passes(core, [len(unit.parameters) for unit in owners], config.timeout)
     for (unit_index, index), (name, parameter) in named.items():
         home = Held(passes, name, parameter, unit_index, index)
         passes.homes.append(home)

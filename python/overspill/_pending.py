@@ -66,6 +66,8 @@ class Pending(Home):
         self._make = make
         self._read_range = read_range
         self._edits: tuple[_Edit, ...] = ()
+        #: The values, once something has asked for their address.
+        self.addressed: Tensor | None = None
         #: Ranks on which this is equal have equal values.
         self.origin: str | None = None
 
@@ -105,8 +107,11 @@ class Pending(Home):
     def assign(self, guard: Guard, value: Tensor) -> None:
         become(guard, value.detach())
 
-    def address(self, guard: Guard) -> int:
-        return 0  # As on the meta device.
+    def copy_for_kernel(self, geometry: Geometry) -> Tensor:
+        with torch.inference_mode(False):
+            values = self.read()
+            self.addressed = values if self.addressed is None else self.addressed.copy_(values)
+        return geometry.within(self.addressed, int(self.addressed.storage_offset()))
 
     def duplicate(self, guard: Guard) -> Tensor:
         return _snapshot(guard)
@@ -159,5 +164,8 @@ def _on_meta(tensor: Tensor) -> Tensor:
 def _snapshot(tensor: Tensor) -> Tensor:
     """Later edits of the tensor do not reach the result."""
     if isinstance(tensor, Guard):
-        return Guard(copy.copy(tensor.home), tensor.geometry)
+        home = copy.copy(tensor.home)
+        if isinstance(home, Pending):
+            home.addressed = None
+        return Guard(home, tensor.geometry)
     return tensor.detach().clone()

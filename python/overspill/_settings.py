@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from overspill import _core
+from overspill._device import require_no_unusable_gpu
 from overspill._text_files import open_text
 
 _Path = str | os.PathLike[str]
@@ -79,21 +80,18 @@ def changed(config: _core.Config, **settings: Any) -> _core.Config:
 
 
 def for_this_machine(config: _core.Config) -> _core.Config:
-    """Checks the settings, and rules out a GPU that PyTorch cannot use."""
+    """Checks the settings, and picks the CPU on a machine that has no GPU."""
     config.validate()
     config.on_warning = logging.getLogger("overspill").warning
     if config.device == "cpu" or torch.cuda.is_available():
         return config
-    if config.device == "cuda":
-        cause = "finds no GPU or no driver" if torch.version.cuda else "was built without CUDA"
-        raise _core.ConfigError(
-            f"device=cuda cannot be used: PyTorch {torch.__version__} {cause}. Check nvidia-smi "
-            "and CUDA_VISIBLE_DEVICES, or set device=cpu."
-        )
+    require_no_unusable_gpu(config.device)
     return changed(config, device="cpu")
 
 
 def _as_text(value: object) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
+    if isinstance(value, torch.device) and value.type == "cpu":
+        return "cpu"  # It may have a number too.
     return "fp32" if value is torch.float32 else str(value)

@@ -121,7 +121,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _offload(self) -> overspill.Engine:
         if self._engine is not None:
             return self._engine
-        settings = {"device": self.args.device.type} | self._settings
+        settings = {"device": _device_of(self.args)} | self._settings
         reference = getattr(self, "ref_model", None)
         if reference is not None and not any(Held.of(p) for p in reference.parameters()):
             # It goes first and to the slowest tier, so the trained model gets what is left.
@@ -164,6 +164,12 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """transformers' Trainer with one more argument, `offload={settings}`, and `engine`."""
+
+
+def _device_of(args: Any) -> Any:
+    """The stock class takes the CPU without a word when PyTorch cannot use the machine's GPU."""
+    fell_back = args.device.type == "cpu" and not (args.use_cpu or torch.cuda.is_available())
+    return "auto" if fell_back else args.device
 
 
 def _last_complete(root: Path) -> str:
