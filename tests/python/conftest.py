@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from delays import delay_the_trainer
+
 torch.set_num_threads(1)
+delay_the_trainer()
 
 
 @pytest.fixture

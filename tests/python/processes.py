@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from delays import delay_the_trainer
+
 GPUS = torch.cuda.device_count()
 DEADLINE = 240
 
@@ -35,6 +37,7 @@ def _settle(variables):
     gc.freeze()  # Or a collection would copy every page of what was preloaded.
     os.environ.update(variables)
     torch.set_num_threads(1)
+    delay_the_trainer()
 
 
 def _rank_main(variables, report, body, args, kwargs):

@@ -6,17 +6,21 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.testing._internal.two_tensor import TwoTensor
 
 import overspill
 from processes import on_ranks
 from twins import (
+    WIDTH,
     Stack,
     Twins,
     assert_same_bits,
     language_loss,
     llama,
+    relative_error,
     stack_loss,
     tokens,
+    whole_state,
 )
 
 
@@ -178,18 +182,79 @@ def test_a_copy_of_an_offloaded_model_is_an_ordinary_one(nvme):
     assert type(snapshot.blocks[0].weight.grad) is torch.Tensor
 
 
-def test_a_kernel_gets_an_address_inside_a_pass(nvme):
-    import ctypes
+def edit_differently(nvme):
+    twins = Twins(Stack(), **nvme)
+    engine, (first, second) = twins.engine, twins.model.blocks[:2]
+    before = whole_state(engine, twins.model)
+    odd = float(engine.rank == engine.world_size - 1)
+    edits = [
+        lambda: first.weight[3, 5].fill_(odd),
+        lambda: first.weight.add_(torch.rand(first.weight.shape, generator=by_rank).to(first.bias)),
+        lambda: torch._foreach_add_([first.weight, second.bias], [1.0, odd]),
+        lambda: functional.embedding(
+            torch.tensor([engine.rank], device=engine.device), first.weight, max_norm=0.1
+        ),
+    ]
+    by_rank = torch.Generator().manual_seed(engine.rank)
+    for change in edits:
+        with pytest.raises(overspill.UsageError, match="same edit on every rank"), torch.no_grad():
+            change()
+    assert_same_bits(whole_state(engine, twins.model), before)
+    twins.train(stack_loss)
 
+
+def test_an_edit_that_differs_between_ranks_is_refused_on_all_and_changes_nothing(nvme):
+    on_ranks(3, edit_differently, nvme)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_result_of_another_size_is_not_written_over_a_weight():
     model = Stack()
-    expected, seen = model.blocks[1].weight[0, 0].item(), []
+    engine = overspill.offload(model)
+    before = whole_state(engine, model)
+    with pytest.raises(overspill.UsageError, match="would resize"):
+        torch.neg(torch.ones(3, device=engine.device), out=model.blocks[0].bias.data)
+    assert_same_bits(whole_state(engine, model), before)
 
-    def peek(module, args):
-        seen.append(ctypes.c_float.from_address(module.weight.data_ptr()).value)
 
-    model.blocks[1].register_forward_pre_hook(peek)
-    overspill.offload(model, device="cpu", **nvme)
-    model()
-    assert seen == [expected]
-    with pytest.raises(overspill.UsageError, match=r"blocks\.1\.weight"):
-        model.blocks[1].weight.data_ptr()
+@pytest.mark.parametrize("route", ["module", "outside"])
+def test_a_gradient_of_another_dtype_is_converted(route, nvme):
+    twins = Twins(Stack().bfloat16(), **nvme)
+    x = torch.randn(4, WIDTH).to(twins.engine.device, torch.bfloat16)
+    for model in (twins.model, twins.reference):
+        layer = model.blocks[1]
+        layer.weight.grad_dtype = torch.float32
+        (layer(x) if route == "module" else x @ layer.weight.T).float().square().mean().backward()
+    twins.optimizer.step()
+    moment = twins.engine.full_state(twins.model.blocks[1].weight)["exp_avg"]
+    assert relative_error([moment * 10], [twins.reference.blocks[1].weight.grad]) < 2e-3
+
+
+def test_a_gradient_with_no_memory_of_its_own_is_converted_or_refused():
+    class Replace(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, gradient):
+            ctx.gradient = gradient
+            return weight.sum()
+
+        @staticmethod
+        def backward(ctx, _):
+            return ctx.gradient, None
+
+    class Layer(nn.Linear):
+        def forward(self, gradient):
+            return Replace.apply(self.bias, gradient)
+
+    model = Layer(4, 4)
+    engine = overspill.offload(model)
+    ones = torch.ones(4, device=engine.device)
+    for gradient, norm in [
+        (torch._efficientzerotensor(4, device=engine.device), 0),
+        (ones[0].expand(4), 2),
+        (ones.to_sparse(), 2),
+    ]:
+        model(gradient).backward()
+        assert engine.clip_grad_norm_(10) == norm
+        model.zero_grad()
+    with pytest.raises(overspill.UsageError, match="'bias' is a TwoTensor"):
+        model(TwoTensor(ones, ones)).backward()

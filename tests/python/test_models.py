@@ -110,7 +110,7 @@ def recompute(nvme):
         assert fetches == [fetches[0]] * 3
 
     def around_whole_calls(model, rank):
-        x = torch.randn(3, 13).to(device_of(model)).requires_grad_()
+        x = torch.randn(3, model.width).to(device_of(model)).requires_grad_()
         for block in [*model.blocks, model.blocks[1]]:
             x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=True)
         return x.square().mean()

@@ -1,16 +1,17 @@
 """Several forward passes, evaluation, and a second model."""
 
+import copy
 import math
-import weakref
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import overspill
 from processes import on_ranks
 from twins import (
+    LiveResults,
     Stack,
     Twins,
     assert_same_bits,
@@ -22,22 +23,6 @@ from twins import (
 )
 
 
-class WholeGradients(TorchDispatchMode):
-    """Counts the matrices of this shape that are alive at once."""
-
-    def __init__(self, shape):
-        super().__init__()
-        self.shape, self.alive, self.most = shape, [], 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        if func is torch.ops.aten.mm.default and result.shape == self.shape:
-            self.alive = [ref for ref in self.alive if ref() is not None]
-            self.alive.append(weakref.ref(result.untyped_storage()))
-            self.most = max(self.most, len(self.alive))
-        return result
-
-
 def run_several_forwards(nvme):
     twins = Twins(Stack(blocks=12), **nvme).train(lambda model, rank: model() * model())
     first, second = twins.losses(stack_loss), twins.losses(stack_loss)
@@ -47,7 +32,7 @@ def run_several_forwards(nvme):
     twins.check()
     for model, fewest, most in ((twins.model, 1, 2), (twins.reference, 12, 24)):
         loss = model() * model()
-        with WholeGradients((13, 13)) as seen:
+        with LiveResults(torch.ops.aten.mm.default) as seen:
             loss.backward()
         assert fewest <= seen.most <= most
 
@@ -116,3 +101,50 @@ def evaluate(nvme):
 
 def test_evaluation_sees_the_newest_weights_and_changes_nothing(ranks, nvme):
     on_ranks(ranks, evaluate, nvme)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_under_autocast_keeps_no_casts(mode, nvme):
+    class Reader(Stack):
+        def forward(self):
+            x = torch.ones(2, self.width, device=self.blocks[0].weight.device)
+            for block in self.blocks:
+                x = block(x) @ block.weight
+            return x
+
+    twins = Twins(Reader(blocks=12), **nvme)
+    with mode(), torch.autocast(twins.engine.device.type, torch.bfloat16):
+        with LiveResults(torch.ops.aten._to_copy.default, torch.ops.aten.to.dtype) as casts:
+            output = twins.model()
+        assert torch.is_autocast_cache_enabled()
+        assert_same_bits(output, twins.reference())
+    assert casts.most == 1
+
+
+def test_generate_with_a_static_cache_does_not_compile_itself(nvme, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda call, **_: compiled.append(call) or call)
+    everywhere = transformers.CompileConfig()
+    everywhere._compile_all_devices = True
+    twins = Twins(llama(), **nvme)
+    prompt = tokens(twins.model)
+
+    def generate(model):
+        options = {"cache_implementation": "static", "compile_config": everywhere}
+        return model.generate(prompt, max_new_tokens=3, **options)
+
+    ours = generate(twins.model)
+    assert not compiled
+    assert torch.equal(ours, generate(copy.deepcopy(twins.model)))
+    assert compiled
+
+
+def test_a_weight_is_not_fetched_into_a_cuda_graph(monkeypatch):
+    twins = Twins(Stack())
+    with monkeypatch.context() as patch:
+        patch.setattr("overspill._leases.current_stream", lambda device: 7)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        for use in (twins.model, twins.model.blocks[0].weight.sum):
+            with pytest.raises(overspill.UsageError, match="CUDA graph"):
+                use()
+    twins.train(stack_loss)

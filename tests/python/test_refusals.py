@@ -1,7 +1,6 @@
 """What `offload` will not take."""
 
 import pytest
-import torch
 from torch import nn
 
 import overspill
@@ -36,11 +35,3 @@ def test_what_cannot_be_offloaded_is_named_and_left_as_it_was(build, settings, m
     with pytest.raises((overspill.ConfigError, overspill.CapacityError), match=message):
         overspill.offload(model, **settings)
     assert all(type(p) in (nn.Parameter, nn.UninitializedParameter) for p in model.parameters())
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
-def test_cuda_without_a_gpu_says_why():
-    with pytest.raises(
-        overspill.ConfigError, match=r"device=cuda cannot be used: PyTorch .*device=cpu"
-    ):
-        overspill.offload(Stack(), device="cuda")

@@ -106,6 +106,24 @@ def test_reproduces_the_stock_trainer(ranks, tiny, nvme, scratch):
     launched(ranks, compare_trainers, tiny, nvme, scratch)
 
 
+def compare_under_autocast(tiny, nvme, out):
+    def train(trainer_class, model, **more):
+        dtypes = set()
+        model.lm_head.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
+        trainer = trainer_class(model, arguments(out, bf16=True), **plain_job(tiny), **more)
+        trainer.train()
+        assert dtypes == {torch.bfloat16}
+        return trainer
+
+    stock = train(transformers.Trainer, AUTO.from_pretrained(tiny))
+    ours = train(Trainer, overspill.from_pretrained(tiny), offload=nvme)
+    assert_same_history(ours, stock)
+
+
+def test_reproduces_the_stock_trainer_under_bf16_autocast(tiny, nvme, scratch):
+    launched(1, compare_under_autocast, tiny, nvme, scratch)
+
+
 def compare_trl(tiny, nvme, out):
     import datasets
     import trl

@@ -3,12 +3,15 @@
 import itertools
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import overspill
 from processes import on_ranks
 from twins import (
+    DEVICES,
+    WIDTH,
     Stack,
     Twins,
     assert_same_bits,
@@ -51,13 +54,39 @@ def test_the_comparison_fails_on_one_percent_of_scale():
         twins.check()
 
 
+def test_the_comparison_fails_on_one_percent_in_one_small_tensor():
+    twins = Twins(llama())
+    twins.model.model.layers[2].self_attn.k_proj.weight.register_hook(lambda g: g * 1.01)
+    twins.backward()
+    twins.step()
+    with pytest.raises(AssertionError, match=r"exp_avg of model\.layers\.2\.self_attn\.k_proj"):
+        twins.check()
+
+
+def save_a_stack(path):
+    overspill.offload(Stack(), stage=3).save(path)
+
+
+@pytest.mark.parametrize("ranks", [2, 3], ids="{}ranks".format)
+def test_every_rank_holds_real_elements_of_every_block_of_a_stack(ranks, scratch):
+    on_ranks(ranks, save_a_stack, scratch)
+    files = [safetensors.torch.load_file(file) for file in scratch.glob("*.safetensors")]
+    assert len(files) == ranks
+    for pieces, block in itertools.product(files, range(5)):
+        assert any(v.numel() for k, v in pieces.items() if k.endswith(f"blocks.{block}.weight"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_every_placement_and_timing_gives_the_same_bits(dtype, scratch):
-    states = []
+def test_every_placement_and_timing_gives_the_same_bits(dtype, device, scratch):
+    """An update runs where its moments are, and a GPU rounds otherwise than the host."""
+    first_on_each_side = {}
     for *tiers, in_backward in itertools.product(*[["device", "host", "nvme"]] * 3, [False, True]):
         model = llama(num_hidden_layers=1, tie_word_embeddings=True).to(dtype)
+        if device == "cuda":
+            model.set_attn_implementation("eager")  # The fused kernels add in no fixed order.
         settings = dict(zip(["weights", "gradients", "optimizer"], tiers, strict=True))
-        with overspill.offload(model, device="cpu", nvme_dirs=scratch, **settings) as engine:
+        with overspill.offload(model, device=device, nvme_dirs=scratch, **settings) as engine:
             optimizer = overspill.AdamW(model.parameters())
             for _ in range(2):
                 if in_backward:
@@ -65,9 +94,10 @@ def test_every_placement_and_timing_gives_the_same_bits(dtype, scratch):
                 else:
                     language_loss(model).backward()
                     optimizer.step()
-            states.append(whole_state(engine, model))
+            state = whole_state(engine, model)
             assert engine.stats()["updates_in_backward"] == 6 * in_backward
-        assert_same_bits(states[-1], states[0])
+        on_gpu = device == "cuda" and settings["optimizer"] == "device"
+        assert_same_bits(state, first_on_each_side.setdefault(on_gpu, state))
 
 
 def accumulate(nvme):
@@ -103,7 +133,7 @@ def test_zeroed_gradients_still_count_as_in_pytorch(nvme):
         model.blocks[0].zero_grad(set_to_none=False)
         model.blocks[1].bias.grad = None
     assert twins.model.blocks[1].bias.grad is None
-    assert twins.model.blocks[1].weight.grad.shape == (13, 13)
+    assert twins.model.blocks[1].weight.grad.shape == (WIDTH, WIDTH)
     twins.step()
     twins.check()
 
@@ -285,15 +315,19 @@ class Part(nn.Module):
         return (torch.cat(list(self.values)) * torch.rand(())).sin().mean()
 
 
-def train_odd_sizes(nvme, ranks):
+def train_odd_sizes(nvme, ranks, device):
+    in_memory, on_drives = {"stage": 3}, nvme | {"host_memory": 600_000 * ranks}
+    if device == "cuda":  # Both updates must run on the host, with room to stage for a GPU.
+        in_memory, on_drives = in_memory | {"optimizer": "host"}, nvme
     states = []
-    for settings in ({"stage": 3}, nvme | {"host_memory": 600_000 * ranks}):
-        twins = Twins(Sizes(), device="cpu", **settings)
+    for settings in (in_memory, on_drives):
+        twins = Twins(Sizes(), device=device, **settings)
         twins.backward_and_step(stack_loss)
         twins.check()
         states.append(whole_state(twins.engine, twins.model))
     assert_same_bits(*states)
 
 
-def test_odd_sizes_give_the_same_bits_as_in_memory(ranks, nvme):
-    on_ranks(ranks, train_odd_sizes, nvme, ranks)
+@pytest.mark.parametrize("device", DEVICES)
+def test_odd_sizes_give_the_same_bits_as_in_memory(ranks, device, nvme):
+    on_ranks(ranks, train_odd_sizes, nvme, ranks, device)

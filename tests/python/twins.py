@@ -1,15 +1,25 @@
 """Trains a model with the engine and its twin with plain PyTorch, and compares after each step."""
 
 import copy
+import weakref
 
+import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import overspill
+from processes import GPUS
 
 LR = 1e-3
 VOCABULARY = 257
+WIDTH = 67
+
+#: A sum whose terms cancel is left with about this much of their size.
+ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not GPUS, reason="needs a GPU"))]
 
 torch.backends.cudnn.allow_tf32 = False
 
@@ -54,9 +64,9 @@ def language_loss(model, rank=0):
 
 
 class Stack(nn.Module):
-    """Blocks that the caller picks."""
+    """Blocks that the caller picks. Each is wide enough to reach the shards of three ranks."""
 
-    def __init__(self, blocks=5, width=13):
+    def __init__(self, blocks=5, width=WIDTH):
         super().__init__()
         torch.manual_seed(0)
         self.width = width
@@ -73,11 +83,46 @@ def stack_loss(model, rank=0):
     return model()
 
 
+class LiveResults(TorchDispatchMode):
+    """Counts the results of these operations, as large as a `Stack`'s weights, alive at once."""
+
+    def __init__(self, *operations):
+        super().__init__()
+        self.operations, self.alive, self.most = operations, [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func in self.operations and result.shape == (WIDTH, WIDTH):
+            self.alive = [ref for ref in self.alive if ref() is not None]
+            self.alive.append(weakref.ref(result.untyped_storage()))
+            self.most = max(self.most, len(self.alive))
+        return result
+
+
 def relative_error(values, expected):
     values, expected = (
         torch.cat([t.flatten().cpu().double() for t in ts]) for ts in (values, expected)
     )
     return float((values - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def assert_same_moments(key, moments, expected):
+    """Over the whole model, and then for each tensor, so that a small one cannot hide.
+
+    Some gradients are zero in exact arithmetic, such as that of a bias which a softmax cancels.
+    Both sides then hold only rounding errors, and the engine's must be as small as those.
+    """
+
+    def size(moment):
+        gradient = moment.double().sqrt() if key == "exp_avg_sq" else moment.double()
+        return float(gradient.norm()) / max(1, gradient.numel()) ** 0.5
+
+    assert relative_error(moments.values(), expected.values()) < 2e-3, key
+    zero = ROUNDING * max(map(size, expected.values()))
+    for name, moment in moments.items():
+        error = relative_error([moment], [expected[name]])
+        both_zero = max(size(moment), size(expected[name])) <= zero
+        assert error < 2e-3 or both_zero, f"{key} of {name} is off by {error:.2g}"
 
 
 def whole_state(engine, model):
@@ -151,7 +196,7 @@ class Twins:
         return self
 
     def check(self, weights=True):
-        ours, theirs = {"exp_avg": [], "exp_avg_sq": []}, {"exp_avg": [], "exp_avg_sq": []}
+        ours, theirs = {"exp_avg": {}, "exp_avg_sq": {}}, {"exp_avg": {}, "exp_avg_sq": {}}
         pairs = zip(self.model.named_parameters(), self.reference.parameters(), strict=True)
         for (name, parameter), twin in pairs:
             state, expected = (
@@ -162,10 +207,10 @@ class Twins:
             close = torch.allclose(state["weight"], twin.cpu().float(), rtol=0, atol=self.lr / 2)
             assert close or not weights, name
             for key in ours:
-                ours[key].append(state[key])
-                theirs[key].append(expected.get(key, torch.zeros_like(twin)))
+                ours[key][name] = state[key]
+                theirs[key][name] = expected.get(key, torch.zeros_like(twin))
         for key in ours:
-            assert relative_error(ours[key], theirs[key]) < 2e-3, key
+            assert_same_moments(key, ours[key], theirs[key])
 
     def _step_reference(self):
         gradients = [p.grad for p in self.reference.parameters() if p.grad is not None]
