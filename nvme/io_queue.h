@@ -34,8 +34,8 @@ class IoQueue {
   virtual const char* name() const = 0;
 };
 
-/// Throws IoError where io_uring is denied. Requests inside `buffers` use registered memory, if
-/// the locked-memory limit allows.
+/// Throws IoError where io_uring is denied. Requests inside the first GiB of `buffers` use
+/// registered memory, if the locked-memory limit allows.
 std::unique_ptr<IoQueue> make_uring_queue(unsigned depth, std::span<std::byte> buffers,
                                           const WarningHandler& warn = {});
 

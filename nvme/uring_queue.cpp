@@ -20,7 +20,9 @@
 namespace overspill::nvme {
 namespace {
 
-constexpr std::size_t kRegistrationBytes = std::size_t{1} << 30;  // The kernel's limit for one.
+/// The kernel's limit for one buffer. More buffers are not worth it: before Linux 6.12, the time to
+/// register them grows with the square of their huge pages, to minutes for tens of GiB.
+constexpr std::size_t kRegistrationBytes = std::size_t{1} << 30;
 constexpr std::uint64_t kDoorbell = ~std::uint64_t{0};
 
 /// liburing maps rings with raw system calls, so only this shows ThreadSanitizer that a new ring
@@ -98,14 +100,10 @@ class UringQueue final : public IoQueue {
     }
     io_uring_ring_dontfork(&ring_);
 
-    std::vector<iovec> parts;
-    for (std::size_t at = 0; at < buffers.size(); at += kRegistrationBytes) {
-      parts.push_back({buffers.data() + at, std::min(kRegistrationBytes, buffers.size() - at)});
-    }
-    if (!parts.empty() &&
-        io_uring_register_buffers(&ring_, parts.data(), static_cast<unsigned>(parts.size())) == 0) {
+    buffers = buffers.first(std::min(buffers.size(), kRegistrationBytes));
+    const iovec whole{buffers.data(), buffers.size()};
+    if (!buffers.empty() && io_uring_register_buffers(&ring_, &whole, 1) == 0)
       registered_ = buffers;
-    }
   }
 
   void serve() {
@@ -146,26 +144,21 @@ class UringQueue final : public IoQueue {
       entry->user_data = place;
       return;
     }
-    const int registration = registration_of(request.buffer);
     const bool reads = request.direction == Direction::Read;
     const int plain = reads ? IORING_OP_READ : IORING_OP_WRITE;
     const int fixed = reads ? IORING_OP_READ_FIXED : IORING_OP_WRITE_FIXED;
     // Clamped, because the length has 32 bits. The caller sees a short transfer.
     const auto bytes = static_cast<unsigned>(std::min(request.buffer.size(), kRegistrationBytes));
-    io_uring_prep_rw(registration < 0 ? plain : fixed, entry, request.file, request.buffer.data(),
-                     bytes, request.offset);
-    entry->buf_index = static_cast<std::uint16_t>(std::max(registration, 0));
+    io_uring_prep_rw(is_registered(request.buffer) ? fixed : plain, entry, request.file,
+                     request.buffer.data(), bytes, request.offset);
+    entry->buf_index = 0;
     entry->user_data = place;
   }
 
-  int registration_of(std::span<std::byte> buffer) const {
+  bool is_registered(std::span<std::byte> buffer) const {
     const auto at = reinterpret_cast<std::uintptr_t>(buffer.data()) -
                     reinterpret_cast<std::uintptr_t>(registered_.data());
-    if (buffer.empty() || at >= registered_.size() || buffer.size() > registered_.size() - at) {
-      return -1;
-    }
-    const std::size_t first = at / kRegistrationBytes;
-    return first == (at + buffer.size() - 1) / kRegistrationBytes ? static_cast<int>(first) : -1;
+    return !buffer.empty() && at < registered_.size() && buffer.size() <= registered_.size() - at;
   }
 
   void reap() {

@@ -6,6 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdint>
 #include <system_error>
@@ -47,6 +49,17 @@ int make_resident(std::span<std::byte> memory, std::size_t page) {
   return 0;
 }
 
+/// The share of a sample of pages that is on other nodes, or zero if the kernel will not say.
+double share_elsewhere(std::span<std::byte> memory, int node) {
+  constexpr std::size_t kSamples = 256;
+  std::array<void*, kSamples> pages{};
+  std::array<int, kSamples> nodes{};
+  for (std::size_t i = 0; i < kSamples; ++i) pages.at(i) = &memory[memory.size() / kSamples * i];
+  if (move_pages(0, kSamples, pages.data(), nullptr, nodes.data(), 0) != 0) return 0;
+  const auto is_far = [&](int found) { return found >= 0 && found != node; };
+  return static_cast<double>(std::count_if(nodes.begin(), nodes.end(), is_far)) / kSamples;
+}
+
 }  // namespace
 
 HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn) {
@@ -61,17 +74,26 @@ HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn)
   memory_ =
       mapping_.subspan(kHugePage - reinterpret_cast<std::uintptr_t>(start) % kHugePage, bytes);
 
-  if (const int error = numa_node < 0 ? 0 : prefer_node(memory_, numa_node); error != 0 && warn) {
+  const int refusal = numa_node < 0 ? 0 : prefer_node(memory_, numa_node);
+  if (refusal != 0 && warn) {
     warn(fmt::format(
         "Cannot place host memory on the GPU's NUMA node {} ({}), so it goes where it is first "
         "touched. In a container, add the SYS_NICE capability.",
-        numa_node, std::generic_category().message(error)));
+        numa_node, std::generic_category().message(refusal)));
   }
   madvise(memory_.data(), bytes, MADV_HUGEPAGE);
   const bool private_to_us = madvise(memory_.data(), bytes, MADV_DONTFORK) == 0;
   if (const int error = private_to_us ? make_resident(memory_, page) : errno; error != 0) {
     munmap(mapping_.data(), mapping_.size());
     refuse(bytes, error);
+  }
+  if (numa_node < 0 || refusal != 0 || !warn) return;
+  if (const double far = share_elsewhere(memory_, numa_node); far > 0.1) {
+    warn(fmt::format(
+        "About {:.0f}% of {} of host memory is not on the GPU's NUMA node {}, which slows copies "
+        "and Adam. That node is full, perhaps of cached files. Write 1 to /proc/sys/vm/drop_caches "
+        "before the job, or lower host_memory.",
+        100 * far, format_size(bytes), numa_node));
   }
 }
 

@@ -9,6 +9,7 @@
 #include <cctype>
 #include <cstdlib>
 #include <fstream>
+#include <map>
 #include <set>
 #include <tuple>
 
@@ -40,6 +41,30 @@ std::vector<fs::path> cgroups(const fs::path& root, const std::string& controlle
       found.push_back(found.back() / part);
   }
   return found;
+}
+
+/// Gives out the cores of nodes that have no rank's GPU. Each goes to the nearest rank that has
+/// less than an equal part. A socket's nodes have consecutive numbers, so those tell the distance.
+void share_the_rest(std::span<const CoreClaim> ranks, const std::set<int>& taken,
+                    std::vector<std::vector<int>>& shares) {
+  std::map<std::tuple<int, int, int>, std::vector<std::size_t>> allowed_to;
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    for (const Core& core : ranks[rank].allowed) {
+      if (taken.contains(core.id)) continue;
+      allowed_to[{core.numa_node, core.physical, core.id}].push_back(rank);
+    }
+  }
+  const std::size_t all = taken.size() + allowed_to.size();
+  for (const auto& [core, candidates] : allowed_to) {
+    const auto cost = [&, node = std::get<0>(core)](std::size_t rank) {
+      const bool has_enough = shares[rank].size() * ranks.size() >= all;
+      return std::pair(has_enough, std::abs(node - ranks[rank].numa_node));
+    };
+    const std::size_t rank = *std::min_element(candidates.begin(), candidates.end(),
+                                               [&](auto a, auto b) { return cost(a) < cost(b); });
+    shares[rank].push_back(std::get<2>(core));
+  }
+  for (std::vector<int>& share : shares) std::sort(share.begin(), share.end());
 }
 
 }  // namespace
@@ -170,9 +195,9 @@ std::vector<std::vector<int>> share_cores(std::span<const CoreClaim> ranks) {
       free = {mine[*turn % mine.size()]};
     }
     taken.insert(free.begin(), free.end());
-    std::sort(free.begin(), free.end());
     shares[*turn] = free;
   }
+  share_the_rest(ranks, taken, shares);
   return shares;
 }
 

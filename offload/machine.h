@@ -44,7 +44,7 @@ struct CoreClaim {
 };
 
 /// Divides a machine's cores among its ranks: inside each one's mask, on its GPU's node if the
-/// mask reaches it, and shared only when there are too few.
+/// mask reaches it, and shared only when there are too few. No core is left out.
 std::vector<std::vector<int>> share_cores(std::span<const CoreClaim> ranks);
 
 }  // namespace overspill::offload

@@ -12,8 +12,8 @@
 namespace overspill::kernels {
 namespace {
 
-/// Elements in one task: tens of microseconds, and a whole number of norm blocks.
-constexpr std::size_t kGrain = 2 * kNormBlock;
+/// The most elements in one task: tens of microseconds.
+constexpr std::size_t kLargestGrain = 32768;
 
 /// Moments of rarely used weights decay into denormals, which some x86 cores take a hundred
 /// cycles over. The mode is set per task, so that it is the same on whichever thread.
@@ -42,7 +42,7 @@ const std::byte* advance(const void* array, DType dtype, std::size_t elements) {
 
 class HostKernels final : public Kernels {
  public:
-  HostKernels(int threads, std::vector<int> cores) : workers_(threads, std::move(cores)) {}
+  HostKernels(int threads, const std::vector<int>& cores) : workers_(threads, cores) {}
 
   void adamw(const AdamArrays& arrays, std::span<const AdamSegment> segments, void*) override {
     in_grains(segments, [&](const AdamSegment& segment, std::size_t first, std::size_t count) {
@@ -72,19 +72,20 @@ class HostKernels final : public Kernels {
  private:
   template <typename Item, typename Body>
   void in_grains(std::span<const Item> items, const Body& body) {
-    std::vector<std::pair<const Item*, std::size_t>> grains;
     std::size_t total = 0;
+    for (const Item& item : items) total += item.count;
+    const std::size_t grain = grain_for(total, workers_.threads());
+    std::vector<std::pair<const Item*, std::size_t>> grains;
     for (const Item& item : items) {
-      total += item.count;
-      for (std::size_t first = 0; first < item.count; first += kGrain) {
+      for (std::size_t first = 0; first < item.count; first += grain) {
         grains.emplace_back(&item, first);
       }
     }
     const auto task = [&](std::size_t i) {
       const auto [item, first] = grains[i];
-      body(*item, first, std::min(kGrain, item->count - first));
+      body(*item, first, std::min(grain, item->count - first));
     };
-    if (total > kGrain) return workers_.run(grains.size(), task);
+    if (total > kLargestGrain) return workers_.run(grains.size(), task);
     for (std::size_t i = 0; i < grains.size(); ++i) task(i);  // Waking a worker takes longer.
   }
 
@@ -93,8 +94,16 @@ class HostKernels final : public Kernels {
 
 }  // namespace
 
-std::unique_ptr<Kernels> make_host_kernels(int threads, std::vector<int> cores) {
-  return std::make_unique<HostKernels>(threads, std::move(cores));
+std::size_t grain_for(std::size_t elements, std::size_t threads) {
+  constexpr std::size_t kCacheLineElements = 64;  // So that no two threads write to one line.
+  if (elements <= kLargestGrain) return kLargestGrain;
+  const auto divide_up = [](std::size_t a, std::size_t b) { return (a + b - 1) / b; };
+  const std::size_t grains = divide_up(elements, threads * kLargestGrain) * threads;
+  return divide_up(elements, grains * kCacheLineElements) * kCacheLineElements;
+}
+
+std::unique_ptr<Kernels> make_host_kernels(int threads, const std::vector<int>& cores) {
+  return std::make_unique<HostKernels>(threads, cores);
 }
 
 }  // namespace overspill::kernels

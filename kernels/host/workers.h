@@ -15,14 +15,17 @@ void confine_thread(std::span<const int> cores);
 class Workers {
  public:
   /// `threads` counts the one that calls `run`.
-  Workers(int threads, std::vector<int> cores);
+  Workers(int threads, const std::vector<int>& cores);
   ~Workers();
+
+  std::size_t threads() const { return threads_; }
 
   /// Calls `task` with each index below `count`, and returns when all are done.
   void run(std::size_t count, const std::function<void(std::size_t)>& task);
 
  private:
   struct Arena;
+  std::size_t threads_;
   std::unique_ptr<Arena> arena_;
 };
 

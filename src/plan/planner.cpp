@@ -173,6 +173,22 @@ class Planner {
     return host_has_room || config_.nvme_dirs.empty() ? Tier::Host : Tier::Nvme;
   }
 
+  /// The usual pools keep one drive busy. A rank with several to itself needs that much for each.
+  void deepen_for_drives(Attempt& attempt) const {
+    if (attempt.needed[Tier::Nvme] == 0) return;
+    for (std::size_t drives = config_.nvme_dirs.size() / budget_.ranks_on_machine; drives > 1;
+         --drives) {
+      Attempt deeper = attempt;
+      deeper.pools.fetch_buffers *= drives;
+      deeper.pools.gradient_buffers *= drives;
+      deeper.pools.update_buffers *= drives;
+      deeper.needed = problem_.map_of(deeper).total_bytes;
+      if (!fits(deeper)) continue;
+      attempt = deeper;
+      return;
+    }
+  }
+
   /// Spare host memory takes optimizer state that is read ahead or written behind. A budget that
   /// the user did not set is no invitation to fill RAM, so less of it is used.
   void use_spare_host_memory(Attempt& attempt) const {
@@ -198,7 +214,10 @@ class Planner {
   }
 
   Planned finish(Attempt attempt) const {
-    if (!tuning_.smallest_pools) use_spare_host_memory(attempt);
+    if (!tuning_.smallest_pools) {
+      deepen_for_drives(attempt);
+      use_spare_host_memory(attempt);
+    }
     if (tuning_.tile_elements == 0) widen_tiles(attempt);
     Planned result{{}, problem_.map_of(attempt)};
     Plan& plan = result.plan;

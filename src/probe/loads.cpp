@@ -23,11 +23,12 @@ unsigned depth_of(const Config& config) {
 
 }  // namespace
 
-AdamLoad::AdamLoad(std::size_t parameters, DType dtype, int threads)
+AdamLoad::AdamLoad(std::size_t parameters, DType dtype, int threads, const std::vector<int>& cores,
+                   int numa_node)
     : parameters_(parameters),
       dtype_(dtype),
-      pool_(parameters * (12 + size_of(dtype))),
-      table_(kernels::make_host_kernels(threads)) {
+      pool_(parameters * (12 + size_of(dtype)), numa_node),
+      table_(kernels::make_host_kernels(threads, cores)) {
   auto* const start = reinterpret_cast<float*>(pool_.memory().data());
   auto* const weight = reinterpret_cast<std::int16_t*>(start + 2 * parameters);
   std::byte* const gradient = &pool_.memory()[12 * parameters];

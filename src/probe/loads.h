@@ -21,7 +21,9 @@ double seconds_of(const Work& work) {
 /// The state of some parameters, whose gradients are all the same.
 class AdamLoad {
  public:
-  AdamLoad(std::size_t parameters, DType dtype, int threads);
+  /// Without `cores` and `numa_node`, it runs and lives anywhere.
+  AdamLoad(std::size_t parameters, DType dtype, int threads, const std::vector<int>& cores = {},
+           int numa_node = -1);
 
   /// Takes a step, and returns parameters per second.
   double adam();

@@ -1,7 +1,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <deque>
+#include <future>
+#include <latch>
+#include <map>
+#include <numeric>
 
+#include "kernels/host/workers.h"
 #include "offload/machine.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
@@ -12,7 +18,41 @@
 namespace overspill {
 namespace {
 
-using offload::CopyKind;
+/// Starts each measurement on a thread of its own, all at the same moment.
+std::vector<double> all_at_once(std::size_t count,
+                                const std::function<double(std::size_t)>& measure) {
+  std::latch start(static_cast<std::ptrdiff_t>(count));
+  std::vector<std::future<double>> running;
+  for (std::size_t i = 0; i < count; ++i) {
+    running.push_back(std::async(std::launch::async, [&, i] {
+      start.arrive_and_wait();
+      return measure(i);
+    }));
+  }
+  std::vector<double> results(count);
+  std::transform(running.begin(), running.end(), results.begin(),
+                 [](std::future<double>& result) { return result.get(); });
+  return results;
+}
+
+/// A device, with memory on both sides of its link.
+struct Link {
+  Link(std::shared_ptr<offload::Device> opened, std::uint64_t bytes, const Config& config)
+      : device(std::move(opened)),
+        tiers(*device, {{2 * bytes, bytes, 0}}, {}, config),
+        stream(*device) {}
+
+  double rate(const offload::Region& from, const offload::Region& to) {
+    return static_cast<double>(from.bytes) / detail::seconds_of([&] {
+             tiers.copy(from, to, stream.get());
+             device->record(stream.get())->synchronize();
+           });
+  }
+
+  std::shared_ptr<offload::Device> device;
+  offload::Tiers tiers;
+  offload::OwnedStream stream;
+};
 
 class Prober {
  public:
@@ -40,34 +80,58 @@ class Prober {
     return values[values.size() / 2];
   }
 
+  /// Every NUMA node works on its own memory at once, as the ranks of a job do.
   void measure_host() {
-    const int threads = detail::worker_count(offload::allowed_cores().size(), 1);
-    // Several times the caches, which grow with the cores. For why it is no power of two, see
-    // `footprint`.
-    const std::uint64_t parameters =
-        std::min(7'603'200 * scale_ * threads, machine_.host_memory / 8192 * 64);
-    detail::AdamLoad load(parameters, DType::BFloat16, threads);
-    machine_.adam_parameters_per_second = median_of([&] { return load.adam(); });
-    machine_.host_bandwidth = std::max(median_of([&] { return load.stream(); }),
-                                       machine_.adam_parameters_per_second * 26);
-    load.verify();
+    std::map<int, std::vector<int>> nodes;
+    for (const offload::Core& core : offload::allowed_cores()) {
+      nodes[core.numa_node].push_back(core.id);
+    }
+    std::deque<detail::AdamLoad> loads;
+    for (const auto& [node, cores] : nodes) {
+      const int threads = detail::worker_count(cores.size(), nodes.size());
+      // Several times the caches, which grow with the cores. For why it is no power of two, see
+      // `footprint`.
+      const std::uint64_t parameters =
+          std::min(7'603'200 * scale_ * threads, machine_.host_memory / nodes.size() / 8192 * 64);
+      loads.emplace_back(parameters, DType::BFloat16, threads, cores, node);
+    }
+    const auto total = [&](double (detail::AdamLoad::*work)()) {
+      return median_of([&] {
+        const std::vector<double> rates = all_at_once(loads.size(), [&](std::size_t i) {
+          kernels::confine_thread(std::next(nodes.begin(), static_cast<std::ptrdiff_t>(i))->second);
+          return (loads[i].*work)();
+        });
+        return std::accumulate(rates.begin(), rates.end(), 0.0);
+      });
+    };
+    machine_.adam_parameters_per_second = total(&detail::AdamLoad::adam);
+    machine_.host_bandwidth =
+        std::max(total(&detail::AdamLoad::stream), machine_.adam_parameters_per_second * 26);
+    for (const detail::AdamLoad& load : loads) load.verify();
   }
 
+  /// GPUs share switches and the host's memory, so all copy at once, and the slowest counts.
   void measure_device() {
-    const std::shared_ptr<offload::Device> device = detail::open_device(config_, {});
-    const std::size_t bytes = (std::size_t{32} << 20) * scale_;
-    if (const offload::DeviceInfo info = device->info(); !info.uses_host_memory) {
-      machine_.gpus = detail::count_gpus();
-      machine_.device_memory = info.free_bytes;
+    const std::uint64_t bytes = (std::uint64_t{32} << 20) * scale_;
+    std::vector devices{detail::open_device(config_, {})};
+    if (!devices[0]->info().uses_host_memory) {
+      machine_.gpus = config_.gpu ? 1 : detail::count_gpus();
+      if (!config_.gpu) devices.clear();
+      while (std::ssize(devices) < machine_.gpus) {
+        devices.push_back(detail::make_gpu_device(static_cast<int>(devices.size())));
+      }
+      machine_.device_memory = devices[0]->info().free_bytes;
+      for (const auto& device : devices) {
+        machine_.device_memory = std::min(machine_.device_memory, device->info().free_bytes);
+      }
     }
-    offload::Tiers tiers(*device, {{2 * bytes, bytes, 0}}, {}, config_);
-    const offload::OwnedStream stream(*device);
+    std::deque<Link> links;
+    for (const auto& device : devices) links.emplace_back(device, bytes, config_);
     const auto rate = [&](const offload::Region& from, const offload::Region& to) {
       return median_of([&] {
-        return static_cast<double>(bytes) / detail::seconds_of([&] {
-                 tiers.copy(from, to, stream.get());
-                 device->record(stream.get())->synchronize();
-               });
+        const std::vector<double> rates =
+            all_at_once(links.size(), [&](std::size_t i) { return links[i].rate(from, to); });
+        return *std::min_element(rates.begin(), rates.end());
       });
     };
     const offload::Region host{Tier::Host, 0, bytes};

@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -172,6 +173,24 @@ TEST(HostPool, IsNotInheritedByAForkedChild) {
   ASSERT_EQ(waitpid(child, &status, 0), child);
   EXPECT_EQ(status, 0);
   EXPECT_EQ(pool.memory().size(), 3 * kAlignment);
+}
+
+TEST(Uring, RegistersOneGibAtMost) {
+  constexpr std::size_t kGiB = std::size_t{1} << 30;
+  auto* memory = static_cast<std::byte*>(
+      mmap(nullptr, 3 * kGiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  std::string refusal;
+  const auto queue = nvme::make_io_queue(IoBackend::Auto, 1, {memory, 3 * kGiB},
+                                         [&](const std::string& text) { refusal = text; });
+  // Registering a page makes it resident.
+  unsigned char inside = 0;
+  unsigned char beyond = 0;
+  mincore(memory + kGiB - kAlignment, kAlignment, &inside);
+  mincore(memory + 2 * kGiB, kAlignment, &beyond);
+  munmap(memory, 3 * kGiB);
+  if (!refusal.empty()) GTEST_SKIP() << refusal;
+  EXPECT_EQ(inside & 1, 1);
+  EXPECT_EQ(beyond & 1, 0);
 }
 
 }  // namespace

@@ -1,7 +1,13 @@
 // Decisions that touch no memory: settings, placement, cores and the order of fetches.
 
-#include <fstream>
+#include <sched.h>
 
+#include <atomic>
+#include <fstream>
+#include <thread>
+
+#include "kernels/host/host_kernels.h"
+#include "kernels/host/workers.h"
 #include "offload/machine.h"
 #include "src/engine/fetch_order.h"
 #include "tests/cpp/support/rig.h"
@@ -92,6 +98,17 @@ TEST(Planner, KeepsPlanesFromLyingAPowerOfTwoApart) {
   EXPECT_NE((cell.exp_avg_sq.region.offset - cell.exp_avg.region.offset) % (1 << 20), 0);
 }
 
+TEST(Planner, KeepsAsMuchInFlightForEachOfARanksDrives) {
+  const detail::Layout layout({{"unit", {{"tensor", {kGB}, DType::BFloat16}}}}, 1);
+  const auto fetch_buffers = [&](std::size_t drives, std::uint64_t ram) {
+    Config config{.weights = Tier::Nvme, .optimizer = Tier::Nvme};
+    config.nvme_dirs.resize(drives, "drive");
+    return make_plan(layout, config, {{{80 * kGB, ram, 100 * kGB}}}, 0).map.fetch_buffers.count;
+  };
+  EXPECT_EQ(fetch_buffers(8, 10 * kGB), 8 * fetch_buffers(1, 10 * kGB));
+  EXPECT_EQ(fetch_buffers(8, kGB), 4 * fetch_buffers(1, kGB));
+}
+
 TEST(Planner, RefusesWithASettingThatFitsExactly) {
   for (const std::string setting : {"device_memory", "host_memory"}) {
     Config config{.nvme_dirs = {"drive"}};
@@ -133,6 +150,51 @@ TEST(Cores, EachRankHasItsOwnNearItsGpu) {
   const std::vector<offload::CoreClaim> ranks{{all, 1}, {all, 0}, {all, 1}, {all, 0}};
   EXPECT_EQ(offload::share_cores(ranks),
             (Shares{{4, 5, 12, 13}, {0, 1, 8, 9}, {6, 7, 14, 15}, {2, 3, 10, 11}}));
+}
+
+TEST(Cores, OfNodesWithoutAGpuGoToTheNearestRanks) {
+  std::vector<offload::Core> all(8);
+  for (int id = 0; id < 8; ++id) all[id] = {id, id / 2, id};
+  using Claims = std::vector<offload::CoreClaim>;
+  EXPECT_EQ(offload::share_cores(Claims{{all, 3}, {all, 1}}), (Shares{{4, 5, 6, 7}, {0, 1, 2, 3}}));
+  // Some virtual machines report every GPU on node 0.
+  EXPECT_EQ(offload::share_cores(Claims{{all, 0}, {all, 0}}), (Shares{{0, 2, 3, 4}, {1, 5, 6, 7}}));
+}
+
+TEST(Cores, GetEqualPartsOfATile) {
+  for (const std::size_t threads : {2, 7, 25, 61}) {
+    for (const std::size_t elements : {1 << 18, 1 << 20, 1 << 22, 777'777}) {
+      const std::size_t grain = kernels::grain_for(elements, threads);
+      const std::size_t rounds = (elements + grain * threads - 1) / (grain * threads);
+      EXPECT_GT(elements, 0.97 * static_cast<double>(rounds * grain * threads)) << threads;
+    }
+  }
+}
+
+TEST(Cores, AreTheOnlyOnesThatWorkersUse) {
+  const int core = offload::allowed_cores().back().id;
+  if (offload::allowed_cores().size() < 2) GTEST_SKIP() << "There is only one core.";
+  kernels::Workers workers(2, {core});
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<bool> seen = false;
+  workers.run(2, [&](std::size_t) {
+    if (std::this_thread::get_id() == caller) return seen.wait(false);
+    EXPECT_EQ(offload::allowed_cores().size(), 1);
+    EXPECT_EQ(sched_getcpu(), core);
+    seen = true;
+    seen.notify_all();
+  });
+}
+
+TEST(Memory, OnAnotherNodeThanWasAskedForIsReported) {
+  if (offload::allowed_cores().back().numa_node > 0) GTEST_SKIP() << "There are several nodes.";
+  std::string warnings;
+  const auto warn = [&](const std::string& text) { warnings += text; };
+  const offload::HostPool near(1 << 20, 0, warn);
+  if (warnings.starts_with("Cannot place")) GTEST_SKIP() << warnings;
+  EXPECT_EQ(warnings, "");
+  const offload::HostPool far(1 << 20, 1, warn);
+  EXPECT_NE(warnings.find("100% of 1.05 MB"), std::string::npos) << warnings;
 }
 
 TEST(Cores, StayInsideANarrowMask) {
