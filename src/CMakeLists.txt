@@ -21,7 +21,7 @@ overspill_sources(
   checkpoint/open_weights.cpp checkpoint/save.cpp checkpoint/stored_state.cpp
   checkpoint/together.cpp)
 overspill_sources(comm comm/gloo_communicator.cpp comm/gloo_context.cpp comm/gloo_control.cpp
-                  comm/world.cpp)
+                  comm/gloo_heartbeats.cpp                  comm/world.cpp)
 overspill_sources(
   schedule
   engine/agreement.cpp engine/fetch_order.cpp engine/field_reader.cpp engine/gradient_schedule.cpp
@@ -29,12 +29,12 @@ overspill_sources(
   engine/state_access.cpp engine/steps.cpp engine/update_schedule.cpp engine/weight_schedule.cpp)
 overspill_sources(
   runtime
-  engine/backends.cpp
+  engine/backends.cpp engine/peers.cpp engine/watchdog.cpp
   engine/engine.cpp engine/executor.cpp engine/performer.cpp engine/platform.cpp engine/session.cpp
   engine/task_graph.cpp trace/diagnosis.cpp trace/meter.cpp trace/perfetto.cpp)
 overspill_sources(
   planning
-  forecast/forecast.cpp forecast/virtual_clock.cpp plan/explanations.cpp plan/layout.cpp
+  forecast/forecast.cpp forecast/replay.cpp forecast/virtual_clock.cpp plan/explanations.cpp plan/layout.cpp
   plan/memory_map.cpp plan/plan.cpp plan/planner.cpp probe/checks.cpp probe/loads.cpp
   probe/probe.cpp)
 

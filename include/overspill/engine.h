@@ -47,10 +47,14 @@ struct StepResult {
 ///
 /// Every rank makes the calls marked [all ranks], in the same order. Between those, ranks may
 /// fetch and submit different units. Calls may come from any thread, and run one at a time.
+/// A call from one of the engine's own callbacks throws UsageError.
 ///
 /// The first failure of a drive, a device or a rank is thrown by that call or the next, and by
 /// every later one. ConfigError, UsageError and NonFiniteError leave the engine usable, and so
 /// does a failure of the files of a save, a load or an export.
+///
+/// A watchdog keeps `Config::timeout` while the trainer is outside the engine. If a rank is lost or
+/// the device is stuck, and the trainer stays blocked, it prints the cause and ends the process.
 class Engine {
  public:
   /// [all ranks] Plans the job and reserves all of its memory and disk space, or throws.
@@ -104,7 +108,8 @@ class Engine {
   void begin_step(std::span<const Group> groups);
 
   /// [all ranks] Ends that step. Shards whose gradients were not finite keep their state, and
-  /// every rank throws NonFiniteError.
+  /// every rank throws NonFiniteError. If that leaves one tensor's shards a step apart, further
+  /// steps and saves are refused until a `load`.
   StepResult finish_step(Stream stream = {});
 
   /// Gives that step up, after an error of your own. If a unit has been updated by then, the

@@ -20,7 +20,7 @@ struct Stats {
   std::string simd;
   std::vector<int> cores;  ///< Where the Adam workers run.
 
-  TierBytes peak_bytes;
+  TierBytes peak_bytes;  ///< What the engine reserved at the start, without the trainer's memory.
   std::uint64_t nvme_read_bytes = 0;
   std::uint64_t nvme_written_bytes = 0;
   std::uint64_t to_device_bytes = 0;

@@ -73,6 +73,12 @@ class OnDevice {
   cudaError_t status_;
 };
 
+/// For calls that may throw. Without the check, they would go to some other GPU.
+class Selected : OnDevice {
+ public:
+  explicit Selected(int index) : OnDevice(index) { check(status(), "selecting the GPU"); }
+};
+
 class Range {
  public:
   explicit Range(const char* label) { nvtxRangePushA(label); }
@@ -131,7 +137,7 @@ class CudaEvent final : public Event {
   ~CudaEvent() override { pool_->give_back(event_); }
 
   void synchronize() override {
-    const OnDevice scope(pool_->index());
+    const Selected scope(pool_->index());
     check(cudaEventSynchronize(event_), "running queued work");
   }
 
@@ -147,8 +153,7 @@ class CudaDevice final : public Device {
   explicit CudaDevice(int index) : index_(index), events_(std::make_shared<EventPool>(index)) {}
 
   DeviceInfo info() override {
-    const OnDevice scope(index_);
-    check(scope.status(), "selecting the GPU");
+    const Selected scope(index_);
     std::size_t free = 0;
     std::size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "asking for free memory");
@@ -165,7 +170,7 @@ class CudaDevice final : public Device {
 
   std::span<std::byte> allocate(std::size_t bytes) override {
     if (bytes == 0) return {};
-    const OnDevice scope(index_);
+    const Selected scope(index_);
     void* memory = nullptr;
     const cudaError_t status = cudaMalloc(&memory, bytes);
     if (status == cudaErrorMemoryAllocation) {
@@ -184,7 +189,7 @@ class CudaDevice final : public Device {
   }
 
   void pin(std::span<std::byte> memory) override {
-    const OnDevice scope(index_);
+    const Selected scope(index_);
     for (std::size_t at = 0; at < memory.size();) {
       const std::size_t bytes = until_boundary(&memory[at], memory.size() - at);
       if (const cudaError_t status =
@@ -207,7 +212,7 @@ class CudaDevice final : public Device {
   }
 
   Stream create_stream() override {
-    const OnDevice scope(index_);
+    const Selected scope(index_);
     int lowest = 0;
     int highest = 0;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "asking for stream priorities");
@@ -227,14 +232,14 @@ class CudaDevice final : public Device {
   bool is_immediate(Stream) const override { return false; }
 
   EventPtr record(Stream stream) override {
-    const OnDevice scope(index_);
+    const Selected scope(index_);
     auto event = std::make_shared<CudaEvent>(events_);
     check(cudaEventRecord(event->get(), native(stream)), "recording an event");
     return event;
   }
 
   void wait(Stream stream, const EventPtr& event) override {
-    const OnDevice scope(index_);
+    const Selected scope(index_);
     check(cudaStreamWaitEvent(native(stream), dynamic_cast<const CudaEvent&>(*event).get(), 0),
           "ordering two streams");
   }
@@ -243,7 +248,7 @@ class CudaDevice final : public Device {
     constexpr std::array kKinds{cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost,
                                 cudaMemcpyDeviceToDevice};
     constexpr std::array kLabels{"copy up", "copy down", "copy"};
-    const OnDevice scope(index_);
+    const Selected scope(index_);
     const Range range(kLabels.at(static_cast<std::size_t>(kind)));
     for (std::size_t at = 0; at < bytes;) {
       std::byte* target = static_cast<std::byte*>(to) + at;
@@ -257,20 +262,21 @@ class CudaDevice final : public Device {
   }
 
   void launch(Stream stream, const char* label, std::function<void(void*)> work) override {
-    const OnDevice scope(index_);
+    const Selected scope(index_);
     const Range range(label);
     work(stream.handle);
   }
 
   void pause(Stream stream, std::chrono::microseconds duration) override {
-    const OnDevice scope(index_);
+    const Selected scope(index_);
     const cudaHostFn_t sleep = [](void* owned) {
       const std::unique_ptr<std::chrono::microseconds> time(
           static_cast<std::chrono::microseconds*>(owned));
       std::this_thread::sleep_for(*time);
     };
-    check(cudaLaunchHostFunc(native(stream), sleep, new std::chrono::microseconds(duration)),
-          "pausing a stream");
+    auto time = std::make_unique<std::chrono::microseconds>(duration);
+    check(cudaLaunchHostFunc(native(stream), sleep, time.get()), "pausing a stream");
+    static_cast<void>(time.release());
   }
 
  private:

@@ -3,9 +3,16 @@
 #include <cstddef>
 
 #include "overspill/dtype.h"
+#include "overspill/error.h"
 #include "overspill/stream.h"
 
 namespace overspill::detail {
+
+/// A collective cannot tell which rank broke it. The watchdog can.
+class CollectiveError final : public RankError {
+ public:
+  using RankError::RankError;
+};
 
 /// Collectives on device memory, queued on a stream. One thread at a time issues them, and every
 /// rank issues the same ones in the same order. `count` is the elements of one rank's part, and
@@ -24,10 +31,10 @@ class Communicator {
   /// Leaves the same bits on every rank.
   virtual void all_reduce(void* whole, std::size_t count, DType dtype, Stream stream) = 0;
 
-  /// Throws if a queued collective has failed.
+  /// Throws if a queued collective has failed. Any thread may call this and `abort` at any time.
   virtual void check() = 0;
 
-  /// Makes queued collectives end, and later ones fail.
+  /// Makes queued collectives end, with undefined results, and later ones fail. It may hang.
   virtual void abort() noexcept = 0;
 
   /// The orderly end, on all ranks, when nothing is queued.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <span>
@@ -7,6 +8,11 @@
 #include <vector>
 
 namespace overspill::detail {
+
+/// Importing libraries and connecting GPUs can take longer than a short `timeout`.
+inline std::chrono::milliseconds start_up_timeout(std::chrono::milliseconds timeout) {
+  return std::max<std::chrono::milliseconds>(timeout, std::chrono::minutes(1));
+}
 
 /// The ranks' channel for small messages in host memory. Calls block, and throw RankError with
 /// the rank's number when one is gone or silent for too long.

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstring>
-#include <map>
 #include <mutex>
 
 #include "kernels/host/simd.h"
@@ -18,36 +17,13 @@ namespace {
 /// The elements of each part that one round of a reduction moves.
 constexpr std::size_t kRoundElements = std::size_t{1} << 18;
 
-/// Finds the other ranks through the control channel. Gloo has each rank set its keys in step,
-/// with its rank at the end of each name.
-class ControlRendezvous final : public Rendezvous {
- public:
-  explicit ControlRendezvous(Control& control) : control_(control) {}
-
-  void set(const std::string& key, const std::string& value) override {
-    const std::vector<std::string> keys = control_.exchange(key);
-    const std::vector<std::string> values = control_.exchange(value);
-    for (std::size_t i = 0; i < keys.size(); ++i) known_[keys[i]] = values[i];
-  }
-
-  std::string get(const std::string& key, std::chrono::milliseconds) override {
-    return known_.at(key);
-  }
-
- private:
-  Control& control_;
-  std::map<std::string, std::string> known_;
-};
-
 class GlooCommunicator final : public Communicator {
  public:
   GlooCommunicator(Control& control, offload::Device& device, std::chrono::milliseconds timeout)
       : device_(device),
         rank_(static_cast<std::size_t>(control.rank())),
-        size_(static_cast<std::size_t>(control.size())) {
-    ControlRendezvous rendezvous(control);
-    context_ = connect_gloo(control.rank(), control.size(), rendezvous, "", timeout);
-  }
+        size_(static_cast<std::size_t>(control.size())),
+        context_(connect_gloo(control, timeout)) {}
 
   void all_gather(const void* part, void* whole, std::size_t count, DType dtype,
                   Stream stream) override {
@@ -91,8 +67,8 @@ class GlooCommunicator final : public Communicator {
         collective();
       } catch (const std::exception& error) {
         context_.reset();
-        throw RankError(fmt::format("Another rank died, stopped or failed during {}: {}.", label,
-                                    gloo_cause(error)));
+        throw CollectiveError(fmt::format("Another rank died, stopped or failed during {}: {}.",
+                                          label, gloo_cause(error)));
       }
       lock.unlock();
       if (aborted_) abort();

@@ -8,7 +8,10 @@
 #include <csignal>
 #include <cstdlib>
 #include <future>
+#include <map>
 
+#include "nvme/wake_promptly.h"
+#include "offload/machine.h"
 #include "overspill/error.h"
 
 namespace overspill::detail {
@@ -39,6 +42,27 @@ class StoreAdapter final : public gloo::rendezvous::Store {
   std::chrono::milliseconds timeout_;
 };
 
+/// Finds the other ranks through the control channel. Gloo has each rank set its keys in step,
+/// with its rank at the end of each name.
+class ControlRendezvous final : public Rendezvous {
+ public:
+  explicit ControlRendezvous(Control& control) : control_(control) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    const std::vector<std::string> keys = control_.exchange(key);
+    const std::vector<std::string> values = control_.exchange(value);
+    for (std::size_t i = 0; i < keys.size(); ++i) known_[keys[i]] = values[i];
+  }
+
+  std::string get(const std::string& key, std::chrono::milliseconds) override {
+    return known_.at(key);
+  }
+
+ private:
+  Control& control_;
+  std::map<std::string, std::string> known_;
+};
+
 /// Listens where PyTorch would: on GLOO_SOCKET_IFNAME, or else at this host's name.
 std::shared_ptr<gloo::transport::Device> open_transport() {
   gloo::transport::tcp::attr where;
@@ -55,12 +79,20 @@ std::shared_ptr<gloo::transport::Device> open_transport() {
   }
 }
 
-/// Gloo's own thread spins while another holds a connection's lock. If it preempted that one, it
-/// would spin for a whole time slice. So it inherits a policy under which waking preempts nobody.
-std::shared_ptr<gloo::transport::Device> open_polite_transport() {
+/// Gloo's thread inherits the scheduling policy of the thread that opens the transport.
+///
+/// It spins while another thread holds a connection's lock, so preempting that thread costs a whole
+/// time slice. On a few cores that happens often, and SCHED_BATCH prevents it. On many cores it is
+/// rare, and SCHED_BATCH would instead leave every message waiting behind Adam's workers.
+std::shared_ptr<gloo::transport::Device> open_scheduled_transport() {
   const auto open = [] {
+    constexpr std::size_t kManyCores = 8;
     const sched_param priority{};
-    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
+    if (offload::allowed_cores().size() >= kManyCores) {
+      nvme::wake_promptly();
+    } else if (sched_getscheduler(0) == SCHED_OTHER) {
+      sched_setscheduler(0, SCHED_BATCH, &priority);
+    }
     return open_transport();
   };
   return std::async(std::launch::async, open).get();
@@ -90,7 +122,7 @@ std::shared_ptr<gloo::Context> connect_gloo(int rank, int size, Rendezvous& rend
   survive_broken_pipes();
   try {
     StoreAdapter store(rendezvous, prefix, timeout);
-    auto transport = open_polite_transport();
+    auto transport = open_scheduled_transport();
     auto context = std::make_shared<gloo::rendezvous::Context>(rank, size);
     context->setTimeout(timeout);
     context->connectFullMesh(store, transport);
@@ -101,6 +133,11 @@ std::shared_ptr<gloo::Context> connect_gloo(int rank, int size, Rendezvous& rend
         "machines, name the network interface in GLOO_SOCKET_IFNAME.",
         rank, size, gloo_cause(error)));
   }
+}
+
+std::shared_ptr<gloo::Context> connect_gloo(Control& control, std::chrono::milliseconds timeout) {
+  ControlRendezvous rendezvous(control);
+  return connect_gloo(control.rank(), control.size(), rendezvous, "", timeout);
 }
 
 }  // namespace overspill::detail

@@ -59,8 +59,7 @@ class GlooControl final : public Control {
   GlooControl(const World& world, Milliseconds timeout)
       : rank_(world.rank), size_(world.size), timeout_(timeout) {
     Tidy store(*world.rendezvous);
-    // Ranks that have just been started may still be importing their libraries.
-    const Milliseconds start_up = std::max<Milliseconds>(timeout, std::chrono::seconds(60));
+    const Milliseconds start_up = start_up_timeout(timeout);
     context_ = connect_gloo(rank_, size_, store, next_prefix(world), start_up);
     exchange_within("", start_up);
     context_->setTimeout(timeout);

@@ -4,7 +4,9 @@
 #include <fmt/core.h>
 #include <nccl.h>
 
+#include <atomic>
 #include <future>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -15,6 +17,7 @@ namespace overspill::detail {
 namespace {
 
 constexpr int kOldestVersion = NCCL_VERSION(2, 14, 0);  // The first with non-blocking calls.
+constexpr std::size_t kWarmUpElements = std::size_t{1} << 18;
 
 class Library {
  public:
@@ -68,12 +71,31 @@ ncclDataType_t type_of(DType dtype) {
   return dtype == DType::Float32 ? ncclFloat32 : ncclBfloat16;
 }
 
+/// Two communicators that are in flight on one GPU can deadlock. So all those of a GPU issue one at
+/// a time, and each collective waits for the one before it.
+struct GpuOrder {
+  static std::shared_ptr<GpuOrder> of(const std::string& gpu) {
+    static std::mutex mutex;
+    static std::map<std::string, std::weak_ptr<GpuOrder>> orders;
+    const std::lock_guard lock(mutex);
+    std::shared_ptr<GpuOrder> order = orders[gpu].lock();
+    if (!order) orders[gpu] = order = std::make_shared<GpuOrder>();
+    return order;
+  }
+
+  std::mutex issuing;
+  offload::EventPtr last;
+};
+
 /// The communicator is non-blocking, since only such a one can be aborted safely.
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(Control& control, offload::Device& device, std::chrono::milliseconds timeout)
+  NcclCommunicator(Control& control, offload::Device& device, std::chrono::milliseconds timeout,
+                   std::stop_token give_up)
       : device_(device),
-        timeout_(timeout),
+        give_up_(std::move(give_up)),
+        order_(GpuOrder::of(device.info().identity)),
+        timeout_(start_up_timeout(timeout)),
         rank_(static_cast<std::size_t>(control.rank())),
         size_(static_cast<std::size_t>(control.size())) {
     int version = 0;
@@ -84,17 +106,23 @@ class NcclCommunicator final : public Communicator {
     ncclUniqueId id{};
     if (control.rank() == 0) require(nccl_.GetUniqueId(&id), "making an id");
     control.broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
+    // Before any rank can have connected. Where ranks are threads of one process, a later
+    // allocation could wait for a peer's collective, which waits for this rank.
+    const std::span<std::byte> memory = device_.allocate(size_ * kWarmUpElements * sizeof(float));
     try {
       call({}, "connecting", [&](cudaStream_t) {
         ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
         config.blocking = 0;
         return nccl_.CommInitRankConfig(&comm_, control.size(), id, control.rank(), &config);
       });
-      warm_up();
+      warm_up(memory);
     } catch (...) {
       abort();
+      device_.deallocate(memory);
       throw;
     }
+    device_.deallocate(memory);
+    timeout_ = timeout;
   }
 
   NcclCommunicator(const NcclCommunicator&) = delete;
@@ -103,50 +131,66 @@ class NcclCommunicator final : public Communicator {
 
   void all_gather(const void* part, void* whole, std::size_t count, DType dtype,
                   Stream stream) override {
-    call(stream, "all-gather", [&](cudaStream_t on) {
+    issue(stream, "all-gather", [&](cudaStream_t on) {
       return nccl_.AllGather(part, whole, count, type_of(dtype), live(), on);
     });
   }
 
   void reduce_scatter(void* whole, std::size_t count, DType dtype, Stream stream) override {
     void* mine = static_cast<std::byte*>(whole) + rank_ * count * size_of(dtype);
-    call(stream, "reduce-scatter", [&](cudaStream_t on) {
+    issue(stream, "reduce-scatter", [&](cudaStream_t on) {
       return nccl_.ReduceScatter(whole, mine, count, type_of(dtype), ncclSum, live(), on);
     });
   }
 
   void all_reduce(void* whole, std::size_t count, DType dtype, Stream stream) override {
-    call(stream, "all-reduce", [&](cudaStream_t on) {
+    issue(stream, "all-reduce", [&](cudaStream_t on) {
       return nccl_.AllReduce(whole, whole, count * size_, type_of(dtype), ncclSum, live(), on);
     });
   }
 
   void check() override {
-    const std::lock_guard lock(mutex_);
-    if (const ncclResult_t state = poll(); state != ncclInProgress) require(state, "a collective");
+    const ncclResult_t state = locked([&] { return poll(); });
+    if (state != ncclInProgress) require(state, "a collective");
   }
 
   void abort() noexcept override {
+    aborted_ = true;
     const std::lock_guard lock(mutex_);
     if (comm_ == nullptr) return;
-    device_.launch({}, "abort", [&](void*) { nccl_.CommAbort(std::exchange(comm_, nullptr)); });
+    const auto end = [&](void*) { nccl_.CommAbort(std::exchange(comm_, nullptr)); };
+    try {
+      device_.launch({}, "abort", end);
+    } catch (const DeviceError&) {
+      end(nullptr);  // The GPU cannot be selected, and the other ranks still need the abort.
+    }
   }
 
   void finish() override {
     call({}, "closing", [&](cudaStream_t) { return nccl_.CommFinalize(live()); });
     const std::lock_guard lock(mutex_);
+    if (comm_ == nullptr) return;
     device_.launch({}, "closing", [&](void*) { nccl_.CommDestroy(std::exchange(comm_, nullptr)); });
   }
 
  private:
+  using Body = std::function<ncclResult_t(cudaStream_t)>;
+
+  /// Gives way to an abort, which a thread that polls in a loop could otherwise keep from the lock.
+  ncclResult_t locked(const std::function<ncclResult_t()>& body) {
+    if (aborted_ || give_up_.stop_requested()) throw CollectiveError("NCCL has been shut down.");
+    const std::lock_guard lock(mutex_);
+    return body();
+  }
+
   ncclComm_t live() const {
-    if (comm_ == nullptr) throw RankError("NCCL has been shut down.");
+    if (comm_ == nullptr) throw CollectiveError("NCCL has been shut down.");
     return comm_;
   }
 
   void require(ncclResult_t result, const char* doing) const {
     if (result == ncclSuccess) return;
-    throw RankError(fmt::format(
+    throw CollectiveError(fmt::format(
         "NCCL failed in {}: {}. Another rank may have died; NCCL_DEBUG=WARN says more. In a "
         "container, enlarge /dev/shm and lift the limit on locked memory.",
         doing, nccl_.GetErrorString(result)));
@@ -159,33 +203,33 @@ class NcclCommunicator final : public Communicator {
   }
 
   /// A call that is in progress may not be on its stream yet, so no event may follow it.
-  void call(Stream stream, const char* label,
-            const std::function<ncclResult_t(cudaStream_t)>& body) {
-    const std::lock_guard lock(mutex_);
+  void call(Stream stream, const char* label, const Body& body) {
     device_.launch(stream, label, [&](void* native) {
       const auto deadline = std::chrono::steady_clock::now() + timeout_;
-      ncclResult_t result = body(static_cast<cudaStream_t>(native));
-      if (result == ncclSuccess) result = poll();
+      ncclResult_t result = locked([&] { return body(static_cast<cudaStream_t>(native)); });
+      if (result == ncclSuccess) result = ncclInProgress;
       while (result == ncclInProgress) {
-        if (std::chrono::steady_clock::now() > deadline) {
-          throw RankError(
-              fmt::format("NCCL timed out in {}. Another rank has stopped or died.", label));
-        }
-        std::this_thread::yield();
-        result = poll();
+        require_time_left(deadline, label);
+        result = locked([&] { return poll(); });
+        if (result == ncclInProgress) std::this_thread::yield();
       }
       require(result, label);
     });
   }
 
+  void issue(Stream stream, const char* label, const Body& collective) {
+    const std::lock_guard lock(order_->issuing);
+    if (order_->last) device_.wait(stream, order_->last);
+    call(stream, label, collective);
+    order_->last = device_.record(stream);
+  }
+
   /// Peers connect, and take device memory, at the first use of each collective. Large messages
   /// take other algorithms than small ones.
-  void warm_up() {
-    constexpr std::size_t kElements = std::size_t{1} << 18;
-    const std::span<std::byte> memory = device_.allocate(size_ * kElements * sizeof(float));
+  void warm_up(std::span<std::byte> memory) {
     const offload::OwnedStream stream(device_);
     try {
-      for (const std::size_t count : {std::size_t{2048}, kElements}) {
+      for (const std::size_t count : {std::size_t{2048}, kWarmUpElements}) {
         all_gather(&memory[rank_ * count * sizeof(float)], memory.data(), count, DType::Float32,
                    stream.get());
         reduce_scatter(memory.data(), count, DType::Float32, stream.get());
@@ -196,21 +240,38 @@ class NcclCommunicator final : public Communicator {
       abort();  // Before the stream waits for its work.
       throw;
     }
-    device_.deallocate(memory);
   }
 
   void await(const offload::EventPtr& event) {
     auto done = std::async(std::launch::async, [&] { event->synchronize(); });
-    if (done.wait_for(timeout_) == std::future_status::timeout) abort();
+    const auto deadline = std::chrono::steady_clock::now() + timeout_;
+    try {
+      while (done.wait_for(std::chrono::milliseconds(20)) == std::future_status::timeout) {
+        require_time_left(deadline, "its first collectives");
+        check();
+      }
+    } catch (...) {
+      abort();  // Before `done` waits for the event.
+      throw;
+    }
     done.get();
     check();
   }
 
+  static void require_time_left(std::chrono::steady_clock::time_point deadline, const char* doing) {
+    if (std::chrono::steady_clock::now() <= deadline) return;
+    throw CollectiveError(
+        fmt::format("NCCL timed out in {}. Another rank has stopped or died.", doing));
+  }
+
   const Library& nccl_ = Library::get();
   offload::Device& device_;
+  std::stop_token give_up_;
+  std::shared_ptr<GpuOrder> order_;
   std::chrono::milliseconds timeout_;
   std::size_t rank_;
   std::size_t size_;
+  std::atomic<bool> aborted_ = false;
 
   std::mutex mutex_;  // NCCL allows one thread at a time in a communicator.
   ncclComm_t comm_ = nullptr;
@@ -219,8 +280,9 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> make_nccl_communicator(Control& control, offload::Device& device,
-                                                     std::chrono::milliseconds timeout) {
-  return std::make_unique<NcclCommunicator>(control, device, timeout);
+                                                     std::chrono::milliseconds timeout,
+                                                     const std::stop_token& give_up) {
+  return std::make_unique<NcclCommunicator>(control, device, timeout, give_up);
 }
 
 }  // namespace overspill::detail

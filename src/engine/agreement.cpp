@@ -10,8 +10,8 @@
 namespace overspill::detail {
 namespace {
 
-/// How long a failing rank waits for the others to come and hear why.
-constexpr std::chrono::seconds kPartingPatience{10};
+/// Enough for ranks that already wait on the channel. The rest hear the cause from the heartbeats.
+constexpr std::chrono::milliseconds kPartingPatience{250};
 
 struct Header {
   std::uint64_t sequence;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <stop_token>
 
 #include "kernels/kernels.h"
 #include "offload/tiers.h"
@@ -18,6 +19,7 @@ struct Backends {
   offload::QueueWrapper wrap_queue;
   Tuning tuning;
   int threads = 0;
+  std::chrono::duration<double> grace{5};  ///< See Note [Deadlines].
 
   Engine open(ModelSpec model, const Config& config, const World& world = {}) const;
 };
@@ -40,6 +42,7 @@ std::shared_ptr<offload::Device> make_gpu_device(int index);
 std::unique_ptr<kernels::Kernels> make_gpu_kernels();
 
 std::unique_ptr<Communicator> make_gpu_communicator(Control& control, offload::Device& device,
-                                                    std::chrono::milliseconds timeout);
+                                                    std::chrono::milliseconds timeout,
+                                                    const std::stop_token& give_up = {});
 
 }  // namespace overspill::detail

@@ -197,7 +197,7 @@ StepResult Engine::finish_step(Stream stream) {
 }
 
 void Engine::abandon_step() {
-  session().give_back([](Machinery& m) { m.steps.abandon(); });
+  session().run_if_open([](Machinery& m) { m.steps.abandon(); });
 }
 
 bool Engine::has_gradient(TensorId tensor) const {
@@ -313,7 +313,7 @@ void Engine::stop_trace(const std::filesystem::path& path) {
   std::optional<std::vector<detail::Span>> spans;
   ModelSpec model;
   // The timeline of a job that has failed is worth having too.
-  session().give_back([&](Machinery& m) {
+  session().run_if_open([&](Machinery& m) {
     spans = m.executor.stop_trace();
     model = m.layout.model();
   });

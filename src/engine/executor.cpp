@@ -1,7 +1,6 @@
 #include "src/engine/executor.h"
 
-#include <fmt/core.h>
-
+#include <algorithm>
 #include <utility>
 
 #include "kernels/host/workers.h"
@@ -11,23 +10,9 @@
 namespace overspill::detail {
 namespace {
 
-/// How often a waiting trainer looks at the deadline and at the communicator.
-constexpr std::chrono::milliseconds kGlance{20};
-
-const char* suspect(Lane lane) {
-  switch (lane) {
-    case Lane::Disk:
-      return "a drive in nvme_dirs";
-    case Lane::Collectives:
-      return "a collective, so another rank has probably stopped or died";
-    case Lane::Trainer:
-      return "the trainer's own stream";
-    case Lane::Host:
-      return "the host's workers";
-    default:
-      return "the device";
-  }
-}
+/// A CUDA call blocks once its stream has about 1,024 entries, and the dispatcher must never block.
+/// An operation takes a few entries: its waits, its work and its event.
+constexpr std::size_t kMostOperationsOnAStream = 128;
 
 }  // namespace
 
@@ -62,6 +47,22 @@ Stream Executor::stream_of(Lane lane) {
 
 // Bookkeeping, with the lock held.
 
+bool Executor::idle() const {
+  return running_ == 0 && for_disk_.empty() && for_host_.empty() &&
+         std::all_of(stream_lanes_.begin(), stream_lanes_.end(),
+                     [](const StreamLane& lane) { return lane.ready.empty(); });
+}
+
+/// Among the streams with room, the one with the oldest operation that is ready.
+Executor::StreamLane* Executor::lane_to_feed() {
+  StreamLane* chosen = nullptr;
+  for (StreamLane& lane : stream_lanes_) {
+    if (lane.ready.empty() || lane.unfinished >= kMostOperationsOnAStream) continue;
+    if (chosen == nullptr || *lane.ready.begin() < *chosen->ready.begin()) chosen = &lane;
+  }
+  return chosen;
+}
+
 void Executor::route(const std::vector<OpId>& ready) {
   for (const OpId id : ready) {
     const TaskGraph::Task& task = graph_[id];
@@ -72,7 +73,7 @@ void Executor::route(const std::vector<OpId>& ready) {
       for_disk_.emplace(std::get<Move>(task.operation).urgency, id);
       wake_dispatcher_.notify_one();
     } else if (task.lane < Lane::Collectives) {
-      for_streams_.insert(id);
+      stream_lane(task.lane).ready.insert(id);
       wake_dispatcher_.notify_one();
     } else {
       wake_trainer_.notify_all();
@@ -80,9 +81,10 @@ void Executor::route(const std::vector<OpId>& ready) {
   }
 }
 
-void Executor::note_queued(OpId id, offload::EventPtr event) {
+void Executor::note_queued(const Watched& queued, offload::EventPtr event) {
+  const OpId id = queued.id;
   StreamLane& lane = stream_lane(graph_[id].lane);
-  lane.watched.push_back(id);
+  lane.watched.push_back(queued);
   lane.wake.notify_one();
   std::vector<OpId> ready;
   graph_.queued(id, std::move(event), ready);
@@ -90,7 +92,12 @@ void Executor::note_queued(OpId id, offload::EventPtr event) {
 }
 
 void Executor::note_ended(OpId id) {
-  ++progress_;
+  ++operations_ended_;
+  if (graph_[id].on_stream) {
+    StreamLane& lane = stream_lane(graph_[id].lane);
+    --lane.unfinished;
+    if (!lane.ready.empty()) wake_dispatcher_.notify_one();
+  }
   // After a failure the graph is left as it is, so that nothing can build on a bad result.
   if (!failure_) {
     std::vector<OpId> ready;
@@ -131,8 +138,10 @@ void Executor::queue_on_stream(Lock& lock, OpId id) {
   std::vector<offload::EventPtr> before = graph_.events_before(id);
   const Stream stream = stream_of(task.lane);
   offload::Device& device = hardware_.device;
+  Watched watched{id};
   offload::EventPtr event;
   ++running_;
+  ++stream_lane(task.lane).unfinished;
   const bool queued = unlocked(lock, [&] {
     // The trainer may have collectives of its own on its stream, and two must never overlap.
     const auto* collective = std::get_if<Collective>(&task.operation);
@@ -141,11 +150,12 @@ void Executor::queue_on_stream(Lock& lock, OpId id) {
     }
     for (const offload::EventPtr& earlier : before) device.wait(stream, earlier);
     if (options_.stream_delay.count() > 0) device.pause(stream, options_.stream_delay);
+    if (collective != nullptr) watched.start = device.record(stream);
     performer_.perform(task.operation, stream);
     event = device.record(stream);
   });
   if (queued) {
-    note_queued(id, std::move(event));
+    note_queued(watched, std::move(event));
   } else {
     note_ended(id);
   }
@@ -175,8 +185,8 @@ void Executor::dispatch() {
   while (!exiting_) {
     if (!halted() && !for_disk_.empty() && transfers_ < most_transfers_) {
       start_transfer(lock, for_disk_.extract(for_disk_.begin()).value().second);
-    } else if (!halted() && !for_streams_.empty()) {
-      queue_on_stream(lock, for_streams_.extract(for_streams_.begin()).value());
+    } else if (StreamLane* lane = halted() ? nullptr : lane_to_feed()) {
+      queue_on_stream(lock, lane->ready.extract(lane->ready.begin()).value());
     } else {
       wake_dispatcher_.wait(lock);
     }
@@ -195,7 +205,9 @@ void Executor::work_on_host() {
     const Operation& operation = graph_[id].operation;
     ++running_;
     meter_.started(id, now());
+    host_busy_ = true;
     unlocked(lock, [&] { performer_.perform(operation); });
+    host_busy_ = false;
     note_ended(id);
   }
 }
@@ -208,16 +220,22 @@ void Executor::watch(StreamLane& lane) {
       lane.wake.wait(lock);
       continue;
     }
-    const OpId id = lane.watched.front();
+    const Watched next = std::move(lane.watched.front());
     lane.watched.pop_front();
-    const offload::EventPtr event = graph_[id].event;
-    const bool is_collective = graph_[id].lane == Lane::Collectives;
+    const offload::EventPtr event = graph_[next.id].event;
+    if (next.start) {
+      unlocked(lock, [&] { next.start->synchronize(); });
+      // An abort lets every queued collective through, which would hide who was behind.
+      collectives_started_ += failure_ ? 0 : 1;
+      in_collective_ = true;
+    }
     unlocked(lock, [&] {
       event->synchronize();
       // A collective that failed may still reach its event, with garbage for a result.
-      if (is_collective) hardware_.communicator->check();
+      if (next.start) hardware_.communicator->check();
     });
-    note_ended(id);
+    if (next.start) in_collective_ = false;
+    note_ended(next.id);
   }
 }
 
@@ -227,9 +245,7 @@ void Executor::wait_until(Lock& lock, std::optional<OpId> subject,
                           const std::function<bool()>& done) {
   if (failure_) std::rethrow_exception(failure_);
   if (done()) return;
-  double last_progress = now();
-  std::uint64_t seen = progress_;
-  meter_.thread_waits(subject, last_progress);
+  meter_.thread_waits(subject, now());
   while (!failure_ && !done()) {
     if (idle()) {
       note_failure(std::make_exception_ptr(
@@ -237,17 +253,7 @@ void Executor::wait_until(Lock& lock, std::optional<OpId> subject,
                 "lease back before the next call after its last submission.")));
       break;
     }
-    const bool woken = wake_trainer_.wait_for(lock, kGlance) == std::cv_status::no_timeout;
-    if (std::exchange(seen, progress_) != progress_) {
-      last_progress = now();
-    } else if (now() - last_progress > options_.timeout.count()) {
-      note_failure(std::make_exception_ptr(TimeoutError(
-          fmt::format("Nothing has finished for {:g} s while waiting for {}. If it is only slow, "
-                      "raise timeout.",
-                      options_.timeout.count(), suspect(graph_.culprit(subject))))));
-    } else if (!woken && hardware_.communicator != nullptr) {
-      unlocked(lock, [&] { hardware_.communicator->check(); });
-    }
+    wake_trainer_.wait(lock);
   }
   meter_.thread_resumes(now());
   if (failure_) std::rethrow_exception(failure_);
@@ -294,10 +300,11 @@ void Executor::leave(OpId visit) noexcept {
   const auto* details = std::get_if<Visit>(&task.operation);
   offload::EventPtr event;
   ++running_;
+  if (task.on_stream) ++stream_lane(Lane::Trainer).unfinished;
   meter_.visit_left(visit, now());
   if (task.on_stream &&
       unlocked(lock, [&] { event = hardware_.device.record(details->stream.value()); })) {
-    note_queued(visit, std::move(event));
+    note_queued({visit}, std::move(event));
   } else {
     note_ended(visit);
   }
@@ -326,14 +333,36 @@ void Executor::drain() {
   wait_until(lock, std::nullopt, [&] { return idle(); });
 }
 
-void Executor::fail(std::exception_ptr failure) {
+std::exception_ptr Executor::fail(std::exception_ptr failure) {
   const Lock lock(mutex_);
   note_failure(std::move(failure));
+  return failure_;
 }
 
 void Executor::check() {
   const Lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
+}
+
+Executor::Health Executor::health() {
+  const Lock lock(mutex_);
+  Health health{.operations_ended = operations_ended_,
+                .collectives_pending = stream_lane(Lane::Collectives).unfinished > 0,
+                .collectives_started = collectives_started_,
+                .failure = failure_};
+  health.device_busy = std::any_of(stream_lanes_.begin(), stream_lanes_.end(),
+                                   [](const StreamLane& lane) { return lane.unfinished > 0; });
+  // Work that has begun waits for no other lane. Work on a stream may, so it is blamed last.
+  if (transfers_ > 0) {
+    health.waits_for = Lane::Disk;
+  } else if (host_busy_) {
+    health.waits_for = Lane::Host;
+  } else if (in_collective_) {
+    health.waits_for = Lane::Collectives;
+  } else if (health.device_busy) {
+    health.waits_for = Lane::Trainer;
+  }
+  return health;
 }
 
 bool Executor::stop(Seconds patience) {

@@ -16,14 +16,24 @@ namespace overspill::detail {
 /// events. Collectives and visits are the trainer's own.
 ///
 /// The first failure stops all new work, wakes the trainer, and is thrown by every later call.
+/// Waits have no deadline here: the watchdog ends them with a failure.
 class Executor final : public Runtime {
  public:
   using Seconds = std::chrono::duration<double>;
 
   struct Options {
-    Seconds timeout{};
     std::vector<int> cores;
     std::chrono::microseconds stream_delay{};  ///< Before each operation, to show missing waits.
+  };
+
+  /// What the watchdog looks at.
+  struct Health {
+    std::uint64_t operations_ended = 0;
+    std::optional<Lane> waits_for;  ///< The lane to blame if no operation ends. None if idle.
+    bool device_busy = false;
+    bool collectives_pending = false;
+    std::uint64_t collectives_started = 0;
+    std::exception_ptr failure;
   };
 
   Executor(const Hardware& hardware, Options options);
@@ -43,8 +53,10 @@ class Executor final : public Runtime {
     performer_.pack(std::move(pieces), stream);
   }
 
-  void fail(std::exception_ptr failure);
+  /// Returns the first failure, which may be an earlier one.
+  std::exception_ptr fail(std::exception_ptr failure);
   void check();
+  Health health();
 
   /// Starts nothing more. False if running work has not ended within `patience`, in which case
   /// hardware may still write to the pools, and they must never be freed.
@@ -58,9 +70,16 @@ class Executor final : public Runtime {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  struct Watched {
+    OpId id = 0;
+    offload::EventPtr start;  ///< Of a collective, to tell which rank keeps the others waiting.
+  };
+
   struct StreamLane {
     std::optional<offload::OwnedStream> stream;  // The trainer's lane has none of its own.
-    std::deque<OpId> watched;
+    std::set<OpId> ready;                        // For the dispatcher to queue.
+    std::size_t unfinished = 0;                  // Queued, or being queued.
+    std::deque<Watched> watched;
     std::condition_variable wake;
   };
 
@@ -68,12 +87,11 @@ class Executor final : public Runtime {
   Stream stream_of(Lane lane);
   double now() const { return Seconds(std::chrono::steady_clock::now() - born_).count(); }
   bool halted() const { return stopping_ || failure_; }
-  bool idle() const {
-    return running_ == 0 && for_disk_.empty() && for_streams_.empty() && for_host_.empty();
-  }
+  bool idle() const;
+  StreamLane* lane_to_feed();
 
   void route(const std::vector<OpId>& ready);
-  void note_queued(OpId id, offload::EventPtr event);
+  void note_queued(const Watched& queued, offload::EventPtr event);
   void note_ended(OpId id);
   void note_failure(std::exception_ptr failure);
   template <typename Work>
@@ -97,12 +115,14 @@ class Executor final : public Runtime {
   TaskGraph graph_;
   Meter meter_{graph_};
   std::set<std::pair<Urgency, OpId>> for_disk_;
-  std::set<OpId> for_streams_;
   std::set<OpId> for_host_;
   std::array<StreamLane, kLanes - static_cast<std::size_t>(Lane::Up)> stream_lanes_;
   std::size_t transfers_ = 0;
   std::size_t running_ = 0;  // Taken up by a lane and not yet ended. Open visits do not count.
-  std::uint64_t progress_ = 0;
+  bool host_busy_ = false;
+  std::uint64_t operations_ended_ = 0;
+  std::uint64_t collectives_started_ = 0;
+  bool in_collective_ = false;
   std::optional<OpId> last_collective_;
   std::exception_ptr failure_;
   bool stopping_ = false;

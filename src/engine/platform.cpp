@@ -119,7 +119,7 @@ int worker_count(std::size_t cores, std::size_t neighbours) {
 }
 
 Platform::Platform(const Layout& layout, const Config& config, const World& world,
-                   Backends backends, Control* control, Agreement& agreement)
+                   Backends backends, Control* control, Agreement& agreement, Watchdog& watchdog)
     : device_(backends.device ? backends.device : open_device(config, world)) {
   const offload::DeviceInfo device = device_->info();
   const std::vector<Json> ranks = share(agreement, "the start", introduce(layout, config, device));
@@ -134,8 +134,13 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
 
   // NCCL takes device memory of its own, so it connects before the budget is read.
   if (control != nullptr) {
-    const auto make = device.uses_host_memory ? make_gloo_communicator : make_gpu_communicator;
-    communicator_ = make(*control, *device_, timeout_of(config));
+    // Connecting has deadlines of its own, but the abort after one of them can hang.
+    const Watchdog::Limit limit(watchdog, 3 * start_up_timeout(timeout_of(config)),
+                                "connecting to the other ranks");
+    communicator_ = device.uses_host_memory
+                        ? make_gloo_communicator(*control, *device_, timeout_of(config))
+                        : make_gpu_communicator(*control, *device_, timeout_of(config),
+                                                watchdog.set_up_token());
   }
   const offload::Supply supply{device_->info(), offload::available_memory(),
                                nvme::scratch_capacity(config.nvme_dirs), near.claims.size()};

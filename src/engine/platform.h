@@ -4,6 +4,7 @@
 #include "src/engine/agreement.h"
 #include "src/engine/backends.h"
 #include "src/engine/performer.h"
+#include "src/engine/watchdog.h"
 
 namespace overspill::detail {
 
@@ -12,7 +13,7 @@ namespace overspill::detail {
 class Platform {
  public:
   Platform(const Layout& layout, const Config& config, const World& world, Backends backends,
-           Control* control, Agreement& agreement);
+           Control* control, Agreement& agreement, Watchdog& watchdog);
 
   Hardware hardware();
   const Plan& plan() const { return planned_->plan; }

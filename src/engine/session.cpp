@@ -11,25 +11,15 @@
 namespace overspill::detail {
 namespace {
 
-/// How long the end of a failed job waits for work in flight.
-constexpr Executor::Seconds kGraceAfterFailure{10};
+/// How many grace periods the end of a failed job waits for work in flight.
+constexpr int kGracesForWorkInFlight = 2;
+
+/// Unpinning a terabyte takes minutes, whatever `timeout` says.
+constexpr int kGracesForFreeing = 120;
 
 std::chrono::microseconds stream_delay() {
   const char* text = std::getenv("OVERSPILL_STREAM_DELAY_US");
   return std::chrono::microseconds(text == nullptr ? 0 : std::strtol(text, nullptr, 10));
-}
-
-/// The failure's message, and whether it blames another rank.
-std::pair<std::string, bool> explain(const std::exception_ptr& failure) {
-  try {
-    std::rethrow_exception(failure);
-  } catch (const RankError& error) {
-    return {error.what(), true};
-  } catch (const std::exception& error) {
-    return {error.what(), false};
-  } catch (...) {
-    return {"an exception of an unknown type", false};
-  }
 }
 
 std::unique_ptr<Control> connect(const World& world, const Config& config) {
@@ -50,13 +40,12 @@ std::unique_ptr<Control> connect(const World& world, const Config& config) {
 }  // namespace
 
 Machinery::Machinery(ModelSpec model, const Config& config, const World& world, Backends backends,
-                     Control* control, Agreement& agreement)
+                     Control* control, Agreement& agreement, Watchdog& watchdog)
     : control(control),
       drive{config.io, Executor::Seconds(config.timeout), backends.wrap_queue},
       layout(std::move(model), world.size),
-      platform(layout, config, world, std::move(backends), control, agreement),
-      executor(platform.hardware(),
-               {Executor::Seconds(config.timeout), platform.cores(), stream_delay()}),
+      platform(layout, config, world, std::move(backends), control, agreement, watchdog),
+      executor(platform.hardware(), {platform.cores(), stream_delay()}),
       context(layout, platform.map(), executor, agreement),
       steps(context),
       passes(context, steps, platform.plan().weight_leases),
@@ -90,6 +79,7 @@ Session::Session(ModelSpec model, Config config, const World& world, Backends ba
     : owner_(getpid()),
       rank_(world.rank),
       timeout_(config.timeout),
+      grace_(backends.grace),
       parts_(std::make_unique<Parts>()) {
   config.validate();
   if (!config.on_warning) {
@@ -99,22 +89,29 @@ Session::Session(ModelSpec model, Config config, const World& world, Backends ba
   }
   parts_->control = connect(world, config);
   parts_->agreement = std::make_unique<Agreement>(parts_->control.get());
+  watchdog_ =
+      std::make_unique<Watchdog>(parts_->control.get(), Watchdog::Options{timeout_, grace_});
   try {
     parts_->machinery =
         std::make_unique<Machinery>(std::move(model), config, world, std::move(backends),
-                                    parts_->control.get(), *parts_->agreement);
+                                    parts_->control.get(), *parts_->agreement, *watchdog_);
     parts_->agreement->meet("the end of the set-up");
-  } catch (const std::exception& error) {
-    parts_->agreement->announce_failure(error.what());
-    throw;
+  } catch (const std::exception&) {
+    std::rethrow_exception(end_job(std::current_exception()));
   }
-  plan_ = parts_->machinery->platform.plan();
+  Machinery& machinery = *parts_->machinery;
+  plan_ = machinery.platform.plan();
+  watchdog_->watch(machinery.executor, machinery.platform.hardware().communicator);
 }
 
 Session::~Session() {
+  if (getpid() == owner_) {
+    shut_down();
+    return;
+  }
   // A forked child has none of the threads, and none of the pools.
-  if (getpid() != owner_) static_cast<void>(parts_.release());
-  shut_down();
+  static_cast<void>(parts_.release());
+  static_cast<void>(watchdog_.release());
 }
 
 Session::Turn::Turn(Session& session) : session_(session) {
@@ -129,6 +126,9 @@ Session::Turn::Turn(Session& session) : session_(session) {
 }
 
 Session::Turn::~Turn() {
+  for (const auto& call : std::exchange(session_.put_off_, {})) {
+    if (session_.parts_) call(*session_.parts_->machinery);
+  }
   session_.holder_ = std::thread::id();
   session_.mutex_.unlock();
 }
@@ -139,34 +139,42 @@ Machinery& Session::open() {
   return *parts_->machinery;
 }
 
+void Session::run_if_open(const std::function<void(Machinery&)>& call) {
+  const Turn turn(*this);
+  if (parts_) call(*parts_->machinery);
+}
+
 void Session::give_back(const std::function<void(Machinery&)>& call) noexcept {
   if (getpid() != owner_) return;
+  if (holder_ == std::this_thread::get_id()) return put_off_.push_back(call);
   const std::lock_guard lock(mutex_);
   if (parts_) call(*parts_->machinery);
 }
 
+/// Tells the other ranks. Returns the failure, or that of the rank that caused it.
+std::exception_ptr Session::end_job(const std::exception_ptr& failure) {
+  std::exception_ptr reported = watchdog_->report(failure);
+  // Ranks that wait on the control channel do not listen to their watchdogs.
+  const auto [message, from_peer] = explain(reported);
+  const std::string cause = parts_->agreement->announce_failure(message, from_peer);
+  return from_peer && !cause.empty() ? std::make_exception_ptr(RankError(cause)) : reported;
+}
+
 void Session::fail(std::exception_ptr failure) {
-  if (failure_) std::rethrow_exception(failure_);
-  Machinery& machinery = *parts_->machinery;
-  machinery.executor.fail(failure);
-  if (Communicator* communicator = machinery.platform.hardware().communicator)
-    communicator->abort();
-  const auto [message, knock_on] = explain(failure);
-  const std::string cause = parts_->agreement->announce_failure(message, knock_on);
-  // A broken collective is only a symptom. The rank that broke it may just have said why.
-  if (knock_on && !cause.empty()) failure = std::make_exception_ptr(RankError(cause));
-  failure_ = failure;
-  std::rethrow_exception(failure);
+  if (!failure_) failure_ = end_job(parts_->machinery->executor.fail(std::move(failure)));
+  std::rethrow_exception(failure_);
 }
 
 void Session::close() {
   if (const Turn turn(*this); parts_ == nullptr || failure_) return shut_down();
   std::exception_ptr late;
   try {
-    run([](Machinery& machinery) {
+    run([&](Machinery& machinery) {
       machinery.context.agreement.meet("close");
       machinery.executor.drain();
       if (Communicator* communicator = machinery.platform.hardware().communicator) {
+        const Watchdog::Limit limit(*watchdog_, 2 * timeout_ + grace_, "closing its communicator");
+        watchdog_->stop_polling();
         communicator->finish();
       }
       machinery.context.agreement.meet("the end of close");
@@ -174,8 +182,8 @@ void Session::close() {
   } catch (...) {
     late = std::current_exception();
   }
-  const std::lock_guard lock(mutex_);
-  shut_down();
+  const Turn turn(*this);
+  shut_down(late != nullptr);
   if (late) std::rethrow_exception(late);
 }
 
@@ -187,19 +195,26 @@ void Session::abort(const std::string& cause) {
   }
 }
 
-void Session::shut_down() noexcept {
+void Session::shut_down(bool farewell) noexcept {
   if (!parts_) return;
   Machinery& machinery = *parts_->machinery;
   last_stats_ = machinery.stats();
-  const Executor::Seconds grace = std::min(timeout_, kGraceAfterFailure);
-  bool quiet = machinery.executor.stop(grace);
-  if (Communicator* communicator = machinery.platform.hardware().communicator)
-    communicator->abort();
-  quiet = quiet || machinery.executor.stop(failure_ ? grace : timeout_);
+  watchdog_->stop_escalating();
+  const Executor::Seconds patience = std::min(timeout_, kGracesForWorkInFlight * grace_);
+  bool quiet = machinery.executor.stop(patience);
+  watchdog_->stop_polling();
+  watchdog_->abort_collectives();
+  quiet = quiet || machinery.executor.stop(failure_ ? patience : timeout_);
+  watchdog_->stop_watching(farewell);
   parts_->control.reset();
   // A drive or a GPU that has not answered may still write to the pools.
   if (!quiet) static_cast<void>(parts_.release());
-  parts_.reset();
+  {
+    const Watchdog::Limit limit(*watchdog_, std::max(timeout_, kGracesForFreeing * grace_),
+                                "freeing its memory, which waits for the trainer's own kernels,");
+    parts_.reset();
+  }
+  watchdog_.reset();
 }
 
 Stats Session::stats() {

@@ -17,7 +17,7 @@ namespace overspill::detail {
 /// Everything of an open engine, each part built on those before it.
 struct Machinery {
   Machinery(ModelSpec model, const Config& config, const World& world, Backends backends,
-            Control* control, Agreement& agreement);
+            Control* control, Agreement& agreement, Watchdog& watchdog);
 
   Stats stats();
   Activity activity();
@@ -72,7 +72,11 @@ class Session {
     }
   }
 
-  /// For leases, which come back in destructors, perhaps after the end.
+  /// Runs a call that also works after a failure. After the end it does nothing.
+  void run_if_open(const std::function<void(Machinery&)>& call);
+
+  /// The same for leases, which come back in destructors. From a callback of the engine, the call
+  /// is put off until the engine's own call returns.
   void give_back(const std::function<void(Machinery&)>& call) noexcept;
 
   /// Ends the job from within `run`, and throws the failure or the one that caused it.
@@ -105,16 +109,20 @@ class Session {
   };
 
   Machinery& open();
-  void shut_down() noexcept;
+  std::exception_ptr end_job(const std::exception_ptr& failure);
+  void shut_down(bool farewell = true) noexcept;
 
   const pid_t owner_;
   const int rank_;
   const Executor::Seconds timeout_;
+  const Executor::Seconds grace_;
   Plan plan_;
 
   std::mutex mutex_;
   std::atomic<std::thread::id> holder_;
+  std::vector<std::function<void(Machinery&)>> put_off_;
   std::unique_ptr<Parts> parts_;
+  std::unique_ptr<Watchdog> watchdog_;
   std::exception_ptr failure_;
   Stats last_stats_;
 };

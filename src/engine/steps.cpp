@@ -70,7 +70,7 @@ Steps::Recipe Steps::read_groups(std::span<const Group> groups) const {
 void Steps::require_ready(const char* call) const {
   if (torn_) {
     throw UsageError(
-        "A step inside backward was cut short after some units had been updated, so the weights "
+        "A step inside backward was cut short after some of the weights had been updated, so they "
         "are between two steps. They can still be exported. To train on, load a checkpoint.");
   }
   if (running_) {
@@ -101,11 +101,11 @@ void Steps::settle_replicas(const std::string& label) {
   }
 }
 
-/// The squared norm of each flat's mean gradient, the same on every rank.
-std::vector<double> Steps::squared_norms(const std::string& label, Stream stream) {
+/// The sums of squares of the gradients, by shard and flat, the same on every rank.
+Steps::ShardSums Steps::shard_sums(const std::string& label, Stream stream) {
   c_.schedule.set_caller(stream);
   settle_replicas(label);
-  std::vector<double> squares(c_.layout.flats().size());
+  const std::size_t flats = c_.layout.flats().size();
   std::string mine(c_.map.totals.bytes, 0);
   c_.on_host({c_.map.totals},
              [&](auto bytes) { std::memcpy(mine.data(), bytes.data(), bytes.size()); });
@@ -113,19 +113,25 @@ std::vector<double> Steps::squared_norms(const std::string& label, Stream stream
 
   // A rank that dropped gradients alone has dropped its shard of everybody's.
   std::size_t held = c_.map.replicated.gradients ? 0 : drops_;
-  for (std::size_t flat = 0; flat < squares.size(); ++flat) {
+  for (std::size_t flat = 0; flat < flats; ++flat) {
     mix(held, std::hash<std::vector<bool>>{}(c_.gradients.used(flat)));
   }
   std::vector<std::string> all =
       c_.agreement.meet(fmt::format("the norm (zero_grad history {:08x})", held & ~0U), mine);
   if (c_.map.replicated.optimizer) all.resize(1);
+  ShardSums sums;
+  for (const std::string& totals : all) {
+    totals.copy(reinterpret_cast<char*>(sums.emplace_back(flats).data()), flats * sizeof(double));
+  }
+  return sums;
+}
+
+/// The squared norm of each flat's mean gradient.
+std::vector<double> Steps::squared_norms(const ShardSums& sums) const {
+  std::vector<double> squares(c_.layout.flats().size());
   for (std::size_t flat = 0; flat < squares.size(); ++flat) {
     if (!c_.gradients.any_used(flat)) continue;
-    for (const std::string& totals : all) {
-      double total = 0;
-      std::memcpy(&total, &totals.at(flat * sizeof total), sizeof total);
-      squares[flat] += total;
-    }
+    for (const std::vector<double>& shard : sums) squares[flat] += shard[flat];
     squares[flat] *= c_.gradients.scale(flat) * c_.gradients.scale(flat);
   }
   return squares;
@@ -136,7 +142,8 @@ double Steps::clip(double max_norm, Stream stream) {
   if (!(max_norm >= 0)) {
     throw ConfigError(fmt::format("max_norm is {}. It must be 0 or more.", max_norm));
   }
-  const double norm = norm_of(squared_norms(fmt::format("clip_grad_norm({})", max_norm), stream));
+  const double norm =
+      norm_of(squared_norms(shard_sums(fmt::format("clip_grad_norm({})", max_norm), stream)));
   if (std::isfinite(norm)) c_.gradients.multiply(std::min(1.0, max_norm / (norm + 1e-6)));
   return norm;
 }
@@ -159,7 +166,8 @@ StepResult Steps::step(std::span<const Group> groups, Stream stream) {
   require_ready("step");
   require_no_leases("step");
   const Recipe recipe = read_groups(groups);
-  const double norm = norm_of(squared_norms(label_of("step", recipe.fingerprint), stream));
+  const double norm =
+      norm_of(squared_norms(shard_sums(label_of("step", recipe.fingerprint), stream)));
   const bool skipped = !std::isfinite(norm);
   for (std::size_t flat = 0; !skipped && flat < c_.layout.flats().size(); ++flat) {
     if (c_.gradients.any_used(flat)) record(flat, recipe);
@@ -209,29 +217,50 @@ void Steps::update_in_backward(std::size_t unit, const std::map<std::size_t, Arr
   ++updates_in_backward_;
 }
 
+/// Each shard has taken or skipped its update by its own sum. A tensor has one step count, which
+/// cannot be right if its shards differ.
+void Steps::correct_counts(std::size_t flat, const ShardSums& sums) {
+  const Flat& tensors = c_.layout.flat(flat);
+  const std::uint64_t size = tensors.elements / sums.size();
+  for (const std::size_t member : c_.updates.last_counted(flat)) {
+    bool taken = false;
+    bool skipped = false;
+    for (std::size_t shard = 0; shard < sums.size(); ++shard) {
+      if (tensors.members[member].extent.overlap({shard * size, size}).count == 0) continue;
+      (std::isfinite(sums[shard][flat]) ? taken : skipped) = true;
+    }
+    if (!taken) c_.updates.uncount({flat, member});
+    torn_ = torn_ || (taken && skipped);
+  }
+}
+
 StepResult Steps::finish(Stream stream) {
   if (!running_) throw UsageError("finish_step needs a begin_step before it.");
   require_no_leases("finish_step");
-  const std::vector<double> squares = squared_norms("the end of a step inside backward", stream);
+  const ShardSums sums = shard_sums("the end of a step inside backward", stream);
+  const std::vector<double> squares = squared_norms(sums);
   const Recipe recipe = std::exchange(running_, std::nullopt).value();
   std::vector<std::size_t> spoiled;
   for (std::size_t flat = 0; flat < squares.size(); ++flat) {
     const std::size_t unit = c_.layout.flat(flat).unit;
     if (!std::isfinite(squares[flat])) {
       spoiled.push_back(unit);
-      if (updated_[unit]) c_.updates.uncount(flat);
+      if (updated_[unit]) correct_counts(flat, sums);
     } else if (!updated_[unit] && c_.gradients.any_used(flat)) {
       record(flat, recipe);
     }
   }
   updated_.assign(updated_.size(), false);
   conclude(recipe);
+  if (torn_) clear(trainable_tensors(c_.layout.model()), Reset::Drop);
   if (!spoiled.empty()) {
     ++skipped_;
     throw NonFiniteError(fmt::format(
         "The step was partial: the gradients of '{}'{} were not finite. Those shards kept their "
-        "state, and the rest were updated. A plain step() skips such a step as a whole.",
-        c_.layout.unit(spoiled.back()).name, spoiled.size() > 1 ? " and of units before it" : ""));
+        "state, and the rest were updated.{} A plain step() skips such a step as a whole.",
+        c_.layout.unit(spoiled.back()).name, spoiled.size() > 1 ? " and of units before it" : "",
+        torn_ ? " Parts of one tensor now differ by a step, so load a checkpoint to train on."
+              : ""));
   }
   ++steps_;
   skipped_in_a_row_ = 0;

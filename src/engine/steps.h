@@ -48,9 +48,13 @@ class Steps {
     std::size_t fingerprint = 0;
   };
 
+  using ShardSums = std::vector<std::vector<double>>;
+
   Recipe read_groups(std::span<const Group> groups) const;
   void settle_replicas(const std::string& label);
-  std::vector<double> squared_norms(const std::string& label, Stream stream);
+  ShardSums shard_sums(const std::string& label, Stream stream);
+  std::vector<double> squared_norms(const ShardSums& sums) const;
+  void correct_counts(std::size_t flat, const ShardSums& sums);
   void record(std::size_t flat, const Recipe& recipe);
   void clear(std::span<const TensorId> tensors, Reset reset);
   void conclude(const Recipe& recipe);

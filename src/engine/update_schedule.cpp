@@ -55,11 +55,6 @@ bool UpdateSchedule::record(std::size_t flat, const StepSettings& settings,
   return true;
 }
 
-void UpdateSchedule::uncount(std::size_t flat) {
-  for (const std::size_t member : flats_[flat].counted) --flats_[flat].steps[member];
-  flats_[flat].counted.clear();
-}
-
 void UpdateSchedule::restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments) {
   flats_[flat] = {.steps = std::move(steps), .has_moments = has_moments};
   forget_read_ahead();

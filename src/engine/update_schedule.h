@@ -27,8 +27,13 @@ class UpdateSchedule {
   bool record(std::size_t flat, const StepSettings& settings, const std::vector<bool>& used,
               double gradient_scale);
 
-  /// Takes back the counts of the last `record`, whose update was not applied.
-  void uncount(std::size_t flat);
+  /// The members that the last `record` counted.
+  const std::vector<std::size_t>& last_counted(std::size_t flat) const {
+    return flats_[flat].counted;
+  }
+
+  /// Takes back such a count, since the update was not applied.
+  void uncount(Position at) { --flats_[at.flat].steps[at.member]; }
 
   /// For planes that are about to be loaded. A pending update is dropped.
   void restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments);

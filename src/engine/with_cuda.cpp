@@ -22,8 +22,9 @@ std::unique_ptr<kernels::Kernels> make_gpu_kernels() {
 }
 
 std::unique_ptr<Communicator> make_gpu_communicator(Control& control, offload::Device& device,
-                                                    std::chrono::milliseconds timeout) {
-  return make_nccl_communicator(control, device, timeout);
+                                                    std::chrono::milliseconds timeout,
+                                                    const std::stop_token& give_up) {
+  return make_nccl_communicator(control, device, timeout, give_up);
 }
 
 }  // namespace overspill::detail

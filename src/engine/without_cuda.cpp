@@ -27,7 +27,8 @@ std::unique_ptr<kernels::Kernels> make_gpu_kernels() {
 }
 
 std::unique_ptr<Communicator> make_gpu_communicator(Control&, offload::Device&,
-                                                    std::chrono::milliseconds) {
+                                                    std::chrono::milliseconds,
+                                                    const std::stop_token&) {
   refuse();
 }
 

@@ -202,4 +202,9 @@ void VirtualClock::compute(double flops) {
   enqueue_for_trainer({on_device(compute_seconds(flops))});
 }
 
+void VirtualClock::await_compute() {
+  while (!queue(Lane::Trainer).empty() && advance()) {
+  }
+}
+
 }  // namespace overspill::detail

@@ -26,6 +26,9 @@ class VirtualClock final : public Runtime {
   void compute(double flops);
   double compute_seconds(double flops) const;
 
+  /// The trainer's thread waits for its own stream, outside the engine.
+  void await_compute();
+
   Activity activity() { return meter_.activity(now_); }
 
  private:

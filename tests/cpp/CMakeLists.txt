@@ -25,8 +25,8 @@ set_source_files_properties(kernels_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSI
 target_link_libraries(device_tests PUBLIC overspill_internal system::hwy GTest::gtest_main)
 
 add_executable(overspill_tests checkpoint_test.cpp containers_test.cpp engine_test.cpp nvme_test.cpp
-                               planning_test.cpp report_test.cpp)
-target_link_libraries(overspill_tests PRIVATE device_tests hostile_device paced overspill)
+                               planning_test.cpp report_test.cpp watchdog_test.cpp)
+target_link_libraries(overspill_tests PRIVATE device_tests hostile_device overspill)
 gtest_discover_tests(overspill_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
 add_test(NAME Example.LearnsTheSameOnNvme COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_example $<TARGET_FILE:mlp>)
@@ -42,14 +42,16 @@ target_compile_definitions(device_tests PRIVATE OVERSPILL_WITH_CUDA)
 target_include_directories(device_tests SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 
 # It has NCCL's name, so that the engine's dlopen finds it loaded.
-add_library(standin SHARED standin/cuda_runtime.cpp standin/kernel_launch.cpp standin/nccl.cpp)
+add_library(standin SHARED standin/cuda_runtime.cpp standin/kernel_launch.cpp
+                           standin/misbehaviour.cpp standin/nccl.cpp)
 set_target_properties(standin PROPERTIES OUTPUT_NAME nccl SOVERSION 2 UNITY_BUILD OFF
                                          LIBRARY_OUTPUT_DIRECTORY standin)
 target_include_directories(standin SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(standin PRIVATE hostile_device)
 
-add_executable(standin_tests standin/standin_test.cpp)
+add_executable(standin_tests standin/misbehaviour_test.cpp standin/standin_test.cpp)
+target_include_directories(standin_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 target_link_libraries(standin_tests PRIVATE device_tests hostile_device overspill_engine
                                             overspill_kernels overspill_offload standin)
 gtest_discover_tests(standin_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX "StandIn."
-                     TEST_FILTER "*Gpu*:StandIn*:CudaDevice*")
+                     TEST_FILTER "*Gpu*:StandIn*:CudaDevice*:Misbehav*")

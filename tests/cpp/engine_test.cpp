@@ -159,6 +159,23 @@ TEST_F(Api, MisuseIsRefusedAndChangesNothing) {
   EXPECT_TRUE(throws<UsageError>([&] { engine.fetch(0); }, {"closed"}));
 }
 
+TEST_F(Api, ACallFromACallbackIsRefusedAndHarmsNothing) {
+  Engine engine = make();
+  engine.start_trace();
+  int calls = 0;
+  engine.save(scratch_.path() / "saved", {}, [&](auto, auto) {
+    for (const std::function<void()>& call : std::initializer_list<std::function<void()>>{
+             [&] { engine.stop_trace(scratch_.path() / "trace"); }, [&] { engine.abandon_step(); },
+             [&] { engine.stats(); }, [&] { engine.fetch(0); }, [&] { engine.close(); },
+             [&] { engine.abort("enough"); }}) {
+      EXPECT_TRUE(throws<UsageError>(call, {"callback"}));
+    }
+    ++calls;
+  });
+  EXPECT_GT(calls, 0);
+  EXPECT_NO_THROW(engine.stop_trace(scratch_.path() / "trace"));
+}
+
 TEST_F(Api, ExportedWeightsLoadAgainInEitherDtype) {
   Engine engine = make();
   submit(engine, 2, 1);

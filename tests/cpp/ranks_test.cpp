@@ -32,8 +32,14 @@ class Ranks : public testing::TestWithParam<Kind> {
         ++job.seed;
         const Outcome outcome = train(job);
         ASSERT_TRUE(matches(outcome, expected, tolerance));
+        // A GPU's arithmetic agrees with the host's only to rounding. So there, the first run on
+        // each side is compared with a second that has other pools, and thus other timing.
+        if (job.kind == Kind::Gpu && (!first || first->plan.optimizer_bytes[Tier::Device] > 0)) {
+          job.backends.tuning.smallest_pools = !job.backends.tuning.smallest_pools;
+          first = train(job);
+        }
         if (!first) first = outcome;
-        ASSERT_TRUE(job.kind == Kind::Gpu || same_bits(outcome, *first));
+        ASSERT_TRUE(same_bits(outcome, *first));
       }
     }
   }
@@ -134,6 +140,39 @@ TEST(Theory, StateAndTrafficPerRankAtEachStage) {
       EXPECT_GE(sent, 2 * k * kV);
     }
   }
+}
+
+/// Takes a step inside backward in which the first element's gradient is infinite.
+void step_past_an_infinity(const World& world, const std::vector<TensorSpec>& tensors,
+                           const std::function<void(Engine&, std::span<const Group>)>& then) {
+  const ModelSpec model{{"unit", tensors}};
+  const std::array groups{Group{trainable_tensors(model)}};
+  Engine engine(model, {.stage = 3, .device = DeviceKind::Cpu}, world);
+  engine.load_weights([](auto...) {});
+  engine.begin_step(groups);
+  Gradients gradients = engine.gradients(0);
+  for (std::size_t i = 0; i < tensors.size(); ++i) std::ranges::fill(gradients.get<float>(i), 1);
+  gradients.get<float>(0)[0] = INFINITY;
+  engine.submit(std::move(gradients), Submission::Last);
+  EXPECT_TRUE(throws<NonFiniteError>([&] { engine.finish_step(); }, {"partial"}));
+  then(engine, groups);
+  engine.close();
+}
+
+TEST(PartialStep, CountsEachTensorByItsOwnShardOrEndsTraining) {
+  const Scratch scratch;
+  on_ranks(2, [&](const World& world) {
+    step_past_an_infinity(world, {{"low", {2048}}, {"high", {2048}}},
+                          [](Engine& engine, auto groups) {
+                            EXPECT_EQ(engine.step_count({0, 0}), 0);
+                            EXPECT_EQ(engine.step_count({0, 1}), 1);
+                            EXPECT_NO_THROW(engine.step(groups));
+                          });
+    step_past_an_infinity(world, {{"both", {4096}}}, [&](Engine& engine, auto groups) {
+      EXPECT_TRUE(throws<UsageError>([&] { engine.step(groups); }, {"load a checkpoint"}));
+      EXPECT_TRUE(throws<UsageError>([&] { engine.save(scratch.path()); }, {"load a checkpoint"}));
+    });
+  });
 }
 
 Engine small_engine(const World& world, double timeout = 60) {

@@ -1,9 +1,12 @@
 // The stall report, and predictions.
 
 #include <fstream>
+#include <numeric>
 
-#include "bench/paced.h"
+#include "src/forecast/replay.h"
 #include "src/probe/checks.h"
+#include "src/trace/diagnosis.h"
+#include "src/trace/journal.h"
 #include "tests/cpp/support/rig.h"
 
 namespace overspill::test {
@@ -11,23 +14,52 @@ namespace {
 
 constexpr std::uint64_t kUnit = 1 << 18;  // Five milliseconds on this link.
 
-bench::PacedJob paced_job(double forward_seconds) {
-  return {.units = std::vector<std::uint64_t>(8, kUnit),
-          .config = {.weights = Tier::Host, .optimizer = Tier::Host},
-          .forward_seconds = forward_seconds,
-          .link = 100e6};
+/// A job on the virtual clock.
+struct TimedJob {
+  double forward_seconds = 0;  ///< Of the whole model. Backward takes twice as long.
+  std::vector<std::uint64_t> units = std::vector<std::uint64_t>(8, kUnit);
+  Config config{.weights = Tier::Host, .optimizer = Tier::Host};
+  double link = 100e6;
+  bool synchronises = false;  ///< With its stream after each unit.
+};
+
+Report report_on(const TimedJob& job, double assumed_link, bool waits) {
+  const Machine machine{.gpus = 1,
+                        .device_tflops = 1,
+                        .pcie_bandwidth = job.link,
+                        .host_bandwidth = 40e9,
+                        .adam_parameters_per_second = 1e9};
+  const double all = std::accumulate(job.units.begin(), job.units.end(), 0.0);
+  ModelSpec model;
+  Workload workload;
+  for (const std::uint64_t count : job.units) {
+    const double flops = job.forward_seconds * 1e12 * static_cast<double>(count) / all;
+    workload.calls.push_back({model.size(), flops, 2 * flops});
+    model.push_back({"unit", {{std::to_string(model.size()), {count}, DType::BFloat16}}});
+  }
+  const detail::Layout layout(model, 1);
+  const detail::Planned planned = make_plan(layout, job.config, {{{1 << 30, 1 << 30, 0}}}, 0);
+  detail::Replay replay(layout, planned, machine, workload);
+  detail::VirtualClock& clock = replay.clock();
+  detail::Journal journal;
+  for (int step = 0; step < 3; ++step) {
+    replay.step(1, [&] {
+      if (job.synchronises) clock.await_compute();
+    });
+    journal.note_step(clock.activity());
+    if (!waits) continue;
+    const double start = clock.activity().seconds;
+    replay.synchronize();
+    journal.note_forced_wait(clock.activity().seconds - start);
+  }
+  return make_report(journal.window(), layout, planned.map, planned.plan,
+                     Machine{.pcie_bandwidth = assumed_link});
 }
 
 using Kinds = std::vector<std::string>;
 
-Kinds diagnose(const bench::PacedJob& job, double assumed_link = 100e6, bool waits = false) {
-  bench::PacedTrainer trainer(job);
-  for (int step = 0; step < 3; ++step) {
-    trainer.step();
-    if (waits) trainer.engine().synchronize();
-  }
-  const Report report = trainer.engine().report(Machine{.pcie_bandwidth = assumed_link});
-  trainer.verify();
+Kinds diagnose(const TimedJob& job, double assumed_link = 100e6, bool waits = false) {
+  const Report report = report_on(job, assumed_link, waits);
   Kinds kinds;
   for (const Diagnosis& diagnosis : report.diagnoses) {
     kinds.push_back(diagnosis.kind);
@@ -37,24 +69,24 @@ Kinds diagnose(const bench::PacedJob& job, double assumed_link = 100e6, bool wai
 }
 
 TEST(Diagnosis, AHealthyRunGetsNone) {
-  EXPECT_EQ(diagnose(paced_job(0.4)), Kinds{});
+  EXPECT_EQ(diagnose({0.4}), Kinds{});
 }
 
 TEST(Diagnosis, UnitsTooSmallToHideAFetch) {
-  bench::PacedJob job = paced_job(0.004);
+  TimedJob job{0.004};
   job.link = 25e6;
   EXPECT_EQ(diagnose(job, job.link), Kinds{"small units"});
 }
 
 TEST(Diagnosis, ALinkSlowerThanAssumed) {
-  bench::PacedJob job = paced_job(0.02);
+  TimedJob job{0.02};
   job.link = 25e6;
   const Kinds kinds = diagnose(job, 1e9);
   EXPECT_EQ(std::set(kinds.begin(), kinds.end()), std::set<std::string>{"slow link"});
 }
 
 TEST(Diagnosis, OneGiantUnitOrHundredsOfTinyOnes) {
-  bench::PacedJob job = paced_job(0.05);
+  TimedJob job{0.05};
   job.units = {2048, 16 * kUnit, 2048};
   EXPECT_EQ(diagnose(job), Kinds{"bad wrapping"});
   job.units.assign(200, 2048);
@@ -63,11 +95,11 @@ TEST(Diagnosis, OneGiantUnitOrHundredsOfTinyOnes) {
 }
 
 TEST(Diagnosis, ATrainerThatForcesSynchronisation) {
-  bench::PacedJob job = paced_job(0.2);
+  TimedJob job{0.2};
   job.synchronises = true;
   job.config.optimizer = job.config.weights = Tier::Device;
   EXPECT_EQ(diagnose(job), Kinds{"forced synchronisation"});
-  job = paced_job(0.08);
+  job = {0.08};
   job.config.weights = Tier::Device;
   EXPECT_EQ(diagnose(job, job.link, true), Kinds{"forced synchronisation"});
 }

@@ -102,8 +102,8 @@ TEST(HostileDevice, RunsNothingThatIsNotWaitedFor) {
 class CommunicatorContract : public testing::TestWithParam<Kind> {};
 
 template <typename T>
-void check_collectives(detail::Communicator& communicator, offload::Device& device,
-                       const World& world, std::size_t count) {
+void check_collectives(detail::Communicator& communicator, detail::Control& control,
+                       offload::Device& device, const World& world, std::size_t count) {
   const auto value = [](std::size_t i, int rank) { return static_cast<float>(i % 29 + rank * 3); };
   const auto narrow = [](float wide) {
     if constexpr (std::is_same_v<T, float>)
@@ -119,6 +119,7 @@ void check_collectives(detail::Communicator& communicator, offload::Device& devi
   OnDevice copied(device, stream.get(), mine);
   OnDevice scattered(device, stream.get(), mine);
   OnDevice reduced(device, stream.get(), mine);
+  control.exchange("");  // A rank that still pinned memory would wait for the others' collectives.
   communicator.all_gather(gathered.data<T>() + own, gathered.data(), count, dtype_of<T>,
                           stream.get());
   communicator.all_gather(reduced.data<T>() + own, copied.data(), count, dtype_of<T>, stream.get());
@@ -148,11 +149,11 @@ TEST_P(CommunicatorContract, GathersAndSums) {
       const std::chrono::seconds timeout(120);
       const auto device = open_device(GetParam(), world.rank);
       const auto control = detail::make_gloo_control(world, timeout);
-      const auto make =
-          GetParam() == Kind::Gpu ? detail::make_gpu_communicator : detail::make_gloo_communicator;
-      const auto communicator = make(*control, *device, timeout);
-      check_collectives<float>(*communicator, *device, world, 270001);
-      check_collectives<BFloat16>(*communicator, *device, world, 7);
+      const auto communicator = GetParam() == Kind::Gpu
+                                    ? detail::make_gpu_communicator(*control, *device, timeout)
+                                    : detail::make_gloo_communicator(*control, *device, timeout);
+      check_collectives<float>(*communicator, *control, *device, world, 270001);
+      check_collectives<BFloat16>(*communicator, *control, *device, world, 7);
       communicator->finish();
       control->exchange("");
     });

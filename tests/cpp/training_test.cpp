@@ -27,7 +27,13 @@ TEST_P(Training, EveryPlacementAndTimingGivesTheSameResult) {
   for (const DType dtype : kDTypes) {
     job_.model = toy_model(dtype);
     const Outcome expected = reference(job_);
-    const Outcome in_memory = train({.model = job_.model});
+    // A GPU's arithmetic agrees with the host's only to rounding, so there each side has its bits.
+    const Kind kind = job_.kind == Kind::Gpu ? Kind::Gpu : Kind::Cpu;
+    const Outcome on_device = train({.model = job_.model, .kind = kind});
+    const Outcome on_host =
+        kind == Kind::Gpu
+            ? train({.model = job_.model, .config = {.optimizer = Tier::Host}, .kind = kind})
+            : on_device;
     for (int variant = 0; variant < 54; ++variant) {
       SCOPED_TRACE(testing::Message() << name_of(dtype) << " variant " << variant);
       place(job_, variant);
@@ -35,8 +41,7 @@ TEST_P(Training, EveryPlacementAndTimingGivesTheSameResult) {
       job_.seed = variant;
       const Outcome outcome = train(job_);
       ASSERT_TRUE(matches(outcome, expected, dtype == DType::Float32 ? 1e-5 : 1e-3));
-      // A GPU's arithmetic agrees with the host's only to rounding.
-      ASSERT_TRUE(GetParam() == Kind::Gpu || same_bits(outcome, in_memory));
+      ASSERT_TRUE(same_bits(outcome, job_.config.optimizer == Tier::Device ? on_device : on_host));
       ASSERT_EQ(outcome.stats.back().updates_in_backward, job_.in_backward ? 12 : 0);
     }
   }

@@ -115,6 +115,32 @@ def test_the_others_say_why_when_a_rank_is_lost(number, cause, nvme, tmp_path):
         assert cause in last_line, failures_in(tmp_path)
 
 
+def block_outside_the_engine(number, scratch):
+    rank = int(os.environ["RANK"])
+    os.dup2(os.open(scratch / f"{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
+    model = Stack()
+    overspill.offload(model, stage=3, timeout=5)
+    overspill.AdamW(model.parameters()).backward_and_step(model())
+    if rank == 1:
+        os.kill(os.getpid(), number)
+    torch.futures.Future().wait()
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [(signal.SIGKILL, "Rank 1 has died"), (signal.SIGSTOP, "Rank 1 has not answered")],
+    ids=["killed", "stopped"],
+)
+def test_a_lost_rank_ends_trainers_that_are_blocked_in_pytorch(number, cause, scratch, tmp_path):
+    processes = start_ranks(3, tmp_path, block_outside_the_engine, number, scratch)
+    codes = join(processes[::2])
+    processes[1].kill()
+    assert codes == [1, 1]
+    for rank in (0, 2):
+        said = (scratch / f"{rank}.log").read_text() + failures_in(tmp_path)
+        assert cause in said, said
+
+
 def export_alone(out):
     model = Stack()
     engine = overspill.offload(model, timeout=60)

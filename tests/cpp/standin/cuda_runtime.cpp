@@ -2,11 +2,14 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <utility>
+#include <vector>
 
 #include "tests/cpp/standin/pretend_gpu.h"
 #include "tests/cpp/support/hostile_device.h"
@@ -14,6 +17,7 @@
 struct CUstream_st {
   int gpu;
   overspill::Stream stream;
+  std::shared_ptr<std::atomic<std::size_t>> entries = std::make_shared<std::atomic<std::size_t>>();
 };
 
 struct CUevent_st {
@@ -37,13 +41,14 @@ using Ranges = std::map<const std::byte*, Range>;
 
 struct Gpu {
   std::shared_ptr<offload::Device> device;
-  Stream legacy_stream;
+  cudaStream_t legacy_stream = nullptr;
   std::size_t used = 0;
 };
 
 struct Machine {
   std::mutex mutex;
   std::array<Gpu, kGpus> gpus;
+  std::set<cudaStream_t> streams;
   Ranges allocations;
   Ranges registrations;
 };
@@ -60,15 +65,41 @@ Gpu& gpu(int index) {
   Gpu& chosen = machine().gpus.at(index);
   if (!chosen.device) {
     chosen.device = test::make_hostile_device(index);
-    chosen.legacy_stream = chosen.device->create_stream();
+    chosen.legacy_stream = new CUstream_st{index, chosen.device->create_stream()};
+    machine().streams.insert(chosen.legacy_stream);
   }
   return chosen;
 }
 
-Stream stream_of(cudaStream_t stream) {
-  if (stream == nullptr) return gpu(current).legacy_stream;
+/// What the call returns if it is not to succeed.
+cudaError_t trouble(const char* call, int index = current) {
+  constexpr std::array kErrors{cudaSuccess, cudaErrorUnknown, cudaErrorIllegalAddress, cudaSuccess};
+  return kErrors.at(static_cast<std::size_t>(mishap_of(call, index)));
+}
+
+/// Takes a place in the stream, and first waits for one if there is none.
+Stream entry_in(cudaStream_t stream) {
+  if (stream == nullptr) stream = gpu(current).legacy_stream;
   require(stream->gpu == current, "the stream is not one of the current device");
+  offload::Device& device = *gpu(current).device;
+  if (++*stream->entries > kStreamEntries) {
+    note_full_stream();
+    device.record(stream->stream)->synchronize();
+  }
+  device.launch(stream->stream, "", [entries = stream->entries](void*) { --*entries; });
   return stream->stream;
+}
+
+void finish_all_work(int index) {
+  std::vector<offload::EventPtr> ends;
+  {
+    const std::lock_guard lock(machine().mutex);
+    for (cudaStream_t stream : machine().streams) {
+      if (index != kAnyGpu && stream->gpu != index) continue;
+      ends.push_back(machine().gpus.at(stream->gpu).device->record(stream->stream));
+    }
+  }
+  for (const offload::EventPtr& end : ends) end->synchronize();
 }
 
 /// The one range that holds all of these bytes, if there is one.
@@ -103,8 +134,25 @@ int current_gpu() {
   return current;
 }
 
+OnGpu::OnGpu(int index) : previous_(std::exchange(current, index)) {}
+
+OnGpu::~OnGpu() {
+  current = previous_;
+}
+
 void enqueue(cudaStream_t stream, std::function<void()> work) {
-  gpu(current).device->launch(stream_of(stream), "", [work = std::move(work)](void*) { work(); });
+  gpu(current).device->launch(entry_in(stream), "", [work = std::move(work)](void*) { work(); });
+}
+
+cudaError_t enqueue(const char* call, cudaStream_t stream, std::function<void()> work) {
+  const Mishap mishap = mishap_of(call, current);
+  if (mishap == Mishap::Fails) return cudaErrorUnknown;
+  if (mishap == Mishap::Sticks) return cudaErrorIllegalAddress;
+  enqueue(stream, [mishap, index = current, work = std::move(work)] {
+    if (mishap == Mishap::Hangs) hang();
+    if (!is_spoiled(index)) work();
+  });
+  return cudaSuccess;
 }
 
 void* reach_bytes(const void* address, std::size_t bytes) {
@@ -128,38 +176,45 @@ cudaError_t cudaGetLastError() {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   *count = kGpus;
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int* index) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   *index = current;
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int index) {
+  if (const cudaError_t error = trouble(__func__, index)) return error;
   gpu(current = index);
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned,
                                              unsigned long long, cudaDriverEntryPointQueryResult*) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   *function = reinterpret_cast<void*>(&context_state);
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   require(attribute == cudaDevAttrComputeCapabilityMajor, "an attribute that is not pretended");
   *value = 9;
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int index) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   std::snprintf(text, length, "FFFF:%02X:00.0", index);
   return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   const std::lock_guard lock(machine().mutex);
   *total = kMemoryBytes;
   *free = kMemoryBytes - machine().gpus.at(current).used;
@@ -167,6 +222,7 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
 }
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   const std::lock_guard lock(machine().mutex);
   std::size_t& used = machine().gpus.at(current).used;
   if (bytes > kMemoryBytes - used) return cudaErrorMemoryAllocation;
@@ -181,20 +237,27 @@ cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
 }
 
 cudaError_t cudaFree(void* memory) {
+  finish_all_work([&] {
+    const std::lock_guard lock(machine().mutex);
+    const auto range = machine().allocations.find(static_cast<std::byte*>(memory));
+    require(range != machine().allocations.end(), "cudaFree of something that was not allocated");
+    return range->second.gpu;
+  }());
   const std::lock_guard lock(machine().mutex);
   const auto range = machine().allocations.extract(static_cast<std::byte*>(memory));
-  require(!range.empty(), "cudaFree of something that was not allocated");
   const auto [bytes, owner, alias] = range.mapped();
   machine().gpus.at(owner).used -= bytes;
   munmap(memory, bytes);
   munmap(alias, bytes);
-  return cudaSuccess;
+  return trouble(__func__);
 }
 
 cudaError_t cudaHostRegister(void* memory, std::size_t bytes, unsigned) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   const auto* start = static_cast<std::byte*>(memory);
   require((reinterpret_cast<std::uintptr_t>(start) | bytes) % getpagesize() == 0,
           "a registration of part of a page");
+  finish_all_work(kAnyGpu);
   const std::lock_guard lock(machine().mutex);
   Ranges& known = machine().registrations;
   require(holder(known, start, 1) == known.end() &&
@@ -205,60 +268,75 @@ cudaError_t cudaHostRegister(void* memory, std::size_t bytes, unsigned) {
 }
 
 cudaError_t cudaHostUnregister(void* memory) {
+  finish_all_work(kAnyGpu);
   const std::lock_guard lock(machine().mutex);
   require(machine().registrations.erase(static_cast<std::byte*>(memory)) == 1,
           "not the start of a registration");
-  return cudaSuccess;
+  return trouble(__func__);
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   *lowest = 0;
   *highest = -5;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   require(flags == cudaStreamNonBlocking, "a stream that would wait for the default stream");
   *stream = new CUstream_st{current, gpu(current).device->create_stream()};
+  const std::lock_guard lock(machine().mutex);
+  machine().streams.insert(*stream);
   return cudaSuccess;
 }
 
+// These two work from any current device.
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  gpu(current).device->record(stream_of(stream))->synchronize();
-  return cudaSuccess;
+  if (stream == nullptr) stream = gpu(current).legacy_stream;
+  gpu(stream->gpu).device->record(stream->stream)->synchronize();
+  return trouble(__func__, stream->gpu);
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  gpu(current).device->destroy_stream(stream_of(stream));
+  {
+    const std::lock_guard lock(machine().mutex);
+    machine().streams.erase(stream);
+  }
+  gpu(stream->gpu).device->destroy_stream(stream->stream);
   delete stream;
-  return cudaSuccess;
+  return trouble(__func__);
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   *event = new CUevent_st{current, flags, nullptr};
   return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   delete event;
-  return cudaSuccess;
+  return trouble(__func__);
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   require(event->gpu == current, "the event is not one of the current device");
-  event->last = gpu(current).device->record(stream_of(stream));
+  event->last = gpu(current).device->record(entry_in(stream));
   return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   require((event->flags & cudaEventBlockingSync) != 0, "a wait that would spin on a core");
   if (event->last) event->last->synchronize();
-  return cudaSuccess;
+  return trouble(__func__, event->gpu);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   require(event->gpu == current, "the event is not one of the current device");
-  if (event->last) gpu(current).device->wait(stream_of(stream), event->last);
+  if (event->last) gpu(current).device->wait(entry_in(stream), event->last);
   return cudaSuccess;
 }
 
@@ -268,15 +346,16 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
   if (kind == cudaMemcpyHostToDevice) host = from;
   if (kind == cudaMemcpyDeviceToHost) host = to;
   if (host != nullptr) require_pinned(host, bytes);
-  enqueue(stream, [to = to == host ? to : reach(to, bytes),
-                   from = from == host ? from : reach(from, bytes), host, bytes] {
-    if (host != nullptr) require_pinned(host, bytes);
-    std::memcpy(to, from, bytes);
-  });
-  return cudaSuccess;
+  return enqueue(__func__, stream,
+                 [to = to == host ? to : reach(to, bytes),
+                  from = from == host ? from : reach(from, bytes), host, bytes] {
+                   if (host != nullptr) require_pinned(host, bytes);
+                   std::memcpy(to, from, bytes);
+                 });
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+  if (const cudaError_t error = trouble(__func__)) return error;
   enqueue(stream, [=] { function(argument); });
   return cudaSuccess;
 }

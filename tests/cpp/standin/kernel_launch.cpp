@@ -11,13 +11,12 @@ using standin::reach;
 template <typename Work>
 int over_pieces(const Work& work, Grid grid, void* stream) {
   standin::require(grid.blocks > 0 && grid.pieces > 0 && grid.pieces <= kBatch, "an invalid grid");
-  standin::enqueue(static_cast<cudaStream_t>(stream), [work, grid] {
+  return standin::enqueue("kernel", static_cast<cudaStream_t>(stream), [work, grid] {
     const std::size_t threads = std::size_t{grid.blocks} * kThreads;
     for (std::size_t piece = 0; piece < grid.pieces; ++piece) {
       for (std::size_t thread = threads; thread-- > 0;) run(work, piece, {thread, threads});
     }
   });
-  return cudaSuccess;
 }
 
 }  // namespace
@@ -47,7 +46,7 @@ int launch(const AccumulateWork& work, Grid grid, void* stream) {
 int launch(const SumSquaresWork& work, Grid grid, void* stream) {
   const SumSquaresWork reached{reach(work.values, work.count * size_of(work.dtype)), work.count,
                                reach(work.sums, grid.blocks * sizeof(double)), work.dtype};
-  standin::enqueue(static_cast<cudaStream_t>(stream), [reached, grid] {
+  return standin::enqueue("kernel", static_cast<cudaStream_t>(stream), [reached, grid] {
     for (std::size_t block = 0; block < grid.blocks; ++block) {
       float sum = 0;
       for (std::size_t thread = 0; thread < kThreads; ++thread)
@@ -55,7 +54,6 @@ int launch(const SumSquaresWork& work, Grid grid, void* stream) {
       reached.sums[block] = sum;
     }
   });
-  return cudaSuccess;
 }
 
 }  // namespace overspill::kernels::cuda

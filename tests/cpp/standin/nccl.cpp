@@ -2,6 +2,8 @@
 
 #include <nccl.h>
 
+#include <array>
+#include <atomic>
 #include <condition_variable>
 #include <cstring>
 #include <map>
@@ -66,6 +68,7 @@ struct ncclComm {
   int rank;
   std::size_t size;
   int gpu;
+  bool broken = false;
   std::shared_ptr<bool> aborted = std::make_shared<bool>();
 
   /// A non-blocking call reaches its stream only when it has been polled.
@@ -75,24 +78,49 @@ struct ncclComm {
 namespace overspill::standin {
 namespace {
 
-void take_part(const ncclComm& comm, const Call& call) {
+struct Issued {
+  const Clique* clique = nullptr;
+  std::shared_ptr<std::atomic<bool>> finished;
+};
+
+/// Notes a collective as the last of its GPU, and returns the one before it.
+Issued exchange_last(int gpu, const Issued& issued) {
+  static std::mutex mutex;
+  static std::array<Issued, kGpus> last;
+  const std::lock_guard lock(mutex);
+  return std::exchange(last.at(gpu), issued);
+}
+
+/// An error breaks its communicator for good. `ncclInProgress` stands for a call that is to hang.
+ncclResult_t trouble(const char* call, ncclComm_t comm = nullptr) {
+  const Mishap mishap = mishap_of(call, comm == nullptr ? current_gpu() : comm->gpu);
+  const bool fails = mishap == Mishap::Fails || mishap == Mishap::Sticks;
+  if (comm != nullptr && fails) comm->broken = true;
+  if (fails || (comm != nullptr && comm->broken)) return ncclSystemError;
+  return mishap == Mishap::Hangs ? ncclInProgress : ncclSuccess;
+}
+
+void take_part(const ncclComm& comm, const Call& call, bool runs) {
   Clique& clique = *comm.clique;
   std::unique_lock lock(clique.mutex);
-  if (*comm.aborted) return;
+  const auto killed = [&] { return *comm.aborted || is_spoiled(comm.gpu); };
+  if (killed()) return;
   const std::uint64_t turn = clique.finished;
-  clique.arrived[comm.rank] = call;
+  if (runs) clique.arrived[comm.rank] = call;
   if (clique.arrived.size() == comm.size) {
     kernels::with_type(call.dtype, [&]<typename T>(T) { carry_out<T>(clique.arrived); });
     clique.arrived.clear();
     ++clique.finished;
     clique.changed.notify_all();
   }
-  clique.changed.wait(lock, [&] { return clique.finished != turn || *comm.aborted; });
+  while (clique.finished == turn && !killed()) {
+    clique.changed.wait_for(lock, std::chrono::milliseconds(20));
+  }
   if (clique.finished == turn) clique.arrived.erase(comm.rank);
 }
 
-ncclResult_t issue(Kind kind, const void* in, void* out, std::size_t count, ncclDataType_t type,
-                   ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t issue(const char* name, Kind kind, const void* in, void* out, std::size_t count,
+                   ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
   require(comm->gpu == current_gpu(), "the communicator is not one of the current device");
   require(!comm->in_progress, "a call while the one before it is in progress");
   const DType dtype = type == ncclFloat32 ? DType::Float32 : DType::BFloat16;
@@ -107,8 +135,17 @@ ncclResult_t issue(Kind kind, const void* in, void* out, std::size_t count, nccl
           "buffers overlap, and not in place");
 
   const Call call{kind, count, dtype, reach(in, in_bytes), reach(out, out_bytes)};
-  comm->in_progress = [copy = *comm, call, stream] {
-    enqueue(stream, [=] { take_part(copy, call); });
+  const ncclResult_t fate = trouble(name, comm);
+  if (fate == ncclSystemError) return fate;
+  comm->in_progress = [copy = *comm, call, stream, runs = fate == ncclSuccess] {
+    const Issued mine{copy.clique.get(), std::make_shared<std::atomic<bool>>()};
+    const Issued before = exchange_last(copy.gpu, mine);
+    enqueue(stream, [=] {
+      require(before.clique == mine.clique || !before.finished || *before.finished,
+              "collectives of two communicators overlap on one GPU");
+      take_part(copy, call, runs);
+      *mine.finished = true;
+    });
   };
   return ncclInProgress;
 }
@@ -120,7 +157,7 @@ extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
   *version = NCCL_VERSION_CODE;
-  return ncclSuccess;
+  return trouble(__func__);
 }
 
 const char* ncclGetErrorString(ncclResult_t) {
@@ -133,12 +170,13 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const std::lock_guard lock(mutex);
   const void* entry = &(cliques[cliques.size()] = std::make_shared<Clique>());
   std::memcpy(id->internal + sizeof id->internal - sizeof entry, &entry, sizeof entry);
-  return ncclSuccess;
+  return trouble(__func__);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   require(config->blocking == 0, "a blocking communicator, which cannot be aborted safely");
+  if (const ncclResult_t error = trouble(__func__)) return error;
   const void* entry = nullptr;
   std::memcpy(&entry, id.internal + sizeof id.internal - sizeof entry, sizeof entry);
   const auto& clique = *static_cast<const std::shared_ptr<Clique>*>(entry);
@@ -149,44 +187,56 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  *state = comm->in_progress ? ncclInProgress : ncclSuccess;
-  if (comm->in_progress) std::exchange(comm->in_progress, nullptr)();
+  *state = trouble(__func__, comm);
+  if (*state != ncclSuccess) return ncclSuccess;
+  if (comm->in_progress) {
+    // Whichever thread polls, the call reaches its stream on the communicator's own GPU.
+    const OnGpu scope(comm->gpu);
+    std::exchange(comm->in_progress, nullptr)();
+    *state = ncclInProgress;
+  }
+  const std::lock_guard lock(comm->clique->mutex);
+  if (comm->clique->rank_on_gpu.size() < comm->size) *state = ncclInProgress;
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t) {
-  return ncclInProgress;
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  return trouble(__func__, comm) == ncclSystemError ? ncclSystemError : ncclInProgress;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  const ncclResult_t result = trouble(__func__, comm);
   delete comm;
-  return ncclSuccess;
+  return result;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  const ncclResult_t result = trouble(__func__, comm);
+  if (result == ncclInProgress) hang();
   {
     const std::lock_guard lock(comm->clique->mutex);
     *comm->aborted = true;
     comm->clique->changed.notify_all();
   }
-  return ncclCommDestroy(comm);
+  delete comm;
+  return result;
 }
 
 ncclResult_t ncclAllGather(const void* in, void* out, std::size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
-  return issue(Kind::AllGather, in, out, count, type, comm, stream);
+  return issue(__func__, Kind::AllGather, in, out, count, type, comm, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void* in, void* out, std::size_t count, ncclDataType_t type,
                                ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
   require(operation == ncclSum, "a reduction that is not pretended");
-  return issue(Kind::ReduceScatter, in, out, count, type, comm, stream);
+  return issue(__func__, Kind::ReduceScatter, in, out, count, type, comm, stream);
 }
 
 ncclResult_t ncclAllReduce(const void* in, void* out, std::size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
   require(operation == ncclSum, "a reduction that is not pretended");
-  return issue(Kind::AllReduce, in, out, count, type, comm, stream);
+  return issue(__func__, Kind::AllReduce, in, out, count, type, comm, stream);
 }
 
 }  // extern "C"

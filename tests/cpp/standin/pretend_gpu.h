@@ -2,15 +2,19 @@
 
 // What the stand-ins for the CUDA runtime and NCCL share. Each pretend GPU runs its streams on a
 // hostile device. A call that the real library forbids, or would punish later, aborts the program
-// with "stand-in:" and the reason.
+// with "stand-in:" and the reason. As on a real GPU, a call blocks while its stream is full,
+// freeing waits for all work on that GPU, and pinning for all work on every GPU.
 
 #include <cuda_runtime_api.h>
 
 #include <functional>
 
+#include "tests/cpp/standin/misbehaviour.h"
+
 namespace overspill::standin {
 
 inline constexpr int kGpus = 8;
+inline constexpr std::size_t kStreamEntries = 1024;
 
 [[noreturn]] void reject(const char* reason);
 
@@ -20,8 +24,23 @@ inline void require(bool holds, const char* reason) {
 
 int current_gpu();
 
+/// Makes a GPU the current one for a while, as NCCL does for itself.
+class OnGpu {
+ public:
+  explicit OnGpu(int index);
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+  ~OnGpu();
+
+ private:
+  int previous_;
+};
+
 /// Queues work on a stream, which must be one of the current GPU.
 void enqueue(cudaStream_t stream, std::function<void()> work);
+
+/// The same for a copy or a kernel, which may fail or hang, and is dropped if its GPU is spoiled.
+cudaError_t enqueue(const char* call, cudaStream_t stream, std::function<void()> work);
 
 /// Device addresses fault on the host. This gives one that works, for the current GPU's memory.
 void* reach_bytes(const void* address, std::size_t bytes);

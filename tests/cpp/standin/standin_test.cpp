@@ -1,8 +1,10 @@
 // The stand-in is worth something only if it does reject mistakes.
 
 #include <cuda_runtime_api.h>
+#include <nccl.h>
 
 #include "src/comm/gloo.h"
+#include "tests/cpp/standin/pretend_gpu.h"
 #include "tests/cpp/support/rig.h"
 
 namespace overspill::test {
@@ -47,10 +49,70 @@ TEST_F(StandInDeathTest, RejectsCollectivesThatDiffer) {
     const auto communicator = detail::make_gpu_communicator(*control, *device, timeout);
     const offload::OwnedStream stream(*device);
     OnDevice whole(*device, stream.get(), std::vector<float>(64));
+    control->exchange("");
     communicator->all_reduce(whole.data(), 8 + world.rank, DType::Float32, stream.get());
     whole.read<float>();
   };
   EXPECT_DEATH(on_ranks(2, gather_by_rank), "collectives differ between ranks");
+}
+
+TEST_F(StandInDeathTest, RejectsCommunicatorsThatOverlap) {
+  const auto on_two_streams = [&] {
+    const offload::OwnedStream second(*device_);
+    for (const Stream stream : {stream_.get(), second.get()}) {
+      device_->launch(stream, "test", [&](void* native) {
+        ncclUniqueId id{};
+        ncclComm_t comm = nullptr;
+        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+        config.blocking = 0;
+        ncclResult_t state = ncclSuccess;
+        ncclGetUniqueId(&id);
+        ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+        ncclAllReduce(memory_.data(), memory_.data(), 8, ncclFloat32, ncclSum, comm,
+                      static_cast<cudaStream_t>(native));
+        ncclCommGetAsyncError(comm, &state);
+      });
+    }
+    device_->record(second.get())->synchronize();
+  };
+  EXPECT_DEATH(on_two_streams(), "two communicators overlap");
+}
+
+TEST(StandIn, RunsQueuedWorkBeforeItFreesPinsOrOverfillsAStream) {
+  const standin::Misbehaviour watched;
+  const auto device = open_device(Kind::Gpu, 1);
+  const auto other = open_device(Kind::Gpu, 2);
+  std::atomic<int> ran = 0;
+  const offload::OwnedStream stream(*device);
+  const auto queue = [&] { run_in_stream(*device, stream.get(), [&] { ++ran; }); };
+  queue();
+  const std::span<std::byte> memory = device->allocate(8);
+  EXPECT_EQ(ran, 0);
+  device->deallocate(memory);
+  EXPECT_EQ(ran, 1);
+  queue();
+  const Pinned page(*other, 8);
+  EXPECT_EQ(ran, 2);
+  for (std::size_t i = 0; i <= standin::kStreamEntries; ++i) queue();
+  EXPECT_EQ(ran, 2 + standin::kStreamEntries);
+  EXPECT_EQ(watched.full_streams(), 1);
+}
+
+TEST(CudaDevice, IsTheOneThatWasNamedOrSelected) {
+  const ModelSpec model{{"u", {{"t", {4}}}}};
+  cudaSetDevice(3);
+  EXPECT_EQ(Engine(model, {}).plan().device, "cuda:3");
+  EXPECT_EQ(Engine(model, {.gpu = 1}).plan().device, "cuda:1");
+  EXPECT_TRUE(throws<ConfigError>([&] { Engine(model, {.gpu = 8}); }, {"no cuda:8"}));
+  const standin::Misbehaviour old_driver(standin::Mishap::Fails, "cudaGetDeviceCount");
+  EXPECT_TRUE(throws<ConfigError>([&] { Engine(model, {.gpu = 1}); }, {"a pretended error"}));
+  cudaSetDevice(0);
+}
+
+TEST(CudaDevice, EveryLinkIsProbed) {
+  const standin::Misbehaviour last_gpu(standin::Mishap::None, "", 1, standin::kGpus - 1);
+  EXPECT_EQ(probe({}, Effort::Quick).machine.gpus, standin::kGpus);
+  EXPECT_EQ(last_gpu.calls()["cudaMemcpyAsync"], 9);
 }
 
 TEST(CudaDevice, LeavesTheCurrentDeviceAlone) {

@@ -40,14 +40,16 @@ std::string why_unavailable(Kind kind, int ranks) {
 
 void run_in_stream(offload::Device& device, Stream stream, std::function<void()> work) {
 #ifdef OVERSPILL_WITH_CUDA
-  if (device.info().uses_host_memory == false) {
+  if (!device.info().uses_host_memory) {
     return device.launch(stream, "test", [&](void* native) {
       const cudaHostFn_t call = [](void* owned) {
         (*std::unique_ptr<std::function<void()>>(static_cast<std::function<void()>*>(owned)))();
       };
-      ASSERT_EQ(cudaLaunchHostFunc(static_cast<cudaStream_t>(native), call,
-                                   new std::function(std::move(work))),
-                cudaSuccess);
+      auto owned = std::make_unique<std::function<void()>>(std::move(work));
+      if (cudaLaunchHostFunc(static_cast<cudaStream_t>(native), call, owned.get()) != cudaSuccess) {
+        throw DeviceError("CUDA did not take the trainer's own work.");
+      }
+      static_cast<void>(owned.release());
     });
   }
 #endif

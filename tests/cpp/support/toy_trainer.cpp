@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels/element.h"
@@ -31,6 +32,12 @@ std::size_t largest_tensor_bytes(const ModelSpec& model) {
     for (const TensorSpec& tensor : unit.tensors) elements = std::max(elements, tensor.elements());
   }
   return elements * sizeof(float);
+}
+
+/// Holds up the trainer's own work, so that an engine that does not wait for it shows.
+std::chrono::microseconds trainer_delay() {
+  const char* text = std::getenv("OVERSPILL_TEST_TRAINER_DELAY_US");
+  return std::chrono::microseconds(text == nullptr ? 0 : std::strtol(text, nullptr, 10));
 }
 
 /// Queues all of its compute on a stream, and never waits for it.
@@ -113,6 +120,7 @@ class Trainer {
 
   void copy(CopyKind kind, const DeviceTensor& tensor) {
     const bool up = kind == CopyKind::Up;
+    if (delay_.count() > 0) device_->pause(stream_, delay_);
     device_->copy(stream_, kind, up ? tensor.data : buffer_.data(),
                   up ? buffer_.data() : tensor.data, tensor.elements * size_of(tensor.dtype));
   }
@@ -155,6 +163,7 @@ class Trainer {
   }
 
   const Job& job_;
+  const std::chrono::microseconds delay_ = trainer_delay();
   std::shared_ptr<offload::Device> device_;
   Pinned buffer_;
   float signal_ = 0;
@@ -166,7 +175,7 @@ class Trainer {
 }  // namespace
 
 Outcome train(const Job& job, const World& world) {
-  return Trainer(job, world, open_device(job.kind, world.rank, job.seed)).run();
+  return Trainer(job, world, open_device(job.kind, world.local_rank, job.seed)).run();
 }
 
 Outcome train(Job job) {
