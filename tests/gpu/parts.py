@@ -20,10 +20,13 @@ _LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
 #: These spend their time starting processes, and jobs/ does what they do on a GPU.
 _LEFT_OUT |= {"planning_commands", "resume_command"}
 #: Delays would add minutes to these, and little evidence.
-_UNDELAYED = {"loading", "machine", "refusals", "train_command"}
+_UNDELAYED = {"device", "interrupts", "loading", "machine", "refusals", "train_command"}
 
 #: By name. One that slips through only runs in another part.
 _SEVERAL_RANKS = "2ranks or 3ranks or two_ranks or three_ranks or test_ranks.py"
+#: For a rehearsal, which should be short.
+_QUICK = "not (ctrl_c or sequences or processes or forked or train_command or trainer or every_)"
+
 LIKELIEST = ("every_placement", "tied_weights", "side_output", "autocast", "triton", "recurrent")
 
 
@@ -65,7 +68,7 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         "first": first,
         "native": [native("C++", ["*"], {})]
         + [native(f"C++, {name}", ["*"], delay) for name, delay in _DELAYS.items()],
-        "pytorch": [python("PyTorch", set(), one_rank, {})],
+        "pytorch": [python("PyTorch", set(), one_rank if gpus else f"{one_rank} and {_QUICK}", {})],
         "delays": [
             python(f"PyTorch, {name}", _UNDELAYED, one_rank if gpus else "tied and 1ranks", delay)
             for name, delay in _DELAYS.items()
