@@ -120,14 +120,15 @@ class Passes:
         if _in_backward():
             self._join_backward()
         else:
-            scope = _Scope()
-            loan.afterwards.append(lambda: self._close(scope))
-            self._open(scope, "a use of a weight", loan.frame)
+            if not (self._calls and self._has_turn()):
+                scope = _Scope()
+                loan.afterwards.append(lambda: self._close(scope))
+                self._open(scope, "a use of a weight", loan.frame)
+                if not self._calls:
+                    loan.afterwards.append(self._end_lone_operation)
             for _, home in guards:
                 if self._call_of(home.unit) is None:
                     self.finality.doubtful.add(home.unit)
-            if not self._calls:
-                loan.afterwards.append(self._end_lone_operation)
         self.leases.lend(guards, loan)
 
     def copy_for_kernel(self, home: Held, geometry: Geometry) -> Tensor:
