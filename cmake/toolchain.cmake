@@ -18,6 +18,8 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
       ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
 endif()
 
+# A switch that misses a value of its enum does not compile, so a new dtype shows every place.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>)
 # Without contraction, arithmetic is what the source says, wherever it is inlined.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels/kernels.h"
@@ -73,12 +74,14 @@ OVERSPILL_ANYWHERE void adamw_element(const AdamScalars& s, float gradient, floa
 
 /// Calls `body` with a value of the element type, to choose a template outside a loop.
 template <typename Body>
-void with_type(DType dtype, Body body) {
-  if (dtype == DType::Float32) {
-    body(float{});
-  } else {
-    body(BFloat16{});
+auto with_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::Float32:
+      return body(float{});
+    case DType::BFloat16:
+      return body(BFloat16{});
   }
+  std::abort();  // The engine refuses other values where they come in.
 }
 
 }  // namespace overspill::kernels

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 #include <cstdlib>
 #include <fstream>
 #include <map>
@@ -109,6 +110,13 @@ std::optional<double> cpu_quota(const fs::path& root) {
     tightest = std::min(tightest.value_or(cores), cores);
   }
   return tightest;
+}
+
+int worker_count(std::size_t cores, std::size_t neighbours) {
+  const double quota = cpu_quota().value_or(1e6) / static_cast<double>(neighbours);
+  const int usable = static_cast<int>(std::min(static_cast<double>(cores), std::ceil(quota)));
+  // With cores to spare, leave room for the trainer's thread and those of I/O and NCCL.
+  return std::max(1, usable - std::min(usable / 4, 3));
 }
 
 bool gpu_is_present(const fs::path& root) {

@@ -21,6 +21,9 @@ std::uint64_t unclaimed_memory(const std::filesystem::path& root = "/");
 /// How many cores' worth of time the cgroups allow, if they set a quota.
 std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
 
+/// How many threads run Adam on a rank's cores, where `neighbours` ranks share the CPU quota.
+int worker_count(std::size_t cores, std::size_t neighbours);
+
 /// Whether there is an NVIDIA GPU that this process may open, or one that lacks its driver. A GPU
 /// that a container, a scheduler or CUDA_VISIBLE_DEVICES withholds does not count.
 bool gpu_is_present(const std::filesystem::path& root = "/");

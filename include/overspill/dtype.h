@@ -9,12 +9,25 @@ namespace overspill {
 
 enum class DType : std::uint8_t { Float32, BFloat16 };
 
+/// Zero for a value that is no dtype.
 constexpr std::size_t size_of(DType dtype) {
-  return dtype == DType::Float32 ? 4 : 2;
+  switch (dtype) {
+    case DType::Float32:
+      return 4;
+    case DType::BFloat16:
+      return 2;
+  }
+  return 0;
 }
 
 constexpr const char* name_of(DType dtype) {
-  return dtype == DType::Float32 ? "fp32" : "bf16";
+  switch (dtype) {
+    case DType::Float32:
+      return "fp32";
+    case DType::BFloat16:
+      return "bf16";
+  }
+  return "unknown";
 }
 
 /// A bf16 value, laid out as CUDA's and PyTorch's.

@@ -80,40 +80,55 @@ OVERSPILL_ANYWHERE void store(const Vector<T>& vector, T* to, std::size_t count)
 
 OVERSPILL_ANYWHERE Vector<float> load_floats(const void* array, DType dtype, std::size_t at,
                                              std::size_t count) {
-  if (dtype == DType::Float32) return load(static_cast<const float*>(array) + at, count);
-  const Vector<BFloat16> narrow = load(static_cast<const BFloat16*>(array) + at, count);
   Vector<float> wide{};
-  for (std::size_t i = 0; i < kVector; ++i) wide.at[i] = widen(narrow.at[i]);
+  switch (dtype) {
+    case DType::Float32:
+      return load(static_cast<const float*>(array) + at, count);
+    case DType::BFloat16:
+      const Vector<BFloat16> narrow = load(static_cast<const BFloat16*>(array) + at, count);
+      for (std::size_t i = 0; i < kVector; ++i) wide.at[i] = widen(narrow.at[i]);
+  }
   return wide;
 }
 
 OVERSPILL_ANYWHERE void store_floats(const Vector<float>& wide, void* array, DType dtype,
                                      std::size_t at, std::size_t count) {
-  if (dtype == DType::Float32) return store(wide, static_cast<float*>(array) + at, count);
-  Vector<BFloat16> rounded{};
-  for (std::size_t i = 0; i < kVector; ++i) narrow(wide.at[i], rounded.at[i]);
-  store(rounded, static_cast<BFloat16*>(array) + at, count);
+  switch (dtype) {
+    case DType::Float32:
+      return store(wide, static_cast<float*>(array) + at, count);
+    case DType::BFloat16:
+      Vector<BFloat16> rounded{};
+      for (std::size_t i = 0; i < kVector; ++i) narrow(wide.at[i], rounded.at[i]);
+      store(rounded, static_cast<BFloat16*>(array) + at, count);
+  }
 }
 
 OVERSPILL_ANYWHERE Vector<float> load_master(const AdamArrays& a, std::size_t at,
                                              std::size_t count) {
-  if (a.weight_dtype == DType::Float32) return load(static_cast<float*>(a.weight) + at, count);
-  const Vector<BFloat16> weight = load(static_cast<BFloat16*>(a.weight) + at, count);
-  const Vector<std::int16_t> remainder = load(a.remainder + at, count);
   Vector<float> master{};
-  for (std::size_t i = 0; i < kVector; ++i) master.at[i] = join(weight.at[i], remainder.at[i]);
+  switch (a.weight_dtype) {
+    case DType::Float32:
+      return load(static_cast<float*>(a.weight) + at, count);
+    case DType::BFloat16:
+      const Vector<BFloat16> weight = load(static_cast<BFloat16*>(a.weight) + at, count);
+      const Vector<std::int16_t> remainder = load(a.remainder + at, count);
+      for (std::size_t i = 0; i < kVector; ++i) master.at[i] = join(weight.at[i], remainder.at[i]);
+  }
   return master;
 }
 
 OVERSPILL_ANYWHERE void store_master(const Vector<float>& master, const AdamArrays& a,
                                      std::size_t at, std::size_t count) {
-  if (a.weight_dtype == DType::Float32)
-    return store(master, static_cast<float*>(a.weight) + at, count);
-  Vector<BFloat16> weight{};
-  Vector<std::int16_t> remainder{};
-  for (std::size_t i = 0; i < kVector; ++i) split(master.at[i], weight.at[i], remainder.at[i]);
-  store(weight, static_cast<BFloat16*>(a.weight) + at, count);
-  store(remainder, a.remainder + at, count);
+  switch (a.weight_dtype) {
+    case DType::Float32:
+      return store(master, static_cast<float*>(a.weight) + at, count);
+    case DType::BFloat16:
+      Vector<BFloat16> weight{};
+      Vector<std::int16_t> remainder{};
+      for (std::size_t i = 0; i < kVector; ++i) split(master.at[i], weight.at[i], remainder.at[i]);
+      store(weight, static_cast<BFloat16*>(a.weight) + at, count);
+      store(remainder, a.remainder + at, count);
+  }
 }
 
 OVERSPILL_ANYWHERE void run(const AdamWork& work, std::size_t piece, Thread thread) {

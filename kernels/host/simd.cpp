@@ -140,19 +140,22 @@ void adamw_from(const AdamArrays& arrays, const AdamSegment& segment) {
   const G* g = static_cast<const G*>(arrays.gradient) + at;
   float* m = arrays.exp_avg + at;
   float* v = arrays.exp_avg_sq + at;
-  if (arrays.weight_dtype == DType::Float32) {
-    for_each_vector(segment.count, body, g, m, v, static_cast<float*>(arrays.weight) + at);
-  } else {
-    for_each_vector(segment.count, body, g, m, v, static_cast<BFloat16*>(arrays.weight) + at,
-                    arrays.remainder + at);
+  switch (arrays.weight_dtype) {
+    case DType::Float32:
+      return for_each_vector(segment.count, body, g, m, v, static_cast<float*>(arrays.weight) + at);
+    case DType::BFloat16:
+      return for_each_vector(segment.count, body, g, m, v,
+                             static_cast<BFloat16*>(arrays.weight) + at, arrays.remainder + at);
   }
 }
 
+// These switch for themselves: code for a SIMD target cannot be inlined into `with_type`.
 void adamw_target(const AdamArrays& arrays, const AdamSegment& segment) {
-  if (arrays.gradient_dtype == DType::Float32) {
-    adamw_from<float>(arrays, segment);
-  } else {
-    adamw_from<BFloat16>(arrays, segment);
+  switch (arrays.gradient_dtype) {
+    case DType::Float32:
+      return adamw_from<float>(arrays, segment);
+    case DType::BFloat16:
+      return adamw_from<BFloat16>(arrays, segment);
   }
 }
 
@@ -192,21 +195,25 @@ template <typename S>
 void accumulate_into(const Accumulation& piece) {
   const AccumulateBody body{piece.keep};
   S* sum = static_cast<S*>(piece.sum);
-  if (piece.addend == nullptr) {
-    for_each_vector(piece.count, body, sum);
-  } else if (piece.addend_dtype == DType::Float32) {
-    for_each_vector(piece.count, body, sum, static_cast<const float*>(piece.addend));
-  } else {
-    for_each_vector(piece.count, body, sum, static_cast<const BFloat16*>(piece.addend));
+  if (piece.addend == nullptr) return for_each_vector(piece.count, body, sum);
+  switch (piece.addend_dtype) {
+    case DType::Float32:
+      if (std::is_same_v<S, float> && piece.keep == 0) {
+        return copy_target(sum, piece.addend, piece.count * sizeof(float));
+      }
+      return for_each_vector(piece.count, body, sum, static_cast<const float*>(piece.addend));
+    case DType::BFloat16:
+      return for_each_vector(piece.count, body, sum, static_cast<const BFloat16*>(piece.addend));
   }
 }
 
 void accumulate_target(const Accumulation& piece) {
-  if (piece.sum_dtype == DType::BFloat16) return accumulate_into<BFloat16>(piece);
-  if (piece.keep == 0 && piece.addend != nullptr && piece.addend_dtype == DType::Float32) {
-    return copy_target(piece.sum, piece.addend, piece.count * sizeof(float));
+  switch (piece.sum_dtype) {
+    case DType::Float32:
+      return accumulate_into<float>(piece);
+    case DType::BFloat16:
+      return accumulate_into<BFloat16>(piece);
   }
-  accumulate_into<float>(piece);
 }
 
 template <typename T>
@@ -247,8 +254,13 @@ double sum_squares_of(const T* values, std::size_t count) {
 }
 
 double sum_squares_target(const void* values, DType dtype, std::size_t count) {
-  return dtype == DType::Float32 ? sum_squares_of(static_cast<const float*>(values), count)
-                                 : sum_squares_of(static_cast<const BFloat16*>(values), count);
+  switch (dtype) {
+    case DType::Float32:
+      return sum_squares_of(static_cast<const float*>(values), count);
+    case DType::BFloat16:
+      return sum_squares_of(static_cast<const BFloat16*>(values), count);
+  }
+  return NAN;
 }
 
 const char* name_target() {

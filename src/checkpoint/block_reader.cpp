@@ -10,11 +10,11 @@
 
 namespace overspill::detail {
 
-BlockReader::BlockReader(const Drive& drive, const std::filesystem::path& directory,
+BlockReader::BlockReader(const FileIo& io, const std::filesystem::path& directory,
                          std::vector<SavedFile> files)
     : records_(std::move(files)),
-      conveyor_(drive, std::transform_reduce(records_.begin(), records_.end(), std::uint64_t{0},
-                                             std::plus(), std::mem_fn(&SavedFile::bytes))) {
+      ring_(io, std::transform_reduce(records_.begin(), records_.end(), std::uint64_t{0},
+                                      std::plus(), std::mem_fn(&SavedFile::bytes))) {
   for (const SavedFile& record : records_) {
     files_.push_back(std::make_shared<OpenFile>(directory / record.name, O_RDONLY));
     nvme::enable_direct_io(files_.back()->descriptor());
@@ -22,7 +22,7 @@ BlockReader::BlockReader(const Drive& drive, const std::filesystem::path& direct
 }
 
 void BlockReader::begin(std::vector<FileRange> ranges) {
-  conveyor_.abandon();
+  ring_.abandon();
   std::erase_if(ranges, [](const FileRange& range) { return range.bytes == 0; });
   ranges_.assign(ranges.begin(), ranges.end());
   blocks_.clear();
@@ -37,14 +37,14 @@ void BlockReader::begin(std::vector<FileRange> ranges) {
 
 void BlockReader::advance() {
   held_.reset();
-  for (; started_ < blocks_.size() && !conveyor_.full(); ++started_) {
+  for (; started_ < blocks_.size() && !ring_.full(); ++started_) {
     const auto [file, number] = blocks_[started_];
     const std::uint64_t offset = number * kBlockBytes;
-    conveyor_.start(nvme::Direction::Read, files_[file], offset,
-                    std::min<std::uint64_t>(kBlockBytes, records_[file].bytes - offset));
+    ring_.start(nvme::Direction::Read, files_[file], offset,
+                std::min<std::uint64_t>(kBlockBytes, records_[file].bytes - offset));
   }
   const auto [file, number] = blocks_.at(finished_++);
-  contents_ = conveyor_.finish();
+  contents_ = ring_.finish();
   if (!records_[file].matches(number, contents_)) {
     throw damaged(
         files_[file]->path(),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/checkpoint/conveyor.h"
+#include "src/checkpoint/block_ring.h"
 #include "src/checkpoint/manifest.h"
 
 namespace overspill::detail {
@@ -17,7 +17,7 @@ struct FileRange {
 class BlockReader {
  public:
   /// Opens all files, so that a save or a removal meanwhile does no harm.
-  BlockReader(const Drive& drive, const std::filesystem::path& directory,
+  BlockReader(const FileIo& io, const std::filesystem::path& directory,
               std::vector<SavedFile> files);
 
   /// Drops what is left of the last ranges, and starts on these.
@@ -37,7 +37,7 @@ class BlockReader {
 
   std::vector<SavedFile> records_;
   std::vector<std::shared_ptr<OpenFile>> files_;
-  Conveyor conveyor_;
+  BlockRing ring_;
   std::deque<FileRange> ranges_;
   std::vector<Block> blocks_;
   std::size_t started_ = 0;

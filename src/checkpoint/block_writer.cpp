@@ -7,12 +7,12 @@
 #include <utility>
 
 #include "nvme/direct_file.h"
-#include "src/plan/layout.h"
+#include "src/state/layout.h"
 
 namespace overspill::detail {
 
-BlockWriter::BlockWriter(Conveyor& conveyor, const std::filesystem::path& path, std::uint64_t bytes)
-    : conveyor_(conveyor),
+BlockWriter::BlockWriter(BlockRing& ring, const std::filesystem::path& path, std::uint64_t bytes)
+    : ring_(ring),
       file_(std::make_shared<OpenFile>(path, O_WRONLY | O_CREAT | O_EXCL)),
       record_{path.filename(), bytes, {}} {
   file_->check("reserve space for",
@@ -22,9 +22,9 @@ BlockWriter::BlockWriter(Conveyor& conveyor, const std::filesystem::path& path, 
 
 void BlockWriter::append(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    if (conveyor_.full()) conveyor_.finish();
+    if (ring_.full()) ring_.finish();
     const std::size_t count = std::min(bytes.size(), kBlockBytes - filled_);
-    std::memcpy(&conveyor_.buffer()[filled_], bytes.data(), count);
+    std::memcpy(&ring_.buffer()[filled_], bytes.data(), count);
     bytes = bytes.subspan(count);
     filled_ += count;
     if (filled_ == kBlockBytes) send();
@@ -32,18 +32,18 @@ void BlockWriter::append(std::span<const std::byte> bytes) {
 }
 
 void BlockWriter::send() {
-  record_.checksums += checksum_of(conveyor_.buffer().first(filled_));
-  conveyor_.start(nvme::Direction::Write, file_, sent_, filled_);
+  record_.checksums += checksum_of(ring_.buffer().first(filled_));
+  ring_.start(nvme::Direction::Write, file_, sent_, filled_);
   sent_ += std::exchange(filled_, 0);
 }
 
 SavedFile BlockWriter::finish() {
   if (appended() != record_.bytes) throw Error("Internal error: a file is not as long as planned.");
   if (filled_ > 0) send();
-  while (!conveyor_.empty()) conveyor_.finish();
+  while (!ring_.empty()) ring_.finish();
   // Direct I/O has written whole pages.
   if (ftruncate(file_->descriptor(), static_cast<off_t>(sent_)) != 0) file_->check("trim", errno);
-  conveyor_.sync(file_);
+  ring_.sync(file_);
   return record_;
 }
 

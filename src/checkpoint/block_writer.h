@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/checkpoint/conveyor.h"
+#include "src/checkpoint/block_ring.h"
 #include "src/checkpoint/manifest.h"
 
 namespace overspill::detail {
@@ -9,7 +9,7 @@ namespace overspill::detail {
 class BlockWriter {
  public:
   /// Takes the space at once.
-  BlockWriter(Conveyor& conveyor, const std::filesystem::path& path, std::uint64_t bytes);
+  BlockWriter(BlockRing& ring, const std::filesystem::path& path, std::uint64_t bytes);
 
   void append(std::span<const std::byte> bytes);
   void append(std::string_view text) { append(std::as_bytes(std::span(text))); }
@@ -22,7 +22,7 @@ class BlockWriter {
  private:
   void send();
 
-  Conveyor& conveyor_;
+  BlockRing& ring_;
   std::shared_ptr<OpenFile> file_;
   SavedFile record_;
   std::uint64_t sent_ = 0;

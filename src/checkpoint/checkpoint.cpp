@@ -4,14 +4,14 @@
 
 #include "src/checkpoint/directory.h"
 #include "src/checkpoint/stored_state.h"
-#include "src/engine/field_reader.h"
+#include "src/state/field_reader.h"
 
 namespace overspill {
 
 namespace fs = std::filesystem;
 
 Checkpoint::Checkpoint(const fs::path& directory)
-    : state_(std::make_shared<detail::StoredState>(directory, detail::Drive{})) {}
+    : state_(std::make_shared<detail::StoredState>(directory, detail::FileIo{})) {}
 
 std::optional<fs::path> Checkpoint::latest(const fs::path& root, const WarningHandler& warn) {
   std::error_code error;

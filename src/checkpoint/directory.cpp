@@ -8,7 +8,7 @@
 
 #include "overspill/size.h"
 #include "src/checkpoint/block_writer.h"
-#include "src/json.h"
+#include "src/settings/json.h"
 
 namespace overspill::detail {
 namespace {
@@ -104,7 +104,7 @@ SaveDirectory::~SaveDirectory() {
   flock(directory_->descriptor(), LOCK_UN);  // A forked child may have the descriptor too.
 }
 
-void SaveDirectory::commit(const Manifest& manifest, Conveyor& conveyor) {
+void SaveDirectory::commit(const Manifest& manifest, BlockRing& ring) {
   std::error_code error;
   for (const SavedFile& file : manifest.files) {
     if (fs::exists(path_ / file.name, error)) continue;
@@ -113,18 +113,18 @@ void SaveDirectory::commit(const Manifest& manifest, Conveyor& conveyor) {
   }
   const std::string text = manifest.to_text();
   if (text.size() > kLongestIndex) throw IoError("The manifest would be too long to read again.");
-  BlockWriter draft(conveyor, path_ / kDraftName, text.size());
+  BlockWriter draft(ring, path_ / kDraftName, text.size());
   draft.append(text);
   draft.finish();
   for (const fs::path& parent : new_entries_in_) {
-    conveyor.sync(std::make_shared<OpenFile>(parent, O_RDONLY | O_DIRECTORY));
+    ring.sync(std::make_shared<OpenFile>(parent, O_RDONLY | O_DIRECTORY));
   }
-  conveyor.sync(directory_);
+  ring.sync(directory_);
   fs::rename(path_ / kDraftName, path_ / kManifestName, error);
   directory_->check("rename a file in", error.value());
   // If the next sync fails, either manifest may survive, so both keep their files.
   renamed_ = true;
-  conveyor.sync(directory_);
+  ring.sync(directory_);
   remove_state_files(path_, manifest.files);
 }
 

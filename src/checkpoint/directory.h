@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/checkpoint/conveyor.h"
+#include "src/checkpoint/block_ring.h"
 #include "src/checkpoint/manifest.h"
 
 namespace overspill::detail {
@@ -23,7 +23,7 @@ class SaveDirectory {
   ~SaveDirectory();
 
   std::uint64_t saved_at() const { return saved_at_; }
-  void commit(const Manifest& manifest, Conveyor& conveyor);
+  void commit(const Manifest& manifest, BlockRing& ring);
 
  private:
   void require_ours() const;

@@ -5,10 +5,11 @@
 #include <fstream>
 #include <set>
 
-#include "src/checkpoint/conveyor.h"
+#include "src/checkpoint/block_ring.h"
 #include "src/checkpoint/safetensors.h"
 #include "src/checkpoint/weight_files.h"
-#include "src/json.h"
+#include "src/settings/json.h"
+#include "src/state/array.h"
 
 namespace overspill::detail {
 namespace {
@@ -19,7 +20,7 @@ constexpr std::uint64_t kFileBytes = 5'000'000'000;
 constexpr std::uint64_t kChunkBytes = std::uint64_t{16} << 20;
 
 struct File {
-  std::vector<TensorId> ids;
+  std::vector<std::pair<TensorId, DType>> sources;
   std::vector<NamedTensor> tensors;
   std::uint64_t bytes = 0;
 };
@@ -27,7 +28,7 @@ struct File {
 std::vector<File> divide(const ModelSpec& model, std::optional<DType> dtype) {
   std::vector<File> files(1);
   // Wider types first, so that every tensor is aligned.
-  for (const DType pass : {DType::Float32, DType::BFloat16}) {
+  for (const DType pass : kEveryDType) {
     for (std::size_t unit = 0; unit < model.size(); ++unit) {
       for (std::size_t index = 0; index < model[unit].tensors.size(); ++index) {
         const TensorSpec& spec = model[unit].tensors[index];
@@ -35,9 +36,9 @@ std::vector<File> divide(const ModelSpec& model, std::optional<DType> dtype) {
         const std::uint64_t bytes = spec.elements() * size_of(pass);
         if (files.back().bytes > 0 && files.back().bytes + bytes > kFileBytes) files.emplace_back();
         File& file = files.back();
-        file.ids.push_back({unit, index});
+        file.sources.emplace_back(TensorId{unit, index}, pass);
         file.tensors.push_back(
-            {spec.name, {pass == DType::Float32 ? "F32" : "BF16", spec.shape, 0, bytes}});
+            {spec.name, {spec_of(element_type(pass)).name, spec.shape, 0, bytes}});
         file.bytes += bytes;
       }
     }
@@ -110,10 +111,11 @@ class Drafts {
 
 }  // namespace
 
-void export_weights(Engine& engine, const ModelSpec& model, const fs::path& directory,
+void export_weights(const ExportSource& source, const ModelSpec& model, const fs::path& directory,
                     std::optional<DType> dtype) {
+  if (dtype) element_type(*dtype);  // Throws for a value that is no dtype.
   const std::vector<File> files = divide(model, dtype);
-  Drafts drafts(directory, engine.rank() == 0);
+  Drafts drafts(directory, source.rank == 0);
   Json index;
   std::uint64_t total = 0;
   std::string chunk;
@@ -123,13 +125,12 @@ void export_weights(Engine& engine, const ModelSpec& model, const fs::path& dire
                                                : fmt::format("model-{:05}-of-{:05}.safetensors",
                                                              number + 1, files.size());
     drafts.append(name, make_safetensors_header(file.tensors));
-    for (std::size_t i = 0; i < file.ids.size(); ++i) {
+    for (std::size_t i = 0; i < file.sources.size(); ++i) {
       const auto& [key, stored] = file.tensors[i];
-      const DType type = stored.dtype == "F32" ? DType::Float32 : DType::BFloat16;
+      const auto [id, type] = file.sources[i];
       for (std::uint64_t at = 0; at < stored.bytes; at += kChunkBytes) {
         chunk.resize(std::min(kChunkBytes, stored.bytes - at));
-        engine.read(file.ids[i], Field::Weight, type, std::as_writable_bytes(std::span(chunk)),
-                    at / size_of(type));
+        source.read(id, type, std::as_writable_bytes(std::span(chunk)), at / size_of(type));
         drafts.append(name, chunk);
       }
       index["weight_map"][key] = name;
@@ -141,7 +142,7 @@ void export_weights(Engine& engine, const ModelSpec& model, const fs::path& dire
 
   std::array<char, 256> error{};
   drafts.commit().copy(error.data(), error.size() - 1);
-  engine.broadcast(std::as_writable_bytes(std::span(error)));
+  source.broadcast(std::as_writable_bytes(std::span(error)));
   if (error[0] != 0) {
     throw IoError(fmt::format("Cannot export to '{}': {}. Export to another directory.",
                               directory.string(), error.data()));

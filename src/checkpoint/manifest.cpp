@@ -8,7 +8,8 @@
 
 #include <set>
 
-#include "src/json.h"
+#include "src/settings/json.h"
+#include "src/state/array.h"
 
 namespace overspill::detail {
 namespace {
@@ -25,9 +26,11 @@ SavedTensor tensor_from(const Json& entry) {
   for (const Json& extent : entry.at("shape")) tensor.spec.shape.push_back(count_in(extent));
   tensor.spec.elements();
   tensor.spec.trainable = entry.at("trainable");
-  tensor.spec.dtype = entry.at("dtype") == "bf16" ? DType::BFloat16 : DType::Float32;
-  if (entry.at("dtype") != name_of(tensor.spec.dtype)) throw Error("it has an unknown dtype");
-  return tensor;
+  for (const DType dtype : kEveryDType) {
+    tensor.spec.dtype = dtype;
+    if (entry.at("dtype") == name_of(dtype)) return tensor;
+  }
+  throw Error("it has an unknown dtype");
 }
 
 SavedFile file_from(const Json& entry) {

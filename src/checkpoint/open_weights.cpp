@@ -8,7 +8,8 @@
 #include "kernels/element.h"
 #include "src/checkpoint/safetensors.h"
 #include "src/checkpoint/weight_files.h"
-#include "src/json.h"
+#include "src/settings/json.h"
+#include "src/state/array.h"
 
 namespace overspill::detail {
 namespace {
@@ -65,7 +66,7 @@ void read_converted(const Located& tensor, std::uint64_t first, std::span<std::b
   const std::size_t width = width_of(tensor.stored.dtype);
   const std::size_t count = out.size() / size_of(tensor.dtype);
   const bool half = tensor.stored.dtype == "F16";
-  const bool as_is = width == size_of(tensor.dtype) && !half;
+  const bool as_is = tensor.stored.dtype == spec_of(element_type(tensor.dtype)).name;
   std::vector<std::byte> raw(as_is ? 0 : count * width);
   std::ifstream file(tensor.file, std::ios::binary);
   file.seekg(static_cast<std::streamoff>(tensor.stored.offset + first * width));

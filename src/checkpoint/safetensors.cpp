@@ -6,7 +6,7 @@
 #include <fstream>
 
 #include "overspill/error.h"
-#include "src/json.h"
+#include "src/settings/json.h"
 
 namespace overspill::detail {
 namespace {

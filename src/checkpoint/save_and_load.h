@@ -1,19 +1,26 @@
 #pragma once
 
 #include "overspill/checkpoint.h"
-#include "src/engine/session.h"
+#include "src/checkpoint/block_ring.h"
+#include "src/state/live_state.h"
 
 namespace overspill::detail {
 
-/// Runs this rank's part of a stage, and returns what each rank's returned. If any has failed,
-/// all throw Setback. A failure of the engine itself is thrown as it is.
-std::vector<std::string> together(Machinery& machinery, const char* stage,
-                                  const std::function<std::string()>& part);
+/// Wraps a failure that every rank has heard of, and that leaves the engine usable.
+struct RecoverableError {
+  std::exception_ptr error;
+};
 
-void save_state(Machinery& machinery, const std::filesystem::path& directory, const Extras& extras,
-                const Progress& progress);
+/// Runs this rank's part of one stage of a save or a load, and returns every rank's result. If a
+/// part has thrown on any rank, all throw RecoverableError. A failure of the engine itself is
+/// thrown as it is.
+std::vector<std::string> on_every_rank(LiveState& state, const char* stage,
+                                       const std::function<std::string()>& part);
 
-Extras load_state(Machinery& machinery, const std::filesystem::path& directory,
+void save_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
+                const Extras& extras, const Progress& progress);
+
+Extras load_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
                   const Progress& progress);
 
 }  // namespace overspill::detail

@@ -4,19 +4,18 @@
 
 namespace overspill::detail {
 
-StoredState::StoredState(std::filesystem::path directory, const Drive& drive)
+StoredState::StoredState(std::filesystem::path directory, const FileIo& io)
     : directory_(std::move(directory)),
       manifest_(Manifest::read(directory_)),
-      reader_(drive, directory_, manifest_.files) {
+      reader_(io, directory_, manifest_.files) {
   for (std::size_t i = 0; i < manifest_.tensors.size(); ++i) {
     tensors_[manifest_.tensors[i].spec.name] = i;
   }
   for (std::size_t file = 0; file < manifest_.files.size(); ++file) index(file);
   std::vector<FileRange> ranges;
   for (const SavedTensor& saved : manifest_.tensors) {
-    for (const Plane plane : kSavedPlanes) {
-      if (!has_plane(plane, saved.spec.dtype, saved.has_moments)) continue;
-      locate(saved, plane, {0, saved.spec.elements()}, ranges);
+    for (const TypedPlane& typed : saved_planes_of(saved.spec.dtype, saved.has_moments)) {
+      locate(saved, typed.plane, {0, saved.spec.elements()}, ranges);
     }
   }
 }
@@ -51,13 +50,15 @@ void StoredState::add_piece(std::size_t file, const std::string& key, const Stor
   const std::size_t number = key.find(':') + 1;
   const std::uint64_t first = std::strtoull(key.c_str() + number, nullptr, 10);
   const auto found = tensors_.find(key.substr(key.find(':', number) + 1));
-  for (const Plane plane : kSavedPlanes) {
-    if (found == tensors_.end() || key != piece_name(plane, first, found->first)) continue;
+  if (found != tensors_.end()) {
     const TensorSpec& spec = manifest_.tensors[found->second].spec;
-    const std::size_t width = plane_width(plane, spec.dtype);
-    if (stored.dtype == plane_dtype(plane, spec.dtype) && stored.bytes % width == 0 &&
-        first < spec.elements() && pieces_[{spec.name, plane}].emplace(first, range).second) {
-      return;
+    for (const TypedPlane& typed : saved_planes_of(spec.dtype, true)) {
+      if (key == piece_name(typed.plane, first, spec.name) &&
+          stored.dtype == spec_of(typed.type).name && stored.bytes % typed.width() == 0 &&
+          first < spec.elements() &&
+          pieces_[{spec.name, typed.plane}].emplace(first, range).second) {
+        return;
+      }
     }
   }
   throw Error(fmt::format("'{:.200}' in it does not fit the manifest", key));
@@ -72,7 +73,7 @@ const SavedTensor& StoredState::tensor(const std::string& name) const {
 
 void StoredState::locate(const SavedTensor& tensor, Plane plane, Extent part,
                          std::vector<FileRange>& ranges) const {
-  const std::size_t width = plane_width(plane, tensor.spec.dtype);
+  const std::size_t width = spec_of(spec_of(plane).type({tensor.spec.dtype}).value()).width;
   if (const auto found = pieces_.find({tensor.spec.name, plane}); found != pieces_.end()) {
     for (const auto& [first, piece] : found->second) {
       const Extent common = part.overlap({first, piece.bytes / width});
@@ -84,7 +85,7 @@ void StoredState::locate(const SavedTensor& tensor, Plane plane, Extent part,
   }
   if (part.count == 0) return;
   throw damaged(directory_ / kManifestName,
-                fmt::format("no file has the {} of '{}' from element {} on", plane_name(plane),
+                fmt::format("no file has the {} of '{}' from element {} on", spec_of(plane).name,
                             tensor.spec.name, part.first));
 }
 

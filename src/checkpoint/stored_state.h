@@ -4,7 +4,7 @@
 
 #include "overspill/checkpoint.h"
 #include "src/checkpoint/block_reader.h"
-#include "src/checkpoint/planes.h"
+#include "src/checkpoint/pieces.h"
 #include "src/checkpoint/safetensors.h"
 
 namespace overspill::detail {
@@ -13,7 +13,7 @@ namespace overspill::detail {
 class StoredState {
  public:
   /// Throws CheckpointError unless the files hold everything that the manifest lists.
-  StoredState(std::filesystem::path directory, const Drive& drive);
+  StoredState(std::filesystem::path directory, const FileIo& io);
 
   const std::filesystem::path& directory() const { return directory_; }
   const Manifest& manifest() const { return manifest_; }

@@ -33,12 +33,12 @@ std::string next_prefix(const World& world) {
 }
 
 /// Remembers what this rank put in the store, to take it out again.
-class Tidy final : public Rendezvous {
+class SelfCleaningStore final : public Rendezvous {
  public:
-  explicit Tidy(Rendezvous& store) : store_(store) {}
-  Tidy(const Tidy&) = delete;
-  Tidy& operator=(const Tidy&) = delete;
-  ~Tidy() override {
+  explicit SelfCleaningStore(Rendezvous& store) : store_(store) {}
+  SelfCleaningStore(const SelfCleaningStore&) = delete;
+  SelfCleaningStore& operator=(const SelfCleaningStore&) = delete;
+  ~SelfCleaningStore() override {
     for (const std::string& key : keys_) store_.forget(key);
   }
 
@@ -58,7 +58,7 @@ class GlooControl final : public Control {
  public:
   GlooControl(const World& world, Milliseconds timeout)
       : rank_(world.rank), size_(world.size), timeout_(timeout) {
-    Tidy store(*world.rendezvous);
+    SelfCleaningStore store(*world.rendezvous);
     const Milliseconds start_up = start_up_timeout(timeout);
     context_ = connect_gloo(rank_, size_, store, next_prefix(world), start_up);
     exchange_within("", start_up);

@@ -68,7 +68,13 @@ class Library {
 };
 
 ncclDataType_t type_of(DType dtype) {
-  return dtype == DType::Float32 ? ncclFloat32 : ncclBfloat16;
+  switch (dtype) {
+    case DType::Float32:
+      return ncclFloat32;
+    case DType::BFloat16:
+      return ncclBfloat16;
+  }
+  return ncclNumTypes;  // NCCL refuses it.
 }
 
 /// Two communicators that are in flight on one GPU can deadlock. So all those of a GPU issue one at

@@ -1,13 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <stop_token>
 
 #include "kernels/kernels.h"
 #include "offload/tiers.h"
 #include "overspill/engine.h"
-#include "src/comm/communicator.h"
-#include "src/comm/control.h"
+#include "src/devices/devices.h"
 #include "src/plan/planner.h"
 
 namespace overspill::detail {
@@ -23,26 +21,5 @@ struct Backends {
 
   Engine open(ModelSpec model, const Config& config, const World& world = {}) const;
 };
-
-/// The device that the settings give this rank.
-std::shared_ptr<offload::Device> open_device(const Config& config, const World& world);
-
-/// Throws ConfigError, saying why, if CUDA has no usable GPU.
-std::shared_ptr<offload::Device> open_gpu(int local_rank);
-
-// CMake picks the file that defines the rest: with_cuda.cpp or without_cuda.cpp.
-
-/// Throws as `open_gpu` does.
-int count_gpus();
-
-int current_gpu();
-
-std::shared_ptr<offload::Device> make_gpu_device(int index);
-
-std::unique_ptr<kernels::Kernels> make_gpu_kernels();
-
-std::unique_ptr<Communicator> make_gpu_communicator(Control& control, offload::Device& device,
-                                                    std::chrono::milliseconds timeout,
-                                                    const std::stop_token& give_up = {});
 
 }  // namespace overspill::detail

@@ -14,67 +14,67 @@
 namespace overspill {
 namespace {
 
-using detail::Machinery;
+using detail::OpenEngine;
 using detail::Session;
 
 /// Runs a call that needs the weights.
 template <typename Call>
 auto once_loaded(Session& session, const Call& call) {
-  return session.run([&](Machinery& m) {
-    if (!m.loaded) {
+  return session.run([&](OpenEngine& open) {
+    if (!open.state.has_weights()) {
       throw UsageError(
           "The engine has no weights yet, or a load has failed. Call load_weights or load.");
     }
-    return call(m);
+    return call(open);
   });
 }
 
 /// Runs a call that needs every gradient to be in.
 template <typename Call>
 auto between_submissions(Session& session, const Call& call) {
-  return once_loaded(session, [&](Machinery& m) {
-    m.passes.require_no_open_gradients();
-    return call(m);
+  return once_loaded(session, [&](OpenEngine& open) {
+    open.passes.require_no_open_gradients();
+    return call(open);
   });
 }
 
 /// Runs a call that ends a step.
 template <typename Call>
 StepResult ending_step(Session& session, const Call& call) {
-  return between_submissions(session, [&](Machinery& m) {
-    const StepResult result = call(m);
-    m.journal.note_step(m.activity());
+  return between_submissions(session, [&](OpenEngine& open) {
+    const StepResult result = call(open);
+    open.journal.note_step(open.activity());
     return result;
   });
 }
 
 /// Runs a call that waits for pending work.
 template <typename Call>
-void forcing(Machinery& m, const Call& call) {
-  const double start = m.activity().seconds;
+void forcing(OpenEngine& open, const Call& call) {
+  const double start = open.activity().seconds;
   call();
-  m.journal.note_forced_wait(m.activity().seconds - start);
+  open.journal.note_forced_wait(open.activity().seconds - start);
 }
 
 /// Runs a call whose time is no part of a step's.
 template <typename Call>
 void outside_steps(Session& session, const Call& call) {
-  session.run([&](Machinery& m) {
-    const detail::Activity before = m.loaded ? m.activity() : m.unloaded_at;
-    call(m);
-    m.journal.leave_out(before, m.unloaded_at = m.activity());
+  session.run([&](OpenEngine& open) {
+    const detail::Activity before = open.state.has_weights() ? open.activity() : open.unloaded_at;
+    call(open);
+    open.journal.leave_out(before, open.unloaded_at = open.activity());
   });
 }
 
 std::function<void()> returning_to(const std::shared_ptr<Session>& session,
-                                   std::function<void(Machinery&)> how) {
+                                   std::function<void(OpenEngine&)> how) {
   return [engine = std::weak_ptr(session), how = std::move(how)] {
     if (const std::shared_ptr<Session> alive = engine.lock()) alive->give_back(how);
   };
 }
 
 ModelSpec model_of(Session& session) {
-  return session.run([](Machinery& m) { return m.layout.model(); });
+  return session.run([](OpenEngine& open) { return open.layout.model(); });
 }
 
 }  // namespace
@@ -96,14 +96,14 @@ Session& Engine::session() const {
 }
 
 void Engine::load_weights(const WeightSource& source, std::span<const TensorId> from_rank_0) {
-  outside_steps(session(), [&](Machinery& m) {
-    if (m.loaded) throw UsageError("The weights are loaded already. Use write to change one.");
+  outside_steps(session(), [&](OpenEngine& open) {
+    if (open.state.has_weights())
+      throw UsageError("The weights are loaded already. Use write to change one.");
     try {
-      m.state.load(source, from_rank_0);
+      open.state.load(source, from_rank_0);
     } catch (...) {
       session().fail(std::current_exception());  // Whatever the source threw, the load is torn.
     }
-    m.loaded = true;
   });
 }
 
@@ -112,23 +112,24 @@ void Engine::load_weights(const std::filesystem::path& path) {
 }
 
 Weights Engine::fetch(std::size_t unit, Stream stream) {
-  return once_loaded(session(), [&](Machinery& m) {
-    const detail::Passes::Fetched fetched = m.passes.fetch(unit, stream);
-    return Weights(m.passes.tensors(fetched), returning_to(session_, [fetched](Machinery& m) {
-                     m.passes.give_back(fetched);
-                   }));
+  return once_loaded(session(), [&](OpenEngine& open) {
+    const detail::Passes::Fetched fetched = open.passes.fetch(unit, stream);
+    return Weights(
+        open.passes.tensors(fetched),
+        returning_to(session_, [fetched](OpenEngine& open) { open.passes.give_back(fetched); }));
   });
 }
 
 Gradients Engine::gradients(std::size_t unit, Stream stream) {
   static std::atomic<std::size_t> tickets = 0;
-  return once_loaded(session(), [&](Machinery& m) {
-    m.passes.open_gradients(unit, stream);
-    const std::size_t ticket = m.gradient_ticket = ++tickets;
-    Gradients lease(m.passes.gradient_tensors(), returning_to(session_, [ticket](Machinery& m) {
-                      if (m.gradient_ticket != ticket) return;
-                      m.gradient_ticket = 0;
-                      m.passes.drop_gradients();
+  return once_loaded(session(), [&](OpenEngine& open) {
+    open.passes.open_gradients(unit, stream);
+    const std::size_t ticket = open.gradient_ticket = ++tickets;
+    Gradients lease(open.passes.gradient_tensors(),
+                    returning_to(session_, [ticket](OpenEngine& open) {
+                      if (open.gradient_ticket != ticket) return;
+                      open.gradient_ticket = 0;
+                      open.passes.drop_gradients();
                     }));
     lease.written_.resize(lease.tensors().size());
     lease.ticket_ = ticket;
@@ -137,19 +138,19 @@ Gradients Engine::gradients(std::size_t unit, Stream stream) {
 }
 
 void Engine::submit(Gradients gradients, Submission submission) {
-  once_loaded(session(), [&](Machinery& m) {
-    if (gradients.tensors().empty() || gradients.ticket_ != m.gradient_ticket) {
+  once_loaded(session(), [&](OpenEngine& open) {
+    if (gradients.tensors().empty() || gradients.ticket_ != open.gradient_ticket) {
       throw UsageError("This lease has been given back already, or is another engine's.");
     }
-    m.gradient_ticket = 0;
-    m.passes.submit(gradients.written_, {}, submission);
+    open.gradient_ticket = 0;
+    open.passes.submit(gradients.written_, {}, submission);
   });
 }
 
 void Engine::submit(std::size_t unit, std::span<const void* const> gradients, Stream stream,
                     Submission submission) {
-  once_loaded(session(), [&](Machinery& m) {
-    const UnitSpec& spec = m.layout.unit(unit);
+  once_loaded(session(), [&](OpenEngine& open) {
+    const UnitSpec& spec = open.layout.unit(unit);
     if (gradients.size() != spec.tensors.size()) {
       throw ConfigError(fmt::format("Unit '{}' has {} tensors, and {} gradients were given.",
                                     spec.name, spec.tensors.size(), gradients.size()));
@@ -162,115 +163,128 @@ void Engine::submit(std::size_t unit, std::span<const void* const> gradients, St
             fmt::format("'{}' is frozen, so it takes no gradient.", spec.tensors[index].name));
       }
     }
-    m.passes.open_gradients(unit, stream);
-    m.passes.submit(used, gradients, submission);
+    open.passes.open_gradients(unit, stream);
+    open.passes.submit(used, gradients, submission);
   });
 }
 
 void Engine::end_forward(Stream stream) {
-  once_loaded(session(), [&](Machinery& m) { m.passes.end_forward(stream); });
+  once_loaded(session(), [&](OpenEngine& open) { open.passes.end_forward(stream); });
 }
 
 void Engine::end_backward(Stream stream) {
-  between_submissions(session(), [&](Machinery& m) { m.passes.end_backward(stream); });
+  between_submissions(session(), [&](OpenEngine& open) { open.passes.end_backward(stream); });
 }
 
 void Engine::fence(Stream stream) {
-  session().run([&](Machinery& m) { m.executor.fence(stream); });
+  session().run([&](OpenEngine& open) { open.executor.fence(stream); });
 }
 
 double Engine::clip_grad_norm(double max_norm, Stream stream) {
   return between_submissions(session(),
-                             [&](Machinery& m) { return m.steps.clip(max_norm, stream); });
+                             [&](OpenEngine& open) { return open.steps.clip(max_norm, stream); });
 }
 
 StepResult Engine::step(std::span<const Group> groups, Stream stream) {
-  return ending_step(session(), [&](Machinery& m) { return m.steps.step(groups, stream); });
+  return ending_step(session(), [&](OpenEngine& open) { return open.steps.step(groups, stream); });
 }
 
 void Engine::begin_step(std::span<const Group> groups) {
-  between_submissions(session(), [&](Machinery& m) { m.steps.begin(groups); });
+  between_submissions(session(), [&](OpenEngine& open) { open.steps.begin(groups); });
 }
 
 StepResult Engine::finish_step(Stream stream) {
-  return ending_step(session(), [&](Machinery& m) { return m.steps.finish(stream); });
+  return ending_step(session(), [&](OpenEngine& open) { return open.steps.finish(stream); });
 }
 
 void Engine::abandon_step() {
-  session().run_if_open([](Machinery& m) { m.steps.abandon(); });
+  session().run_if_open([](OpenEngine& open) { open.steps.abandon(); });
 }
 
 bool Engine::has_gradient(TensorId tensor) const {
-  return session().run([&](Machinery& m) -> bool {
-    const auto [flat, member] = m.layout.position(tensor);
-    return m.context.gradients.used(flat)[member];
+  return session().run([&](OpenEngine& open) -> bool {
+    const auto [flat, member] = open.layout.position(tensor);
+    return open.schedules.gradients->used(flat)[member];
   });
 }
 
 void Engine::zero_grad() {
-  session().run(
-      [](Machinery& m) { m.steps.zero_grad(trainable_tensors(m.layout.model()), Reset::Drop); });
+  session().run([](OpenEngine& open) {
+    open.steps.zero_grad(trainable_tensors(open.layout.model()), Reset::Drop);
+  });
 }
 
 void Engine::zero_grad(std::span<const TensorId> tensors, Reset reset) {
-  session().run([&](Machinery& m) { m.steps.zero_grad(tensors, reset); });
+  session().run([&](OpenEngine& open) { open.steps.zero_grad(tensors, reset); });
 }
 
 void Engine::read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,
                   std::uint64_t first) {
-  once_loaded(session(), [&](Machinery& m) {
-    forcing(m, [&] { m.state.read(tensor, field, dtype, out, first); });
+  once_loaded(session(), [&](OpenEngine& open) {
+    forcing(open, [&] { open.state.read(tensor, field, dtype, out, first); });
   });
 }
 
 void Engine::write(TensorId tensor, std::span<const std::byte> values) {
-  once_loaded(session(), [&](Machinery& m) { forcing(m, [&] { m.state.write(tensor, values); }); });
+  once_loaded(session(),
+              [&](OpenEngine& open) { forcing(open, [&] { open.state.write(tensor, values); }); });
 }
 
 std::uint64_t Engine::step_count(TensorId tensor) const {
-  return session().run(
-      [&](Machinery& m) { return m.context.updates.step_count(m.layout.position(tensor)); });
+  return session().run([&](OpenEngine& open) {
+    return open.schedules.updates.step_count(open.layout.position(tensor));
+  });
 }
 
 void Engine::save(const std::filesystem::path& directory, const Extras& extras,
                   const Progress& progress) {
-  outside_steps(session(), [&](Machinery& m) { save_state(m, directory, extras, progress); });
+  outside_steps(session(), [&](OpenEngine& open) {
+    save_state(open.checkpoints, open.checkpoint_io, directory, extras, progress);
+  });
 }
 
 Extras Engine::load(const std::filesystem::path& directory, const Progress& progress) {
   Extras extras;
-  outside_steps(session(), [&](Machinery& m) { extras = load_state(m, directory, progress); });
+  outside_steps(session(), [&](OpenEngine& open) {
+    extras = load_state(open.checkpoints, open.checkpoint_io, directory, progress);
+  });
   return extras;
 }
 
 void Engine::export_weights(const std::filesystem::path& directory, std::optional<DType> dtype) {
-  detail::export_weights(*this, model_of(session()), directory, dtype);
+  const detail::ExportSource source{
+      rank(),
+      [this](TensorId id, DType type, std::span<std::byte> out, std::uint64_t first) {
+        read(id, Field::Weight, type, out, first);
+      },
+      [this](std::span<std::byte> bytes) { broadcast(bytes); }};
+  detail::export_weights(source, model_of(session()), directory, dtype);
 }
 
 void Engine::broadcast(std::span<std::byte> bytes) {
-  session().run([&](Machinery& m) {
-    m.context.agreement.meet(fmt::format("a broadcast of {} bytes", bytes.size()));
-    if (m.control != nullptr) m.control->broadcast(bytes, 0);
+  session().run([&](OpenEngine& open) {
+    open.schedules.agreement.meet(fmt::format("a broadcast of {} bytes", bytes.size()));
+    if (open.control != nullptr) open.control->broadcast(bytes, 0);
   });
 }
 
 double Engine::mean(double value) {
-  return session().run([&](Machinery& m) {
+  return session().run([&](OpenEngine& open) {
     double sum = 0;
     const std::string mine(reinterpret_cast<const char*>(&value), sizeof value);
-    for (const std::string& theirs : m.context.agreement.meet("a mean", mine)) {
+    for (const std::string& theirs : open.schedules.agreement.meet("a mean", mine)) {
       std::memcpy(&value, theirs.data(), sizeof value);
       sum += value;
     }
-    return sum / m.layout.ranks();
+    return sum / open.layout.ranks();
   });
 }
 
 void Engine::synchronize() {
-  session().run([](Machinery& m) {
-    forcing(m, [&] {
-      m.context.updates.run_all();
-      m.executor.drain();
+  session().run([](OpenEngine& open) {
+    forcing(open, [&] {
+      open.schedules.updates.run_all();
+      open.executor.drain();
     });
   });
 }
@@ -300,30 +314,30 @@ Stats Engine::stats() const {
 }
 
 Report Engine::report(const std::optional<Machine>& assumed) const {
-  return session().run([&](Machinery& m) {
-    return make_report(m.journal.window(), m.layout, m.context.map, plan(), assumed);
+  return session().run([&](OpenEngine& open) {
+    return make_report(open.journal.window(), open.layout, open.schedules.map, plan(), assumed);
   });
 }
 
 void Engine::start_trace() {
-  session().run([](Machinery& m) { m.executor.start_trace(); });
+  session().run([](OpenEngine& open) { open.executor.start_trace(); });
 }
 
 void Engine::stop_trace(const std::filesystem::path& path) {
   std::optional<std::vector<detail::Span>> spans;
   ModelSpec model;
   // The timeline of a job that has failed is worth having too.
-  session().run_if_open([&](Machinery& m) {
-    spans = m.executor.stop_trace();
-    model = m.layout.model();
+  session().run_if_open([&](OpenEngine& open) {
+    spans = open.executor.stop_trace();
+    model = open.layout.model();
   });
   if (!spans) throw UsageError("No trace is running. Start one, and stop it before close.");
   write_trace(path, *spans, model, rank());
 }
 
 std::span<std::byte> Engine::device_memory() const {
-  return session().run([](Machinery& m) {
-    return m.executor.memory({Tier::Device, 0, m.context.map.total_bytes[Tier::Device]});
+  return session().run([](OpenEngine& open) {
+    return open.executor.memory({Tier::Device, 0, open.schedules.map.total_bytes[Tier::Device]});
   });
 }
 

@@ -3,13 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "kernels/host/host_kernels.h"
 #include "offload/machine.h"
 #include "overspill/error.h"
 #include "src/comm/gloo.h"
-#include "src/json.h"
+#include "src/settings/json.h"
 
 namespace overspill::detail {
 namespace {
@@ -23,17 +22,18 @@ Json common_ground(const Layout& layout, const Config& config, const offload::De
                            name_of(tensor.dtype), tensor.trainable);
     }
   }
-  const auto text = [](const std::optional<Tier>& tier) { return tier ? name_of(*tier) : "auto"; };
-  return {{"model (names, shapes, dtypes, or what is frozen)", std::hash<std::string>{}(model)},
-          {"kind of device", device.uses_host_memory},
-          {"stage", config.stage.value_or(-1)},
-          {"setting of weights", text(config.weights)},
-          {"setting of gradients", text(config.gradients)},
-          {"setting of optimizer", text(config.optimizer)},
-          {"gradient_dtype", config.gradient_dtype},
-          {"reduce_dtype", config.reduce_dtype},
-          {"choice of budgets", config.host_memory.has_value()},
-          {"number of nvme_dirs", config.nvme_dirs.size()}};
+  Json common{{"model (names, shapes, dtypes, or what is frozen)", std::hash<std::string>{}(model)},
+              {"kind of device", device.uses_host_memory},
+              {"stage", config.stage.value_or(-1)},
+              {"gradient_dtype", config.gradient_dtype},
+              {"reduce_dtype", config.reduce_dtype},
+              {"choice of budgets", config.host_memory.has_value()},
+              {"number of nvme_dirs", config.nvme_dirs.size()}};
+  for (const RoleSpec& role : kRoles) {
+    const std::optional<Tier>& home = config.*role.home;
+    common[fmt::format("setting of {}", role.name)] = home ? name_of(*home) : "auto";
+  }
+  return common;
 }
 
 std::vector<Json> share(Agreement& agreement, const char* label, const Json& mine) {
@@ -111,13 +111,6 @@ offload::Budget agree_on(const offload::Budget& mine, Agreement& agreement) {
 
 }  // namespace
 
-int worker_count(std::size_t cores, std::size_t neighbours) {
-  const double quota = offload::cpu_quota().value_or(1e6) / static_cast<double>(neighbours);
-  const int usable = static_cast<int>(std::min(static_cast<double>(cores), std::ceil(quota)));
-  // With cores to spare, leave room for the trainer's thread and those of I/O and NCCL.
-  return std::max(1, usable - std::min(usable / 4, 3));
-}
-
 Platform::Platform(const Layout& layout, const Config& config, const World& world,
                    Backends backends, Control* control, Agreement& agreement, Watchdog& watchdog)
     : device_(backends.device ? backends.device : open_device(config, world)) {
@@ -127,8 +120,9 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
 
   const Neighbourhood near = neighbours_of(ranks, static_cast<std::size_t>(world.rank));
   cores_ = offload::share_cores(near.claims)[near.mine];
-  const int threads =
-      backends.threads > 0 ? backends.threads : worker_count(cores_.size(), near.claims.size());
+  const int threads = backends.threads > 0
+                          ? backends.threads
+                          : offload::worker_count(cores_.size(), near.claims.size());
   host_kernels_ = kernels::make_host_kernels(threads, cores_);
   gpu_kernels_ = device.uses_host_memory ? backends.device_kernels : make_gpu_kernels();
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "overspill/world.h"
-#include "src/engine/agreement.h"
+#include "src/comm/agreement.h"
 #include "src/engine/backends.h"
-#include "src/engine/performer.h"
-#include "src/engine/watchdog.h"
+#include "src/runtime/operation_runner.h"
+#include "src/runtime/watchdog.h"
 
 namespace overspill::detail {
 
@@ -29,9 +29,6 @@ class Platform {
   std::unique_ptr<offload::Tiers> tiers_;
   std::unique_ptr<Communicator> communicator_;
 };
-
-/// How many threads do a rank's Adam on its share of the cores.
-int worker_count(std::size_t cores, std::size_t neighbours);
 
 inline std::chrono::milliseconds timeout_of(const Config& config) {
   return std::chrono::ceil<std::chrono::milliseconds>(

@@ -39,27 +39,28 @@ std::unique_ptr<Control> connect(const World& world, const Config& config) {
 
 }  // namespace
 
-Machinery::Machinery(ModelSpec model, const Config& config, const World& world, Backends backends,
-                     Control* control, Agreement& agreement, Watchdog& watchdog)
+OpenEngine::OpenEngine(ModelSpec model, const Config& config, const World& world, Backends backends,
+                       Control* control, Agreement& agreement, Watchdog& watchdog)
     : control(control),
-      drive{config.io, Executor::Seconds(config.timeout), backends.wrap_queue},
+      checkpoint_io{config.io, Executor::Seconds(config.timeout), backends.wrap_queue},
       layout(std::move(model), world.size),
       platform(layout, config, world, std::move(backends), control, agreement, watchdog),
       executor(platform.hardware(), {platform.cores(), stream_delay()}),
-      context(layout, platform.map(), executor, agreement),
-      steps(context),
-      passes(context, steps, platform.plan().weight_leases),
-      state(context, control) {}
+      schedules(layout, platform.map(), executor, agreement),
+      steps(schedules),
+      passes(schedules, steps, platform.plan().weight_leases),
+      state(schedules, control),
+      checkpoints(schedules, passes, steps, state) {}
 
-Stats Machinery::stats() {
+Stats OpenEngine::stats() {
   Stats stats;
   steps.report(stats);
   const offload::Tiers& tiers = platform.hardware().tiers;
-  stats.fetches = context.weights.loads();
+  stats.fetches = schedules.weights.loads();
   stats.io_backend = tiers.io_backend();
   stats.simd = kernels::simd::target_name();
   stats.cores = platform.cores();
-  stats.peak_bytes = context.map.total_bytes;
+  stats.peak_bytes = schedules.map.total_bytes;
   stats.nvme_read_bytes = tiers.moved(Tier::Nvme, Tier::Host);
   stats.nvme_written_bytes = tiers.moved(Tier::Host, Tier::Nvme);
   stats.to_device_bytes = tiers.moved(Tier::Host, Tier::Device);
@@ -69,9 +70,9 @@ Stats Machinery::stats() {
   return stats;
 }
 
-Activity Machinery::activity() {
+Activity OpenEngine::activity() {
   Activity result = executor.activity();
-  result.rank_seconds = context.agreement.seconds_waited();
+  result.rank_seconds = schedules.agreement.seconds_waited();
   return result;
 }
 
@@ -92,16 +93,16 @@ Session::Session(ModelSpec model, Config config, const World& world, Backends ba
   watchdog_ =
       std::make_unique<Watchdog>(parts_->control.get(), Watchdog::Options{timeout_, grace_});
   try {
-    parts_->machinery =
-        std::make_unique<Machinery>(std::move(model), config, world, std::move(backends),
-                                    parts_->control.get(), *parts_->agreement, *watchdog_);
+    parts_->engine =
+        std::make_unique<OpenEngine>(std::move(model), config, world, std::move(backends),
+                                     parts_->control.get(), *parts_->agreement, *watchdog_);
     parts_->agreement->meet("the end of the set-up");
   } catch (const std::exception&) {
     std::rethrow_exception(end_job(std::current_exception()));
   }
-  Machinery& machinery = *parts_->machinery;
-  plan_ = machinery.platform.plan();
-  watchdog_->watch(machinery.executor, machinery.platform.hardware().communicator);
+  OpenEngine& engine = *parts_->engine;
+  plan_ = engine.platform.plan();
+  watchdog_->watch(engine.executor, engine.platform.hardware().communicator);
 }
 
 Session::~Session() {
@@ -127,28 +128,28 @@ Session::Turn::Turn(Session& session) : session_(session) {
 
 Session::Turn::~Turn() {
   for (const auto& call : std::exchange(session_.put_off_, {})) {
-    if (session_.parts_) call(*session_.parts_->machinery);
+    if (session_.parts_) call(*session_.parts_->engine);
   }
   session_.holder_ = std::thread::id();
   session_.mutex_.unlock();
 }
 
-Machinery& Session::open() {
+OpenEngine& Session::open() {
   if (!parts_) throw UsageError("The engine is closed. Export the weights before closing it.");
   if (failure_) std::rethrow_exception(failure_);
-  return *parts_->machinery;
+  return *parts_->engine;
 }
 
-void Session::run_if_open(const std::function<void(Machinery&)>& call) {
+void Session::run_if_open(const std::function<void(OpenEngine&)>& call) {
   const Turn turn(*this);
-  if (parts_) call(*parts_->machinery);
+  if (parts_) call(*parts_->engine);
 }
 
-void Session::give_back(const std::function<void(Machinery&)>& call) noexcept {
+void Session::give_back(const std::function<void(OpenEngine&)>& call) noexcept {
   if (getpid() != owner_) return;
   if (holder_ == std::this_thread::get_id()) return put_off_.push_back(call);
   const std::lock_guard lock(mutex_);
-  if (parts_) call(*parts_->machinery);
+  if (parts_) call(*parts_->engine);
 }
 
 /// Tells the other ranks. Returns the failure, or that of the rank that caused it.
@@ -161,7 +162,7 @@ std::exception_ptr Session::end_job(const std::exception_ptr& failure) {
 }
 
 void Session::fail(std::exception_ptr failure) {
-  if (!failure_) failure_ = end_job(parts_->machinery->executor.fail(std::move(failure)));
+  if (!failure_) failure_ = end_job(parts_->engine->executor.fail(std::move(failure)));
   std::rethrow_exception(failure_);
 }
 
@@ -169,15 +170,15 @@ void Session::close() {
   if (const Turn turn(*this); parts_ == nullptr || failure_) return shut_down();
   std::exception_ptr late;
   try {
-    run([&](Machinery& machinery) {
-      machinery.context.agreement.meet("close");
-      machinery.executor.drain();
-      if (Communicator* communicator = machinery.platform.hardware().communicator) {
+    run([&](OpenEngine& engine) {
+      engine.schedules.agreement.meet("close");
+      engine.executor.drain();
+      if (Communicator* communicator = engine.platform.hardware().communicator) {
         const Watchdog::Limit limit(*watchdog_, 2 * timeout_ + grace_, "closing its communicator");
         watchdog_->stop_polling();
         communicator->finish();
       }
-      machinery.context.agreement.meet("the end of close");
+      engine.schedules.agreement.meet("the end of close");
     });
   } catch (...) {
     late = std::current_exception();
@@ -189,7 +190,7 @@ void Session::close() {
 
 void Session::abort(const std::string& cause) {
   try {
-    run([&](Machinery&) { throw Error(cause); });
+    run([&](OpenEngine&) { throw Error(cause); });
   } catch (const std::exception&) {
     close();  // The caller has its own error to report.
   }
@@ -197,14 +198,14 @@ void Session::abort(const std::string& cause) {
 
 void Session::shut_down(bool farewell) noexcept {
   if (!parts_) return;
-  Machinery& machinery = *parts_->machinery;
-  last_stats_ = machinery.stats();
+  OpenEngine& engine = *parts_->engine;
+  last_stats_ = engine.stats();
   watchdog_->stop_escalating();
   const Executor::Seconds patience = std::min(timeout_, kGracesForWorkInFlight * grace_);
-  bool quiet = machinery.executor.stop(patience);
+  bool quiet = engine.executor.stop(patience);
   watchdog_->stop_polling();
   watchdog_->abort_collectives();
-  quiet = quiet || machinery.executor.stop(failure_ ? patience : timeout_);
+  quiet = quiet || engine.executor.stop(failure_ ? patience : timeout_);
   watchdog_->stop_watching(farewell);
   parts_->control.reset();
   // A drive or a GPU that has not answered may still write to the pools.
@@ -219,7 +220,7 @@ void Session::shut_down(bool farewell) noexcept {
 
 Stats Session::stats() {
   const Turn turn(*this);
-  return parts_ ? parts_->machinery->stats() : last_stats_;
+  return parts_ ? parts_->engine->stats() : last_stats_;
 }
 
 }  // namespace overspill::detail

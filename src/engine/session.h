@@ -5,41 +5,35 @@
 #include <atomic>
 #include <mutex>
 
-#include "src/checkpoint/conveyor.h"
-#include "src/engine/executor.h"
-#include "src/engine/passes.h"
+#include "src/checkpoint/save_and_load.h"
 #include "src/engine/platform.h"
-#include "src/engine/state_access.h"
+#include "src/runtime/executor.h"
+#include "src/schedule/checkpoint_access.h"
 #include "src/trace/journal.h"
 
 namespace overspill::detail {
 
-/// Everything of an open engine, each part built on those before it.
-struct Machinery {
-  Machinery(ModelSpec model, const Config& config, const World& world, Backends backends,
-            Control* control, Agreement& agreement, Watchdog& watchdog);
+/// The parts of an engine that is open. Each is built on those before it.
+struct OpenEngine {
+  OpenEngine(ModelSpec model, const Config& config, const World& world, Backends backends,
+             Control* control, Agreement& agreement, Watchdog& watchdog);
 
   Stats stats();
   Activity activity();
 
   Control* control;
-  Drive drive;
+  FileIo checkpoint_io;
   Layout layout;
   Platform platform;
   Executor executor;
-  Context context;
+  Schedules schedules;
   Steps steps;
   Passes passes;
   StateAccess state;
+  CheckpointAccess checkpoints;
   Journal journal;
-  Activity unloaded_at;  ///< Time without weights belongs to the load that ends it.
-  bool loaded = false;
+  Activity unloaded_at;             ///< Time without weights belongs to the load that ends it.
   std::size_t gradient_ticket = 0;  ///< That of the open lease on gradients.
-};
-
-/// A failure that every rank has heard of, and that leaves the engine usable.
-struct Setback {
-  std::exception_ptr error;
 };
 
 /// An engine's life: one call at a time, the first failure, and the end.
@@ -55,12 +49,12 @@ class Session {
   template <typename Call>
   auto run(const Call& call) {
     const Turn turn(*this);
-    Machinery& machinery = open();
+    OpenEngine& engine = open();
     try {
-      machinery.executor.check();
-      return call(machinery);
-    } catch (const Setback& setback) {
-      std::rethrow_exception(setback.error);
+      engine.executor.check();
+      return call(engine);
+    } catch (const RecoverableError& recoverable) {
+      std::rethrow_exception(recoverable.error);
     } catch (const ConfigError&) {
       throw;
     } catch (const UsageError&) {
@@ -73,11 +67,11 @@ class Session {
   }
 
   /// Runs a call that also works after a failure. After the end it does nothing.
-  void run_if_open(const std::function<void(Machinery&)>& call);
+  void run_if_open(const std::function<void(OpenEngine&)>& call);
 
   /// The same for leases, which come back in destructors. From a callback of the engine, the call
   /// is put off until the engine's own call returns.
-  void give_back(const std::function<void(Machinery&)>& call) noexcept;
+  void give_back(const std::function<void(OpenEngine&)>& call) noexcept;
 
   /// Ends the job from within `run`, and throws the failure or the one that caused it.
   [[noreturn]] void fail(std::exception_ptr failure);
@@ -93,7 +87,7 @@ class Session {
   struct Parts {
     std::unique_ptr<Control> control;
     std::unique_ptr<Agreement> agreement;
-    std::unique_ptr<Machinery> machinery;
+    std::unique_ptr<OpenEngine> engine;
   };
 
   /// Holds the lock, or throws where waiting for it could never end.
@@ -108,7 +102,7 @@ class Session {
     Session& session_;
   };
 
-  Machinery& open();
+  OpenEngine& open();
   std::exception_ptr end_job(const std::exception_ptr& failure);
   void shut_down(bool farewell = true) noexcept;
 
@@ -120,7 +114,7 @@ class Session {
 
   std::mutex mutex_;
   std::atomic<std::thread::id> holder_;
-  std::vector<std::function<void(Machinery&)>> put_off_;
+  std::vector<std::function<void(OpenEngine&)>> put_off_;
   std::unique_ptr<Parts> parts_;
   std::unique_ptr<Watchdog> watchdog_;
   std::exception_ptr failure_;

@@ -1,36 +1,17 @@
 #pragma once
 
-// The planner's terms: what it is asked, and the answers that it tries.
+// What the planner is asked, and the answers that it tries.
 
 #include <algorithm>
 
 #include "offload/budget.h"
-#include "src/plan/memory_map.h"
+#include "src/state/memory_map.h"
 
 namespace overspill::detail {
 
-/// The three placement settings, in the order that `auto` fills a tier.
-struct PlaneSetting {
-  const char* name;
-  std::optional<Tier> Config::*setting;
-  Tier Homes::*home;
-  bool Replication::*replicated;
-  int first_sharding_stage;
-  std::uint64_t (*bytes)(const Cells&);
-};
-
-inline constexpr std::array kPlanes{
-    PlaneSetting{"weights", &Config::weights, &Homes::weights, &Replication::weights, 3,
-                 [](const Cells& c) { return footprint(c.weight); }},
-    PlaneSetting{"gradients", &Config::gradients, &Homes::gradients, &Replication::gradients, 2,
-                 [](const Cells& c) { return footprint(c.gradient); }},
-    PlaneSetting{"optimizer", &Config::optimizer, &Homes::optimizer, &Replication::optimizer, 1,
-                 [](const Cells& c) { return footprint(c.remainder) + 2 * footprint(c.exp_avg); }},
-};
-
 struct Attempt {
   int stage = 0;
-  std::vector<Homes> homes;
+  std::vector<Placement> placements;  ///< By unit.
   PoolSizes pools;
   TierBytes needed;
 };
@@ -41,18 +22,17 @@ struct Problem {
   const offload::Budget& budget;
   int rank;
 
-  /// A plane that the settings move off the device although this stage does not shard it.
-  const PlaneSetting* first_unsharded(int stage) const {
-    for (const PlaneSetting& plane : kPlanes) {
-      const bool offloaded = (config.*plane.setting).value_or(Tier::Device) != Tier::Device;
-      if (offloaded && stage < plane.first_sharding_stage) return &plane;
+  /// A role that the settings move off the device although this stage does not shard it.
+  const RoleSpec* first_unsharded(int stage) const {
+    for (const RoleSpec& role : kRoles) {
+      const bool offloaded = (config.*role.home).value_or(Tier::Device) != Tier::Device;
+      if (offloaded && stage < role.first_sharding_stage) return &role;
     }
     return nullptr;
   }
 
   MemoryMap map_of(const Attempt& attempt) const {
-    const Replication replicated = Replication::of(attempt.stage, layout.ranks());
-    return {layout, config, rank, replicated, attempt.homes, attempt.pools};
+    return {layout, config, rank, attempt.stage, attempt.placements, attempt.pools};
   }
 
   std::uint64_t shortfall(const Attempt& attempt, Tier tier) const {

@@ -35,8 +35,7 @@ std::string remedy(const Problem& problem, const Attempt& attempt, Tier tier,
                    std::uint64_t needed) {
   if (tier == Tier::Nvme) return "Free some space, or add drives to nvme_dirs";
   const MemoryMap map = problem.map_of(attempt);
-  const bool holds_state =
-      map.weight_bytes[tier] + map.gradient_bytes[tier] + map.optimizer_bytes[tier] > 0;
+  const bool holds_state = map.state_bytes_on(tier) > 0;
   if (tier == Tier::Device && !holds_state && problem.budget.machine_bound[tier]) {
     return no_stage_helps(problem, map);
   }
@@ -60,18 +59,18 @@ std::string explain_choice(const Problem& problem, const Attempt& attempt, const
   std::string reason = "It is the lowest stage that fits beside the activations.";
   if (problem.config.stage) {
     reason = "The stage was set.";
-  } else if (const PlaneSetting* plane = problem.first_unsharded(attempt.stage - 1);
-             plane != nullptr && attempt.stage == plane->first_sharding_stage) {
-    reason = fmt::format("Only from this stage on can the {} leave the device.", plane->name);
+  } else if (const RoleSpec* role = problem.first_unsharded(attempt.stage - 1);
+             role != nullptr && attempt.stage == role->first_sharding_stage) {
+    reason = fmt::format("Only from this stage on can the {} leave the device.", role->name);
   } else if (attempt.stage == 3) {
     reason = "No lower stage fits beside the activations.";
   }
-  for (const PlaneSetting& plane : kPlanes) {
-    const auto spilt = std::count_if(attempt.homes.begin(), attempt.homes.end(), [&](auto& homes) {
-      return homes.*plane.home != Tier::Device;
-    });
-    if (spilt == 0 || problem.config.*plane.setting) continue;
-    reason += fmt::format(" The device has no room for the {} of {} of the {} units.", plane.name,
+  for (const RoleSpec& role : kRoles) {
+    const auto spilt =
+        std::count_if(attempt.placements.begin(), attempt.placements.end(),
+                      [&](auto& placement) { return placement.homes[role.role] != Tier::Device; });
+    if (spilt == 0 || problem.config.*role.home) continue;
+    reason += fmt::format(" The device has no room for the {} of {} of the {} units.", role.name,
                           spilt, problem.layout.units());
   }
   if (plan.state_bytes(Tier::Host) + plan.state_bytes(Tier::Nvme) == 0) {

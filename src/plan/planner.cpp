@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
+#include <utility>
 
 #include "kernels/kernels.h"
 #include "overspill/error.h"
@@ -16,6 +18,12 @@ constexpr std::uint64_t kUsualTile = std::uint64_t{1} << 20;
 
 /// What `auto` may move off the device. Keeping more there also needs fewer pools.
 enum class Spill : std::uint8_t { Nothing, AllButWeights, Anything };
+
+/// Decides where a unit's arithmetic runs: beside the planes that it writes most of.
+Placement placement_for(const ByRole<Tier>& homes) {
+  const auto beside = [](Tier home) { return home == Tier::Device ? Side::Device : Side::Host; };
+  return {homes, beside(homes[Role::Gradients]), beside(homes[Role::Optimizer])};
+}
 
 class Planner {
  public:
@@ -52,12 +60,12 @@ class Planner {
 
  private:
   void require_sharding(int stage) const {
-    const PlaneSetting* plane = problem_.first_unsharded(stage);
-    if (plane == nullptr || layout_.ranks() == 1) return;
+    const RoleSpec* role = problem_.first_unsharded(stage);
+    if (role == nullptr || layout_.ranks() == 1) return;
     throw ConfigError(fmt::format(
         "Stage {} keeps the {} whole on each of the {} ranks, and only shards can leave the "
         "device. Use stage={} or stage=auto.",
-        stage, plane->name, layout_.ranks(), plane->first_sharding_stage));
+        stage, role->name, layout_.ranks(), role->first_sharding_stage));
   }
 
   bool fits(const Attempt& attempt) const {
@@ -77,18 +85,46 @@ class Planner {
     return smallest;
   }
 
+  /// The home that a role has in every unit, or none if `auto` may choose for each.
+  std::optional<Tier> fixed_home(const RoleSpec& role, int stage, Spill spill) const {
+    if (config_.*role.home) return config_.*role.home;
+    const bool may_spill =
+        spill == Spill::Anything || (spill == Spill::AllButWeights && role.role != Role::Weights);
+    if (may_spill && !replicated_at(stage, layout_.ranks())[role.role]) return std::nullopt;
+    return Tier::Device;
+  }
+
+  /// Pools are sized before units are placed, so they must serve every placement that may come up.
+  RingNeeds ring_needs(int stage, Spill spill) const {
+    std::vector<ByRole<Tier>> possible(1);
+    for (const RoleSpec& role : kRoles) {
+      const std::optional<Tier> fixed = fixed_home(role, stage, spill);
+      for (ByRole<Tier> homes : std::exchange(possible, {})) {
+        for (const Tier tier : kTiers) {
+          homes[role.role] = tier;
+          const bool exists = tier != Tier::Nvme || !config_.nvme_dirs.empty();
+          if (fixed ? tier == *fixed : exists) possible.push_back(homes);
+        }
+      }
+    }
+    std::set<DType> trained;
+    for (const Flat& flat : layout_.flats()) {
+      if (flat.trainable) trained.insert(flat.dtype);
+    }
+    RingNeeds needs;
+    for (const DType dtype : trained) {
+      for (const ByRole<Tier>& homes : possible) needs.include({dtype}, placement_for(homes));
+    }
+    return needs;
+  }
+
   /// From roomy to the least with which every schedule still finishes.
   std::vector<PoolSizes> pool_choices(int stage, Spill spill) const {
-    const Replication replicated = Replication::of(stage, layout_.ranks());
     const bool alone = layout_.ranks() == 1;
-    const auto stays = [&](const std::optional<Tier>& setting, bool by_default) {
-      return setting ? *setting == Tier::Device : by_default;
-    };
-    const bool weights_stay =
-        stays(config_.weights, spill != Spill::Anything || replicated.weights);
-    const bool inputs_stay = weights_stay && stays(config_.gradients, spill == Spill::Nothing);
-    const bool all_stay = inputs_stay && stays(config_.optimizer, spill == Spill::Nothing);
-    const bool needs_slots = !weights_stay || !(alone || replicated.weights);
+    const bool whole = alone || replicated_at(stage, layout_.ranks())[Role::Weights];
+    const bool needs_slots =
+        !whole || fixed_home(spec_of(Role::Weights), stage, spill) != Tier::Device;
+    const RingNeeds needs = ring_needs(stage, spill);
     std::uint64_t largest_shard = 0;
     bool trains = false;
     for (const Flat& flat : layout_.flats()) {
@@ -107,6 +143,10 @@ class Planner {
             ? least_tile
             : std::clamp(std::bit_ceil(largest_shard), least_tile, kUsualTile);
     const auto when = [](bool needed, std::size_t count) { return needed ? count : 0; };
+    // Room for several tiles in flight.
+    const auto roomy = [](std::size_t least, std::size_t usual) {
+      return least == 0 ? 0 : std::max(least, usual);
+    };
 
     std::vector<PoolSizes> choices;
     for (const auto& [weight_slots, gradient_slots] : slot_choices) {
@@ -114,10 +154,10 @@ class Planner {
       pools.weight_slots =
           when(needs_slots, std::min(weight_slots, layout_.units() + (alone ? 0 : 1)));
       pools.gradient_slots = when(trains, gradient_slots);
-      pools.device_buffers = when(trains && !inputs_stay && stays(config_.optimizer, true), 4);
+      pools.device_buffers = roomy(needs.device, 4);
       pools.fetch_buffers = 8;
-      pools.gradient_buffers = when(trains && !all_stay, 8);
-      pools.update_buffers = when(trains && !all_stay, 40);
+      pools.gradient_buffers = roomy(needs.gradient, 8);
+      pools.update_buffers = roomy(needs.update, 40);
       const std::size_t buffers =
           pools.fetch_buffers + pools.gradient_buffers + pools.update_buffers;
       for (pools.tile_elements = most_tile; pools.tile_elements >= least_tile;
@@ -125,11 +165,10 @@ class Planner {
         const std::uint64_t staging = buffers * pools.tile_elements * sizeof(float);
         if (staging <= budget_.bytes[Tier::Host] / 2) choices.push_back(pools);
       }
-      // One tile's accumulation holds two buffers at once, and its update five.
       pools.tile_elements = least_tile;
       pools.fetch_buffers = 1;
-      pools.gradient_buffers = std::min<std::size_t>(pools.gradient_buffers, 2);
-      pools.update_buffers = std::min<std::size_t>(pools.update_buffers, 5);
+      pools.gradient_buffers = needs.gradient;
+      pools.update_buffers = needs.update;
       if (weight_slots == slot_choices.back().first &&
           gradient_slots == slot_choices.back().second) {
         choices.push_back(pools);
@@ -139,31 +178,28 @@ class Planner {
   }
 
   Attempt place(int stage, Spill spill, const PoolSizes& pools) const {
-    Attempt attempt{stage, std::vector<Homes>(layout_.units()), pools, {}};
+    Attempt attempt{stage, std::vector<Placement>(layout_.units()), pools, {}};
     const MemoryMap sized = problem_.map_of(attempt);
     attempt.needed = sized.total_bytes;
-    attempt.needed[Tier::Device] -= sized.weight_bytes[Tier::Device] +
-                                    sized.gradient_bytes[Tier::Device] +
-                                    sized.optimizer_bytes[Tier::Device];
-    // Planes with a fixed home go first, and `auto` fills what they leave.
+    attempt.needed[Tier::Device] -= sized.state_bytes_on(Tier::Device);
+    std::vector<ByRole<Tier>> homes(layout_.units());
+    // Roles with a fixed home go first, and `auto` fills what they leave.
     for (const bool placing_fixed : {true, false}) {
-      for (const PlaneSetting& plane : kPlanes) {
-        std::optional<Tier> fixed = config_.*plane.setting;
-        const bool may_spill = !(sized.replicated.*plane.replicated) &&
-                               (spill == Spill::Anything ||
-                                (spill == Spill::AllButWeights && plane.home != &Homes::weights));
-        if (!fixed && !may_spill) fixed = Tier::Device;
+      for (const RoleSpec& role : kRoles) {
+        const std::optional<Tier> fixed = fixed_home(role, stage, spill);
         if (fixed.has_value() != placing_fixed) continue;
         for (std::size_t unit = 0; unit < layout_.units(); ++unit) {
           std::uint64_t bytes = 0;
-          for (const std::size_t flat : layout_.flats_of(unit))
-            bytes += plane.bytes(sized.cells[flat]);
+          for (const std::size_t flat : layout_.flats_of(unit)) {
+            bytes += footprint(sized.cells[flat], role.role);
+          }
           const Tier tier = fixed ? *fixed : fastest_with_room(attempt.needed, bytes);
-          attempt.homes[unit].*plane.home = tier;
+          homes[unit][role.role] = tier;
           attempt.needed[tier] += bytes;
         }
       }
     }
+    std::transform(homes.begin(), homes.end(), attempt.placements.begin(), placement_for);
     return attempt;
   }
 
@@ -192,7 +228,7 @@ class Planner {
   /// Spare host memory takes optimizer state that is read ahead or written behind. A budget that
   /// the user did not set is no invitation to fill RAM, so less of it is used.
   void use_spare_host_memory(Attempt& attempt) const {
-    const std::uint64_t on_disk = problem_.map_of(attempt).optimizer_bytes[Tier::Nvme];
+    const std::uint64_t on_disk = problem_.map_of(attempt).state_bytes[Role::Optimizer][Tier::Nvme];
     const std::uint64_t spare = budget_.bytes[Tier::Host] - attempt.needed[Tier::Host];
     const std::uint64_t each = std::min(spare / 4, on_disk / (config_.host_memory ? 2 : 32));
     attempt.pools.ahead_buffers = each / (attempt.pools.tile_elements * sizeof(float));
@@ -229,9 +265,7 @@ class Planner {
         plan.trainable_parameters += flat.trainable ? member.extent.count : 0;
       }
     }
-    plan.weight_bytes = result.map.weight_bytes;
-    plan.gradient_bytes = result.map.gradient_bytes;
-    plan.optimizer_bytes = result.map.optimizer_bytes;
+    for (const RoleSpec& role : kRoles) plan.*role.bytes = result.map.state_bytes[role.role];
     plan.total_bytes = result.map.total_bytes;
     plan.budget_bytes = budget_.bytes;
     plan.activation_bytes = budget_.activation_bytes;

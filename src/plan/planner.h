@@ -2,7 +2,7 @@
 
 #include "offload/budget.h"
 #include "overspill/plan.h"
-#include "src/plan/memory_map.h"
+#include "src/state/memory_map.h"
 
 namespace overspill::detail {
 

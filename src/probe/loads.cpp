@@ -6,6 +6,7 @@
 #include <cstring>
 #include <mutex>
 #include <random>
+#include <utility>
 
 #include "kernels/element.h"
 #include "kernels/host/host_kernels.h"
@@ -27,18 +28,26 @@ AdamLoad::AdamLoad(std::size_t parameters, DType dtype, int threads, const std::
                    int numa_node)
     : parameters_(parameters),
       dtype_(dtype),
-      pool_(parameters * (12 + size_of(dtype)), numa_node),
+      pool_(parameters * bytes_in(planes_of({dtype})), numa_node),
       table_(kernels::make_host_kernels(threads, cores)) {
-  auto* const start = reinterpret_cast<float*>(pool_.memory().data());
-  auto* const weight = reinterpret_cast<std::int16_t*>(start + 2 * parameters);
-  std::byte* const gradient = &pool_.memory()[12 * parameters];
-  arrays_ = {weight,   dtype == DType::BFloat16 ? weight + parameters : nullptr,
-             start,    start + parameters,
-             gradient, dtype,
+  std::array<void*, kPlanes.size()> starts{};
+  std::byte* next = pool_.memory().data();
+  for (const TypedPlane& typed : planes_of({dtype})) {
+    starts.at(static_cast<std::size_t>(typed.plane)) =
+        std::exchange(next, next + parameters * typed.width());
+  }
+  const auto start_of = [&](Plane plane) { return starts.at(static_cast<std::size_t>(plane)); };
+  void* const gradient = start_of(Plane::Gradient);
+  arrays_ = {start_of(Plane::Weight),
+             static_cast<std::int16_t*>(start_of(Plane::Remainder)),
+             static_cast<float*>(start_of(Plane::ExpAvg)),
+             static_cast<float*>(start_of(Plane::ExpAvgSq)),
+             gradient,
+             dtype,
              dtype};
   kernels::with_type(dtype, [&]<typename T>(T value) {
     kernels::narrow(0.25F, value);
-    std::fill_n(reinterpret_cast<T*>(gradient), parameters, value);
+    std::fill_n(static_cast<T*>(gradient), parameters, value);
   });
 }
 
@@ -63,7 +72,7 @@ void AdamLoad::verify() const {
   const double expected = -kRate * static_cast<double>(steps_);
   for (std::size_t i = 0; i < parameters_; ++i) {
     const float weight =
-        dtype_ == DType::Float32
+        arrays_.remainder == nullptr
             ? static_cast<float*>(arrays_.weight)[i]
             : kernels::join(static_cast<BFloat16*>(arrays_.weight)[i], arrays_.remainder[i]);
     if (!(std::abs(weight - expected) <= -1e-4 * expected)) {

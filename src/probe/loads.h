@@ -8,6 +8,7 @@
 #include "kernels/kernels.h"
 #include "nvme/striped_store.h"
 #include "offload/host_pool.h"
+#include "src/state/planes.h"
 
 namespace overspill::detail {
 
@@ -32,7 +33,7 @@ class AdamLoad {
   double stream();
 
   /// What a step reads and writes for one parameter.
-  double bytes_per_parameter() const { return 2 * 12.0 + static_cast<double>(size_of(dtype_)); }
+  double bytes_per_parameter() const { return static_cast<double>(update_traffic(dtype_)); }
 
   /// Throws unless every weight is where the steps so far should have taken it.
   void verify() const;

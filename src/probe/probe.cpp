@@ -9,11 +9,13 @@
 
 #include "kernels/host/workers.h"
 #include "offload/machine.h"
+#include "offload/tiers.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
-#include "src/engine/platform.h"
+#include "src/devices/devices.h"
 #include "src/probe/checks.h"
 #include "src/probe/loads.h"
+#include "src/state/planes.h"
 
 namespace overspill {
 namespace {
@@ -88,7 +90,7 @@ class Prober {
     }
     std::deque<detail::AdamLoad> loads;
     for (const auto& [node, cores] : nodes) {
-      const int threads = detail::worker_count(cores.size(), nodes.size());
+      const int threads = offload::worker_count(cores.size(), nodes.size());
       // Several times the caches, which grow with the cores. For why it is no power of two, see
       // `footprint`.
       const std::uint64_t parameters =
@@ -106,7 +108,8 @@ class Prober {
     };
     machine_.adam_parameters_per_second = total(&detail::AdamLoad::adam);
     machine_.host_bandwidth =
-        std::max(total(&detail::AdamLoad::stream), machine_.adam_parameters_per_second * 26);
+        std::max(total(&detail::AdamLoad::stream),
+                 machine_.adam_parameters_per_second * loads[0].bytes_per_parameter());
     for (const detail::AdamLoad& load : loads) load.verify();
   }
 

@@ -3,7 +3,8 @@
 #include "overspill/machine.h"
 #include "overspill/plan.h"
 #include "overspill/report.h"
-#include "src/trace/meter.h"
+#include "src/graph/meter.h"
+#include "src/state/memory_map.h"
 
 namespace overspill::detail {
 

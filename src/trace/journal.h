@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/trace/meter.h"
+#include "src/graph/meter.h"
 
 namespace overspill::detail {
 

@@ -2,7 +2,8 @@
 
 #include <filesystem>
 
-#include "src/trace/meter.h"
+#include "overspill/model.h"
+#include "src/graph/meter.h"
 
 namespace overspill::detail {
 

@@ -25,7 +25,7 @@ set_source_files_properties(kernels_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSI
 target_link_libraries(device_tests PUBLIC overspill_internal system::hwy GTest::gtest_main)
 
 add_executable(overspill_tests checkpoint_test.cpp containers_test.cpp engine_test.cpp nvme_test.cpp
-                               planning_test.cpp report_test.cpp watchdog_test.cpp)
+                               planes_test.cpp planning_test.cpp report_test.cpp watchdog_test.cpp)
 target_link_libraries(overspill_tests PRIVATE device_tests hostile_device overspill)
 gtest_discover_tests(overspill_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "src/checkpoint/directory.h"
-#include "src/json.h"
+#include "src/settings/json.h"
 #include "tests/cpp/support/faulty_queue.h"
 #include "tests/cpp/support/rig.h"
 

@@ -9,7 +9,7 @@
 #include "kernels/host/host_kernels.h"
 #include "kernels/host/workers.h"
 #include "offload/machine.h"
-#include "src/engine/fetch_order.h"
+#include "src/schedule/fetch_order.h"
 #include "tests/cpp/support/rig.h"
 
 namespace overspill::test {
@@ -39,6 +39,24 @@ TEST(Settings, ComeFromJsonAndMistakesAreNamed) {
       throws<ConfigError>([&] { config.set("optimiser", "host"); }, {"Did you mean 'optimizer'"}));
   EXPECT_TRUE(throws<ConfigError>([&] { config.set("weights", "ssd"); }, {"weights", "nvme"}));
   EXPECT_TRUE(throws<ConfigError>([] { Config{.weights = Tier::Nvme}.validate(); }, {"nvme_dirs"}));
+}
+
+TEST(Settings, AreReadInUtf8AndUtf16WithOrWithoutAMark) {
+  for (const std::u16string_view mark : {u"", u"\uFEFF"}) {
+    for (const int high : {0, 1}) {
+      std::string bytes;
+      for (const char16_t unit :
+           std::u16string(mark) + u"{\"nvme_dirs\": \"\u00e9\U0001F642\"} // \u00e9") {
+        for (const int half : {high, 1 - high}) bytes += static_cast<char>(unit >> (8 * half));
+      }
+      Config config;
+      config.set_json(bytes);
+      EXPECT_EQ(config.nvme_dirs, std::vector<std::filesystem::path>{"\u00e9\U0001F642"});
+    }
+  }
+  Config config;
+  config.set_json("\xef\xbb\xbf{\"stage\": 2} // Latin-1: \xe9");
+  EXPECT_EQ(config.stage, 2);
 }
 
 TEST(Settings, TheDeviceMayNameAGpu) {

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <numeric>
 
-#include "src/forecast/replay.h"
+#include "src/plan/replay.h"
 #include "src/probe/checks.h"
 #include "src/trace/diagnosis.h"
 #include "src/trace/journal.h"

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "src/engine/peers.h"
+#include "src/comm/peers.h"
 #include "tests/cpp/support/rig.h"
 
 namespace overspill::test {

@@ -6,7 +6,7 @@
 #include "overspill/overspill.h"
 #include "src/checkpoint/manifest.h"
 #include "src/checkpoint/safetensors.h"
-#include "src/json.h"
+#include "src/settings/json.h"
 
 namespace overspill {
 namespace {

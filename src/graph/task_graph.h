@@ -1,0 +1,68 @@
+#pragma once
+
+#include <set>
+#include <unordered_map>
+
+#include "offload/device.h"
+#include "src/graph/operation.h"
+
+namespace overspill::detail {
+
+/// The unfinished operations, and what each still waits for. It has no threads and no lock.
+///
+/// Between two operations that both run on streams, it is enough that the first has been queued:
+/// the second's stream then waits for its event. Any other operation waits for the first to end.
+/// So no stream is ever parked on work that has not been submitted, and the host never waits for
+/// the device to hand work from one stream to the next.
+///
+/// A stream that is parked on an event holds up all that is queued behind it. So an operation that
+/// would park one does not overtake an older one of its lane, such as a copy that waits for a
+/// drive.
+class TaskGraph {
+ public:
+  struct Task {
+    Operation operation;
+    Lane lane = Lane::Host;
+    bool on_stream = false;
+    std::size_t blockers = 0;
+    std::vector<OpId> after;
+    mutable std::size_t known_ended = 0;  ///< Of `after`, from its start.
+    std::vector<OpId> wait_for_queueing;
+    std::vector<OpId> wait_for_end;
+    std::vector<OpId> held_back;  ///< Those that would have parked their stream on this one.
+    bool held = false;
+    offload::EventPtr event;  ///< Set once it is queued on a stream.
+    std::uint64_t place = 0;  ///< Its place in the order of queueing.
+  };
+
+  /// Each of these appends the operations that it has made ready.
+  void add(OpId id, Operation operation, bool on_stream, std::span<const OpId> after,
+           std::vector<OpId>& ready);
+  void queued(OpId id, offload::EventPtr event, std::vector<OpId>& ready);
+  void ended(OpId id, std::vector<OpId>& ready);
+
+  bool contains(OpId id) const { return tasks_.contains(id); }
+  bool empty() const { return tasks_.empty(); }
+
+  /// The reference lasts until the operation ends.
+  const Task& operator[](OpId id) const { return tasks_.at(id); }
+
+  /// What a ready operation's stream must wait for.
+  std::vector<offload::EventPtr> events_before(OpId id) const;
+
+  /// The oldest unfinished operation that this one waits for.
+  std::optional<OpId> blocker(OpId id) const;
+
+  /// The lane whose work holds this operation up. With none given, that of some operation.
+  Lane culprit(std::optional<OpId> id) const;
+
+ private:
+  void release(OpId id, std::vector<OpId>& ready);
+  void unblock(std::vector<OpId>& waiters, std::vector<OpId>& ready);
+
+  std::unordered_map<OpId, Task> tasks_;
+  std::array<std::set<OpId>, kLanes> unqueued_;  // Of the streams that the dispatcher feeds.
+  std::uint64_t queued_ = 0;
+};
+
+}  // namespace overspill::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "src/schedule/passes.h"
+#include "src/schedule/state_access.h"
+#include "src/state/live_state.h"
+
+namespace overspill::detail {
+
+/// Shows the schedules' state to a save or a load.
+class CheckpointAccess final : public LiveState {
+ public:
+  CheckpointAccess(Schedules& schedules, Passes& passes, Steps& steps, StateAccess& state)
+      : s_(schedules), passes_(passes), steps_(steps), state_(state) {}
+
+  const Layout& layout() const override { return s_.layout; }
+  int rank() const override { return s_.map.rank; }
+  Extent shard(std::size_t flat) const override { return s_.map.cells[flat].shard; }
+  std::vector<std::string> meet(const char* label, const std::string& payload) override;
+
+  void prepare_to_save() override;
+  bool has_moments(std::size_t flat) const override { return s_.updates.has_moments(flat); }
+  std::uint64_t step_count(Position at) const override { return s_.updates.step_count(at); }
+  void scan(const FlatPlane& at, const Extent& part, const TileUse& use) override;
+  void note_saved() override { steps_.note_checkpoint(); }
+
+  void require_loadable() const override;
+  bool has_unsaved_steps() const override { return steps_.has_unsaved_steps(); }
+  void begin_load() override;
+  void restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments) override;
+  void overwrite(const FlatPlane& at, const TileUse& fill) override;
+  void flush() override { s_.runtime.drain(); }
+  void end_load() override { state_.set_has_weights(true); }
+
+ private:
+  Schedules& s_;
+  Passes& passes_;
+  Steps& steps_;
+  StateAccess& state_;
+};
+
+}  // namespace overspill::detail

@@ -1,0 +1,148 @@
+#include "src/schedule/gradient_schedule.h"
+
+#include <algorithm>
+
+#include "overspill/error.h"
+
+namespace overspill::detail {
+namespace {
+
+void merge(std::vector<bool>& flags, const std::vector<bool>& more) {
+  for (std::size_t i = 0; i < flags.size(); ++i) flags[i] = flags[i] || more[i];
+}
+
+}  // namespace
+
+bool any_of(const std::vector<bool>& flags) {
+  return std::find(flags.begin(), flags.end(), true) != flags.end();
+}
+
+GradientSchedule::GradientSchedule(Schedule& schedule, UpdateSchedule& updates,
+                                   Agreement& agreement)
+    : schedule_(schedule),
+      updates_(updates),
+      agreement_(agreement),
+      slot_taken_(schedule.map().gradient_slots.count) {
+  for (const Flat& flat : schedule.layout().flats()) {
+    flats_.emplace_back().used.resize(flat.members.size());
+  }
+}
+
+std::size_t GradientSchedule::take_slot() {
+  for (std::size_t tried = 0; tried < slot_taken_.size(); ++tried) {
+    last_slot_ = (last_slot_ + 1) % slot_taken_.size();
+    if (!slot_taken_[last_slot_]) {
+      slot_taken_[last_slot_] = true;
+      return last_slot_;
+    }
+  }
+  throw Error("Internal error: no gradient slot is free.");
+}
+
+Array GradientSchedule::whole(std::size_t slot, std::size_t flat) const {
+  return in_slot(schedule_.map().cells[flat].in_gradient_slot,
+                 schedule_.map().gradient_slots[slot]);
+}
+
+std::vector<bool> GradientSchedule::members_of(std::size_t flat,
+                                               const std::vector<bool>& by_tensor) const {
+  std::vector<bool> flags;
+  for (const Member& member : schedule_.layout().flat(flat).members) {
+    flags.push_back(by_tensor[member.id.index]);
+  }
+  return flags;
+}
+
+void GradientSchedule::measure(std::size_t flat, std::uint64_t first, const Array& values) {
+  const Cells& cell = schedule_.map().cells[flat];
+  const std::uint64_t offset = first / kernels::kNormBlock * sizeof(double);
+  const std::uint64_t bytes =
+      round_up(values.size(), kernels::kNormBlock) / kernels::kNormBlock * sizeof(double);
+  const Region on_host = cell.host_sums.slice(offset, bytes);
+  const Region sums = values.tier() == Tier::Host ? on_host : cell.device_sums.slice(offset, bytes);
+  schedule_.add(SumSquares{values, sums});
+  if (sums != on_host) schedule_.add(Move{sums, on_host});
+}
+
+void GradientSchedule::total(std::size_t flat) {
+  const Cells& cell = schedule_.map().cells[flat];
+  schedule_.add(Total{cell.host_sums, cell.total});
+}
+
+void GradientSchedule::add_to_plane(std::size_t flat, const Array& addend,
+                                    const std::vector<bool>& used, Norm norm) {
+  updates_.run(flat);  // A pending update still needs the last step's gradient.
+  FlatState& state = flats_[flat];
+  const Cells& cell = schedule_.map().cells[flat];
+  const Array& plane = cell.gradient;
+  const Side side = cell.accumulate_on;
+  const bool plain_copy = !state.stored && plane.type == addend.type;
+  if (plain_copy && norm == Norm::Now) measure(flat, 0, addend);
+  for (const Extent& tile : schedule_.tiles(plane.size(), {plane.tier(), memory_of(side)})) {
+    if (plain_copy) {
+      schedule_.move(addend[tile], plane[tile], Staging::Gradient);
+      continue;
+    }
+    const Workspace more = schedule_.bring(addend[tile], side, Staging::Gradient);
+    const Workspace sum = state.stored ? schedule_.bring(plane[tile], side, Staging::Gradient)
+                                       : schedule_.workspace(plane[tile], side, Staging::Gradient);
+    schedule_.add(Accumulate{*sum, *more, state.stored ? static_cast<float>(state.factor) : 0});
+    if (norm == Norm::Now) measure(flat, tile.first, *sum);
+    schedule_.move(*sum, plane[tile], Staging::Gradient);
+  }
+  if (norm == Norm::Now) total(flat);
+  merge(state.used, used);
+  state.stored = true;
+  state.factor = 1;
+}
+
+void GradientSchedule::clear(std::size_t flat, const std::vector<bool>& members, bool forget) {
+  FlatState& state = flats_[flat];
+  std::vector<bool> affected(members.size());
+  for (std::size_t member = 0; member < members.size(); ++member) {
+    affected[member] = members[member] && state.used[member];
+    if (affected[member] && forget) state.used[member] = false;
+  }
+  if (!any_used(flat)) {
+    state = {.used = state.used};
+  } else if (any_of(affected)) {
+    zero_members(flat, affected);
+  }
+}
+
+void GradientSchedule::zero_in_plane(std::size_t flat, const std::vector<bool>& members,
+                                     std::uint64_t start, Norm norm) {
+  updates_.run(flat);
+  const Cells& cell = schedule_.map().cells[flat];
+  const Array& plane = cell.gradient;
+  const Side side = cell.accumulate_on;
+  for (const Extent& tile : schedule_.tiles(plane.size(), {plane.tier(), memory_of(side)})) {
+    const Extent in_flat{start + tile.first, tile.count};
+    const Workspace values = schedule_.bring(plane[tile], side, Staging::Gradient);
+    for (std::size_t member = 0; member < members.size(); ++member) {
+      const Extent part = in_flat.overlap(schedule_.layout().flat(flat).members[member].extent);
+      if (members[member] && part.count > 0) {
+        schedule_.clear((*values)[{part.first - in_flat.first, part.count}]);
+      }
+    }
+    if (norm == Norm::Now) measure(flat, tile.first, *values);
+    schedule_.move(*values, plane[tile], Staging::Gradient);
+  }
+  if (norm == Norm::Now) total(flat);
+}
+
+void GradientSchedule::multiply(double factor) {
+  for (FlatState& state : flats_) {
+    if (state.stored) state.factor *= factor;
+  }
+}
+
+bool GradientSchedule::any_used(std::size_t flat) const {
+  return any_of(flats_[flat].used);
+}
+
+double GradientSchedule::scale(std::size_t flat) const {
+  return flats_[flat].factor / schedule_.layout().ranks();
+}
+
+}  // namespace overspill::detail

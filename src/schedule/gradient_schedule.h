@@ -1,0 +1,122 @@
+#pragma once
+
+#include "src/comm/agreement.h"
+#include "src/schedule/update_schedule.h"
+
+namespace overspill::detail {
+
+/// This rank's new gradient for a unit, packed in a slot.
+struct Submitted {
+  std::size_t unit = 0;
+  std::size_t slot = 0;
+  std::vector<bool> used;  ///< By tensor of the unit.
+  bool last = false;       ///< The unit is to be updated now, if every rank says so.
+};
+
+/// By flat: final gradients that go from their slot into the update, and never to their home.
+using InSlot = std::map<std::size_t, Array>;
+
+/// Accumulates, measures and forgets gradients, a flat at a time. Its two subclasses differ in when
+/// they sum over the ranks. Either way the mean gradient is the stored sum times `scale`.
+class GradientSchedule {
+ public:
+  /// Whether the running step updates all of the marked members of a flat.
+  using Consumes = std::function<bool(std::size_t flat, const std::vector<bool>& used)>;
+
+  GradientSchedule(Schedule& schedule, UpdateSchedule& updates, Agreement& agreement);
+  virtual ~GradientSchedule() = default;
+
+  /// Slots take turns, so that one drains while the next is filled.
+  std::size_t take_slot();
+  void return_slot(std::size_t slot) { slot_taken_[slot] = false; }
+  Array whole(std::size_t slot, std::size_t flat) const;
+
+  /// Adds a new gradient. Returns a value if the unit's gradient is now final on every rank.
+  virtual std::optional<InSlot> submit(const Submitted& gradient, const Consumes& consumes) = 0;
+
+  /// Takes part in a reduction that other ranks asked for. See Note [Ranks that diverge].
+  virtual void serve(std::size_t unit, const Requests& all) = 0;
+
+  /// Waits until every rank has ended its backward pass. Each shard then gets the sum over the
+  /// ranks, and each flat's `total` gets its squared norm.
+  virtual void complete(const std::string& label) = 0;
+
+  /// Whether a rank that drops its gradients also drops a part of the other ranks' gradients.
+  virtual bool holds_other_ranks_gradients() const = 0;
+
+  /// Zeroes the gradients of some members. With `forget`, they then count as having none.
+  void clear(std::size_t flat, const std::vector<bool>& members, bool forget);
+
+  void multiply(double factor);
+
+  const std::vector<bool>& used(std::size_t flat) const { return flats_[flat].used; }
+  bool any_used(std::size_t flat) const;
+  double scale(std::size_t flat) const;
+
+ protected:
+  struct FlatState {
+    std::vector<bool> used;
+    bool stored = false;  ///< The plane's contents mean something.
+    bool reduced =
+        false;          ///< A replicated plane holds the sum over the ranks, in this rank's shard.
+    double factor = 1;  ///< From clipping, and not yet applied to the plane.
+  };
+
+  /// Whether to take the norm of each tile while it is at hand.
+  enum class Norm : std::uint8_t { Now, Later };
+
+  virtual void zero_members(std::size_t flat, const std::vector<bool>& members) = 0;
+
+  /// `used` marks the members that the addend has a gradient for.
+  void add_to_plane(std::size_t flat, const Array& addend, const std::vector<bool>& used,
+                    Norm norm);
+
+  /// `start` is where the plane begins in its flat.
+  void zero_in_plane(std::size_t flat, const std::vector<bool>& members, std::uint64_t start,
+                     Norm norm);
+
+  void measure(std::size_t flat, std::uint64_t first, const Array& values);
+  void total(std::size_t flat);
+
+  /// Picks a flat's flags from those of all tensors of its unit.
+  std::vector<bool> members_of(std::size_t flat, const std::vector<bool>& by_tensor) const;
+
+  Schedule& schedule_;
+  UpdateSchedule& updates_;
+  Agreement& agreement_;
+  std::vector<FlatState> flats_;
+
+ private:
+  std::vector<bool> slot_taken_;
+  std::size_t last_slot_ = 0;
+};
+
+/// Holds a gradient slot while operations on it are being scheduled.
+class GradientSlot {
+ public:
+  explicit GradientSlot(GradientSchedule& gradients)
+      : gradients_(gradients), index_(gradients.take_slot()) {}
+  GradientSlot(const GradientSlot&) = delete;
+  GradientSlot& operator=(const GradientSlot&) = delete;
+  ~GradientSlot() { gradients_.return_slot(index_); }
+
+  std::size_t index() const { return index_; }
+
+ private:
+  GradientSchedule& gradients_;
+  std::size_t index_;
+};
+
+/// For stages 2 and 3, and for a single rank.
+std::unique_ptr<GradientSchedule> make_sharded_gradients(Schedule& schedule,
+                                                         UpdateSchedule& updates,
+                                                         Agreement& agreement);
+
+/// For stages 0 and 1.
+std::unique_ptr<GradientSchedule> make_replicated_gradients(Schedule& schedule,
+                                                            UpdateSchedule& updates,
+                                                            Agreement& agreement);
+
+bool any_of(const std::vector<bool>& flags);
+
+}  // namespace overspill::detail

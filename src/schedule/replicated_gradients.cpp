@@ -1,0 +1,109 @@
+#include <utility>
+
+#include "src/schedule/gradient_schedule.h"
+
+namespace overspill::detail {
+namespace {
+
+/// A rank adds up its own gradients in a whole plane, and the ranks sum them once in a step.
+class ReplicatedGradients final : public GradientSchedule {
+ public:
+  using GradientSchedule::GradientSchedule;
+
+  std::optional<InSlot> submit(const Submitted& gradient, const Consumes&) override {
+    const Layout& layout = schedule_.layout();
+    const std::vector<std::size_t>& flats = layout.trainable_flats_of(gradient.unit);
+    std::vector<bool> held(gradient.used.size());
+    for (const std::size_t flat : flats) {
+      const std::vector<bool> members = members_of(flat, gradient.used);
+      if (any_of(members)) {
+        undo_reduction(flat);
+        add_to_plane(flat, whole(gradient.slot, flat), members, Norm::Later);
+      }
+      for (std::size_t member = 0; member < members.size(); ++member) {
+        held[layout.flat(flat).members[member].id.index] = used(flat)[member];
+      }
+    }
+    if (!gradient.last) return std::nullopt;
+    const Request vote = request_for(Call::Vote, gradient.unit, true, pack_flags(held));
+    const std::vector<std::string> in_favour = payloads_for(vote, agreement_.request(vote));
+    if (std::ssize(in_favour) < layout.ranks()) return std::nullopt;
+    held = unite_flags(in_favour, held.size());
+    for (const std::size_t flat : flats) {
+      const std::vector<bool> members = members_of(flat, held);
+      if (any_of(members)) reduce(flat, gradient.slot, members);
+    }
+    return InSlot{};
+  }
+
+  void serve(std::size_t, const Requests&) override {
+    throw Error("Internal error: a rank has asked to reduce a replicated gradient alone.");
+  }
+
+  void complete(const std::string& label) override {
+    std::vector<bool> flags;
+    for (const FlatState& state : flats_) {
+      flags.push_back(state.stored && !state.reduced);
+      flags.insert(flags.end(), state.used.begin(), state.used.end());
+    }
+    flags = unite_flags(agreement_.meet(label, pack_flags(flags)), flags.size());
+    auto next = flags.begin();
+    for (std::size_t flat = 0; flat < flats_.size(); ++flat) {
+      const bool needed = *next++;
+      const auto first = std::exchange(next, next + std::ssize(used(flat)));
+      if (needed) reduce(flat, GradientSlot(*this).index(), {first, next});
+    }
+  }
+
+  bool holds_other_ranks_gradients() const override { return false; }
+
+ private:
+  /// Sums a plane over the ranks, through a slot. `used` marks the members that any rank used.
+  void reduce(std::size_t flat, std::size_t slot, const std::vector<bool>& used) {
+    updates_.run(flat);
+    undo_reduction(flat);
+    const Cells& cell = schedule_.map().cells[flat];
+    const Array all = whole(slot, flat);
+    const Array shard = cell.shard_of(Plane::Gradient);
+    schedule_.add(Accumulate{all, flats_[flat].stored ? cell.gradient : Array{}, 0});
+    schedule_.collective(
+        shard.size() == all.size() ? Collective::Kind::AllReduce : Collective::Kind::ReduceScatter,
+        all);
+    schedule_.add(Accumulate{shard, all[cell.shard], 0});
+    measure(flat, 0, shard);
+    total(flat);
+    flats_[flat] = {.used = used, .stored = true, .reduced = true};
+  }
+
+  /// Lets a reduced plane take more gradients. Each rank keeps the sum in its own part and zeroes
+  /// the rest, so the next reduction counts the sum only once.
+  void undo_reduction(std::size_t flat) {
+    FlatState& state = flats_[flat];
+    if (!state.reduced) return;
+    updates_.run(flat);
+    const Array& plane = schedule_.map().cells[flat].gradient;
+    const std::uint64_t count =
+        plane.size() / static_cast<std::uint64_t>(schedule_.layout().ranks());
+    const Extent own{count * static_cast<std::uint64_t>(schedule_.map().rank), count};
+    schedule_.clear(plane[{0, own.first}]);
+    schedule_.clear(plane[{own.end(), plane.size() - own.end()}]);
+    schedule_.add(Accumulate{plane[own], {}, static_cast<float>(state.factor)});
+    state.reduced = false;
+    state.factor = 1;
+  }
+
+  void zero_members(std::size_t flat, const std::vector<bool>& members) override {
+    undo_reduction(flat);
+    zero_in_plane(flat, members, 0, Norm::Later);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<GradientSchedule> make_replicated_gradients(Schedule& schedule,
+                                                            UpdateSchedule& updates,
+                                                            Agreement& agreement) {
+  return std::make_unique<ReplicatedGradients>(schedule, updates, agreement);
+}
+
+}  // namespace overspill::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "overspill/engine.h"
+#include "src/schedule/schedules.h"
+
+namespace overspill::detail {
+
+/// Streams weights and moments between their homes and the trainer's host memory.
+class StateAccess {
+ public:
+  /// A job of one rank has no control channel.
+  StateAccess(Schedules& schedules, Control* control);
+
+  /// False until a load has succeeded, and again after one has failed halfway.
+  bool has_weights() const { return has_weights_; }
+  void set_has_weights(bool has_weights) { has_weights_ = has_weights; }
+
+  void load(const WeightSource& source, std::span<const TensorId> from_rank_0);
+  void read(TensorId id, Field field, DType dtype, std::span<std::byte> out, std::uint64_t first);
+  void write(TensorId id, std::span<const std::byte> values);
+
+  /// Gets a tile's place in its plane, and its bytes in host memory.
+  using TileUse = std::function<void(const Extent& tile, std::span<std::byte> bytes)>;
+
+  /// Shows a part of a plane, a tile at a time, while the next ones are on their way.
+  void scan(const Array& plane, const Extent& part, const TileUse& use);
+
+  /// Has each tile of a plane filled, and sends it home.
+  void overwrite(const Array& plane, const TileUse& fill);
+
+ private:
+  /// Fills a tile from the source. For a tile of another rank `out` is empty, and this rank only
+  /// takes part in the broadcasts.
+  void fill(const Flat& flat, const Extent& tile, const WeightSource& source,
+            const std::vector<bool>& shared, std::span<std::byte> out);
+
+  /// These take an extent of this rank's shard.
+  void write_shard(std::size_t flat, const Extent& part, const std::byte* values);
+  void download(const Array& plane, const Extent& part, void* out);
+  void upload(const Array& plane, const Extent& part, const void* values);
+  std::vector<Extent> aligned_tiles(const Extent& part) const;
+
+  Schedules& s_;
+  Control* control_;
+  bool has_weights_ = false;
+};
+
+}  // namespace overspill::detail

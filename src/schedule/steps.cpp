@@ -1,0 +1,306 @@
+#include "src/schedule/steps.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+namespace overspill::detail {
+namespace {
+
+constexpr std::uint64_t kMostSkipsInARow = 10;
+
+void validate(const Group& group) {
+  const auto require = [](bool holds, const char* name, double value, const char* range) {
+    if (!holds || !std::isfinite(value)) {
+      throw ConfigError(fmt::format("AdamW's {} is {}. It must be {}.", name, value, range));
+    }
+  };
+  require(group.lr >= 0, "lr", group.lr, "0 or more");
+  require(group.eps >= 0, "eps", group.eps, "0 or more");
+  require(group.weight_decay >= 0, "weight_decay", group.weight_decay, "0 or more");
+  require(group.beta1 >= 0 && group.beta1 < 1, "beta1", group.beta1, "at least 0 and below 1");
+  require(group.beta2 >= 0 && group.beta2 < 1, "beta2", group.beta2, "at least 0 and below 1");
+}
+
+double norm_of(const std::vector<double>& squares) {
+  return std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0));
+}
+
+void mix(std::size_t& hash, std::size_t more) {
+  hash = (hash ^ more) * 0x100000001b3ULL + 1;
+}
+
+std::string label_of(const char* call, std::size_t fingerprint) {
+  return fmt::format("{} (groups and settings {:08x})", call,
+                     (fingerprint >> 32 ^ fingerprint) & ~0U);
+}
+
+}  // namespace
+
+Steps::Steps(Schedules& schedules) : s_(schedules), updated_(schedules.layout.units()) {}
+
+Steps::Recipe Steps::read_groups(std::span<const Group> groups) const {
+  Recipe recipe;
+  for (const Flat& flat : s_.layout.flats()) recipe.settings.emplace_back(flat.members.size());
+  for (const Group& group : groups) {
+    validate(group);
+    std::size_t values = 0;
+    for (const double value : {group.lr, group.beta1, group.beta2, group.eps, group.weight_decay}) {
+      mix(values, std::hash<double>{}(value));
+    }
+    for (const TensorId id : group.tensors) {
+      const auto [flat, member] = s_.layout.position(id);
+      auto& setting = recipe.settings[flat][member];
+      if (setting) {
+        throw ConfigError(fmt::format("Tensor '{}' is in a step's groups twice. List it once.",
+                                      s_.layout.tensor(id).name));
+      }
+      setting = {group.lr, group.beta1, group.beta2, group.eps, group.weight_decay};
+      recipe.tensors.push_back(id);
+      // A sum, since ranks may list the same tensors in different orders.
+      recipe.fingerprint += std::hash<std::string>{}(s_.layout.tensor(id).name) * (values | 1);
+    }
+  }
+  return recipe;
+}
+
+void Steps::require_ready(const char* call) const {
+  if (phase_ == Phase::Broken) {
+    throw UsageError(
+        "A step inside backward was cut short after some of the weights had been updated, so they "
+        "are between two steps. They can still be exported. To train on, load a checkpoint.");
+  }
+  if (in_backward()) {
+    throw UsageError(fmt::format("{} cannot be used in a step that runs inside backward.", call));
+  }
+}
+
+void Steps::require_no_leases(const char* call) const {
+  if (s_.weights.any_pinned()) {
+    throw UsageError(fmt::format("Give back every lease on weights before {}.", call));
+  }
+}
+
+/// The sums of squares of the gradients, by shard and flat, the same on every rank.
+Steps::ShardSums Steps::shard_sums(const std::string& label, Stream stream) {
+  s_.schedule.set_caller(stream);
+  s_.gradients->complete(label);
+  const std::size_t flats = s_.layout.flats().size();
+  std::string mine(s_.map.totals.bytes, 0);
+  s_.on_host({s_.map.totals},
+             [&](auto bytes) { std::memcpy(mine.data(), bytes.data(), bytes.size()); });
+  s_.runtime.fence(stream);
+
+  // Ranks whose zero_grad calls differed would mix shards of different gradients.
+  std::size_t held = s_.gradients->holds_other_ranks_gradients() ? drops_ : 0;
+  for (std::size_t flat = 0; flat < flats; ++flat) {
+    mix(held, std::hash<std::vector<bool>>{}(s_.gradients->used(flat)));
+  }
+  std::vector<std::string> all =
+      s_.agreement.meet(fmt::format("the norm (zero_grad history {:08x})", held & ~0U), mine);
+  all.resize(s_.map.shards);
+  ShardSums sums;
+  for (const std::string& totals : all) {
+    totals.copy(reinterpret_cast<char*>(sums.emplace_back(flats).data()), flats * sizeof(double));
+  }
+  return sums;
+}
+
+/// The squared norm of each flat's mean gradient.
+std::vector<double> Steps::squared_norms(const ShardSums& sums) const {
+  std::vector<double> squares(s_.layout.flats().size());
+  for (std::size_t flat = 0; flat < squares.size(); ++flat) {
+    if (!s_.gradients->any_used(flat)) continue;
+    for (const std::vector<double>& shard : sums) squares[flat] += shard[flat];
+    squares[flat] *= s_.gradients->scale(flat) * s_.gradients->scale(flat);
+  }
+  return squares;
+}
+
+double Steps::clip(double max_norm, Stream stream) {
+  require_ready("Clipping");
+  if (!(max_norm >= 0)) {
+    throw ConfigError(fmt::format("max_norm is {}. It must be 0 or more.", max_norm));
+  }
+  const double norm =
+      norm_of(squared_norms(shard_sums(fmt::format("clip_grad_norm({})", max_norm), stream)));
+  if (std::isfinite(norm)) s_.gradients->multiply(std::min(1.0, max_norm / (norm + 1e-6)));
+  return norm;
+}
+
+void Steps::record(std::size_t flat, const Recipe& recipe) {
+  if (s_.updates.record(flat, recipe.settings, s_.gradients->used(flat),
+                        s_.gradients->scale(flat))) {
+    s_.weights.invalidate(flat);
+  }
+}
+
+void Steps::conclude(const Recipe& recipe) {
+  clear(recipe.tensors, Reset::Drop);
+  phase_ = Phase::BetweenSteps;
+  s_.order.stepped();
+  s_.prefetch([](std::size_t) { return true; });
+}
+
+StepResult Steps::step(std::span<const Group> groups, Stream stream) {
+  require_ready("step");
+  require_no_leases("step");
+  const Recipe recipe = read_groups(groups);
+  const double norm =
+      norm_of(squared_norms(shard_sums(label_of("step", recipe.fingerprint), stream)));
+  const bool skipped = !std::isfinite(norm);
+  for (std::size_t flat = 0; !skipped && flat < s_.layout.flats().size(); ++flat) {
+    if (s_.gradients->any_used(flat)) record(flat, recipe);
+  }
+  conclude(recipe);
+  ++(skipped ? skipped_ : steps_);
+  skipped_in_a_row_ = skipped ? skipped_in_a_row_ + 1 : 0;
+  if (skipped_in_a_row_ >= kMostSkipsInARow) {
+    throw NonFiniteError(fmt::format(
+        "{} steps in a row had gradients that are not finite, and were skipped. The state is "
+        "intact. Check the data and the loss, or lower the learning rate.",
+        skipped_in_a_row_));
+  }
+  return {norm, skipped};
+}
+
+void Steps::begin(std::span<const Group> groups) {
+  require_ready("begin_step");
+  Recipe recipe = read_groups(groups);
+  s_.agreement.meet(label_of("a step inside backward", recipe.fingerprint));
+  running_ = std::move(recipe);
+  phase_ = Phase::InBackward;
+}
+
+bool Steps::consumes(std::size_t flat, const std::vector<bool>& used) const {
+  if (!in_backward()) return false;
+  for (std::size_t member = 0; member < used.size(); ++member) {
+    if (used[member] && !running_.settings[flat][member]) return false;
+  }
+  return true;
+}
+
+void Steps::update_in_backward(std::size_t unit, const InSlot& in_slot) {
+  std::vector<std::pair<std::size_t, UpdateRoute>> routes;
+  // All routes first: updating one flat gives up the slot that holds the others.
+  for (const std::size_t flat : s_.layout.trainable_flats_of(unit)) {
+    if (!s_.gradients->any_used(flat)) continue;
+    UpdateRoute route{.weight_from = s_.weights.copy_of_shard(flat), .only_if_finite = true};
+    if (const auto found = in_slot.find(flat); found != in_slot.end())
+      route.gradient = found->second;
+    routes.emplace_back(flat, route);
+  }
+  for (const auto& [flat, route] : routes) {
+    record(flat, running_);
+    s_.updates.run(flat, route);
+  }
+  updated_[unit] = true;
+  ++updates_in_backward_;
+}
+
+/// Each shard has taken or skipped its update by its own sum. A tensor has one step count, which
+/// cannot be right if its shards differ. Returns false in that case.
+bool Steps::correct_counts(std::size_t flat, const ShardSums& sums) {
+  const Flat& tensors = s_.layout.flat(flat);
+  const std::uint64_t size = tensors.elements / sums.size();
+  bool right = true;
+  for (const std::size_t member : s_.updates.last_counted(flat)) {
+    bool taken = false;
+    bool skipped = false;
+    for (std::size_t shard = 0; shard < sums.size(); ++shard) {
+      if (tensors.members[member].extent.overlap({shard * size, size}).count == 0) continue;
+      (std::isfinite(sums[shard][flat]) ? taken : skipped) = true;
+    }
+    if (!taken) s_.updates.uncount({flat, member});
+    right = right && !(taken && skipped);
+  }
+  return right;
+}
+
+StepResult Steps::finish(Stream stream) {
+  if (!in_backward()) throw UsageError("finish_step needs a begin_step before it.");
+  require_no_leases("finish_step");
+  const ShardSums sums = shard_sums("the end of a step inside backward", stream);
+  const std::vector<double> squares = squared_norms(sums);
+  const Recipe recipe = std::exchange(running_, {});
+  bool counts_right = true;
+  std::vector<std::size_t> spoiled;
+  for (std::size_t flat = 0; flat < squares.size(); ++flat) {
+    const std::size_t unit = s_.layout.flat(flat).unit;
+    if (!std::isfinite(squares[flat])) {
+      spoiled.push_back(unit);
+      if (updated_[unit] && !correct_counts(flat, sums)) counts_right = false;
+    } else if (!updated_[unit] && s_.gradients->any_used(flat)) {
+      record(flat, recipe);
+    }
+  }
+  updated_.assign(updated_.size(), false);
+  conclude(recipe);
+  if (!counts_right) break_off();
+  if (!spoiled.empty()) {
+    ++skipped_;
+    throw NonFiniteError(fmt::format(
+        "The step was partial: the gradients of '{}'{} were not finite. Those shards kept their "
+        "state, and the rest were updated.{} A plain step() skips such a step as a whole.",
+        s_.layout.unit(spoiled.back()).name, spoiled.size() > 1 ? " and of units before it" : "",
+        !counts_right
+            ? " Parts of one tensor now differ by a step, so load a checkpoint to train on."
+            : ""));
+  }
+  ++steps_;
+  skipped_in_a_row_ = 0;
+  return {norm_of(squares), false};
+}
+
+void Steps::break_off() {
+  phase_ = Phase::Broken;
+  clear(trainable_tensors(s_.layout.model()), Reset::Drop);
+}
+
+void Steps::abandon() {
+  if (!in_backward()) return;
+  phase_ = Phase::BetweenSteps;
+  if (any_of(updated_)) break_off();
+  updated_.assign(updated_.size(), false);
+}
+
+void Steps::restart() {
+  clear(trainable_tensors(s_.layout.model()), Reset::Drop);
+  phase_ = Phase::BetweenSteps;
+  drops_ = skipped_in_a_row_ = 0;
+  note_checkpoint();
+}
+
+void Steps::clear(std::span<const TensorId> tensors, Reset reset) {
+  std::map<std::size_t, std::vector<bool>> members;
+  for (const TensorId id : tensors) {
+    const auto [flat, member] = s_.layout.position(id);
+    if (!s_.gradients->used(flat)[member]) continue;
+    members.try_emplace(flat, s_.gradients->used(flat).size()).first->second[member] = true;
+  }
+  for (const auto& [flat, flags] : members) s_.gradients->clear(flat, flags, reset == Reset::Drop);
+  drops_ += members.empty() ? 0 : 1;
+}
+
+void Steps::zero_grad(std::span<const TensorId> tensors, Reset reset) {
+  if (in_backward())
+    throw UsageError("zero_grad cannot be used in a step that runs inside backward.");
+  clear(tensors, reset);
+}
+
+void Steps::note_submission() {
+  if (phase_ != Phase::BetweenSteps) return;
+  phase_ = Phase::Accumulating;
+  s_.updates.read_ahead();
+}
+
+void Steps::report(Stats& stats) const {
+  stats.steps = steps_;
+  stats.skipped_steps = skipped_;
+  stats.updates_in_backward = updates_in_backward_;
+}
+
+}  // namespace overspill::detail

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "overspill/engine.h"
+#include "src/schedule/schedules.h"
+
+namespace overspill::detail {
+
+/// Clipping, steps at both timings, and the dropping of gradients.
+class Steps {
+ public:
+  explicit Steps(Schedules& schedules);
+
+  double clip(double max_norm, Stream stream);
+  StepResult step(std::span<const Group> groups, Stream stream);
+  void zero_grad(std::span<const TensorId> tensors, Reset reset);
+
+  void begin(std::span<const Group> groups);
+  StepResult finish(Stream stream);
+  void abandon();
+
+  /// Whether a step is running inside backward.
+  bool in_backward() const { return phase_ == Phase::InBackward; }
+  bool updated(std::size_t unit) const { return updated_[unit]; }
+
+  /// Whether the running step consumes all of these gradients, so that none needs a home.
+  bool consumes(std::size_t flat, const std::vector<bool>& used) const;
+
+  void update_in_backward(std::size_t unit, const InSlot& in_slot);
+
+  /// A step's first submission starts to read optimizer state ahead, since the drives then have
+  /// time to spare.
+  void note_submission();
+
+  void require_ready(const char* call) const;
+  void require_no_leases(const char* call) const;
+
+  /// Forgets the gradients and any broken step, before a checkpoint is loaded.
+  void restart();
+  void note_checkpoint() { steps_at_checkpoint_ = steps_ + skipped_; }
+  bool has_unsaved_steps() const { return steps_ + skipped_ > steps_at_checkpoint_; }
+
+  void report(Stats& stats) const;
+
+ private:
+  enum class Phase : std::uint8_t {
+    BetweenSteps,
+    Accumulating,  ///< Gradients have come since the last step.
+    InBackward,    ///< From `begin` to `finish` or `abandon`.
+    Broken,        ///< Only some of the weights took a step. Nothing but a load ends this.
+  };
+
+  /// A step's groups, checked and sorted by flat.
+  struct Recipe {
+    StepSettings settings;
+    std::vector<TensorId> tensors;
+    std::size_t fingerprint = 0;
+  };
+
+  using ShardSums = std::vector<std::vector<double>>;
+
+  Recipe read_groups(std::span<const Group> groups) const;
+  ShardSums shard_sums(const std::string& label, Stream stream);
+  std::vector<double> squared_norms(const ShardSums& sums) const;
+  bool correct_counts(std::size_t flat, const ShardSums& sums);
+  void record(std::size_t flat, const Recipe& recipe);
+  void clear(std::span<const TensorId> tensors, Reset reset);
+  void conclude(const Recipe& recipe);
+  void break_off();
+
+  Schedules& s_;
+  Phase phase_ = Phase::BetweenSteps;
+  Recipe running_;             // Of the step inside backward.
+  std::vector<bool> updated_;  // By unit, in that step.
+  std::uint64_t steps_at_checkpoint_ = 0;
+  std::uint64_t drops_ = 0;
+  std::uint64_t steps_ = 0;
+  std::uint64_t skipped_ = 0;
+  std::uint64_t skipped_in_a_row_ = 0;
+  std::uint64_t updates_in_backward_ = 0;
+};
+
+}  // namespace overspill::detail

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+
+#include "overspill/checkpoint.h"
+#include "src/state/planes.h"
+
+namespace overspill::detail {
+
+/// Bounds the temporary copies that conversions and broadcasts make.
+inline constexpr std::uint64_t kChunkElements = std::uint64_t{1} << 21;
+
+/// Copies elements of a plane as they are stored.
+using PlaneSource = std::function<void(Plane plane, const Extent& part, void* out)>;
+
+/// The elements that a caller's buffer asks for. Throws ConfigError if they are not in the tensor.
+Extent part_to_read(const TensorSpec& tensor, DType dtype, std::size_t bytes, std::uint64_t first);
+
+/// Makes a field, in any dtype, from the planes that hold it.
+void read_field(Field field, DType weights, bool has_moments, const Extent& part, DType dtype,
+                std::byte* out, const PlaneSource& source);
+
+}  // namespace overspill::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+
+#include "src/state/planes.h"
+
+namespace overspill::detail {
+
+/// One plane of one flat.
+struct FlatPlane {
+  std::size_t flat = 0;
+  TypedPlane plane;
+};
+
+/// All that a save or a load sees of a running engine, on one rank. Extents count elements from the
+/// start of their flat.
+class LiveState {
+ public:
+  /// Gets a tile's extent, and its bytes in host memory.
+  using TileUse = std::function<void(const Extent& tile, std::span<std::byte> bytes)>;
+
+  virtual ~LiveState() = default;
+
+  virtual const Layout& layout() const = 0;
+  virtual int rank() const = 0;
+  virtual Extent shard(std::size_t flat) const = 0;
+
+  /// Returns every rank's payload. Throws if the engine itself has failed.
+  virtual std::vector<std::string> meet(const char* label, const std::string& payload) = 0;
+
+  /// Throws UsageError unless the state is between steps, and then schedules pending updates.
+  virtual void prepare_to_save() = 0;
+  virtual bool has_moments(std::size_t flat) const = 0;
+  virtual std::uint64_t step_count(Position at) const = 0;
+
+  /// Shows a part of this rank's shard, a tile at a time.
+  virtual void scan(const FlatPlane& at, const Extent& part, const TileUse& use) = 0;
+  virtual void note_saved() = 0;
+
+  /// Throws UsageError if the state cannot be replaced now.
+  virtual void require_loadable() const = 0;
+  virtual bool has_unsaved_steps() const = 0;
+
+  /// From here until `end_load`, the engine has no weights.
+  virtual void begin_load() = 0;
+  virtual void restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments) = 0;
+
+  /// Has each tile of this rank's shard filled.
+  virtual void overwrite(const FlatPlane& at, const TileUse& fill) = 0;
+
+  /// Waits until those tiles have reached their homes.
+  virtual void flush() = 0;
+  virtual void end_load() = 0;
+};
+
+}  // namespace overspill::detail

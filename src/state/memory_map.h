@@ -1,0 +1,104 @@
+#pragma once
+
+#include <vector>
+
+#include "src/state/placement.h"
+
+namespace overspill::detail {
+
+/// How much is set aside for data on the move. A buffer holds one tile of one plane.
+struct PoolSizes {
+  std::uint64_t tile_elements = 0;
+  std::size_t weight_slots = 0;
+  std::size_t gradient_slots = 0;
+  std::size_t device_buffers = 0;
+  std::size_t fetch_buffers = 0;
+  std::size_t gradient_buffers = 0;
+  std::size_t update_buffers = 0;
+  std::size_t ahead_buffers = 0;
+};
+
+/// Equal regions, side by side.
+struct Pool {
+  Region whole;
+  std::size_t count = 0;
+
+  Region operator[](std::size_t index) const {
+    return whole.slice(whole.bytes / count * index, whole.bytes / count);
+  }
+};
+
+/// Where one flat's planes are on this rank. A replicated plane is the whole flat, and any other is
+/// the shard.
+struct Cells : PlaneArrays {
+  Extent shard;  ///< The part of the flat that this rank updates.
+  Side accumulate_on = Side::Device;
+  Side update_on = Side::Device;
+
+  Array in_weight_slot;  ///< The whole flat, from the start of a slot.
+  Array in_gradient_slot;
+
+  Region device_sums;  ///< The squares of the gradient shard, as a double for each block.
+  Region host_sums;
+  Region total;  ///< Their sum.
+
+  Array shard_of(Plane plane) const {
+    const Array& stored = (*this)[plane];
+    return stored.size() > shard.count ? stored[shard] : stored;
+  }
+};
+
+/// What a plane takes. Arrays that lie a large power of two apart evict each other from the
+/// caches, which makes Adam three times slower on Zen 3, so a plane of such a size gets a gap.
+inline std::uint64_t footprint(const Array& plane) {
+  const std::uint64_t bytes = plane.region.bytes;
+  return bytes + (bytes > 0 && bytes % (std::uint64_t{1} << 26) == 0 ? 3 * 4096 : 0);
+}
+
+/// What the planes of a role take, of one flat.
+std::uint64_t footprint(const Cells& cell, Role role);
+
+/// Gives every byte its address.
+struct MemoryMap {
+  /// `placements` is by unit.
+  MemoryMap(const Layout& layout, const Config& config, int rank, int stage,
+            const std::vector<Placement>& placements, const PoolSizes& sizes);
+
+  int rank;
+  ByRole<bool> replicated;
+  int shards;  ///< How many ranks update different parts of a flat: all of them, or one at stage 0.
+  std::uint64_t tile_elements;
+  std::vector<Cells> cells;    ///< By flat.
+  std::vector<bool> resident;  ///< By unit: its weights are used where they live, with no slot.
+
+  Pool weight_slots;
+  Pool gradient_slots;
+  Pool device_buffers;
+  Pool fetch_buffers;
+  Pool gradient_buffers;
+  Pool update_buffers;
+  Pool ahead_buffers;
+  Region staging;  ///< All the host buffers.
+  Region totals;   ///< Every flat's `total`, in order.
+
+  ByRole<TierBytes> state_bytes;
+  TierBytes total_bytes;
+
+  std::uint64_t state_bytes_on(Tier tier) const {
+    std::uint64_t bytes = 0;
+    for (const TierBytes& of_role : state_bytes.values) bytes += of_role[tier];
+    return bytes;
+  }
+
+ private:
+  Region take(Tier tier, std::uint64_t bytes);
+  Pool take_pool(Tier tier, std::size_t count, std::uint64_t bytes_each);
+  Cells place_flat(const Flat& flat, const Placement& placement, Precision gradients);
+};
+
+/// Turns an array whose offset counts from the start of a slot into its place in this slot.
+inline Array in_slot(const Array& array, const Region& slot) {
+  return {slot.slice(array.region.offset, array.region.bytes), array.type};
+}
+
+}  // namespace overspill::detail

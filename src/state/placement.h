@@ -1,0 +1,31 @@
+#pragma once
+
+#include "src/state/planes.h"
+
+namespace overspill::detail {
+
+/// Where arithmetic runs. Operands that live elsewhere are staged there, a tile at a time.
+enum class Side : std::uint8_t { Device, Host };
+
+constexpr Tier memory_of(Side side) {
+  return side == Side::Device ? Tier::Device : Tier::Host;
+}
+
+/// What the plan says about one unit: each role's home, and where its arithmetic runs.
+struct Placement {
+  ByRole<Tier> homes;
+  Side accumulate_on = Side::Device;
+  Side update_on = Side::Device;
+};
+
+/// The most buffers that one tile holds at once, in each ring that serves arithmetic.
+struct RingNeeds {
+  std::size_t device = 0;
+  std::size_t gradient = 0;
+  std::size_t update = 0;
+
+  /// Raises them to what such a flat needs.
+  void include(const FlatKind& flat, const Placement& placement);
+};
+
+}  // namespace overspill::detail

@@ -1,0 +1,131 @@
+#pragma once
+
+// The table of planes. Byte counts, the memory map, the update, checkpoints and the forecast all
+// read it, and none of them lists the planes again.
+
+#include <array>
+#include <vector>
+
+#include "overspill/config.h"
+#include "overspill/plan.h"
+#include "src/state/array.h"
+
+namespace overspill::detail {
+
+/// What a plane is for. Within a unit, the planes of a role have one home, and a stage shards all
+/// of them or none.
+enum class Role : std::uint8_t { Weights, Gradients, Optimizer };
+
+struct RoleSpec {
+  Role role;
+  const char* name;
+  std::optional<Tier> Config::*home;  ///< The setting that fixes it.
+  TierBytes Plan::*bytes;
+  int first_sharding_stage;
+};
+
+/// In the order in which `auto` gives them the fastest tier.
+inline constexpr std::array kRoles{
+    RoleSpec{Role::Weights, "weights", &Config::weights, &Plan::weight_bytes, 3},
+    RoleSpec{Role::Gradients, "gradients", &Config::gradients, &Plan::gradient_bytes, 2},
+    RoleSpec{Role::Optimizer, "optimizer", &Config::optimizer, &Plan::optimizer_bytes, 1},
+};
+
+constexpr const RoleSpec& spec_of(Role role) {
+  return kRoles.at(static_cast<std::size_t>(role));
+}
+
+template <typename T>
+struct ByRole {
+  std::array<T, kRoles.size()> values{};
+
+  T& operator[](Role role) { return values.at(static_cast<std::size_t>(role)); }
+  const T& operator[](Role role) const { return values.at(static_cast<std::size_t>(role)); }
+};
+
+/// Which roles every rank holds whole.
+ByRole<bool> replicated_at(int stage, int ranks);
+
+enum class Plane : std::uint8_t { Weight, Gradient, Remainder, ExpAvg, ExpAvgSq };
+
+/// An array for each plane. That of a plane which a flat lacks is empty.
+struct PlaneArrays {
+  Array weight;
+  Array gradient;
+  Array remainder;
+  Array exp_avg;
+  Array exp_avg_sq;
+
+  Array& operator[](Plane plane);
+  const Array& operator[](Plane plane) const;
+};
+
+/// What decides the planes of a flat, and their element types.
+struct FlatKind {
+  DType dtype = DType::Float32;
+  bool trainable = true;
+  Precision gradients = Precision::Same;
+};
+
+DType widened(DType dtype, Precision precision);
+
+/// The low half of the fp32 master, for weights that are only its high half.
+std::optional<ElementType> remainder_type(const FlatKind& flat);
+
+struct PlaneSpec {
+  Plane plane;
+  const char* name;  ///< In checkpoints.
+  Role role;
+  std::optional<ElementType> (*type)(const FlatKind&);  ///< None if such a flat lacks the plane.
+  Array PlaneArrays::*array;
+
+  /// An update only reads a gradient, and a checkpoint leaves it out.
+  constexpr bool lasts() const { return role != Role::Gradients; }
+};
+
+/// In the order of `Plane`, which is also their order in memory and in checkpoints.
+inline constexpr std::array kPlanes{
+    PlaneSpec{Plane::Weight, "weight", Role::Weights,
+              [](const FlatKind& flat) { return std::optional(element_type(flat.dtype)); },
+              &PlaneArrays::weight},
+    PlaneSpec{Plane::Gradient, "gradient", Role::Gradients,
+              [](const FlatKind& flat) {
+                return std::optional(element_type(widened(flat.dtype, flat.gradients)));
+              },
+              &PlaneArrays::gradient},
+    PlaneSpec{Plane::Remainder, "remainder", Role::Optimizer, remainder_type,
+              &PlaneArrays::remainder},
+    PlaneSpec{Plane::ExpAvg, "exp_avg", Role::Optimizer,
+              [](const FlatKind&) { return std::optional(ElementType::Float32); },
+              &PlaneArrays::exp_avg},
+    PlaneSpec{Plane::ExpAvgSq, "exp_avg_sq", Role::Optimizer,
+              [](const FlatKind&) { return std::optional(ElementType::Float32); },
+              &PlaneArrays::exp_avg_sq},
+};
+
+constexpr const PlaneSpec& spec_of(Plane plane) {
+  return kPlanes.at(static_cast<std::size_t>(plane));
+}
+
+/// A row of the table, for one kind of flat.
+struct TypedPlane {
+  Plane plane;
+  Role role;
+  ElementType type;
+
+  std::size_t width() const { return spec_of(type).width; }
+};
+
+/// A frozen flat has only its weights.
+std::vector<TypedPlane> planes_of(const FlatKind& flat);
+
+/// Those that a checkpoint holds. Until its first update, a tensor has only its weights there.
+std::vector<TypedPlane> saved_planes_of(DType dtype, bool has_moments);
+
+/// For one parameter.
+std::uint64_t bytes_in(const std::vector<TypedPlane>& planes);
+
+/// What an update reads and writes for one parameter.
+std::uint64_t update_traffic(DType dtype);
+
+}  // namespace overspill::detail
