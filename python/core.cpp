@@ -105,6 +105,38 @@ void bind_checkpoint(nb::module_& m) {
       .def("verify", &Checkpoint::verify, Unlocked());
 }
 
+using Reader = std::function<void(Address out, std::size_t bytes, std::uint64_t first)>;
+using ExportRow =
+    std::tuple<std::string, std::string, std::uint64_t, std::vector<std::uint64_t>, Reader>;
+
+/// Returns why it could not write, if it could not.
+using FileAdder = std::function<std::optional<std::string>(const std::filesystem::path&)>;
+
+void export_rows(const std::filesystem::path& directory,
+                 const std::map<std::string, std::vector<ExportRow>>& files,
+                 std::uint64_t file_bytes, const FileAdder& add_files, Engine* engine) {
+  Export contents;
+  for (const auto& [file, rows] : files) {
+    std::vector<ExportTensor>& tensors = contents.files[file];
+    for (const ExportRow& row : rows) {
+      const auto read = [&row](std::span<std::byte> out, std::uint64_t first) {
+        std::get<Reader>(row)(reinterpret_cast<Address>(out.data()), out.size(), first);
+      };
+      tensors.push_back(
+          {std::get<0>(row), std::get<1>(row), std::get<2>(row), std::get<3>(row), read});
+    }
+  }
+  contents.file_bytes = file_bytes;
+  contents.add_files = [&](const std::filesystem::path& folder) {
+    if (const std::optional<std::string> error = add_files(folder)) throw IoError(*error);
+  };
+  if (engine != nullptr) {
+    contents.rank = engine->rank();
+    contents.broadcast = [engine](std::span<std::byte> bytes) { engine->broadcast(bytes); };
+  }
+  write_export(contents, directory);
+}
+
 }  // namespace
 }  // namespace overspill::python
 
@@ -116,6 +148,8 @@ NB_MODULE(_core, m) {
   python::bind_checkpoint(m);
   python::bind_planning(m);
   python::bind_engine(m);
+  m.def("write_export", python::export_rows, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+        nb::arg().none(), python::Unlocked());
   m.def("format_size", overspill::format_size);
   m.def("has_gpu", overspill::has_gpu);
 }

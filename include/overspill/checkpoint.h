@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -29,7 +30,7 @@ struct Extras {
   std::optional<std::string> own;
 };
 
-/// Told now and then how many of this rank's bytes are done. It may not call the engine.
+/// Gets this rank's bytes done and in all, now and then. It must not call the engine.
 using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 /// Reads what `Engine::save` wrote, in little memory and with no engine. Every byte is compared
@@ -40,11 +41,11 @@ class Checkpoint {
   explicit Checkpoint(const std::filesystem::path& directory);
 
   /// The complete checkpoint that was saved last, among `root` and the directories in it. `warn`
-  /// is told of newer ones that have been damaged since.
+  /// gets a message for each newer one that is damaged.
   static std::optional<std::filesystem::path> latest(const std::filesystem::path& root,
                                                      const WarningHandler& warn = {});
 
-  /// Deletes a checkpoint's files, so that at no time a part of it looks complete.
+  /// Deletes a checkpoint's files, in an order that never leaves a part that looks complete.
   static void remove(const std::filesystem::path& directory);
 
   std::vector<TensorSpec> tensors() const;
@@ -57,11 +58,43 @@ class Checkpoint {
   void read(const std::string& tensor, Field field, DType dtype, std::span<std::byte> out,
             std::uint64_t first = 0) const;
 
-  /// Reads everything.
+  /// Reads every byte, and throws CheckpointError if one is damaged.
   void verify(const Progress& progress = {}) const;
 
  private:
   std::shared_ptr<detail::StoredState> state_;
 };
+
+/// One tensor of an export. Its values are read a piece at a time, from first to last.
+struct ExportTensor {
+  std::string name;
+  std::string type;  ///< As safetensors spells it, such as "BF16".
+  std::uint64_t element_bytes = 0;
+  std::vector<std::uint64_t> shape;
+
+  /// Fills `out` with the elements from `first` on.
+  std::function<void(std::span<std::byte> out, std::uint64_t first)> read;
+};
+
+/// What `write_export` writes.
+struct Export {
+  /// The tensors of each safetensors file, by its path inside the directory.
+  std::map<std::string, std::vector<ExportTensor>> files;
+
+  /// Above this size, "model.safetensors" is split into numbered files with an index.
+  std::uint64_t file_bytes = 5'000'000'000;
+
+  /// Optional. Puts other files, such as configs, in the folder that it is given. It runs only on
+  /// rank 0, and throws IoError if it cannot write.
+  std::function<void(const std::filesystem::path& folder)> add_files;
+
+  /// On several ranks, all read every tensor and rank 0 writes. `broadcast` is `Engine`'s.
+  int rank = 0;
+  std::function<void(std::span<std::byte>)> broadcast;
+};
+
+/// Writes a model's files in little memory. They replace an earlier export only once all are
+/// complete. If rank 0 cannot write, every rank throws IoError.
+void write_export(const Export& contents, const std::filesystem::path& directory);
 
 }  // namespace overspill

@@ -2,8 +2,11 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
+#include <cstdlib>
 #include <fstream>
-#include <set>
+#include <numeric>
 
 #include "src/checkpoint/block_ring.h"
 #include "src/checkpoint/safetensors.h"
@@ -16,37 +19,36 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uint64_t kFileBytes = 5'000'000'000;
-constexpr std::uint64_t kChunkBytes = std::uint64_t{16} << 20;
+constexpr std::uint64_t kChunkElements = std::uint64_t{4} << 20;
+constexpr std::string_view kUnfinished = ".unfinished-";
 
-struct File {
-  std::vector<std::pair<TensorId, DType>> sources;
-  std::vector<NamedTensor> tensors;
-  std::uint64_t bytes = 0;
-};
+using Tensors = std::vector<const ExportTensor*>;
 
-std::vector<File> divide(const ModelSpec& model, std::optional<DType> dtype) {
-  std::vector<File> files(1);
-  // Wider types first, so that every tensor is aligned.
-  for (const DType pass : kEveryDType) {
-    for (std::size_t unit = 0; unit < model.size(); ++unit) {
-      for (std::size_t index = 0; index < model[unit].tensors.size(); ++index) {
-        const TensorSpec& spec = model[unit].tensors[index];
-        if (dtype.value_or(spec.dtype) != pass) continue;
-        const std::uint64_t bytes = spec.elements() * size_of(pass);
-        if (files.back().bytes > 0 && files.back().bytes + bytes > kFileBytes) files.emplace_back();
-        File& file = files.back();
-        file.sources.emplace_back(TensorId{unit, index}, pass);
-        file.tensors.push_back(
-            {spec.name, {spec_of(element_type(pass)).name, spec.shape, 0, bytes}});
-        file.bytes += bytes;
-      }
+std::uint64_t elements_of(const ExportTensor& tensor) {
+  return std::accumulate(tensor.shape.begin(), tensor.shape.end(), std::uint64_t{1},
+                         std::multiplies());
+}
+
+std::uint64_t bytes_of(const ExportTensor& tensor) {
+  return elements_of(tensor) * tensor.element_bytes;
+}
+
+std::vector<Tensors> divide(const std::vector<ExportTensor>& tensors, std::uint64_t file_bytes) {
+  std::vector<Tensors> files(1);
+  std::uint64_t filled = 0;
+  for (const ExportTensor& tensor : tensors) {
+    if (filled > 0 && filled + bytes_of(tensor) > file_bytes) {
+      files.emplace_back();
+      filled = 0;
     }
+    files.back().push_back(&tensor);
+    filled += bytes_of(tensor);
   }
   return files;
 }
 
-bool holds_weights(const std::string& name) {
+bool holds_weights(const fs::path& file) {
+  const std::string name = file.filename();
   return name == kWeightsFile || name == kWeightsIndex ||
          (name.starts_with("model-") && name.ends_with(".safetensors") &&
           name.find("-of-") != std::string::npos);
@@ -56,46 +58,91 @@ std::system_error last_error() {
   return {errno, std::generic_category()};
 }
 
-/// Writes under temporary names, so that an earlier export stays whole until this one is. The
-/// first error is kept and not thrown, since the writer must go on reading with the other ranks.
-class Drafts {
+/// A hidden folder for rank 0's new files, so that an earlier export stays whole until this one
+/// is. It keeps its first error for `share_error`, since the other ranks need rank 0 to read on.
+class Draft {
  public:
-  Drafts(fs::path directory, bool writes) : directory_(std::move(directory)), writes_(writes) {
-    attempt([&] { fs::create_directories(directory_); });
-  }
-
-  void append(const std::string& name, std::string_view bytes) {
+  Draft(const Export& contents, fs::path directory)
+      : contents_(contents), directory_(std::move(directory)) {
     attempt([&] {
-      const auto mode = names_.insert(name).second ? std::ios::trunc : std::ios::app;
-      std::ofstream file(draft(name), std::ios::binary | mode);
-      if (!file.write(bytes.data(), std::ssize(bytes)).flush()) throw last_error();
-    });
-  }
-
-  /// Returns the first error, or nothing.
-  std::string commit() {
-    attempt([&] {
-      for (const std::string& name : names_) {
-        if (fsync(OpenFile(draft(name), O_RDONLY).descriptor()) != 0) throw last_error();
-      }
-      // A loader must never find some old weights beside some new ones.
+      fs::create_directories(directory_);
       for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
-        if (holds_weights(entry.path().filename())) fs::remove(entry);
+        if (entry.path().filename().string().starts_with(kUnfinished)) discard(entry);
       }
-      for (const std::string& name : names_) fs::rename(draft(name), directory_ / name);
+      std::string pattern = directory_ / fmt::format("{}XXXXXX", kUnfinished);
+      if (mkdtemp(pattern.data()) == nullptr) throw last_error();
+      folder_ = pattern;
     });
-    std::error_code ignored;
-    for (const std::string& name : names_) fs::remove(draft(name), ignored);
-    return error_;
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() {
+    if (!folder_.empty()) discard(folder_);
+  }
+
+  void add_files() {
+    if (contents_.add_files) attempt([&] { contents_.add_files(folder_); });
+  }
+
+  void start(const std::string& name, std::string_view bytes) {
+    attempt([&] {
+      fs::create_directories((folder_ / name).parent_path());
+      file_ = std::ofstream(folder_ / name, std::ios::binary);
+    });
+    append(bytes);
+  }
+
+  void append(std::string_view bytes) {
+    attempt([&] {
+      if (!file_.write(bytes.data(), std::ssize(bytes)).flush()) throw last_error();
+    });
+  }
+
+  void commit() {
+    file_.close();
+    attempt([&] {
+      std::vector<fs::path> names;
+      for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder_)) {
+        if (!entry.is_regular_file()) continue;
+        if (fsync(OpenFile(entry.path(), O_RDONLY).descriptor()) != 0) throw last_error();
+        names.push_back(entry.path().lexically_relative(folder_));
+      }
+      std::ranges::sort(names);  // The index comes after the files that it lists.
+      // A loader must never find some old weights beside some new ones.
+      if (std::ranges::any_of(names, holds_weights)) {
+        fs::remove(directory_ / kWeightsIndex);
+        for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
+          if (holds_weights(entry)) fs::remove(entry);
+        }
+      }
+      for (const fs::path& name : names) {
+        fs::create_directories((directory_ / name).parent_path());
+        fs::rename(folder_ / name, directory_ / name);
+      }
+    });
+  }
+
+  /// Every rank calls it, and throws if rank 0 has failed.
+  void share_error() const {
+    std::array<char, 1024> error{};
+    error_.copy(error.data(), error.size() - 1);
+    if (contents_.broadcast) contents_.broadcast(std::as_writable_bytes(std::span(error)));
+    if (error[0] != 0) {
+      throw IoError(fmt::format("Cannot export to '{}': {}. Export to another directory.",
+                                directory_.string(), error.data()));
+    }
   }
 
  private:
-  fs::path draft(const std::string& name) const { return directory_ / (name + ".part"); }
+  static void discard(const fs::path& folder) {
+    std::error_code ignored;
+    fs::remove_all(folder, ignored);
+  }
 
   template <typename Action>
   void attempt(const Action& action) {
     try {
-      if (writes_ && error_.empty()) action();
+      if (contents_.rank == 0 && error_.empty()) action();
     } catch (const std::system_error& error) {
       error_ = error.code().message();
     } catch (const IoError& error) {
@@ -103,50 +150,90 @@ class Drafts {
     }
   }
 
+  const Export& contents_;
   fs::path directory_;
-  bool writes_;
-  std::set<std::string> names_;
+  fs::path folder_;
+  std::ofstream file_;
   std::string error_;
 };
+
+void write_file(Draft& draft, const std::string& name, Tensors tensors) {
+  // Wider types come first, so that every tensor is aligned.
+  std::ranges::stable_sort(tensors, std::greater(), &ExportTensor::element_bytes);
+  std::vector<NamedTensor> header;
+  for (const ExportTensor* tensor : tensors) {
+    header.push_back({tensor->name, {tensor->type, tensor->shape, 0, bytes_of(*tensor)}});
+  }
+  draft.start(name, make_safetensors_header(header));
+  std::string chunk;
+  for (const ExportTensor* tensor : tensors) {
+    const std::uint64_t elements = elements_of(*tensor);
+    for (std::uint64_t first = 0; first < elements; first += kChunkElements) {
+      chunk.resize(std::min(kChunkElements, elements - first) * tensor->element_bytes);
+      tensor->read(std::as_writable_bytes(std::span(chunk)), first);
+      draft.append(chunk);
+    }
+  }
+}
+
+void write_with_index(Draft& draft, const std::vector<Tensors>& files) {
+  Json index;
+  std::uint64_t total = 0;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, files.size());
+    write_file(draft, name, files[i]);
+    for (const ExportTensor* tensor : files[i]) {
+      index["weight_map"][tensor->name] = name;
+      total += bytes_of(*tensor);
+    }
+  }
+  index["metadata"]["total_size"] = total;
+  draft.start(kWeightsIndex, index.dump(2));
+}
 
 }  // namespace
 
 void export_weights(const ExportSource& source, const ModelSpec& model, const fs::path& directory,
                     std::optional<DType> dtype) {
   if (dtype) element_type(*dtype);  // Throws for a value that is no dtype.
-  const std::vector<File> files = divide(model, dtype);
-  Drafts drafts(directory, source.rank == 0);
-  Json index;
-  std::uint64_t total = 0;
-  std::string chunk;
-  for (std::size_t number = 0; number < files.size(); ++number) {
-    const File& file = files[number];
-    const std::string name = files.size() == 1 ? kWeightsFile
-                                               : fmt::format("model-{:05}-of-{:05}.safetensors",
-                                                             number + 1, files.size());
-    drafts.append(name, make_safetensors_header(file.tensors));
-    for (std::size_t i = 0; i < file.sources.size(); ++i) {
-      const auto& [key, stored] = file.tensors[i];
-      const auto [id, type] = file.sources[i];
-      for (std::uint64_t at = 0; at < stored.bytes; at += kChunkBytes) {
-        chunk.resize(std::min(kChunkBytes, stored.bytes - at));
-        source.read(id, type, std::as_writable_bytes(std::span(chunk)), at / size_of(type));
-        drafts.append(name, chunk);
-      }
-      index["weight_map"][key] = name;
+  Export contents;
+  contents.rank = source.rank;
+  contents.broadcast = source.broadcast;
+  std::vector<ExportTensor>& tensors = contents.files[kWeightsFile];
+  for (std::size_t unit = 0; unit < model.size(); ++unit) {
+    for (std::size_t index = 0; index < model[unit].tensors.size(); ++index) {
+      const TensorSpec& spec = model[unit].tensors[index];
+      const DType type = dtype.value_or(spec.dtype);
+      const auto read = [&source, unit, index, type](std::span<std::byte> out,
+                                                     std::uint64_t first) {
+        source.read({unit, index}, type, out, first);
+      };
+      tensors.push_back(
+          {spec.name, spec_of(element_type(type)).name, size_of(type), spec.shape, read});
     }
-    total += file.bytes;
   }
-  index["metadata"]["total_size"] = total;
-  if (files.size() > 1) drafts.append(kWeightsIndex, index.dump(2));
-
-  std::array<char, 256> error{};
-  drafts.commit().copy(error.data(), error.size() - 1);
-  source.broadcast(std::as_writable_bytes(std::span(error)));
-  if (error[0] != 0) {
-    throw IoError(fmt::format("Cannot export to '{}': {}. Export to another directory.",
-                              directory.string(), error.data()));
-  }
+  write_export(contents, directory);
 }
 
 }  // namespace overspill::detail
+
+namespace overspill {
+
+void write_export(const Export& contents, const std::filesystem::path& directory) {
+  detail::Draft draft(contents, directory);
+  draft.add_files();
+  draft.share_error();  // Before the long part, too.
+  for (const auto& [name, tensors] : contents.files) {
+    const std::vector<detail::Tensors> parts =
+        detail::divide(tensors, name == detail::kWeightsFile ? contents.file_bytes : UINT64_MAX);
+    if (parts.size() == 1) {
+      detail::write_file(draft, name, parts.front());
+    } else {
+      detail::write_with_index(draft, parts);
+    }
+  }
+  draft.commit();
+  draft.share_error();
+}
+
+}  // namespace overspill
