@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import sys
 from typing import TYPE_CHECKING
 
 from overspill import _private
@@ -25,29 +24,27 @@ _LATER = {
     "AdamW": "_optimizer",
     "Config": "_settings",
     "Engine": "_engine",
-    "from_config": "_models",
-    "from_pretrained": "_models",
-    "latest_checkpoint": "_checkpoints",
+    "from_config": "_models.loading",
+    "from_pretrained": "_models.loading",
+    "latest_checkpoint": "_storage.checkpoints",
     "offload": "_offload",
 }
 
 if TYPE_CHECKING:
-    from overspill._checkpoints import latest_checkpoint
     from overspill._engine import Engine
-    from overspill._models import from_config, from_pretrained
+    from overspill._models.loading import from_config, from_pretrained
     from overspill._offload import offload
     from overspill._optimizer import AdamW
     from overspill._settings import Config
+    from overspill._storage.checkpoints import latest_checkpoint
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _LATER and name != "transformers":
             raise AttributeError(f"module 'overspill' has no attribute '{name}'")
         _private.require("torch")
-        # A Trainer comes here for `offload` as it is built, however its module was imported.
-        if name == "transformers" or "overspill.transformers" in sys.modules:
-            _private.require("transformers.trainer")
         if name == "transformers":
+            _private.require("transformers.trainer")
             return importlib.import_module("overspill.transformers")
         return getattr(importlib.import_module(f"overspill.{_LATER[name]}"), name)
 

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -9,6 +9,7 @@ _Id: TypeAlias = tuple[int, int]
 _Tensor: TypeAlias = tuple[str, list[int], DType, bool]
 _Unit: TypeAlias = tuple[str, list[_Tensor]]
 _Call: TypeAlias = tuple[int, float, float, bool]
+_Reader: TypeAlias = Callable[[int, int, int], None]
 _Progress: TypeAlias = Callable[[int, int], None]
 _Group: TypeAlias = tuple[list[_Id], float, float, float, float, float]
 
@@ -174,5 +175,13 @@ def forecast(
     clips: bool,
     /,
 ) -> Forecast: ...
+def write_export(
+    directory: Path,
+    files: Mapping[str, Sequence[tuple[str, str, int, list[int], _Reader]]],
+    file_bytes: int,
+    add_files: Callable[[Path], str | None],
+    engine: Engine | None,
+    /,
+) -> None: ...
 def has_gpu() -> bool: ...
 def format_size(count: int, /) -> str: ...

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import sys
 from typing import TYPE_CHECKING, Any
@@ -11,17 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from overspill import _core
+from overspill._autograd.gradients import Gradients
+from overspill._autograd.hooks import Hooks
+from overspill._autograd.last_uses import LastUses
+from overspill._autograd.offloaded import Offloaded
+from overspill._autograd.passes import Passes
+from overspill._autograd.steps import Steps
+from overspill._autograd.turns import Turns
 from overspill._core import ConfigError
-from overspill._device import prepare_gpu
 from overspill._engine import Engine
-from overspill._guard import Guard, become
-from overspill._held import DTYPES, Held, bytes_of
-from overspill._hooks import Hooks
-from overspill._passes import Passes
-from overspill._pending import Pending
+from overspill._parameters.copies import KernelCopies
+from overspill._parameters.guard import Guard, become
+from overspill._parameters.held import Held
+from overspill._parameters.leases import Leases
+from overspill._parameters.pending import Pending
+from overspill._parameters.units import Unit, UnitChoice, divide
 from overspill._settings import changed, for_this_machine
-from overspill._units import Unit, UnitChoice, divide
-from overspill._world import broadcast_json, find_world
+from overspill._support.device import prepare_gpu
+from overspill._support.tensors import DTYPES, bytes_of, tensor_at
+from overspill._support.world import broadcast_json, find_world
 
 if TYPE_CHECKING:
     from overspill._core import _Unit
@@ -73,13 +80,52 @@ def offload_with(
         if read_weights:
             _load(core, named)
         _share_buffers(core, model, device)
+    return _attach(model, units, named, core, config.timeout)
 
-    passes = Passes(core, [len(unit.parameters) for unit in owners], config.timeout)
-    for (unit_index, index), (name, parameter) in named.items():
-        home = Held(passes, name, parameter, unit_index, index)
-        passes.homes.append(home)
-        become(parameter, Guard(home))
-    return Engine(model, passes, Hooks(model, units, passes))
+
+def _attach(
+    model: nn.Module, units: list[Unit], named: _Named, core: _core.Engine, timeout: float
+) -> Engine:
+    """Builds the parts, gives each the ones that it uses, and turns the parameters into guards."""
+    plan = core.plan
+    device = torch.device(plan.device)
+    weights: list[Held] = []
+    unit_sizes = [len(unit.parameters) for unit in units if unit.parameters]
+    leases = Leases(core, device)
+    copies = KernelCopies()
+    gradients = Gradients(core, device, unit_sizes, weights)
+    turns = Turns(timeout, lambda: leases.operations)
+    last_uses = LastUses(core)
+    passes = Passes(
+        core, leases=leases, copies=copies, gradients=gradients, turns=turns, last_uses=last_uses
+    )
+    hooks = Hooks(passes)
+    steps = Steps(
+        core,
+        weights,
+        gradients=gradients,
+        turns=turns,
+        last_uses=last_uses,
+        passes=passes,
+        hooks=hooks,
+    )
+    for tensor_id, (name, parameter) in named.items():
+        held = Offloaded(
+            name,
+            parameter,
+            tensor_id,
+            core,
+            plan,
+            leases=leases,
+            copies=copies,
+            gradients=gradients,
+            passes=passes,
+            steps=steps,
+        )
+        weights.append(held)
+        become(parameter, Guard(held))
+    hooks.attach(model, units, weights, plan.ranks)
+    return Engine(model, core, gradients=gradients, passes=passes, hooks=hooks, steps=steps)
 
 
 def _require_supported(model: nn.Module) -> None:
@@ -114,25 +160,25 @@ def _problem_with(parameter: Tensor) -> str | None:
 
 
 def _pending(parameter: Tensor) -> Pending | None:
-    home = parameter.home if isinstance(parameter, Guard) else None
-    return home if isinstance(home, Pending) else None
+    backing = parameter.backing if isinstance(parameter, Guard) else None
+    return backing if isinstance(backing, Pending) else None
 
 
 def _values(name: str, parameter: Tensor) -> Tensor:
-    if isinstance(parameter, Guard) and isinstance(parameter.home, Pending):
-        return parameter.geometry.within(parameter.home.read_checked(name)).reshape(-1)
+    if isinstance(parameter, Guard) and isinstance(parameter.backing, Pending):
+        return parameter.geometry.within(parameter.backing.read_checked(name)).reshape(-1)
     return parameter.detach().reshape(-1)
 
 
 def _load(core: _core.Engine, named: _Named) -> None:
-    """Each rank reads its own shard of what all have alike. The rest comes from rank 0."""
+    """Each rank reads its shard of the weights that all ranks can read. Rank 0 sends the rest."""
     empty = broadcast_json(core, [name for name, parameter in named.values() if parameter.is_meta])
     if empty:
         raise ConfigError(
             f"'{empty[0]}' is on the meta device, so it has no value. Build the model with "
             "overspill.from_pretrained or from_config, or with real weights on rank 0."
         )
-    mine = [home.origin if (home := _pending(p)) else None for _, p in named.values()]
+    mine = [pending.origin if (pending := _pending(p)) else None for _, p in named.values()]
     origins = broadcast_json(core, mine)
     differs = any(origin not in (None, own) for origin, own in zip(origins, mine, strict=True))
     alike = core.mean(differs) == 0
@@ -143,10 +189,10 @@ def _load(core: _core.Engine, named: _Named) -> None:
 
     def fill(key: tuple[int, int], first: int, address: int, size: int) -> None:
         name, parameter = named[key]
-        out = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=parameter.dtype)
-        home = _pending(parameter)
-        if home and home.read_range and parameter.geometry == home.whole:  # type: ignore[attr-defined]
-            out.copy_(home.read_range(first, len(out)))
+        out = tensor_at(address, size, parameter.dtype)
+        pending = _pending(parameter)
+        if pending and pending.read_range and parameter.geometry == pending.whole:  # type: ignore[attr-defined]
+            out.copy_(pending.read_range(first, len(out)))
             return
         if name not in latest:
             latest.clear()

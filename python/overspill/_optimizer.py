@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from overspill._checkpoints import OPTIMIZERS
+from overspill._autograd.offloaded import Offloaded
+from overspill._autograd.steps import Steps
 from overspill._core import ConfigError, UsageError
-from overspill._engine import Engine
-from overspill._held import Held
+from overspill._storage.checkpoints import OPTIMIZERS
 
 if TYPE_CHECKING:
     from overspill._core import _Group
@@ -46,26 +46,26 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        engine, groups = self._recipe()
-        self.step_was_skipped = True  # It is, if the engine raises.
-        self.grad_norm = engine._step(groups)
+        steps, groups = self._recipe()
+        self.step_was_skipped = True  # It stays so if the engine raises.
+        self.grad_norm = steps.step(groups)
         self.step_was_skipped = not math.isfinite(self.grad_norm)
-        if self.step_was_skipped and engine.rank == 0:
+        if self.step_was_skipped and steps.rank == 0:
             logging.getLogger("overspill").warning("Skipped a step: its gradients were not finite.")
         return loss
 
     def backward_and_step(self, loss: Tensor) -> None:
         """The step's last backward pass and its update, at once. There is no clipping."""
-        engine, groups = self._recipe()
-        self.grad_norm = engine._backward_and_step(loss, groups)
+        steps, groups = self._recipe()
+        self.grad_norm = steps.backward_and_step(loss, groups)
         self.step_was_skipped = False
         self._opt_called = True  # Schedulers look for a step before their own.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
-                if (home := Held.of(parameter)) and home.trainable:
-                    home.passes.gradients.reset(home, drop=set_to_none)
+                if (held := Offloaded.of(parameter)) and held.trainable:
+                    held.zero_grad(drop=set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         raise UsageError(
@@ -76,7 +76,7 @@ class AdamW(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         raise UsageError("The optimizer's state is in the engine. Restore it with Engine.load.")
 
-    def _recipe(self) -> tuple[Engine, list[_Group]]:
+    def _recipe(self) -> tuple[Steps, list[_Group]]:
         engines = set()
         groups = []
         for group in self.param_groups:
@@ -85,16 +85,16 @@ class AdamW(torch.optim.Optimizer):
                     raise ConfigError(f"AdamW's {option} is not supported. Leave it out.")
             ids = []
             for parameter in group["params"]:
-                home = Held.of(parameter)
-                if home is None and parameter.requires_grad:
+                held = Offloaded.of(parameter)
+                if held is None and parameter.requires_grad:
                     raise UsageError(
                         f"The optimizer has a parameter of shape {list(parameter.shape)} that no "
                         "engine holds. Add it to the model before offload, or give it to an "
                         "optimizer of its own."
                     )
-                if home is not None and home.trainable:
-                    engines.add(home.passes.engine)
-                    ids.append(home.id)
+                if held is not None and held.trainable:
+                    engines.add(held.steps)
+                    ids.append(held.id)
             beta1, beta2 = map(float, group["betas"])
             groups.append(
                 (

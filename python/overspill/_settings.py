@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from overspill import _core
-from overspill._device import require_no_unusable_gpu
-from overspill._text_files import open_text
+from overspill._support.device import require_no_unusable_gpu
+from overspill._support.text_files import open_text
 
 _Path = str | os.PathLike[str]
 _LONGEST_FILE = 1_000_000

@@ -14,8 +14,17 @@ import torch
 import transformers
 from torch import nn
 
-import overspill
-from overspill._held import Held
+from overspill import _private
+from overspill._core import CheckpointError, ConfigError
+
+_private.require("torch")  # The modules below use PyTorch's private names as they are imported.
+
+from overspill._engine import Engine
+from overspill._models.loading import from_pretrained
+from overspill._offload import offload
+from overspill._optimizer import AdamW
+from overspill._parameters.held import Held
+from overspill._storage.checkpoints import latest_checkpoint
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -38,31 +47,32 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     optimizer: Any
 
     def __init__(self, *args: Any, offload: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        _private.require("transformers.trainer")
         self._settings = dict(offload or {})
-        self._engine: overspill.Engine | None = None
-        #: That of the reference model, if the trainer has one.
-        self.reference_engine: overspill.Engine | None = None
+        self._engine: Engine | None = None
+        #: The engine of the reference model, if the trainer has one.
+        self.reference_engine: Engine | None = None
         with _opening_models_lazily(type(self)):
             super().__init__(*args, **kwargs)
         if self.model_init is not None:
-            raise overspill.ConfigError("model_init cannot be combined with offload. Pass a model.")
+            raise ConfigError("model_init cannot be combined with offload. Pass a model.")
         self.optimizer = self._replace_optimizer(self.optimizer)
         self._offload()
 
     @property
-    def engine(self) -> overspill.Engine:
+    def engine(self) -> Engine:
         return self._offload()
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, remedy in _UNSUPPORTED.items():
             if getattr(self.args, name, None):
-                raise overspill.ConfigError(f"{name} cannot be combined with offload. {remedy}.")
+                raise ConfigError(f"{name} cannot be combined with offload. {remedy}.")
         if self.args.save_only_model and self.args.load_best_model_at_end:
-            raise overspill.ConfigError(
+            raise ConfigError(
                 "load_best_model_at_end needs whole checkpoints. Turn save_only_model off."
             )
         if self.args.n_gpu > 1:
-            raise overspill.ConfigError(
+            raise ConfigError(
                 f"One process sees {self.args.n_gpu} GPUs. Start one for each with torchrun, or "
                 "choose one with CUDA_VISIBLE_DEVICES."
             )
@@ -109,7 +119,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.engine.save(output_dir, {"scheduler": self.lr_scheduler.state_dict()})
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The weights come with the optimizer's state."""
+        """Does nothing, since `Engine.load` restores the weights with the optimizer's state."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
@@ -118,7 +128,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _load_best_model(self) -> None:
         self.engine.load(self.state.best_model_checkpoint)
 
-    def _offload(self) -> overspill.Engine:
+    def _offload(self) -> Engine:
         if self._engine is not None:
             return self._engine
         settings = {"device": _device_of(self.args)} | self._settings
@@ -129,30 +139,28 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             placement = {"stage": 3, "weights": settings.get("weights", "auto")}
             if placement["weights"] == "auto":
                 placement["weights"] = slowest
-            self.reference_engine = overspill.offload(
-                reference.requires_grad_(False), **settings | placement
-            )
-        self._engine = overspill.offload(self.model, **settings)
+            self.reference_engine = offload(reference.requires_grad_(False), **settings | placement)
+        self._engine = offload(self.model, **settings)
         return self._engine
 
-    def _replace_optimizer(self, optimizer: Any) -> overspill.AdamW | None:
-        if optimizer is None or isinstance(optimizer, overspill.AdamW):
+    def _replace_optimizer(self, optimizer: Any) -> AdamW | None:
+        if optimizer is None or isinstance(optimizer, AdamW):
             return optimizer
         if type(optimizer) is not torch.optim.AdamW:
-            raise overspill.ConfigError(
+            raise ConfigError(
                 f"{type(optimizer).__module__}.{type(optimizer).__name__} cannot train an "
                 "offloaded model. Use optim='adamw_torch', or pass an overspill.AdamW."
             )
         if optimizer.state:
-            raise overspill.ConfigError("The optimizer has taken steps already. Pass a new one.")
-        ours = overspill.AdamW([dict(group) for group in optimizer.param_groups])
+            raise ConfigError("The optimizer has taken steps already. Pass a new one.")
+        ours = AdamW([dict(group) for group in optimizer.param_groups])
         if self.lr_scheduler is not None:
             ours.param_groups = optimizer.param_groups  # The scheduler writes to these.
             optimizer._opt_called = True  # type: ignore[attr-defined]
         return ours
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The engine does."""
+        """Does nothing, since `offload` places the model."""
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         self._offload()  # Some trainers run the model while they are built.
@@ -173,25 +181,23 @@ def _device_of(args: Any) -> Any:
 
 
 def _last_complete(root: Path) -> str:
-    """The stock class would pick one that a killed job had only begun."""
+    """The newest complete checkpoint. The stock class would also take a half-written one."""
     complete = {
         int(number): state.parent
         for state in root.glob("checkpoint-*/trainer_state.json")
         if (number := state.parent.name.removeprefix("checkpoint-")).isdigit()
         and state.read_bytes().rstrip().endswith(b"\n}")
-        and overspill.latest_checkpoint(state.parent)
+        and latest_checkpoint(state.parent)
     }
     if not complete:
-        raise overspill.CheckpointError(
+        raise CheckpointError(
             f"'{root}' has no complete checkpoint. Start without resume_from_checkpoint."
         )
     return str(complete[max(complete)])
 
 
 def _open_lazily(name: str, architecture: Any = None, **kwargs: Any) -> Any:
-    return overspill.from_pretrained(
-        name, model_class=architecture, **{"dtype": torch.float32} | kwargs
-    )
+    return from_pretrained(name, model_class=architecture, **{"dtype": torch.float32} | kwargs)
 
 
 @contextmanager

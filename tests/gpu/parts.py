@@ -19,6 +19,8 @@ _DELAYS = {
 _LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
 #: These spend their time starting processes, and jobs/ does what they do on a GPU.
 _LEFT_OUT |= {"planning_commands", "resume_command"}
+#: These check the source with scripts that are not packed.
+_LEFT_OUT |= {"cpp_layers", "python_layers"}
 #: Delays would add minutes to these, and little evidence.
 _UNDELAYED = {"device", "interrupts", "loading", "machine", "refusals", "train_command"}
 

@@ -1,8 +1,11 @@
 """Engine.save and Engine.load, and the commands that work on what they write."""
 
+import itertools
 import json
 import shutil
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -12,6 +15,11 @@ import transformers
 from torch import nn
 
 import overspill
+from overspill._models.stored_form import as_stored
+from overspill._parameters.guard import Geometry
+from overspill._parameters.pending import read_view
+from overspill._storage.export_model import describe_export
+from overspill._storage.exporter import unread, write_export
 from processes import command, in_processes, on_ranks, succeed
 from test_architectures import build
 from test_models import lora
@@ -169,6 +177,76 @@ def test_export_writes_what_transformers_or_peft_loads(kind, scratch):
         assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (kind == "tied")
     ids = torch.arange(9)[None].to(device_of(model))
     torch.testing.assert_close(loaded.to(ids.device)(ids).logits, model.eval()(ids).logits)
+
+
+def exported(directory):
+    return safetensors.torch.load_file(directory / "model.safetensors")
+
+
+def export_experts(scratch, nvme):
+    model = overspill.from_pretrained(scratch / "stock")
+    with overspill.offload(model, **nvme) as engine:
+        engine.export(scratch / "live")
+        engine.save(scratch / "checkpoint")
+        # Release 0.1.0 wrote the same, without this key.
+        older = describe_export(model)
+        del older["stored_differently"]
+        with mock.patch("overspill._storage.checkpoints.describe_export", lambda _: older):
+            engine.save(scratch / "older")
+
+
+def test_every_export_of_mixtral_is_what_save_pretrained_writes(ranks, scratch, nvme):
+    build("MixtralForCausalLM").save_pretrained(scratch / "stock")
+    expected = exported(scratch / "stock")
+    assert any("experts.7.w1" in key for key in expected)
+    on_ranks(ranks, export_experts, scratch, nvme)
+    assert_same_bits(exported(scratch / "live"), expected)
+    for name in ("checkpoint", "older"):
+        succeed("export", scratch / name, scratch / "out")
+        assert_same_bits(exported(scratch / "out"), expected)
+
+
+def test_split_experts_are_read_once_and_one_at_a_time(scratch):
+    model = build("MixtralForCausalLM")
+    state, counts = model.state_dict(), []
+
+    def read(values, first, count):
+        counts.append(count)
+        return values.flatten()[first : first + count]
+
+    lazy = {k: unread(k, v.shape, v.dtype, partial(read, v)) for k, v in state.items()}
+    stored = as_stored(model, {k: v for k, v in lazy.items() if "experts" in k})
+    assert counts == []
+    write_export(None, scratch, {"model.safetensors": stored}, lambda _: None)
+    assert counts == [tensor.numel() for tensor in stored.values()]
+
+
+def test_any_range_of_any_view_can_be_read():
+    whole = torch.arange(60.0).view(3, 4, 5)
+    views = (whole, whole[1], whole[:, 2:], whole[..., ::2], whole.permute(2, 0, 1), whole[:, 1, 1])
+    for view in views:
+        for first, end in itertools.combinations(range(view.numel() + 1), 2):
+            part = read_view(
+                lambda at, count: whole.flatten()[at : at + count],
+                Geometry.of(view),
+                first,
+                end - first,
+            )
+            assert torch.equal(part, view.flatten()[first:end])
+
+
+def test_an_export_that_fails_leaves_the_earlier_one(scratch):
+    engine = overspill.offload(Stack())
+    engine.export(scratch)
+    before = {file: file.read_bytes() for file in scratch.iterdir()}
+    for error, raised in (
+        (OSError("full"), overspill.IoError),
+        (KeyboardInterrupt, KeyboardInterrupt),
+    ):
+        tokenizer = mock.Mock(**{"save_pretrained.side_effect": error})
+        with pytest.raises(raised):
+            engine.export(scratch, torch.bfloat16, tokenizer)
+        assert {file: file.read_bytes() for file in scratch.iterdir()} == before
 
 
 def test_verify_and_export_name_the_damaged_file(scratch):

@@ -8,8 +8,9 @@ import pytest
 import transformers
 
 import overspill
-from overspill._cli.corpus import IGNORED, Corpus
 from overspill._settings import read_machine, read_settings
+from overspill._support.text_files import open_text
+from overspill._training.corpus import IGNORED, Corpus
 from processes import succeed
 from test_train_command import metrics
 from twins import Stack
@@ -50,6 +51,18 @@ def test_every_form_of_the_data_gives_the_clean_files_tokens(read):
     read("folder/a.TXT", TEXTS[0].replace("\n", "\r\n").encode("utf-16"))
     read("folder/b.json", json.dumps({"text": TEXTS[1]}))
     assert read("folder").fingerprint == clean.fingerprint
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-32", *ENCODINGS])
+@pytest.mark.parametrize(
+    "text",
+    ["“Καλή μέρα”, είπε σε όλους.", "x" * 4095 + "é", "+ADw- ~{a~} é"],
+    ids=["Greek", "late", "escapes"],
+)
+def test_text_is_read_whatever_it_starts_with(text, encoding, scratch):
+    (scratch / "a.txt").write_text(text, encoding)
+    with open_text(scratch / "a.txt") as file:
+        assert file.read() == text
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import overspill
-from overspill._cli import loop
 from overspill._cli.arguments import parse
-from overspill._cli.corpus import IGNORED
-from overspill._cli.job import read_job
-from overspill._cli.loss import CHUNK_LOGITS, chunk_tokens, summed_loss
-from overspill._cli.workload import Workload
+from overspill._training import loop
+from overspill._training.corpus import IGNORED
+from overspill._training.job import read_job
+from overspill._training.loss import CHUNK_LOGITS, chunk_tokens, summed_loss
+from overspill._training.workload import Workload
 from processes import GPUS, on_ranks
 from test_architectures import DECODER, ENCODER, build
 from twins import Twins, llama, llama_config, relative_error, tokens
@@ -122,7 +122,7 @@ def test_the_estimate_is_just_above_the_measured_peak(name, dtype, scratch, monk
     family, changes, length = MODELS[name]
     sizes = DECODER | {"hidden_size": 24, "head_dim": 2, "num_hidden_layers": 2} | changes
     chunk = 32768 * 32  # In proportion to the small head.
-    monkeypatch.setattr("overspill._cli.workload.CHUNK_LOGITS", chunk)
+    monkeypatch.setattr("overspill._training.workload.CHUNK_LOGITS", chunk)
     llama_config().save_pretrained(scratch)
     words = ["plan", "--model", str(scratch), "--seq-len", str(length), "--dtype", dtype]
     job = read_job(parse(words), 1)

@@ -10,6 +10,8 @@ import torch
 import transformers
 
 import overspill
+from overspill._models import loading
+from overspill._storage import exporter
 from processes import on_ranks
 from test_architectures import build, logits
 from test_models import lora, shared_everywhere
@@ -161,7 +163,7 @@ def test_a_seed_gives_the_same_weights_on_any_ranks_and_rank_zeros_wins():
 
 def read_own_shard(directory):
     elements = []
-    read = overspill._models._map_file
+    read = loading._map_file
 
     class Counted:
         def __init__(self, tensor):
@@ -175,7 +177,7 @@ def read_own_shard(directory):
             return self.tensor.flatten()[part]
 
     model = overspill.from_pretrained(directory, torch.bfloat16)
-    overspill._models._map_file = lambda *args: {k: Counted(v) for k, v in read(*args).items()}
+    loading._map_file = lambda *args: {k: Counted(v) for k, v in read(*args).items()}
     engine = overspill.offload(model, stage=1)
     assert 0 < sum(elements) < 0.6 * engine.plan.parameters
     assert engine._core.mean(sum(elements)) * 2 == engine.plan.parameters
@@ -187,10 +189,10 @@ def test_each_rank_reads_only_its_shard(scratch):
 
 
 def export_ties(nvme, out):
-    overspill._export._FILE_BYTES, original = 50_000, overspill._export._FILE_BYTES
+    exporter._FILE_BYTES, original = 50_000, exporter._FILE_BYTES
     twins = Twins(shared_everywhere(), **nvme).train()
     twins.engine.export(out)
-    overspill._export._FILE_BYTES = original
+    exporter._FILE_BYTES = original
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) > 2
     assert "lm_head.weight" not in index["weight_map"]

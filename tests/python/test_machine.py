@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import overspill
-from overspill._cli.summary import peak_resident_bytes
+from overspill._planning.resident import peak_resident_bytes
 from processes import GPUS, in_processes, join, start_ranks
 from twins import Stack, Twins, language_loss, llama_config, stack_loss
 

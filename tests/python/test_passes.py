@@ -142,7 +142,7 @@ def test_generate_with_a_static_cache_does_not_compile_itself(nvme, monkeypatch)
 def test_a_weight_is_not_fetched_into_a_cuda_graph(monkeypatch):
     twins = Twins(Stack())
     with monkeypatch.context() as patch:
-        patch.setattr("overspill._leases.current_stream", lambda device: 7)
+        patch.setattr("overspill._parameters.leases.current_stream", lambda device: 7)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         for use in (twins.model, twins.model.blocks[0].weight.sum):
             with pytest.raises(overspill.UsageError, match="CUDA graph"):

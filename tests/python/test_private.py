@@ -116,3 +116,9 @@ assert "transformers" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0 and "has no torch._C._current_graph_task_id" in done.stderr, done
+
+
+def test_importing_the_trainer_names_what_pytorch_has_dropped():
+    code = "import torch; del torch._C._current_graph_task_id; import overspill.transformers"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
+    assert "has no torch._C._current_graph_task_id" in done.stderr, done

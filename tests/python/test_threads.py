@@ -214,7 +214,7 @@ def test_a_failed_pass_that_is_dropped_late_leaves_the_next_its_leases(nvme):
     ):
         failing_loss(twins.model).backward()
     twins.optimizer.zero_grad()
-    leases, held = twins.engine._passes.leases, []
+    leases, held = twins.engine._passes._leases, []
 
     def drop(*_):
         in_a_thread(callbacks.clear)

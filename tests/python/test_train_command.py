@@ -7,9 +7,9 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import overspill
-from overspill._cli import loop
-from overspill._cli.corpus import Corpus
-from overspill._cli.loss import summed_loss
+from overspill._training import loop
+from overspill._training.corpus import Corpus
+from overspill._training.loss import summed_loss
 from processes import GPUS, command, on_ranks, succeed
 from test_architectures import build
 from twins import Twins, tokens

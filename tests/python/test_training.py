@@ -235,6 +235,39 @@ def test_an_infinity_on_one_rank_skips_the_step_on_all(ranks, nvme):
     on_ranks(ranks, overflow, nvme)
 
 
+def step_past_an_infinity_in_one_shard(sizes, scratch):
+    """The last element is in rank 1's shard, and the first in rank 0's."""
+    model = Part(sizes)
+    engine = overspill.offload(model, stage=3)
+    optimizer = overspill.AdamW(model.parameters())
+    optimizer.backward_and_step(model())
+    engine.save(scratch)
+    scales = torch.ones(sum(sizes), device=engine.device)
+    scales[-1] = torch.inf
+
+    def counts():
+        return [int(state["step"]) for state in whole_state(engine, model).values()]
+
+    with pytest.raises(overspill.NonFiniteError, match="partial"):
+        optimizer.backward_and_step(model(scales))
+    if len(sizes) == 2:
+        assert counts() == [2, 1]
+        optimizer.backward_and_step(model())
+        assert counts() == [3, 2]
+        return
+    for call in (optimizer.step, lambda: engine.save(scratch)):
+        with pytest.raises(overspill.UsageError, match="load a checkpoint"):
+            call()
+    engine.load(scratch)
+    optimizer.backward_and_step(model())
+    assert counts() == [2]
+
+
+@pytest.mark.parametrize("sizes", [[2048, 2048], [4096]], ids=["a tensor each", "one tensor"])
+def test_a_partial_step_leaves_no_wrong_step_count(sizes, scratch):
+    on_ranks(2, step_past_an_infinity_in_one_shard, sizes, scratch)
+
+
 def take_small_steps(nvme):
     model = nn.Linear(3, 1, bias=False)
     nn.init.ones_(model.weight)
@@ -311,7 +344,9 @@ class Part(nn.Module):
         super().__init__()
         self.values = nn.ParameterList(torch.randn(length) for length in lengths)
 
-    def forward(self):
+    def forward(self, scales=None):
+        if scales is not None:
+            return (torch.cat(list(self.values)) * scales).sum()
         return (torch.cat(list(self.values)) * torch.rand(())).sin().mean()
 
 

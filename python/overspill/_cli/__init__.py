@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def program() -> NoReturn:
-    """Everything is closed by now, and taking PyTorch's modules apart would cost a second."""
+    """Exits without Python's teardown, which takes a second once PyTorch is imported."""
     status = main()
     with suppress(BrokenPipeError):
         sys.stdout.flush()

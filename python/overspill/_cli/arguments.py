@@ -11,51 +11,7 @@ from typing import Any, NoReturn
 
 from overspill import __version__
 from overspill._core import ConfigError
-
-_TIERS = "auto|device|host|nvme"
-
-SETTINGS = {
-    "stage": ("auto|0|1|2|3", "ZeRO stage; auto is the lowest that fits"),
-    "weights": (_TIERS, "home of the weights"),
-    "gradients": (_TIERS, "home of the gradients"),
-    "optimizer": (_TIERS, "home of the optimizer's state"),
-    "device": ("auto|cuda|cuda:N|cpu", "where the model computes"),
-    "device_memory": ("SIZE", "the engine's budget on each device, such as 60GiB"),
-    "activation_memory": ("SIZE", "left on each device for activations; estimated if not given"),
-    "host_memory": ("SIZE", "the engine's budget in RAM, for all ranks together"),
-    "nvme_dirs": ("DIR", "scratch space: a directory on each drive"),
-    "gradient_dtype": ("same|fp32", "precision in which gradients are accumulated"),
-    "reduce_dtype": ("same|fp32", "precision in which gradients are summed over ranks"),
-    "io": ("auto|io_uring|threads", "how the drives are read and written"),
-    "timeout": ("SECONDS", "how long nothing may progress before that is an error"),
-}
-
-#: Of the flags that a DeepSpeed file, or the run that is resumed, may give instead.
-DEFAULTS: dict[str, Any] = {
-    "batch_size": 1,
-    "seq_len": None,
-    "accumulate": 1,
-    "dtype": None,
-    "max_grad_norm": 1.0,
-    "steps": None,
-    "lr": 2e-5,
-    "warmup_steps": 0,
-    "schedule": "constant",
-    "betas": [0.9, 0.999],
-    "eps": 1e-8,
-    "weight_decay": 0.01,
-    "seed": 0,
-    "save_every": None,
-    "keep_checkpoints": 2,
-}
-
-PLACEMENTS = {
-    "none": {"weights": "device", "gradients": "device", "optimizer": "device"},
-    "optimizer-host": {"weights": "device", "gradients": "auto", "optimizer": "host"},
-    "all-host": {"weights": "host", "gradients": "auto", "optimizer": "host"},
-    "weights-nvme": {"weights": "nvme", "gradients": "auto", "optimizer": "host"},
-    "all-nvme": {"weights": "nvme", "gradients": "auto", "optimizer": "nvme"},
-}
+from overspill._training.options import DEFAULTS, PLACEMENTS, SETTINGS
 
 
 class _Parser(argparse.ArgumentParser):

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator
 
-from overspill._cli.compare import own_seconds
+from overspill._planning.comparison import own_seconds
 
 _CAUSES = {
     "compute": "#b8bec6",

@@ -5,16 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from overspill import _core
-from overspill._cli.probe import job_and_machine
-from overspill._cli.summary import interpreter_bytes
 from overspill._cli.table import size, table
-from overspill._cli.workload import Workload
+from overspill._planning.machine import job_and_machine
+from overspill._planning.prediction import by_tier, figures, forecast_both, needs, resident_bytes
+from overspill._planning.resident import interpreter_bytes
+from overspill._training.workload import Workload
 
-_SECONDS_A_DAY = 86400
 _TEXTBOOK = {
     "bf16": ["16P", "4P + 12P/N", "2P + 14P/N", "16P/N"],
     "fp32": ["16P", "8P + 8P/N", "4P + 12P/N", "16P/N"],
@@ -25,29 +24,14 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     interpreter = interpreter_bytes()
     job, machine = job_and_machine(arguments)
     workload = Workload(job)
-    result: dict[str, Any] = {
-        "parameters": workload.parameters,
-        "ranks": job.ranks,
-        "fits": False,
-        **dict.fromkeys(["stage", "step_seconds", "state_bytes", "total_bytes"]),
-        "stages": _core.bytes_by_stage(workload.spec, job.config, job.ranks),
-        "pytorch_bytes": {
-            "interpreter": interpreter,
-            "activations": workload.activation_bytes,
-            "gradients_in_flight": workload.gradient_bytes,
-        },
-    }
+    result = needs(workload, interpreter)
     parts = [_introduction(workload, machine), _stages(result, arguments.dtype)]
     try:
-        with ThreadPoolExecutor() as pool:
-            started = {
-                clips: pool.submit(workload.forecast, job.config, machine, clips=clips)
-                for clips in (True, False)
-            }
-        forecasts = {clips: future.result() for clips, future in started.items()}
+        forecasts = forecast_both(workload, machine)
         chosen = forecasts[arguments.max_grad_norm > 0]
-        result |= _figures(chosen, forecasts)
-        parts += [_placement(chosen.plan, result, machine), _predictions(result, forecasts)]
+        result |= figures(chosen, forecasts)
+        result["resident_bytes"] = resident_bytes(result, machine)
+        parts += [_placement(chosen.plan, result), _predictions(result, forecasts)]
     except _core.CapacityError as error:
         result["problem"] = str(error)
         _show(arguments, result, parts)
@@ -58,32 +42,6 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
 
 def _show(arguments: argparse.Namespace, result: dict[str, Any], parts: list[str]) -> None:
     print(json.dumps(result, indent=2) if arguments.json else "\n\n".join(parts), flush=True)
-
-
-def by_tier(each: dict[str, int], ranks: int) -> dict[str, int]:
-    """The device's bytes for each GPU, and the rest for the machine."""
-    return {tier: count * (1 if tier == "device" else ranks) for tier, count in each.items()}
-
-
-def _figures(chosen: _core.Forecast, forecasts: dict[bool, _core.Forecast]) -> dict[str, Any]:
-    plan = chosen.plan
-    return {
-        "fits": True,
-        "stage": plan.stage,
-        "reason": plan.reason,
-        "state_bytes": by_tier(plan.state_bytes, plan.ranks),
-        "total_bytes": by_tier(plan.total_bytes, plan.ranks),
-        "predicted": True,
-        "step_seconds": chosen.step_seconds,
-        "step_seconds_with_clipping": forecasts[True].step_seconds,
-        "step_seconds_without_clipping": forecasts[False].step_seconds,
-        "compute_seconds": chosen.compute_seconds,
-        "bottleneck": chosen.bottleneck,
-        "nvme_written_bytes_per_day": round(
-            chosen.nvme_written_bytes * _SECONDS_A_DAY / chosen.step_seconds
-        ),
-        "checkpoint_bytes": chosen.checkpoint_bytes,
-    }
 
 
 def _introduction(workload: Workload, machine: _core.Machine) -> str:
@@ -106,18 +64,14 @@ def _stages(result: dict[str, Any], dtype: str) -> str:
     return f"State on each GPU, without offload:\n{table(rows, left=2)}"
 
 
-def _placement(plan: _core.Plan, result: dict[str, Any], machine: _core.Machine) -> str:
+def _placement(plan: _core.Plan, result: dict[str, Any]) -> str:
     buffers = {tier: plan.total_bytes[tier] - count for tier, count in plan.state_bytes.items()}
-    planes = [plan.weight_bytes, plan.gradient_bytes, plan.optimizer_bytes, buffers]
-    columns = [by_tier(c, plan.ranks) for c in (*planes, plan.total_bytes, plan.budget_bytes)]
+    roles = [plan.weight_bytes, plan.gradient_bytes, plan.optimizer_bytes, buffers]
+    columns = [by_tier(c, plan.ranks) for c in (*roles, plan.total_bytes, plan.budget_bytes)]
     names = {"device": "each device", "host": "host", "nvme": "nvme"}
     rows = [["", "weights", "gradients", "optimizer", "buffers", "total", "budget"]]
     rows += [[name, *(size(column[tier]) for column in columns)] for tier, name in names.items()]
-    own, totals = result["pytorch_bytes"], result["total_bytes"]
-    resident = totals["host"] + plan.ranks * (
-        own["interpreter"] if machine.gpus else sum(own.values()) + totals["device"]
-    )
-    result["resident_bytes"] = resident
+    own, resident = result["pytorch_bytes"], result["resident_bytes"]
     share = (
         f"PyTorch's own share on each rank, estimated: {size(own['interpreter'])} of RAM for the "
         f"interpreter, and on the device {size(own['activations'])} of activations and "

@@ -2,29 +2,9 @@
 
 from __future__ import annotations
 
-import re
-from pathlib import Path
-
 from overspill._core import format_size
 from overspill._engine import Engine
-
-#: What training adds to the imports: libraries' code as it is used, threads, and a tokenizer.
-_LOADED_LATER = 330_000_000
-
-
-def _status_bytes(key: str) -> int:
-    found = re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(found[1]) * 1024 if found else 0
-
-
-def peak_resident_bytes() -> int:
-    """Of this process. getrusage would also count the parent's, from before the exec."""
-    return _status_bytes("VmHWM")
-
-
-def interpreter_bytes() -> int:
-    """What a rank takes before it has a tensor, judged by this process."""
-    return _status_bytes("VmRSS") + _LOADED_LATER
+from overspill._planning.resident import peak_resident_bytes
 
 
 def summarise(engine: Engine) -> str:

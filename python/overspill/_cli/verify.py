@@ -4,18 +4,10 @@ from __future__ import annotations
 
 import argparse
 import math
-from pathlib import Path
 
 from overspill import _core
-from overspill._checkpoints import latest_checkpoint
-from overspill._progress import byte_progress
-
-
-def find_checkpoint(path: Path) -> Path:
-    """The directory itself, or else the newest checkpoint of the run that it names."""
-    if (path / "manifest.json").exists() or not path.is_dir():
-        return path
-    return latest_checkpoint(path) or latest_checkpoint(path / "checkpoints") or path
+from overspill._storage.checkpoints import find_checkpoint
+from overspill._support.progress import byte_progress
 
 
 def run(arguments: argparse.Namespace, words: list[str]) -> int:

@@ -1,0 +1,139 @@
+"""Attaches the engine to a model's modules."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from threading import get_ident
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from overspill._autograd.passes import Passes, Places
+from overspill._core import UsageError
+from overspill._hooks import _RefuseStateDict
+from overspill._parameters.held import Held
+from overspill._parameters.units import Unit
+from overspill._support.interrupts import with_cleanup
+
+_Result = TypeVar("_Result")
+
+
+class _Forward:
+    """Replaces `forward`, since hooks miss direct calls of it and some exceptions."""
+
+    def __init__(self, forward: Callable[..., Any], passes: Passes, places: Places) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self.inner = forward
+        self.passes: Passes | None = passes
+        self.places = places
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.passes is None:
+            return self.inner(*args, **kwargs)
+        return self.passes.run_module(self.places, self.inner, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.inner, memo)  # The copy's weights are ordinary tensors.
+
+    def __reduce__(self) -> Any:
+        raise UsageError("An offloaded model cannot be pickled. To save it, call Engine.export.")
+
+
+class _Uncompiled:
+    """Replaces transformers' `get_compiled_call`.
+
+    With a static cache, `generate` compiles the model with CUDA graphs, and their replays would
+    read slots that hold other weights by then.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return self.model.__call__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin: Any = copy.deepcopy(self.model, memo)
+        return type(twin).get_compiled_call.__get__(twin)
+
+
+class Hooks:
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+        self._refusal = _RefuseStateDict(enabled=True)
+        self._forwards: dict[nn.Module, _Forward] = {}
+
+    def attach(self, model: nn.Module, units: list[Unit], weights: list[Held], ranks: int) -> None:
+        """Call it once the model's parameters are guards."""
+        passes = self._passes
+        self._had_own = {unit.module for unit in units if "forward" in unit.module.__dict__}
+        self._handles: list[RemovableHandle] = []
+        self._places = [
+            (module._parameters, name, held)
+            for module in model.modules()
+            for name, parameter in module._parameters.items()
+            if (held := Held.of(parameter))
+        ]
+        for unit in units:
+            forward = _Forward(unit.module.forward, passes, _places_in(unit))
+            unit.module.forward = self._forwards[unit.module] = forward
+            if ranks > 1:
+                self._handles.append(unit.module.register_state_dict_pre_hook(self._refusal))
+        self._compilers = [m for m in model.modules() if hasattr(type(m), "get_compiled_call")]
+        for module in self._compilers:
+            vars(module)["get_compiled_call"] = _Uncompiled(module)
+        for held in weights:
+            if held.trainable:
+                hook = passes.take_accumulated
+                self._handles.append(held.parameter.register_post_accumulate_grad_hook(hook))
+
+    def calling(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Makes all calls of a unit's module in the block count as one, with one gradient."""
+        forward = self._forwards.get(module)
+        return self._passes.call(forward.places if forward else {})
+
+    def allowing_state_dict(self, work: Callable[[], _Result]) -> _Result:
+        def exempt() -> _Result:
+            self._refusal.exempt = get_ident()
+            return work()
+
+        return with_cleanup(exempt, lambda: setattr(self._refusal, "exempt", None))
+
+    def require_unchanged(self) -> None:
+        for parameters, name, held in self._places:
+            if parameters.get(name) is not held.parameter:
+                raise UsageError(
+                    f"'{held.name}' was replaced after offload, so the engine would train a "
+                    "weight that the model no longer uses. Change it in place, with copy_."
+                )
+            if held.parameter.requires_grad and not held.trainable:
+                raise UsageError(
+                    f"'{held.name}' was frozen at offload, so it has no optimizer state. Offload "
+                    "it trainable, and freeze it afterwards for as long as you need."
+                )
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for module in self._compilers:
+            vars(module).pop("get_compiled_call", None)
+        for module, forward in self._forwards.items():
+            forward.passes = None  # It stays in use if something else has wrapped it since.
+            if module.__dict__.get("forward") is forward:
+                del module.forward
+                if module in self._had_own:
+                    module.forward = forward.inner
+
+
+def _places_in(unit: Unit) -> Places:
+    places: Places = {}
+    for member in dict.fromkeys(unit.members):
+        for name, parameter in member._parameters.items():
+            if held := Held.of(parameter):
+                spots = places.setdefault(held.unit, {}).setdefault(held, [])
+                spots.append((member._parameters, name))
+    return places

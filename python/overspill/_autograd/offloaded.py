@@ -1,0 +1,188 @@
+"""What reading, editing and differentiating an offloaded parameter do."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from overspill import _core
+from overspill._autograd.gradients import Gradients
+from overspill._autograd.passes import Passes
+from overspill._autograd.steps import Steps
+from overspill._core import Field, UsageError
+from overspill._parameters.copies import KernelCopies
+from overspill._parameters.guard import Geometry, Guard, Loan, no_memory
+from overspill._parameters.held import Held
+from overspill._parameters.leases import Leases
+from overspill._support.tensors import DTYPES, bytes_of
+
+
+class Offloaded(Held):
+    def __init__(
+        self,
+        name: str,
+        parameter: Tensor,
+        tensor_id: tuple[int, int],
+        core: _core.Engine,
+        plan: _core.Plan,
+        *,
+        leases: Leases,
+        copies: KernelCopies,
+        gradients: Gradients,
+        passes: Passes,
+        steps: Steps,
+    ) -> None:
+        super().__init__(name, parameter, tensor_id, core, torch.device(plan.device))
+        self._ranks = plan.ranks
+        self._leases = leases
+        self._copies = copies
+        self._gradients = gradients
+        self._passes = passes
+        #: An optimizer has only parameters, and finds their engine's steps here.
+        self.steps = steps
+
+    def zero_grad(self, *, drop: bool) -> None:
+        self._gradients.reset(self, drop=drop)
+
+    def lend(self, guards: list[Guard], loan: Loan) -> None:
+        of_this_engine: list[tuple[Guard, Held]] = [
+            (guard, held)
+            for guard in guards
+            if type(held := guard.backing) is Offloaded
+            and held.core is self.core
+            and id(guard) not in loan.values
+        ]
+        self._passes.lend(of_this_engine, loan)
+
+    def lend_quickly(self, guard: Guard, first: bool) -> Tensor | None:
+        expected = self._passes.expects(self.unit)
+        return self._leases.lend_one(guard, self, first) if expected else None
+
+    def read_field(self, field: Field, dtype: torch.dtype) -> Tensor:
+        values = torch.empty(self.meta.shape, dtype=dtype, device="cpu")
+        self._passes.with_all_ranks(
+            f"a read of '{self.name}'",
+            lambda: self.core.read(self.id, field, DTYPES[dtype], bytes_of(values)),
+        )
+        return values
+
+    def read(self) -> Tensor:
+        return self.read_field(Field.WEIGHT, self.dtype).to(self.device)
+
+    def exclusively(self, edit: Callable[[], Any]) -> Any:
+        return self._passes.with_all_ranks(f"an edit of '{self.name}'", edit)
+
+    def check_edit(self, values: Tensor) -> None:
+        """Refuses an edit that differs between ranks, since the engine keeps only rank 0's."""
+        core = self.core
+        if self._ranks == 1:
+            return
+        mine = hashlib.sha256(bytes_of(values.cpu()).numpy().data).digest()
+        rank_0 = bytearray(mine)
+        core.broadcast(torch.frombuffer(rank_0, dtype=torch.uint8))
+        if core.mean(rank_0 != mine) > 0:
+            raise UsageError(
+                f"An edit in place gives '{self.name}' other values on some ranks than on rank 0, "
+                "so it was not made. Make the same edit on every rank, with the same seed if it "
+                "is random. An embedding's max_norm edits the rows that each rank looks up: leave "
+                "it out, and renormalise the whole table between steps."
+            )
+
+    def write(self, values: Tensor) -> None:
+        def write() -> None:
+            self._leases.release()
+            self.core.write(self.id, bytes_of(values.cpu()))
+            self._copies.refresh(self, values)
+
+        self.exclusively(write)
+
+    def assign(self, guard: Guard, value: Tensor) -> None:
+        alike = (value.shape, value.dtype, value.device) == (guard.shape, guard.dtype, guard.device)
+        if guard is not self.parameter or not alike:
+            raise UsageError(
+                f"'{self.name}' is offloaded, so its shape, dtype and device are fixed. Resize "
+                "or convert the model before offload, and do not move it."
+            )
+        guard.data.copy_(value.detach())
+
+    def copy_for_kernel(self, geometry: Geometry) -> Tensor:
+        return self._passes.copy_for_kernel(self, geometry)
+
+    def storage(self) -> torch.UntypedStorage:
+        return self.copy_for_kernel(self.whole).untyped_storage()
+
+    def copy_to_save(self, guard: Guard) -> Tensor:
+        if self._ranks > 1:
+            raise no_memory(self)
+        return super().copy_to_save(guard)
+
+    def gradient(self, guard: Guard) -> Tensor | None:
+        if not self._is_trained(guard):
+            return super().gradient(guard)
+        if guard.is_leaf or guard.retains_grad:
+            waiting = super().gradient(guard)  # Only while a user's hook looks at it.
+            if waiting is not None:
+                return waiting
+        exists = self._passes.query(lambda: self._gradients.exists(self))
+        return HeldGradient(self) if exists else None
+
+    def set_gradient(self, guard: Guard, value: Tensor | None) -> None:
+        if not self._is_trained(guard):
+            super().set_gradient(guard, value)
+        elif value is None:
+            super().set_gradient(guard, None)
+            self.zero_grad(drop=True)
+        elif not (isinstance(value, HeldGradient) and value.backing is self):
+            raise _out_of_reach(self)
+
+    def _is_trained(self, guard: Guard) -> bool:
+        """Whether it is the trainable parameter, or the guard that replaces it during a call."""
+        is_parameter = guard is self.parameter or hasattr(guard.grad_fn, "taken_weights")
+        return self.trainable and is_parameter
+
+
+def _out_of_reach(held: Held) -> UsageError:
+    return UsageError(
+        f"The gradient of '{held.name}' is in the engine, where only zero_grad, "
+        "Engine.clip_grad_norm_ and overspill.AdamW can work on it. Use those."
+    )
+
+
+class HeldGradient(Tensor):
+    """What `.grad` shows. It can be zeroed, and any other use raises."""
+
+    backing: Offloaded
+
+    _HARMLESS = ("shape", "dtype", "device", "grad_fn", "requires_grad", "size", "numel", "dim")
+
+    @staticmethod
+    def __new__(cls: type[HeldGradient], held: Offloaded) -> HeldGradient:
+        gradient = Tensor._make_wrapper_subclass(
+            cls, held.meta.shape, dtype=held.dtype, device=held.device
+        )
+        torch._C._set_throw_on_mutable_data_ptr(gradient)
+        gradient.backing = held
+        return gradient
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in cls._HARMLESS:
+            return torch._C._disabled_torch_function_impl(func, types, args, kwargs or {})
+        if name == "zero_":
+            args[0].backing.zero_grad(drop=False)
+        if name in ("zero_", "data", "detach", "detach_", "requires_grad_"):
+            return args[0]
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        raise _out_of_reach(next(leaf.backing for leaf in leaves if isinstance(leaf, HeldGradient)))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"<gradient of {self.backing.name}, in the engine>"

@@ -1,0 +1,111 @@
+"""Clips and steps between passes, once the gradients are complete."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from overspill import _core
+from overspill._autograd.gradients import Gradients
+from overspill._autograd.hooks import Hooks
+from overspill._autograd.last_uses import LastUses
+from overspill._autograd.passes import Passes
+from overspill._autograd.turns import Turns
+from overspill._core import UsageError
+from overspill._parameters.held import Held
+from overspill._parameters.leases import current_stream
+from overspill._support.interrupts import with_cleanup
+
+if TYPE_CHECKING:
+    from overspill._core import _Group
+
+
+class Steps:
+    """`clip`, `step` and `backward_and_step` return the global norm of the gradients."""
+
+    def __init__(
+        self,
+        core: _core.Engine,
+        weights: list[Held],
+        *,
+        gradients: Gradients,
+        turns: Turns,
+        last_uses: LastUses,
+        passes: Passes,
+        hooks: Hooks,
+    ) -> None:
+        self.rank = core.rank
+        self._core = core
+        self._device = torch.device(core.plan.device)
+        self._weights = weights
+        self._gradients = gradients
+        self._turns = turns
+        self._last_uses = last_uses
+        self._passes = passes
+        self._hooks = hooks
+
+    def clip(self, max_norm: float) -> float:
+        return self._as_trainer(
+            "clipping", lambda: self._core.clip_grad_norm(max_norm, current_stream(self._device))
+        )
+
+    def step(self, groups: list[_Group]) -> float:
+        return self._stepping(lambda: self._core.step(groups, current_stream(self._device)))
+
+    def backward_and_step(self, loss: Tensor, groups: list[_Group]) -> float:
+        def step() -> float:
+            try:
+                self._core.begin_step(groups)
+                self._last_uses.count_calls(loss)
+                self._passes.run_backward(loss)
+                return self._core.finish_step(current_stream(self._device))
+            except BaseException:
+                self._core.abandon_step()  # It does nothing unless the step is running.
+                raise
+
+        return self._stepping(step)
+
+    def settle_gradients(self) -> None:
+        """Refuses gradients that cannot be used, and applies pending `zero_grad` calls."""
+        self._require_between_passes()
+        if self._gradients.incomplete:
+            raise UsageError(
+                "The last backward pass ended in an exception, so its gradients are incomplete. "
+                "Call zero_grad() to drop the step."
+            )
+        self._hooks.require_unchanged()
+        self._gradients.apply_resets()
+
+    def prepare_load(self) -> None:
+        self._require_between_passes()
+        self._gradients.apply_resets()
+        # Before the load, since Ctrl-C may land just after the weights have changed.
+        self._outdate_graphs([held.parameter for held in self._weights])
+
+    def _as_trainer(self, purpose: str, work: Callable[[], float]) -> float:
+        def settled() -> float:
+            self.settle_gradients()
+            self._turns.note_trainer()
+            return work()
+
+        return self._passes.exclusively(purpose, settled)
+
+    def _require_between_passes(self) -> None:
+        if self._passes.active:
+            raise UsageError(
+                "Clip, step, save and load after backward, not from a module or a hook."
+            )
+
+    def _stepping(self, work: Callable[[], float]) -> float:
+        def outdate() -> None:
+            self._outdate_graphs([h.parameter for h in self._weights if h.parameter.requires_grad])
+
+        return self._as_trainer("a step", lambda: with_cleanup(work, outdate))
+
+    def _outdate_graphs(self, changed: list[Tensor]) -> None:
+        self._last_uses.reset()
+        # Autograd then refuses a backward pass that would mix old and new weights.
+        torch.autograd.graph.increment_version(changed)

@@ -1,0 +1,391 @@
+"""A tensor that has a shape but no memory, and gets its values when an operation needs them.
+
+Note [Guards]
+A guard never turns into an ordinary tensor, and its views are guards too. So whatever holds one,
+autograd's saved tensors included, asks for the values again at each use. No use can be missed,
+and memory that is lent for one operation is never reachable after it.
+"""
+
+from __future__ import annotations
+
+import abc
+import copy
+import functools
+from collections.abc import Callable
+from inspect import currentframe
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from overspill._core import UsageError
+from overspill._support.interrupts import with_cleanup
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_aten = torch.ops.aten
+_SAME_VIEW = (_aten.detach.default, _aten.alias.default)
+_TRANSPOSE = _aten.t.default
+
+#: Most uses of a weight are one of these. They take no lists and only write new memory.
+_PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.mul.Tensor)
+_TENSOR: Any = torch._C.TensorBase
+
+
+class Geometry(NamedTuple):
+    """A view of a contiguous array."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Geometry:
+        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def within(self, array: Tensor, start: int = 0) -> Tensor:
+        return array.as_strided(self.shape, self.strides, start + self.offset)
+
+
+class Backing(abc.ABC):
+    """Supplies the values behind a guard and its views, as one contiguous array."""
+
+    def __init__(self, name: str, shape: torch.Size, dtype: torch.dtype, device: torch.device):
+        self.name = name
+        self.device = device
+        self.dtype = dtype
+        with torch.inference_mode(False):
+            self.meta = torch.empty(shape, dtype=dtype, device="meta")
+        self.whole = Geometry.of(self.meta)
+
+    @abc.abstractmethod
+    def lend(self, guards: list[Guard], loan: Loan) -> None:
+        """Puts the values of its own guards in the loan. It may add those of the others too."""
+
+    @abc.abstractmethod
+    def read(self) -> Tensor:
+        """A copy of the values."""
+
+    @abc.abstractmethod
+    def write(self, values: Tensor) -> None: ...
+
+    def exclusively(self, edit: Callable[[], Any]) -> Any:
+        """Runs an edit, from reading the values to writing them, with no other thread between."""
+        return edit()
+
+    def check_edit(self, values: Tensor) -> None:  # noqa: B027
+        """Raises if these values may not be written."""
+
+    @abc.abstractmethod
+    def assign(self, guard: Guard, value: Tensor) -> None:
+        """Does `guard.data = value`."""
+
+    @abc.abstractmethod
+    def copy_for_kernel(self, geometry: Geometry) -> Tensor:
+        """The values, in memory that outlives the caller's use of its address."""
+
+    def storage(self) -> torch.UntypedStorage:
+        raise no_memory(self)
+
+    def lend_quickly(self, guard: Guard, first: bool) -> Tensor | None:
+        """The values of one guard of a product, or None if the product needs a `Loan`."""
+        return None
+
+    def postpone(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """The operation's result, if it can be given without the values, or NotImplemented."""
+        return NotImplemented
+
+    def duplicate(self, guard: Guard) -> Tensor:
+        return guard.detach().clone()
+
+    def copy_to_save(self, guard: Guard) -> Tensor:
+        return guard.geometry.within(self.read())
+
+    def gradient(self, guard: Guard) -> Tensor | None:
+        gradient: Tensor | None = _TENSOR.grad.__get__(guard)
+        return gradient
+
+    def set_gradient(self, guard: Guard, value: Tensor | None) -> None:
+        _TENSOR.grad.__set__(guard, value)
+
+
+class Loan:
+    """The real tensors that stand in for guards during one operation."""
+
+    def __init__(self, func: OpOverload) -> None:
+        self.values: dict[int, Tensor] = {}
+        #: Whether the operation may keep its arguments, or write to them without saying so.
+        self.needs_copies = _may_keep_arguments(func)
+        self.borrowed_storages: list[int] = []
+        #: Cleanups. They run last to first, and perhaps twice. See Note [Ctrl-C].
+        self.afterwards: list[Callable[[], None]] = []
+        self.frame: FrameType | None = None
+
+    def run(self, func: OpOverload, args: Args, kwargs: Kwargs, guards: list[Guard]) -> Any:
+        def operate() -> Any:
+            for guard in guards:
+                if id(guard) not in self.values:
+                    guard.backing.lend(guards, self)
+            real_kwargs = map_tensors(self.value_of, kwargs) if kwargs else kwargs
+            return map_tensors(self.detach, func(*map_tensors(self.value_of, args), **real_kwargs))
+
+        self.frame = currentframe()
+        return with_cleanup(operate, self._end)
+
+    def _end(self) -> None:
+        self.frame = None
+        while self.afterwards:
+            try:
+                self.afterwards[-1]()
+            except Exception:  # It would only fail again, and keep the others from running.
+                self.afterwards.pop()
+                self._end()
+                raise
+            self.afterwards.pop()
+
+    def value_of(self, tensor: Tensor) -> Tensor:
+        return self.values.get(id(tensor), tensor)
+
+    def detach(self, result: Tensor) -> Tensor:
+        """Some operations return their input's memory without saying so."""
+        if isinstance(result, Guard) or result.layout != torch.strided:
+            return result
+        borrowed = result.untyped_storage().data_ptr() in self.borrowed_storages
+        return result.clone() if borrowed else result
+
+
+class Guard(Tensor):
+    """See Note [Guards]."""
+
+    backing: Backing
+    geometry: Geometry
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type[Guard], backing: Backing, geometry: Geometry | None = None) -> Guard:
+        shape, strides, offset = geometry = geometry or backing.whole
+        guard = Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=backing.dtype, device=backing.device
+        )
+        # C++ would otherwise get a null pointer, which many kernels read as "no such argument".
+        torch._C._set_throw_on_mutable_data_ptr(guard)
+        guard.backing = backing
+        guard.geometry = geometry
+        return guard
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            result = _view(func, args, kwargs) if isinstance(args[0], Guard) else NotImplemented
+        else:
+            result = _product(func, args) if func in _PRODUCTS and not kwargs else NotImplemented
+        if result is not NotImplemented:
+            return result
+        guards = guards_in(args) + guards_in(kwargs) if kwargs else guards_in(args)
+        result = guards[0].backing.postpone(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        edited = guards_in(written_arguments(func, args, kwargs)) if _is_mutable(func) else []
+        if not edited:
+            return Loan(func).run(func, args, kwargs, guards)
+        return edited[0].backing.exclusively(lambda: _edit(func, args, kwargs, guards, edited))
+
+    @property
+    def data(self) -> Tensor:
+        data: Tensor = _TENSOR.data.__get__(self)
+        return data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        same = isinstance(value, Guard) and value.backing is self.backing
+        if not same or value.geometry != self.geometry:  # type: ignore[attr-defined]
+            self.backing.assign(self, value)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.backing.gradient(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self.backing.set_gradient(self, value)
+
+    def data_ptr(self) -> int:
+        return self.backing.copy_for_kernel(self.geometry).data_ptr()
+
+    def const_data_ptr(self) -> int:
+        return self.data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self.requires_grad:
+            raise BufferError("Cannot export a tensor that requires a gradient. Use its detach().")
+        return self.backing.copy_for_kernel(self.geometry).__dlpack__(**options)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.backing.storage()
+
+    def tolist(self) -> Any:
+        return self._in_memory().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._in_memory().numpy(force=force)
+        array.flags.writeable = False  # Writing to a copy would be lost.
+        return array
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"<offloaded {self.backing.name}: {list(self.shape)}, {self.dtype}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        result = self._like_self(self.backing.duplicate(self))
+        result.__dict__.update(copy.deepcopy(_attributes(self), memo))
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._like_self(self.backing.copy_to_save(self)).__reduce_ex__(protocol)
+
+    def _in_memory(self) -> Tensor:
+        """An ordinary copy. Before offload, `clone` would return another guard."""
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
+
+    def _like_self(self, values: Tensor) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(values, self.requires_grad)
+        return values.requires_grad_(self.requires_grad)
+
+
+def no_memory(backing: Backing) -> UsageError:
+    return UsageError(
+        f"'{backing.name}' is offloaded, so it has no memory of its own to point to. To save the "
+        "weights, call Engine.export. For a copy of one, call its clone()."
+    )
+
+
+def become(parameter: Tensor, value: Tensor) -> None:
+    """Turns the parameter into `value` in place, so every reference to it sees the change."""
+    new = torch.nn.Parameter(value, parameter.requires_grad)
+    attributes = _attributes(parameter) | new.__dict__
+    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    # torch.utils.swap_tensors refuses tensors with weak references, as recurrent layers keep.
+    torch._C._swap_tensor_impl(parameter, new)
+    parameter.__class__, new.__class__ = new.__class__, parameter.__class__
+    parameter.__dict__ = attributes
+    if hooks[0] is not None:
+        parameter._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        parameter._post_accumulate_grad_hooks = hooks[1]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
+def guards_in(values: Args | list[Any] | Kwargs) -> list[Guard]:
+    found = []
+    for item in values.values() if isinstance(values, dict) else values:
+        if type(item) in (list, tuple, dict):
+            found += guards_in(item)
+        elif isinstance(item, Guard):
+            found.append(item)
+    return found
+
+
+@functools.cache
+def _is_mutable(func: OpOverload) -> bool:
+    return func._schema.is_mutable
+
+
+@functools.cache
+def _may_keep_arguments(func: OpOverload) -> bool:
+    """`set_` keeps its argument, and an operation of an extension might."""
+    return func.namespace != "aten" or torch.Tag.inplace_view in func.tags
+
+
+def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
+    written = [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    if torch.Tag.inplace_view in func.tags and isinstance(args[0], Guard):
+        raise UsageError(
+            f"{func} cannot reshape the offloaded '{args[0].backing.name}' in place. Use the form "
+            "that returns a new view, or do this before offload."
+        )
+    return written
+
+
+def _attributes(tensor: Tensor) -> dict[str, Any]:
+    return {
+        k: v for k, v in tensor.__dict__.items() if k not in ("backing", "geometry", "_is_param")
+    }
+
+
+def _edit(
+    func: OpOverload, args: Args, kwargs: Kwargs, guards: list[Guard], edited: list[Guard]
+) -> Any:
+    """Works on whole copies, and writes none of them back until all have been checked."""
+    loan = Loan(func)
+    wholes = {
+        backing: backing.read() for backing in dict.fromkeys(guard.backing for guard in edited)
+    }
+    for guard in guards:
+        if guard.backing in wholes:
+            loan.values[id(guard)] = guard.geometry.within(wholes[guard.backing])
+    result = loan.run(func, args, kwargs, guards)
+    for guard in edited:
+        if loan.value_of(guard).shape != guard.shape:
+            raise UsageError(
+                f"{func} would resize the offloaded '{guard.backing.name}'. Give it a result of "
+                "the same shape, or do this before offload."
+            )
+    for backing, values in wholes.items():
+        backing.check_edit(values)
+    for backing, values in wholes.items():
+        backing.write(values)
+    originals = {id(loan.value_of(guard)): guard for guard in edited}
+    return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _product(func: OpOverload, args: Args) -> Any:
+    """Runs a product without a `Loan`, which saves a third of the overhead."""
+    real, first = [], True
+    for item in args:
+        if isinstance(item, Guard):
+            item, first = item.backing.lend_quickly(item, first), False
+            if item is None:
+                return NotImplemented
+        real.append(item)
+    return func._op(*real)
+
+
+def _view(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    base: Guard = args[0]
+    if torch.is_inference_mode_enabled():
+        # Inference mode sends us `reshape` and the like whole. Each may be a view or a copy.
+        if func not in _SAME_VIEW and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            return func.decompose(*args, **kwargs)
+        if not base.is_inference():
+            with torch.inference_mode(False):
+                return _view(func, args, kwargs)
+    shape, strides, offset = base.geometry
+    if func is _TRANSPOSE and len(shape) == 2:  # Every linear layer does this, in both passes.
+        return Guard(base.backing, Geometry(shape[::-1], strides[::-1], offset))
+    if func in _SAME_VIEW:
+        return Guard(base.backing, base.geometry)
+    shapes = func(base.geometry.within(base.backing.meta), *args[1:], **kwargs)
+    if isinstance(shapes, Tensor) and shapes.dtype != base.dtype:
+        return NotImplemented
+    return map_tensors(lambda view: Guard(base.backing, Geometry.of(view)), shapes)

@@ -1,0 +1,48 @@
+"""A parameter whose values and gradient the engine holds."""
+
+from __future__ import annotations
+
+import abc
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from overspill import _core
+from overspill._parameters.guard import Backing, Guard
+
+
+class Held(Backing):
+    """Says which of the engine's tensors a parameter is. `Offloaded` adds its part in passes."""
+
+    def __init__(
+        self,
+        name: str,
+        parameter: Tensor,
+        tensor_id: tuple[int, int],
+        core: _core.Engine,
+        device: torch.device,
+    ) -> None:
+        super().__init__(name, parameter.shape, parameter.dtype, device)
+        self.core = core
+        self.parameter = parameter
+        self.trainable = parameter.requires_grad
+        self.unit, self.index = self.id = tensor_id
+
+    @classmethod
+    def of(cls, tensor: object) -> Self | None:
+        """What backs the tensor, if it is an offloaded parameter or a view of one."""
+        backing = tensor.backing if isinstance(tensor, Guard) else None
+        return backing if isinstance(backing, cls) else None
+
+    @abc.abstractmethod
+    def read_field(self, field: _core.Field, dtype: torch.dtype) -> Tensor:
+        """A whole copy on the CPU. Every rank calls it."""
+
+    def take_accumulated(self) -> Tensor | None:
+        """Removes and returns what autograd has put in the parameter's own `grad`."""
+        assert isinstance(self.parameter, Guard)
+        gradient = super().gradient(self.parameter)
+        if gradient is not None:
+            super().set_gradient(self.parameter, None)
+        return gradient

@@ -1,0 +1,1 @@
+"""Measures machines and predicts steps, for `overspill probe`, `plan` and `compare`."""

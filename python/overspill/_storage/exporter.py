@@ -1,0 +1,114 @@
+"""Feeds tensors to the C++ exporter, which writes every export.
+
+Weights arrive as guards that read on demand. So transformers can rename, split and join them
+before any is read, and the exporter then takes a piece at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from overspill import _core
+from overspill._parameters.guard import Backing, Guard
+from overspill._parameters.pending import Pending, RangeReader, read_view
+from overspill._support.tensors import tensor_at
+
+WEIGHTS = "model.safetensors"
+_FILE_BYTES = 5_000_000_000
+_STORED_AS = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+    torch.complex64: "C64",
+}
+
+
+def unread(name: str, shape: Sequence[int], dtype: torch.dtype, read: RangeReader) -> Tensor:
+    """A tensor of this dtype that gets its values from `read` when they are needed."""
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    return Guard(Pending(name, like, read_range=lambda *span: read(*span).to(dtype, copy=True)))
+
+
+def dtype_to_read(wanted: torch.dtype) -> torch.dtype:
+    """The engine has no fp16, so that is rounded from the fp32 master."""
+    return torch.bfloat16 if wanted == torch.bfloat16 else torch.float32
+
+
+def write_export(
+    core: _core.Engine | None,
+    directory: Path,
+    files: Mapping[str, Mapping[str, Tensor]],
+    add_files: Callable[[Path], object],
+    progress: Callable[[int, int], None] | None = None,
+) -> int:
+    """Writes safetensors files and what `add_files` saves, and returns the tensors' bytes.
+
+    With an engine, every rank calls it and rank 0 writes.
+    """
+    total = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
+    done = 0
+
+    @functools.lru_cache(maxsize=1)
+    def whole(backing: Backing) -> Tensor:
+        return backing.read().view(-1)
+
+    def values(tensor: Tensor, first: int, count: int) -> Tensor:
+        if not isinstance(tensor, Guard):
+            return tensor.detach().reshape(-1)[first : first + count]
+        backing = tensor.backing
+        read = backing.read_range if isinstance(backing, Pending) else None
+        # A tensor that was transposed, or joined from several, can only be made whole.
+        read = read or (lambda first, count: whole(backing)[first : first + count])
+        return read_view(read, tensor.geometry, first, count)
+
+    def fill(tensor: Tensor, address: int, size: int, first: int) -> None:
+        nonlocal done
+        out = tensor_at(address, size, tensor.dtype)
+        out.copy_(values(tensor, first, len(out)))
+        if progress is not None:
+            progress(done := done + size, total)
+
+    def try_to_add_files(folder: Path) -> str | None:
+        try:
+            add_files(folder)
+        except _core.CheckpointError:
+            raise
+        except Exception as error:  # Libraries wrap a full disk in types of their own.
+            return str(error) or repr(error)
+        return None
+
+    rows = {
+        file: [
+            (key, _stored_type(key, t), t.itemsize, list(t.shape), functools.partial(fill, t))
+            for key, t in tensors.items()
+        ]
+        for file, tensors in files.items()
+    }
+    _core.write_export(directory, rows, _FILE_BYTES, try_to_add_files, core)
+    return total
+
+
+def _stored_type(key: str, tensor: Tensor) -> str:
+    if tensor.dtype not in _STORED_AS:
+        raise _core.IoError(f"Cannot export '{key}': safetensors has no {tensor.dtype}.")
+    return _STORED_AS[tensor.dtype]

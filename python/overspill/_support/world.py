@@ -1,0 +1,60 @@
+"""Finds the other ranks, and shares small things with them."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from overspill import _core
+from overspill._support.tensors import bytes_of
+
+
+def find_world(timeout: float) -> _core.World:
+    """Meets through PyTorch's store where there is one, since that reaches other machines."""
+    world = _core.World.from_environment()
+    if dist.is_initialized():
+        if world.size != dist.get_world_size():  # No launcher: the program started its own ranks.
+            gpus = torch.cuda.device_count() or dist.get_world_size()
+            chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+            world.local_rank = dist.get_rank() % gpus if chosen is None else chosen
+        world.rank, world.size = dist.get_rank(), dist.get_world_size()
+        store: Any = dist.distributed_c10d._get_default_store()
+    elif world.size > 1 and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        store = _launcher_store(world.rank, world.size, max(timeout, 60))
+    else:
+        return world
+    prefix = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-"
+
+    def take(key: str, milliseconds: int) -> list[int]:
+        store.wait([prefix + key], timedelta(milliseconds=milliseconds))
+        return list(store.get(prefix + key))
+
+    world.meet_through(lambda key, value: store.set(prefix + key, bytes(value)), take)
+    return world
+
+
+@functools.cache
+def _launcher_store(rank: int, size: int, timeout: float) -> Any:
+    try:
+        return next(rendezvous("env://", rank, size, timeout=timedelta(seconds=timeout)))[0]
+    except RuntimeError as error:
+        raise _core.RankError(
+            f"Rank {rank} cannot reach the others at MASTER_ADDR and MASTER_PORT: {error}"
+        ) from error
+
+
+def broadcast_json(core: _core.Engine, value: Any) -> Any:
+    """Rank 0's value, on every rank."""
+    encoded = json.dumps(value).encode()
+    length = torch.tensor([len(encoded)], device="cpu")
+    core.broadcast(bytes_of(length))
+    buffer = bytearray(encoded if core.rank == 0 else int(length))
+    core.broadcast(torch.frombuffer(buffer, dtype=torch.uint8))
+    return json.loads(buffer)

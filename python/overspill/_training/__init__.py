@@ -1,0 +1,1 @@
+"""Fine-tunes a causal language model: data, loss, loop and workload."""

@@ -1,0 +1,102 @@
+"""What `train`, `plan` and `compare` share: a model, a workload and settings."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill._models.loading import read_config
+from overspill._settings import changed, for_this_machine, read_settings
+from overspill._training.options import DEFAULTS, SETTINGS
+
+
+@dataclass
+class Job:
+    arguments: argparse.Namespace
+    ranks: int
+    config: _core.Config
+    model_config: Any
+    model_class: Any
+    on_cpu: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.arguments.dtype == "fp32" else torch.bfloat16
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in SETTINGS if (value := vars(arguments).get(name)) is not None}
+
+
+def read_job(
+    arguments: argparse.Namespace,
+    ranks: int,
+    *,
+    machine: _core.Machine | None = None,
+    earlier: Mapping[str, Any] | None = None,
+) -> Job:
+    """Fills in the flags that were left out: from --config, an `earlier` run, or the defaults."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config, training = read_settings(arguments.config) if arguments.config else (_core.Config(), {})
+    config = changed(config, **given_settings(arguments))
+    if machine is None:
+        if (arguments.nproc or 1) > 1 and ":" in config.device:
+            raise _core.ConfigError(
+                f"device={config.device} would put all {arguments.nproc} ranks on one GPU. Use "
+                "--device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        config = for_this_machine(config)
+    on_cpu = config.device == "cpu" if machine is None else machine.gpus == 0
+
+    model_config = read_config(arguments.model)
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(model_config) not in classes or _sees_ahead(model_config):
+        raise _core.ConfigError(
+            f"'{arguments.model}' is not a causal language model. Train it from Python instead."
+        )
+    limit = getattr(model_config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+    _split_batch(arguments, training, ranks)
+    fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
+    for source in (training, earlier or {}, fitting, DEFAULTS):
+        for name, value in source.items():
+            if vars(arguments).get(name) is None:
+                setattr(arguments, name, value)
+    if arguments.seq_len > limit:
+        raise _core.ConfigError(
+            f"'{arguments.model}' takes at most {limit} tokens. Lower --seq-len."
+        )
+    return Job(arguments, ranks, config, model_config, classes[type(model_config)], on_cpu)
+
+
+def _split_batch(arguments: argparse.Namespace, training: Mapping[str, Any], ranks: int) -> None:
+    """DeepSpeed's train_batch_size is the micro-batch times accumulation times ranks."""
+    total = training.get("global_batch_size")
+    if total is None or (arguments.batch_size and arguments.accumulate):
+        return
+    size = arguments.batch_size or training.get("batch_size")
+    accumulate = arguments.accumulate or training.get("accumulate")
+    size = size or max(1, total // ranks // (accumulate or 1))
+    accumulate = accumulate or max(1, total // ranks // size)
+    if size * accumulate * ranks != total:
+        raise _core.ConfigError(
+            f"'{arguments.config}': train_batch_size is {total}, and {ranks} ranks with "
+            f"{accumulate} micro-batches of {size} make {size * accumulate * ranks}. Change it, "
+            "or give both --batch-size and --accumulate."
+        )
+    arguments.batch_size, arguments.accumulate = size, accumulate
+
+
+def _sees_ahead(config: Any) -> bool:
+    """Whether the model attends to later tokens, and so would read what it should predict."""
+    import transformers
+
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return bool(config.is_encoder_decoder or (masked and not getattr(config, "is_decoder", False)))
