@@ -44,27 +44,40 @@ void nvme(const Arguments& arguments) {
   detail::DiskLoad load(config, parse_size(arguments.at(0)));
   serve({{"read", [&] { return load.run(detail::Mix::Read); }},
          {"write", [&] { return load.run(detail::Mix::Write); }},
-         {"mixed", [&] { return load.run(detail::Mix::Both); }}});
+         {"mixed", [&] { return load.run(detail::Mix::Both); }},
+         {"latency", [&] { return load.latency(); }}});
 }
 
-/// Takes `key=value`: the engine's settings, and `unit` (once for each), `link`, `forward`,
-/// `accumulate`, `clips` and `checkpoint`.
+/// Takes `key=value`: the engine's settings, and `unit` (once for each), `link`, `duplex`,
+/// `forward`, `clips`, `threads`, `checkpoint`, and the host's rates to plan with.
 void paced(const Arguments& arguments) {
   PacedJob job;
   std::filesystem::path checkpoint;
+  Machine host = assumed_machine({.device = DeviceKind::Cpu});
+  host.host_memory = offload::available_memory();
+  host.nvme_capacity = 1ULL << 40;
+  std::map<std::string, double*> knobs{
+      {"forward", &job.forward_seconds}, {"link", &job.link},
+      {"duplex", &job.duplex},           {"adam", &host.adam_parameters_per_second},
+      {"memory", &host.host_bandwidth},  {"read", &host.nvme_read},
+      {"write", &host.nvme_write},       {"latency", &host.nvme_latency}};
   job.config.on_warning = [](const std::string&) {};
   for (const std::string& argument : arguments) {
     const std::string key = argument.substr(0, argument.find('='));
     const std::string value = argument.substr(argument.find('=') + 1);
     const std::map<std::string, std::function<void()>> own{
         {"unit", [&] { job.units.push_back(parse_size(value)); }},
-        {"link", [&] { job.link = std::stod(value); }},
-        {"forward", [&] { job.forward_seconds = std::stod(value); }},
+        {"threads", [&] { job.threads = std::stoi(value); }},
         {"accumulate", [&] { job.accumulate = std::stoi(value); }},
         {"clips", [&] { job.clips = value == "1"; }},
         {"checkpoint", [&] { checkpoint = value; }}};
-    own.contains(key) ? own.at(key)() : job.config.set(key, value);
+    if (knobs.contains(key)) {
+      *knobs.at(key) = std::stod(value);
+    } else {
+      own.contains(key) ? own.at(key)() : job.config.set(key, value);
+    }
   }
+  job.assumed = host;
   PacedTrainer trainer(job);
   trainer.step();
   Engine& engine = trainer.engine();
@@ -73,19 +86,15 @@ void paced(const Arguments& arguments) {
     const double seconds = detail::seconds_of(transfer);
     return static_cast<double>(Checkpoint(checkpoint).bytes()) / seconds;
   };
-  Machine host{.host_memory = offload::available_memory(), .nvme_capacity = 1ULL << 40};
+  knobs["forward"] = &trainer.job().forward_seconds;
+  knobs["steps"] = &steps;
   serve({{"step", [&] { return trainer.steady_step_seconds(static_cast<int>(steps)); }},
          {"settle", [&] { return detail::seconds_of([&] { engine.synchronize(); }); }},
          {"predict", [&] { return trainer.predict(host).step_seconds; }},
          {"save", [&] { return rate_of([&] { engine.save(checkpoint); }); }},
          {"load", [&] { return rate_of([&] { engine.load(checkpoint); }); }},
          {"pid", [] { return getpid(); }}},
-        {{"forward", &trainer.job().forward_seconds},
-         {"steps", &steps},
-         {"adam", &host.adam_parameters_per_second},
-         {"memory", &host.host_bandwidth},
-         {"read", &host.nvme_read},
-         {"write", &host.nvme_write}});
+        knobs);
   trainer.verify();
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <mutex>
 #include <numeric>
 #include <thread>
 
@@ -19,27 +20,62 @@ constexpr double kDeviceBandwidth = 500e9;
 constexpr double kFlopsPerSecond = 1e12;
 constexpr double kLearningRate = 1e-3;
 
-/// Holds up this thread, which is a stream. Back-to-back waits make up for waking late.
-void take_time(double seconds) {
-  using Clock = std::chrono::steady_clock;
-  thread_local Clock::time_point due;
-  thread_local Clock::time_point woke;
-  const Clock::time_point now = Clock::now();
-  if (now - woke > std::chrono::microseconds(200)) due = now;
-  due += std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+using Clock = std::chrono::steady_clock;
+
+/// Something that serves one piece of work at a time. Back-to-back pieces make up for waking late.
+class Pace {
+ public:
+  /// When a piece that arrives now is done.
+  Clock::time_point take(double seconds) {
+    const std::lock_guard lock(mutex_);
+    const Clock::time_point now = Clock::now();
+    if (now - std::max(woke_, due_) > std::chrono::microseconds(200)) due_ = now;
+    return due_ +=
+           std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+  }
+
+  /// Returns when the last piece is done, which is now no earlier than `time`.
+  Clock::time_point put_off_until(Clock::time_point time) {
+    const std::lock_guard lock(mutex_);
+    return due_ = std::max(due_, time);
+  }
+
+  void note_waking() {
+    const std::lock_guard lock(mutex_);
+    woke_ = Clock::now();
+  }
+
+ private:
+  std::mutex mutex_;
+  Clock::time_point due_;
+  Clock::time_point woke_;
+};
+
+/// Holds up this thread, which is a stream, and for longer if it has to wait for a `shared` pace.
+void take_time(double seconds, Pace* shared = nullptr, double shared_seconds = 0) {
+  thread_local Pace own;
+  Clock::time_point due = own.take(seconds);
+  if (shared != nullptr) due = own.put_off_until(shared->take(shared_seconds));
   std::this_thread::sleep_until(due);
-  woke = Clock::now();
+  own.note_waking();
+  if (shared != nullptr) shared->note_waking();
 }
 
 class PacedDevice final : public offload::Device {
  public:
-  explicit PacedDevice(double link) : link_(link) {}
+  PacedDevice(double link, double duplex) : link_(link), duplex_(duplex) {}
 
   void copy(Stream stream, offload::CopyKind kind, void* to, const void* from,
             std::size_t bytes) override {
-    const double rate = kind == offload::CopyKind::WithinDevice ? kDeviceBandwidth : link_;
-    launch(stream, "copy", [=](void*) {
-      take_time(static_cast<double>(bytes) / rate);
+    launch(stream, "copy", [=, this](void*) {
+      const auto size = static_cast<double>(bytes);
+      if (kind == offload::CopyKind::WithinDevice) {
+        take_time(size / kDeviceBandwidth);
+      } else if (duplex_ == 0) {
+        take_time(size / link_);
+      } else {
+        take_time(size / link_, &both_ways_, size / duplex_);
+      }
       std::memcpy(to, from, std::min(bytes, kSample * sizeof(float)));
     });
   }
@@ -61,6 +97,8 @@ class PacedDevice final : public offload::Device {
 
  private:
   double link_;
+  double duplex_;
+  Pace both_ways_;
   std::shared_ptr<offload::Device> cpu_ = offload::make_cpu_device();
 };
 
@@ -68,8 +106,9 @@ class PacedKernels final : public kernels::Kernels {
  public:
   void adamw(const kernels::AdamArrays& arrays, std::span<const kernels::AdamSegment> segments,
              void*) override {
+    const double bytes = arrays.pass == kernels::AdamPass::Whole ? 26 : 18;
     for (const auto& [first, count, scalars] : segments) {
-      take_time(26 * static_cast<double>(count) / kDeviceBandwidth);
+      take_time(bytes * static_cast<double>(count) / kDeviceBandwidth);
       kernels::simd::adamw(arrays, {first, std::min(count, kSample), scalars});
     }
   }
@@ -98,30 +137,48 @@ ModelSpec paced_model(const std::vector<std::uint64_t>& units) {
   return model;
 }
 
+Workload workload_of(const PacedJob& job) {
+  const double total = std::accumulate(job.units.begin(), job.units.end(), 0.0);
+  Workload workload{{}, job.accumulate, job.clips};
+  for (const std::uint64_t count : job.units) {
+    const double flops = job.forward_seconds * kFlopsPerSecond * static_cast<double>(count) / total;
+    workload.calls.push_back({workload.calls.size(), flops, 2 * flops});
+  }
+  return workload;
+}
+
+/// Adds the paced device to a host.
+Machine machine_of(const PacedJob& job, Machine host) {
+  host.gpus = 1;
+  host.device_memory = job.config.device_memory.value();
+  host.device_tflops = kFlopsPerSecond / 1e12;
+  host.device_bandwidth = kDeviceBandwidth;
+  host.pcie_bandwidth = job.link;
+  host.pcie_duplex_bandwidth = job.duplex;
+  return host;
+}
+
+PacedJob with_hints(PacedJob job) {
+  job.config.workload = workload_of(job);
+  job.config.activation_memory = 0;
+  return job;
+}
+
 }  // namespace
 
 PacedTrainer::PacedTrainer(PacedJob job)
-    : job_(std::move(job)),
+    : job_(with_hints(std::move(job))),
       model_(paced_model(job_.units)),
-      device_(std::make_shared<PacedDevice>(job_.link)),
-      engine_(
-          detail::Backends{.device = device_, .device_kernels = std::make_shared<PacedKernels>()}
-              .open(model_, job_.config)),
+      device_(std::make_shared<PacedDevice>(job_.link, job_.duplex)),
+      engine_(detail::Backends{.device = device_,
+                               .device_kernels = std::make_shared<PacedKernels>(),
+                               .threads = job_.threads,
+                               .machine = machine_of(job_, job_.assumed)}
+                  .open(model_, job_.config)),
       stream_(*device_) {
   engine_.load_weights([](TensorId, std::uint64_t, std::span<std::byte> out) {
     std::fill(out.begin(), out.end(), std::byte{0});
   });
-}
-
-Workload PacedTrainer::workload() const {
-  const double total = std::accumulate(job_.units.begin(), job_.units.end(), 0.0);
-  Workload workload{{}, job_.accumulate, job_.clips};
-  for (const std::uint64_t count : job_.units) {
-    const double flops =
-        job_.forward_seconds * kFlopsPerSecond * static_cast<double>(count) / total;
-    workload.calls.push_back({workload.calls.size(), flops, 2 * flops});
-  }
-  return workload;
 }
 
 void PacedTrainer::compute(double flops, BFloat16* gradient) {
@@ -134,7 +191,7 @@ void PacedTrainer::compute(double flops, BFloat16* gradient) {
 
 void PacedTrainer::step() {
   const Stream stream = stream_.get();
-  const std::vector<UnitCall> calls = workload().calls;
+  const std::vector<UnitCall> calls = workload_of(job_).calls;
   const std::array groups{
       Group{.tensors = trainable_tensors(model_), .lr = kLearningRate, .weight_decay = 0}};
   for (int micro = 1; micro <= job_.accumulate; ++micro) {
@@ -164,14 +221,9 @@ double PacedTrainer::steady_step_seconds(int steps) {
 }
 
 Forecast PacedTrainer::predict(Machine host) const {
-  host.gpus = 1;
-  host.device_memory = engine_.plan().budget_bytes[Tier::Device];
-  host.device_tflops = kFlopsPerSecond / 1e12;
-  host.device_bandwidth = kDeviceBandwidth;
-  host.pcie_bandwidth = job_.link;
-  Config config = job_.config;
-  config.activation_memory = 0;
-  return forecast(model_, config, host, 1, workload());
+  if (job_.config.nvme_dirs.empty()) host.nvme_capacity = 0;
+  return forecast(model_, job_.config, machine_of(job_, host), 1, workload_of(job_),
+                  machine_of(job_, job_.assumed));
 }
 
 void PacedTrainer::verify() {

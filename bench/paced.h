@@ -14,9 +14,12 @@ struct PacedJob {
   Config config;
   double forward_seconds = 0;  ///< Of the whole model. Backward takes twice as long.
   double link = 8e9;           ///< Bytes per second, each way.
+  double duplex = 0;           ///< Both ways together. Zero means no such limit.
   int accumulate = 1;
   bool clips = true;
   bool synchronises = false;  ///< With its stream after each unit, as a bad trainer would.
+  int threads = 0;            ///< Of the host's Adam. Zero means every core.
+  Machine assumed;            ///< The host's rates that the engine plans with.
 };
 
 class PacedTrainer {
@@ -38,7 +41,6 @@ class PacedTrainer {
   Engine& engine() { return engine_; }
 
  private:
-  Workload workload() const;
   void compute(double flops, BFloat16* gradient = nullptr);
 
   PacedJob job_;

@@ -15,6 +15,9 @@ if(OVERSPILL_WITH_CUDA)
   # The device code and the CUDA runtime are apart, so that tests can link a stand-in for both.
   add_library(overspill_cuda_runtime STATIC cuda/launch.cu)
   set_target_properties(overspill_cuda_runtime PROPERTIES CUDA_RUNTIME_LIBRARY None)
+  # See Note [The same bits everywhere].
+  target_compile_options(overspill_cuda_runtime PRIVATE --fmad=false --ftz=false --prec-div=true
+                                                        --prec-sqrt=true)
   target_include_directories(overspill_cuda_runtime PRIVATE .. ../include)
   target_link_libraries(overspill_cuda_runtime PRIVATE CUDA::cudart_static)
 endif()

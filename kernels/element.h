@@ -19,6 +19,11 @@ namespace overspill::kernels {
 
 inline constexpr std::uint32_t kCanonicalNan = 0x7fc00000U;
 
+/// Some x86 cores take a hundred cycles over a denormal. So a moment that has decayed into one is
+/// stored as zero, and a gradient whose square would end as one adds nothing to the second moment.
+inline constexpr float kLeastMoment = 0x1p-126F;
+inline constexpr float kLeastSquared = 0x1p-58F;
+
 OVERSPILL_ANYWHERE float from_bits(std::uint32_t bits) {
   float value = 0;
   memcpy(&value, &bits, sizeof value);
@@ -61,15 +66,28 @@ OVERSPILL_ANYWHERE float join(BFloat16 weight, std::int16_t remainder) {
                    static_cast<std::uint32_t>(static_cast<std::int32_t>(remainder)));
 }
 
-/// PyTorch's order of operations, with the two forms of its `lerp`.
-OVERSPILL_ANYWHERE void adamw_element(const AdamScalars& s, float gradient, float& weight,
-                                      float& exp_avg, float& exp_avg_sq) {
+OVERSPILL_ANYWHERE float zero_below(float least, float value) {
+  return fabsf(value) < least ? 0 : value;
+}
+
+/// PyTorch's order of operations, with the two forms of its `lerp`. The host's SIMD code does the
+/// same: see Note [The same bits everywhere].
+OVERSPILL_ANYWHERE void advance_moments(const AdamScalars& s, float gradient, float& exp_avg,
+                                        float& exp_avg_sq) {
   const float g = gradient * s.gradient_scale;
   const float gap = g - exp_avg;
-  exp_avg = s.one_minus_beta1 < 0.5F ? exp_avg + s.one_minus_beta1 * gap : g - s.beta1 * gap;
-  exp_avg_sq = s.one_minus_beta2 * g * g + s.beta2 * exp_avg_sq;
-  const float denominator = sqrtf(exp_avg_sq) * s.inverse_root_correction2 + s.eps;
-  weight = weight * s.decay - s.step_size * (exp_avg / denominator);
+  const float mean =
+      s.one_minus_beta1 < 0.5F ? fmaf(s.one_minus_beta1, gap, exp_avg) : fmaf(-s.beta1, gap, g);
+  const float root = zero_below(kLeastSquared, g);
+  exp_avg = zero_below(kLeastMoment, mean);
+  exp_avg_sq = zero_below(kLeastMoment, fmaf(s.one_minus_beta2 * root, root, s.beta2 * exp_avg_sq));
+}
+
+/// Takes the new moments.
+OVERSPILL_ANYWHERE float advance_weight(const AdamScalars& s, float weight, float exp_avg,
+                                        float exp_avg_sq) {
+  const float denominator = fmaf(sqrtf(exp_avg_sq), s.inverse_root_correction2, s.eps);
+  return from_bits(canonical_bits(fmaf(-s.step_size, exp_avg / denominator, weight * s.decay)));
 }
 
 /// Calls `body` with a value of the element type, to choose a template outside a loop.

@@ -8,9 +8,17 @@
 
 namespace overspill::kernels {
 
-/// Squares are summed over blocks of this many elements, so that a norm does not depend on how
-/// the work was split.
+/// Note [The same bits everywhere]
+/// The planner may run any arithmetic on the host or on a GPU, so both must give the same bits.
+/// Each operation is IEEE's, rounded to nearest. Products are fused only where the source says so,
+/// also on a CPU that must do that in software. Hardware that flushes denormals does so by
+/// different rules, so that mode is off, and the update flushes the moments itself.
+///
+/// Squares are summed over blocks, so that a norm does not depend on how the work was split. A
+/// block is read as rows of `kNormColumns`. Each column is summed from top to bottom. Then the
+/// right half of those sums is added to the left half, again and again, until one is left.
 inline constexpr std::size_t kNormBlock = 16384;
+inline constexpr std::size_t kNormColumns = 2048;
 
 /// One step's scalars for one tensor, each formed in double and rounded once.
 struct AdamScalars {
@@ -31,6 +39,10 @@ struct AdamSettings {
 
 AdamScalars adam_scalars(const AdamSettings& settings, std::uint64_t step, double gradient_scale);
 
+/// What an update writes. `Weights` and then `Moments` do the same arithmetic on the same inputs,
+/// and together give what `Whole` gives.
+enum class AdamPass : std::uint8_t { Whole, Weights, Moments };
+
 struct AdamArrays {
   void* weight;
   std::int16_t* remainder;  ///< Completes a bf16 weight to its fp32 master. Null for fp32.
@@ -39,6 +51,7 @@ struct AdamArrays {
   const void* gradient;
   DType weight_dtype;
   DType gradient_dtype;
+  AdamPass pass = AdamPass::Whole;  ///< `Moments` needs no weight and no remainder.
 };
 
 /// The elements of one tensor within the arrays.
@@ -71,7 +84,7 @@ class Kernels {
   /// Takes many pieces at once, which is how a unit's gradients are packed.
   virtual void accumulate(std::span<const Accumulation> pieces, void* stream) = 0;
 
-  /// Writes a sum for each block. It is not finite if a value is not, or if a square overflows.
+  /// Writes a sum for each block. It is not finite if a value is not, or if the sum overflows.
   virtual void sum_squares(const void* values, DType dtype, std::size_t count, double* sums,
                            void* stream) = 0;
 };

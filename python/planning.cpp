@@ -5,6 +5,17 @@ namespace {
 
 using CallRow = std::tuple<std::size_t, double, double, bool>;
 
+/// What PyTorch's dispatch takes for a transformer block. See docs/performance.md.
+constexpr double kPyTorchSecondsPerFetch = 0.5e-3;
+
+Workload workload_of(const std::vector<CallRow>& calls, int accumulate, bool clips) {
+  Workload workload{{}, accumulate, clips, true, kPyTorchSecondsPerFetch};
+  for (const auto& [unit, forward, backward, reads] : calls) {
+    workload.calls.push_back({unit, forward, backward, reads});
+  }
+  return workload;
+}
+
 void bind_plan(nb::module_& m) {
   nb::class_<Plan> plan(m, "Plan",
                         "What the engine decided. Bytes are those of one rank, by tier.");
@@ -15,6 +26,8 @@ void bind_plan(nb::module_& m) {
       .def_ro("parameters", &Plan::parameters)
       .def_ro("trainable_parameters", &Plan::trainable_parameters)
       .def_ro("activation_bytes", &Plan::activation_bytes)
+      .def_ro("device_updated_bytes", &Plan::device_updated_bytes)
+      .def_ro("late_moment_bytes", &Plan::late_moment_bytes)
       .def_ro("_weight_leases", &Plan::weight_leases)
       .def_prop_ro("state_bytes",
                    [](const Plan& self) {
@@ -45,13 +58,16 @@ void bind_machine(nb::module_& m) {
       .def_rw("device_memory", &Machine::device_memory)
       .def_rw("device_tflops", &Machine::device_tflops)
       .def_ro("pcie_bandwidth", &Machine::pcie_bandwidth)
+      .def_ro("pcie_duplex_bandwidth", &Machine::pcie_duplex_bandwidth)
       .def_rw("fabric_bandwidth", &Machine::fabric_bandwidth)
       .def_rw("host_memory", &Machine::host_memory)
       .def_ro("host_bandwidth", &Machine::host_bandwidth)
       .def_ro("adam_parameters_per_second", &Machine::adam_parameters_per_second)
       .def_ro("nvme_capacity", &Machine::nvme_capacity)
       .def_ro("nvme_read", &Machine::nvme_read)
-      .def_ro("nvme_write", &Machine::nvme_write);
+      .def_ro("nvme_write", &Machine::nvme_write)
+      .def_ro("nvme_latency", &Machine::nvme_latency);
+  m.def("assumed_machine", &assumed_machine, Unlocked());
   m.def(
       "probe",
       [](const Config& config, bool quick) {
@@ -76,17 +92,20 @@ void bind_forecast(nb::module_& m) {
   m.def(
       "forecast",
       [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine, int ranks,
-         const std::vector<CallRow>& calls, int accumulate, bool clips) {
-        Workload workload{{}, accumulate, clips, true};
-        for (const auto& [unit, forward, backward, reads] : calls) {
-          workload.calls.push_back({unit, forward, backward, reads});
-        }
-        return forecast(model_of(model), config, machine, ranks, workload);
+         const std::vector<CallRow>& calls, int accumulate, bool clips, const Machine& assumed) {
+        return forecast(model_of(model), config, machine, ranks,
+                        workload_of(calls, accumulate, clips), assumed);
       },
       Unlocked());
-  m.def("plan_for",
-        [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine,
-           int ranks) { return plan_for(model_of(model), config, machine, ranks); });
+  m.def("set_workload",
+        [](Config& config, const std::vector<CallRow>& calls, int accumulate, bool clips) {
+          config.workload = workload_of(calls, accumulate, clips);
+        });
+  m.def(
+      "plan_for",
+      [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine,
+         int ranks) { return plan_for(model_of(model), config, machine, ranks); },
+      Unlocked());
   m.def("bytes_by_stage", [](const std::vector<UnitRow>& model, const Config& config, int ranks) {
     std::vector<std::map<std::string, std::uint64_t>> rows;
     for (const StageBytes& row : bytes_by_stage(model_of(model), config, ranks)) {

@@ -22,10 +22,13 @@ overspill_sources(comm comm agreement gloo_communicator gloo_context gloo_contro
                   peers world)
 overspill_sources(runtime graph hazards meter operation task_graph)
 overspill_sources(
-  schedule schedule checkpoint_access fetch_order gradient_schedule passes replicated_gradients ring schedule
-  schedules sharded_gradients state_access steps update_schedule weight_schedule)
-overspill_sources(runtime runtime executor operation_runner router virtual_clock watchdog)
-overspill_sources(planning plan explanations forecast plan planner replay)
+  schedule schedule checkpoint_access fetch_order gradient_schedule passes replicated_gradients
+  ring schedule schedules sharded_gradients state_access steps update_queue update_schedule
+  weight_schedule)
+overspill_sources(runtime runtime cost_model executor operation_runner router virtual_clock
+                  watchdog)
+overspill_sources(planning plan assumptions explanations forecast plan planner pools recipe
+                  replay search)
 overspill_sources(parsers checkpoint manifest safetensors)
 overspill_sources(
   checkpoint checkpoint block_reader block_ring block_writer checkpoint directory export_weights

@@ -9,12 +9,15 @@
 #include <vector>
 
 #include "overspill/tier.h"
+#include "overspill/workload.h"
 
 namespace overspill {
 
 enum class DeviceKind : std::uint8_t { Auto, Cuda, Cpu };
 enum class Precision : std::uint8_t { Same, Float32 };
 enum class IoBackend : std::uint8_t { Auto, IoUring, Threads };
+enum class UpdateOn : std::uint8_t { Auto, Host, Device };
+enum class WriteMoments : std::uint8_t { Auto, Forward, Backward };
 
 using WarningHandler = std::function<void(const std::string&)>;
 
@@ -40,6 +43,19 @@ struct Config {
   /// CUDA's number of the GPU to use. The default is the local rank's GPU, or in a job of one rank
   /// the thread's current one. As text it is part of `device`, such as "cuda:1".
   std::optional<int> gpu;
+
+  /// Where optimizer state that lives off the device is updated. `Auto` may use both at once.
+  UpdateOn update = UpdateOn::Auto;
+
+  /// When `step` writes moments that live off the device: with the new weights, under the next
+  /// forward pass, or later. `Auto` chooses for each unit.
+  WriteMoments write_moments = WriteMoments::Auto;
+
+  // These guide the planner, and limit nothing.
+  std::optional<std::uint64_t> tokens;  ///< In one rank's micro-batch.
+  std::optional<int> accumulate;        ///< Micro-batches in a step.
+  std::filesystem::path machine;        ///< A machine file. Without one, rates are nominal.
+  std::optional<Workload> workload;     ///< Says more than `tokens` and `accumulate`, and wins.
 
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
   void set(std::string_view name, std::string_view value);

@@ -9,27 +9,9 @@
 #include "overspill/machine.h"
 #include "overspill/model.h"
 #include "overspill/plan.h"
+#include "overspill/workload.h"
 
 namespace overspill {
-
-/// One use of a unit, in a forward pass and again, in reverse order, in backward.
-struct UnitCall {
-  std::size_t unit = 0;
-  double forward_flops = 0;
-  double backward_flops = 0;  ///< With any recomputation.
-  bool backward_reads_weights = true;
-};
-
-/// What each rank does in a step.
-struct Workload {
-  std::vector<UnitCall> calls;  ///< Of one micro-batch.
-  int accumulate = 1;
-  bool clips = true;              ///< Otherwise the update runs inside backward.
-  bool copies_gradients = false;  ///< They are submitted from the trainer's memory, as PyTorch's.
-
-  /// Each unit once, as dense layers that are recomputed in backward.
-  static Workload dense(const ModelSpec& model, std::uint64_t tokens);
-};
 
 /// A prediction of one step, made by replaying the engine's schedule on a virtual clock.
 struct Forecast {
@@ -54,11 +36,16 @@ struct StageBytes {
 
 std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& config, int ranks);
 
-/// The plan that an engine would make there. Its drives count as `nvme_dirs`. Throws
-/// CapacityError as the engine would.
+/// The plan that an engine would make there, if it were given that machine's rates. The machine's
+/// drives count as `nvme_dirs`. Throws CapacityError as the engine would.
 Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machine, int ranks);
 
+/// Plans for this workload, whatever the hints in `config` say, and predicts a step.
 Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
                   const Workload& workload);
+
+/// The same for an engine that plans with other rates than the machine's true ones.
+Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
+                  const Workload& workload, const Machine& assumed);
 
 }  // namespace overspill

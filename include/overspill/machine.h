@@ -25,6 +25,8 @@ struct Machine {
   std::uint64_t nvme_capacity = 0;
   double nvme_read = 0;  ///< Reads and writes share the drives' time.
   double nvme_write = 0;
+  double pcie_duplex_bandwidth = 0;  ///< Both directions together. Zero means twice one direction.
+  double nvme_latency = 100e-6;      ///< Seconds that a transfer takes beyond its bytes.
 
   /// Reads a machine file, whose keys are these names. Throws ConfigError, naming the key.
   static Machine from_json(std::string_view json);
@@ -50,6 +52,10 @@ struct Probe {
 /// Whether this process is meant to have a GPU, even if CUDA cannot use it. `device=auto` takes the
 /// CPU only where this is false.
 bool has_gpu();
+
+/// The rates that an engine with these settings plans with here: those of `config.machine`, or else
+/// nominal ones for this kind of GPU and number of cores. Nothing is measured.
+Machine assumed_machine(const Config& config);
 
 enum class Effort : std::uint8_t { Quick, Thorough };
 

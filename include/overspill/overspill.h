@@ -16,4 +16,5 @@
 #include "overspill/stats.h"
 #include "overspill/stream.h"
 #include "overspill/tier.h"
+#include "overspill/workload.h"
 #include "overspill/world.h"

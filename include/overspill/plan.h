@@ -26,6 +26,11 @@ struct Plan {
   /// How many units the trainer may have fetched at once.
   std::size_t weight_leases = 0;
 
+  /// Of the optimizer's bytes off the device: those that the device updates, and those whose
+  /// moments are written in a second pass.
+  std::uint64_t device_updated_bytes = 0;
+  std::uint64_t late_moment_bytes = 0;
+
   std::uint64_t state_bytes(Tier tier) const {
     return weight_bytes[tier] + gradient_bytes[tier] + optimizer_bytes[tier];
   }

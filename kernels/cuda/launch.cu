@@ -1,7 +1,5 @@
 #include <cuda_runtime.h>
 
-#include <cub/block/block_reduce.cuh>
-
 #include "kernels/cuda/work.h"
 
 namespace overspill::kernels::cuda {
@@ -15,10 +13,13 @@ __global__ void __launch_bounds__(kThreads) over_pieces(const __grid_constant__ 
 }
 
 __global__ void __launch_bounds__(kThreads) sum_squares(const SumSquaresWork work) {
-  using Reduce = cub::BlockReduce<float, kThreads>;
-  __shared__ Reduce::TempStorage storage;
-  const float sum = Reduce(storage).Sum(partial_sum(work, blockIdx.x, threadIdx.x));
-  if (threadIdx.x == 0) work.sums[blockIdx.x] = sum;
+  __shared__ float columns[kNormColumns];
+  sum_columns(work, blockIdx.x, threadIdx.x, columns);
+  for (std::size_t half = kNormColumns / 2; half > 0; half /= 2) {
+    __syncthreads();
+    fold_columns(half, threadIdx.x, columns);
+  }
+  if (threadIdx.x == 0) work.sums[blockIdx.x] = columns[0];
 }
 
 template <typename Work>

@@ -138,15 +138,22 @@ OVERSPILL_ANYWHERE void run(const AdamWork& work, std::size_t piece, Thread thre
     const std::size_t at = segment.first + i;
     const std::size_t left = segment.count - i;
     const Vector<float> g = load_floats(a.gradient, a.gradient_dtype, at, left);
-    Vector<float> w = load_master(a, at, left);
     Vector<float> m = load(a.exp_avg + at, left);
     Vector<float> v = load(a.exp_avg_sq + at, left);
     for (std::size_t j = 0; j < kVector; ++j) {
-      adamw_element(segment.scalars, g.at[j], w.at[j], m.at[j], v.at[j]);
+      advance_moments(segment.scalars, g.at[j], m.at[j], v.at[j]);
     }
-    store_master(w, a, at, left);
-    store(m, a.exp_avg + at, left);
-    store(v, a.exp_avg_sq + at, left);
+    if (a.pass != AdamPass::Moments) {
+      Vector<float> w = load_master(a, at, left);
+      for (std::size_t j = 0; j < kVector; ++j) {
+        w.at[j] = advance_weight(segment.scalars, w.at[j], m.at[j], v.at[j]);
+      }
+      store_master(w, a, at, left);
+    }
+    if (a.pass != AdamPass::Weights) {
+      store(m, a.exp_avg + at, left);
+      store(v, a.exp_avg_sq + at, left);
+    }
   }
 }
 
@@ -158,23 +165,33 @@ OVERSPILL_ANYWHERE void run(const AccumulateWork& work, std::size_t piece, Threa
     if (p.addend != nullptr) sum = load_floats(p.addend, p.addend_dtype, at, left);
     if (p.keep != 0) {
       const Vector<float> old = load_floats(p.sum, p.sum_dtype, at, left);
-      for (std::size_t j = 0; j < kVector; ++j) sum.at[j] += p.keep * old.at[j];
+      for (std::size_t j = 0; j < kVector; ++j) {
+        sum.at[j] = p.addend != nullptr ? fmaf(p.keep, old.at[j], sum.at[j]) : p.keep * old.at[j];
+      }
     }
     store_floats(sum, p.sum, p.sum_dtype, at, left);
   }
 }
 
-/// One thread's part of a block's sum.
-OVERSPILL_ANYWHERE float partial_sum(const SumSquaresWork& work, std::size_t block,
-                                     std::size_t thread) {
+static_assert(kNormColumns == kThreads * kVector);
+
+/// Sums this thread's columns of a block into `columns`, which the block's threads share.
+OVERSPILL_ANYWHERE void sum_columns(const SumSquaresWork& work, std::size_t block,
+                                    std::size_t thread, float* columns) {
   const std::size_t start = block * kNormBlock;
   const std::size_t end = work.count - start < kNormBlock ? work.count : start + kNormBlock;
-  float sum = 0;
-  for (std::size_t at = start + thread * kVector; at < end; at += kThreads * kVector) {
-    const Vector<float> values = load_floats(work.values, work.dtype, at, end - at);
-    for (const float value : values.at) sum += value * value;
+  Vector<float> sums{};
+  for (std::size_t at = start + thread * kVector; at < end; at += kNormColumns) {
+    const Vector<float> row = load_floats(work.values, work.dtype, at, end - at);
+    for (std::size_t j = 0; j < kVector; ++j) sums.at[j] = fmaf(row.at[j], row.at[j], sums.at[j]);
   }
-  return sum;
+  for (std::size_t j = 0; j < kVector; ++j) columns[thread * kVector + j] = sums.at[j];
+}
+
+/// This thread's part in adding the second `half` columns to the first. All threads must have
+/// finished the round before.
+OVERSPILL_ANYWHERE void fold_columns(std::size_t half, std::size_t thread, float* columns) {
+  for (std::size_t j = thread; j < half; j += kThreads) columns[j] += columns[j + half];
 }
 
 // launch.cu defines these. Each returns a cudaError_t.

@@ -1,13 +1,10 @@
 #include "kernels/host/host_kernels.h"
 
 #include <algorithm>
+#include <cfenv>
 
 #include "kernels/host/simd.h"
 #include "kernels/host/workers.h"
-
-#ifdef __SSE2__
-#include <xmmintrin.h>
-#endif
 
 namespace overspill::kernels {
 namespace {
@@ -15,24 +12,20 @@ namespace {
 /// The most elements in one task: tens of microseconds.
 constexpr std::size_t kLargestGrain = 32768;
 
-/// Moments of rarely used weights decay into denormals, which some x86 cores take a hundred
-/// cycles over. The mode is set per task, so that it is the same on whichever thread.
-class FlushDenormals {
-#ifdef __SSE2__
+/// Any library in the process may have set a thread to flush denormals, as PyTorch does on request.
+/// See Note [The same bits everywhere].
+class IeeeMode {
  public:
-  FlushDenormals() {
-    _mm_setcsr(saved_ | kFlushAndTreatAsZero);
+  IeeeMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
   }
-  FlushDenormals(const FlushDenormals&) = delete;
-  FlushDenormals& operator=(const FlushDenormals&) = delete;
-  ~FlushDenormals() {
-    _mm_setcsr(saved_);
-  }
+  IeeeMode(const IeeeMode&) = delete;
+  IeeeMode& operator=(const IeeeMode&) = delete;
+  ~IeeeMode() { std::fesetenv(&saved_); }
 
  private:
-  static constexpr unsigned kFlushAndTreatAsZero = 0x8040;
-  unsigned saved_ = _mm_getcsr();
-#endif
+  std::fenv_t saved_{};
 };
 
 const std::byte* advance(const void* array, DType dtype, std::size_t elements) {
@@ -46,7 +39,6 @@ class HostKernels final : public Kernels {
 
   void adamw(const AdamArrays& arrays, std::span<const AdamSegment> segments, void*) override {
     in_grains(segments, [&](const AdamSegment& segment, std::size_t first, std::size_t count) {
-      [[maybe_unused]] const FlushDenormals mode;
       simd::adamw(arrays, {segment.first + first, count, segment.scalars});
     });
   }
@@ -63,6 +55,7 @@ class HostKernels final : public Kernels {
   void sum_squares(const void* values, DType dtype, std::size_t count, double* sums,
                    void*) override {
     workers_.run((count + kNormBlock - 1) / kNormBlock, [&](std::size_t block) {
+      const IeeeMode mode;
       const std::size_t first = block * kNormBlock;
       sums[block] = simd::sum_squares(advance(values, dtype, first), dtype,
                                       std::min(kNormBlock, count - first));
@@ -82,6 +75,7 @@ class HostKernels final : public Kernels {
       }
     }
     const auto task = [&](std::size_t i) {
+      const IeeeMode mode;
       const auto [item, first] = grains[i];
       body(*item, first, std::min(grain, item->count - first));
     };

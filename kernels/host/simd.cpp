@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "kernels/element.h"
 
@@ -33,6 +34,26 @@ HWY_INLINE Vector splat(float value) {
 HWY_INLINE Bits canonical(Vector value) {
   const Vector nan = hn::BitCast(Floats(), hn::Set(Words(), kCanonicalNan));
   return hn::BitCast(Words(), hn::IfThenElse(hn::Eq(value, value), value, nan));
+}
+
+/// `a * b + c`, rounded once. On a CPU without that instruction, Highway's own would round twice.
+HWY_INLINE Vector fused(Vector a, Vector b, Vector c) {
+#if HWY_NATIVE_FMA
+  return hn::MulAdd(a, b, c);
+#else
+  std::array<std::array<float, kMostLanes>, 3> lanes{};
+  hn::StoreU(a, Floats(), lanes[0].data());
+  hn::StoreU(b, Floats(), lanes[1].data());
+  hn::StoreU(c, Floats(), lanes[2].data());
+  for (std::size_t i = 0; i < hn::Lanes(Floats()); ++i) {
+    lanes[0][i] = std::fma(lanes[0][i], lanes[1][i], lanes[2][i]);
+  }
+  return hn::LoadU(Floats(), lanes[0].data());
+#endif
+}
+
+HWY_INLINE Vector zero_below(float least, Vector value) {
+  return hn::IfThenZeroElse(hn::Lt(hn::Abs(value), splat(least)), value);
 }
 
 HWY_INLINE Vector load(const float* from) {
@@ -101,45 +122,64 @@ HWY_INLINE void for_each_vector(std::size_t count, Body& body, T*... arrays) {
   if (i < count) body(Tail<T>(arrays + i, count - i).data()...);
 }
 
+/// `advance_moments` and `advance_weight`, on vectors. `Moment` is const if it is only read.
+template <typename Moment>
 struct AdamBody {
   AdamScalars s;
 
-  HWY_INLINE Vector update(Vector weight, Vector gradient, float* exp_avg,
-                           float* exp_avg_sq) const {
+  HWY_INLINE void moments(Vector gradient, Moment* exp_avg, Moment* exp_avg_sq, Vector& m,
+                          Vector& v) const {
     const Vector g = hn::Mul(gradient, splat(s.gradient_scale));
     const Vector old = load(exp_avg);
     const Vector gap = hn::Sub(g, old);
-    const Vector m = s.one_minus_beta1 < 0.5F ? hn::MulAdd(splat(s.one_minus_beta1), gap, old)
-                                              : hn::NegMulAdd(splat(s.beta1), gap, g);
-    const Vector v = hn::MulAdd(hn::Mul(splat(s.one_minus_beta2), g), g,
-                                hn::Mul(splat(s.beta2), load(exp_avg_sq)));
-    store(m, exp_avg);
-    store(v, exp_avg_sq);
-    const Vector denominator =
-        hn::MulAdd(hn::Sqrt(v), splat(s.inverse_root_correction2), splat(s.eps));
-    return hn::NegMulAdd(splat(s.step_size), hn::Div(m, denominator),
-                         hn::Mul(weight, splat(s.decay)));
+    const Vector root = zero_below(kLeastSquared, g);
+    m = zero_below(kLeastMoment, s.one_minus_beta1 < 0.5F
+                                     ? fused(splat(s.one_minus_beta1), gap, old)
+                                     : fused(splat(-s.beta1), gap, g));
+    v = zero_below(kLeastMoment, fused(hn::Mul(splat(s.one_minus_beta2), root), root,
+                                       hn::Mul(splat(s.beta2), load(exp_avg_sq))));
+    if constexpr (!std::is_const_v<Moment>) {
+      store(m, exp_avg);
+      store(v, exp_avg_sq);
+    }
+  }
+
+  HWY_INLINE Vector update(Vector weight, Vector gradient, Moment* exp_avg,
+                           Moment* exp_avg_sq) const {
+    Vector m;
+    Vector v;
+    moments(gradient, exp_avg, exp_avg_sq, m, v);
+    const Vector denominator = fused(hn::Sqrt(v), splat(s.inverse_root_correction2), splat(s.eps));
+    return fused(splat(-s.step_size), hn::Div(m, denominator), hn::Mul(weight, splat(s.decay)));
   }
 
   template <typename G>
-  HWY_INLINE void operator()(const G* g, float* m, float* v, float* weight) const {
-    store(update(load(weight), load(g), m, v), weight);
+  HWY_INLINE void operator()(const G* g, Moment* exp_avg, Moment* exp_avg_sq) const {
+    Vector m;
+    Vector v;
+    moments(load(g), exp_avg, exp_avg_sq, m, v);
   }
 
   template <typename G>
-  HWY_INLINE void operator()(const G* g, float* m, float* v, BFloat16* weight,
+  HWY_INLINE void operator()(const G* g, Moment* m, Moment* v, float* weight) const {
+    store(hn::BitCast(Floats(), canonical(update(load(weight), load(g), m, v))), weight);
+  }
+
+  template <typename G>
+  HWY_INLINE void operator()(const G* g, Moment* m, Moment* v, BFloat16* weight,
                              std::int16_t* remainder) const {
     store_master(update(load_master(weight, remainder), load(g), m, v), weight, remainder);
   }
 };
 
-template <typename G>
-void adamw_from(const AdamArrays& arrays, const AdamSegment& segment) {
+template <typename G, typename Moment>
+void adamw_with(const AdamArrays& arrays, const AdamSegment& segment) {
   const std::size_t at = segment.first;
-  const AdamBody body{segment.scalars};
+  const AdamBody<Moment> body{segment.scalars};
   const G* g = static_cast<const G*>(arrays.gradient) + at;
-  float* m = arrays.exp_avg + at;
-  float* v = arrays.exp_avg_sq + at;
+  Moment* m = arrays.exp_avg + at;
+  Moment* v = arrays.exp_avg_sq + at;
+  if (arrays.pass == AdamPass::Moments) return for_each_vector(segment.count, body, g, m, v);
   switch (arrays.weight_dtype) {
     case DType::Float32:
       return for_each_vector(segment.count, body, g, m, v, static_cast<float*>(arrays.weight) + at);
@@ -147,6 +187,12 @@ void adamw_from(const AdamArrays& arrays, const AdamSegment& segment) {
       return for_each_vector(segment.count, body, g, m, v,
                              static_cast<BFloat16*>(arrays.weight) + at, arrays.remainder + at);
   }
+}
+
+template <typename G>
+void adamw_from(const AdamArrays& arrays, const AdamSegment& segment) {
+  if (arrays.pass == AdamPass::Weights) return adamw_with<G, const float>(arrays, segment);
+  adamw_with<G, float>(arrays, segment);
 }
 
 // These switch for themselves: code for a SIMD target cannot be inlined into `with_type`.
@@ -182,7 +228,7 @@ struct AccumulateBody {
 
   template <typename S, typename A>
   HWY_INLINE void operator()(S* sum, const A* addend) const {
-    store(keep == 0 ? load(addend) : hn::MulAdd(splat(keep), load(sum), load(addend)), sum);
+    store(keep == 0 ? load(addend) : fused(splat(keep), load(sum), load(addend)), sum);
   }
 
   template <typename S>
@@ -216,41 +262,33 @@ void accumulate_target(const Accumulation& piece) {
   }
 }
 
-template <typename T>
-HWY_INLINE Vector add_square(const T* from, Vector sum) {
-  const Vector value = load(from);
-  return hn::MulAdd(value, value, sum);
-}
-
-template <typename T>
-HWY_INLINE float sum_of_run(const T* values, std::size_t count) {
-  const std::size_t lanes = hn::Lanes(Floats());
-  // Four sums hide the latency of the addition.
-  Vector a = splat(0);
-  Vector b = a;
-  Vector c = a;
-  Vector d = a;
-  std::size_t i = 0;
-  for (; i + 4 * lanes <= count; i += 4 * lanes) {
-    a = add_square(values + i, a);
-    b = add_square(values + i + lanes, b);
-    c = add_square(values + i + 2 * lanes, c);
-    d = add_square(values + i + 3 * lanes, d);
+struct AddSquares {
+  template <typename T>
+  HWY_INLINE void operator()(float* columns, const T* row) const {
+    const Vector value = load(row);
+    store(fused(value, value, load(columns)), columns);
   }
-  for (; i < count; i += lanes) {
-    a = add_square(Tail<const T>(values + i, std::min(lanes, count - i)).data(), a);
-  }
-  return hn::GetLane(hn::SumOfLanes(Floats(), hn::Add(hn::Add(a, b), hn::Add(c, d))));
-}
+};
 
-/// Runs are short enough that fp32 loses little.
+struct AddColumns {
+  HWY_INLINE void operator()(float* left, const float* right) const {
+    store(hn::Add(load(left), load(right)), left);
+  }
+};
+
+/// One block, in the order of Note [The same bits everywhere].
 template <typename T>
 double sum_squares_of(const T* values, std::size_t count) {
-  const std::size_t run = 256 * hn::Lanes(Floats());
-  double sum = 0;
-  for (std::size_t i = 0; i < count; i += run)
-    sum += sum_of_run(values + i, std::min(run, count - i));
-  return sum;
+  alignas(64) std::array<float, kNormColumns> columns{};
+  const AddSquares add_squares;
+  const AddColumns add_columns;
+  for (std::size_t row = 0; row < count; row += kNormColumns) {
+    for_each_vector(std::min(kNormColumns, count - row), add_squares, columns.data(), values + row);
+  }
+  for (std::size_t half = kNormColumns / 2; half > 0; half /= 2) {
+    for_each_vector(half, add_columns, columns.data(), std::as_const(columns).data() + half);
+  }
+  return columns[0];
 }
 
 double sum_squares_target(const void* values, DType dtype, std::size_t count) {

@@ -8,6 +8,8 @@ namespace overspill::kernels::simd {
 
 void adamw(const AdamArrays& arrays, const AdamSegment& segment);
 void accumulate(const Accumulation& piece);
+
+/// Of one block.
 double sum_squares(const void* values, DType dtype, std::size_t count);
 
 /// As memcpy, but large copies pass the caches by, which saves reading what they overwrite.

@@ -150,7 +150,8 @@ class CudaEvent final : public Event {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int index) : index_(index), events_(std::make_shared<EventPool>(index)) {}
+  CudaDevice(int index, int generation)
+      : index_(index), generation_(generation), events_(std::make_shared<EventPool>(index)) {}
 
   DeviceInfo info() override {
     const Selected scope(index_);
@@ -165,7 +166,7 @@ class CudaDevice final : public Device {
     }
     int node = -1;
     if (!(std::ifstream("/sys/bus/pci/devices/" + address + "/numa_node") >> node)) node = -1;
-    return {fmt::format("cuda:{}", index_), address, node, total, free, false};
+    return {fmt::format("cuda:{}", index_), address, node, total, free, false, generation_};
   }
 
   std::span<std::byte> allocate(std::size_t bytes) override {
@@ -281,6 +282,7 @@ class CudaDevice final : public Device {
 
  private:
   int index_;
+  int generation_;
   std::shared_ptr<EventPool> events_;
 };
 
@@ -316,7 +318,7 @@ std::shared_ptr<Device> make_cuda_device(int index) {
   }
   static std::once_flag nvtx_started;  // Its lazy start is a data race.
   std::call_once(nvtx_started, [] { nvtxInitialize(nullptr); });
-  return std::make_shared<CudaDevice>(index);
+  return std::make_shared<CudaDevice>(index, major);
 }
 
 }  // namespace overspill::offload

@@ -17,7 +17,9 @@ struct Backends {
   offload::QueueWrapper wrap_queue;
   Tuning tuning;
   int threads = 0;
-  std::chrono::duration<double> grace{5};  ///< See Note [Deadlines].
+  std::chrono::duration<double> grace{5};     ///< See Note [Deadlines].
+  std::optional<Machine> machine;             ///< The rates to plan with.
+  std::function<void(Recipe&)> amend_recipe;  ///< Overrules the planner. The result must fit.
 
   Engine open(ModelSpec model, const Config& config, const World& world = {}) const;
 };

@@ -3,11 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
+#include <set>
 
 #include "kernels/host/host_kernels.h"
 #include "offload/machine.h"
 #include "overspill/error.h"
 #include "src/comm/gloo.h"
+#include "src/plan/assumptions.h"
 #include "src/settings/json.h"
 
 namespace overspill::detail {
@@ -27,6 +30,8 @@ Json common_ground(const Layout& layout, const Config& config, const offload::De
               {"stage", config.stage.value_or(-1)},
               {"gradient_dtype", config.gradient_dtype},
               {"reduce_dtype", config.reduce_dtype},
+              {"setting of update", config.update},
+              {"setting of write_moments", config.write_moments},
               {"choice of budgets", config.host_memory.has_value()},
               {"number of nvme_dirs", config.nvme_dirs.size()}};
   for (const RoleSpec& role : kRoles) {
@@ -109,6 +114,22 @@ offload::Budget agree_on(const offload::Budget& mine, Agreement& agreement) {
   return budget;
 }
 
+std::size_t cores_of_machine(const Neighbourhood& near) {
+  std::set<int> ids;
+  for (const offload::CoreClaim& claim : near.claims) {
+    for (const offload::Core& core : claim.allowed) ids.insert(core.id);
+  }
+  return ids.size();
+}
+
+/// Ranks may have been given different hints, and all must follow one recipe.
+Recipe recipe_of_rank_0(int rank, const std::function<Recipe()>& choose, Agreement& agreement) {
+  Recipe recipe = rank == 0 ? choose() : Recipe{};
+  const std::string mine(reinterpret_cast<const char*>(&recipe), sizeof recipe);
+  std::memcpy(&recipe, agreement.meet("the plan", mine).front().data(), sizeof recipe);
+  return recipe;
+}
+
 }  // namespace
 
 Platform::Platform(const Layout& layout, const Config& config, const World& world,
@@ -139,8 +160,21 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
   const offload::Supply supply{device_->info(), offload::available_memory(),
                                nvme::scratch_capacity(config.nvme_dirs), near.claims.size()};
   const offload::Budget budget = agree_on(offload::make_budget(config, supply), agreement);
-  planned_ =
-      std::make_unique<Planned>(make_plan(layout, config, budget, world.rank, backends.tuning));
+  Outlook outlook{
+      backends.machine.value_or(rates_to_plan_with(config, device, cores_of_machine(near))),
+      workload_to_plan_for(config, layout)};
+  // The clock gives each of the job's ranks a part of the host, and each machine has a host.
+  const double machines = static_cast<double>(world.size) / static_cast<double>(near.claims.size());
+  for (const auto rate : {&Machine::host_bandwidth, &Machine::adam_parameters_per_second,
+                          &Machine::nvme_read, &Machine::nvme_write}) {
+    outlook.machine.*rate *= machines;
+  }
+  planned_ = std::make_unique<Planned>(make_plan(
+      {layout, config, budget, world.rank, backends.tuning}, outlook, [&](const auto& choose) {
+        Recipe recipe = recipe_of_rank_0(world.rank, choose, agreement);
+        if (backends.amend_recipe) backends.amend_recipe(recipe);
+        return recipe;
+      }));
   planned_->plan.device = device.name;
   tiers_ = std::make_unique<offload::Tiers>(*device_, map().total_bytes, map().staging, config,
                                             backends.wrap_queue);

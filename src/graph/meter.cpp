@@ -26,7 +26,10 @@ const char* span_label(const Operation& operation) {
                         [](const Accumulate&) { return "accumulate"; },
                         [](const SumSquares&) { return "norm"; },
                         [](const Total&) { return "norm"; },
-                        [](const Update&) { return "AdamW"; },
+                        [](const Update& op) {
+                          return std::array{"AdamW", "AdamW's weights", "AdamW's moments"}.at(
+                              static_cast<std::size_t>(op.pass));
+                        },
                         [](const Collective& op) {
                           return std::array{"all-gather", "reduce-scatter", "all-reduce"}.at(
                               static_cast<std::size_t>(op.kind));
@@ -40,20 +43,6 @@ const char* span_label(const Operation& operation) {
 }
 
 }  // namespace
-
-std::uint64_t bytes_of(const Operation& operation) {
-  if (const auto* move = std::get_if<Move>(&operation)) return move->from.bytes;
-  if (const auto* collective = std::get_if<Collective>(&operation)) {
-    return collective->whole.region.bytes *
-           (collective->kind == Collective::Kind::AllReduce ? 2 : 1);
-  }
-  if (std::holds_alternative<Discard>(operation)) return 0;
-  std::uint64_t bytes = 0;
-  for (const Access& access : accesses_of(operation)) {
-    bytes += access.region.bytes * (access.writes ? 2 : 1);
-  }
-  return bytes;
-}
 
 Activity& Activity::add(const Activity& other, double times) {
   for (const auto member :
@@ -135,7 +124,7 @@ void Meter::ending(OpId id, double now) {
   const auto noted = starts_.extract(id);
   // A lane's work overlaps only on the drives, where this leaves the time that they were busy.
   const double start = std::max(noted ? noted.mapped() : now, std::exchange(last_end_[lane], now));
-  const std::uint64_t bytes = task.lane == Lane::Trainer ? 0 : bytes_of(task.operation);
+  const std::uint64_t bytes = task.lane == Lane::Trainer ? 0 : task.bytes;
   totals_.busy[lane] += now - start;
   totals_.bytes[lane] += static_cast<double>(bytes);
   totals_.operations[lane] += bytes > 0 ? 1 : 0;

@@ -103,7 +103,4 @@ class Meter {
   double waited_since_fetch_ = 0;
 };
 
-/// What an operation moves through its lane. A collective counts the whole array.
-std::uint64_t bytes_of(const Operation& operation);
-
 }  // namespace overspill::detail

@@ -18,14 +18,14 @@ namespace overspill::detail {
 /// Operations are numbered as they are scheduled, and depend only on earlier ones.
 using OpId = std::uint64_t;
 
-/// The order in which the drives serve what is ready.
-enum class Urgency : std::uint8_t { Fetch, Read, Write, ReadAhead };
+/// The order in which a lane serves what is ready. From `Update` on it is background work.
+enum class Urgency : std::uint8_t { Fetch, Normal, Update, Write, Moments, ReadAhead };
 
 /// Between neighbouring tiers, or within the device or the host.
 struct Move {
   Region from;
   Region to;
-  Urgency urgency = Urgency::Read;
+  Urgency urgency = Urgency::Normal;
 };
 
 /// Marks a slot's old contents as dead before it is refilled.
@@ -55,6 +55,8 @@ struct Update {
   PlaneArrays planes;
   std::vector<kernels::AdamSegment> segments;
   Region gate;  ///< If not empty, a total that must be finite for anything to change.
+  kernels::AdamPass pass = kernels::AdamPass::Whole;
+  Urgency urgency = Urgency::Normal;
 };
 
 struct Collective {
@@ -83,6 +85,13 @@ enum class Lane : std::uint8_t { Disk, Host, Up, Down, Compute, Collectives, Tra
 inline constexpr std::size_t kLanes = 7;
 
 Lane lane_of(const Operation& operation);
+Urgency urgency_of(const Operation& operation);
+
+/// A stream cannot reorder what it has been given. So background work is queued on one only when it
+/// can start at once, and only a little at a time, which lets a fetch get ahead of it.
+constexpr bool in_background(Urgency urgency) {
+  return urgency >= Urgency::Update;
+}
 
 struct Access {
   Region region;
@@ -90,6 +99,9 @@ struct Access {
 };
 
 std::vector<Access> accesses_of(const Operation& operation);
+
+/// What an operation moves through its lane. A collective counts the whole array.
+std::uint64_t bytes_of(const Operation& operation);
 
 /// Whatever carries a schedule out: the executor, or a virtual clock.
 class Runtime {

@@ -8,6 +8,8 @@ void TaskGraph::add(OpId id, Operation operation, bool on_stream, std::span<cons
                     std::vector<OpId>& ready) {
   Task& task = tasks_[id];
   task.lane = lane_of(operation);
+  task.urgency = urgency_of(operation);
+  task.bytes = bytes_of(operation);
   task.operation = std::move(operation);
   task.on_stream = on_stream;
   for (const OpId earlier_id : after) {
@@ -15,7 +17,7 @@ void TaskGraph::add(OpId id, Operation operation, bool on_stream, std::span<cons
     if (found == tasks_.end()) continue;
     Task& earlier = found->second;
     task.after.push_back(earlier_id);
-    const bool by_event = on_stream && earlier.on_stream;
+    const bool by_event = on_stream && earlier.on_stream && !in_background(task.urgency);
     if (by_event && earlier.event) continue;
     (by_event ? earlier.wait_for_queueing : earlier.wait_for_end).push_back(id);
     ++task.blockers;

@@ -13,7 +13,7 @@ namespace overspill::detail {
 /// Between two operations that both run on streams, it is enough that the first has been queued:
 /// the second's stream then waits for its event. Any other operation waits for the first to end.
 /// So no stream is ever parked on work that has not been submitted, and the host never waits for
-/// the device to hand work from one stream to the next.
+/// the device to hand work from one stream to the next. Background work always waits for the end.
 ///
 /// A stream that is parked on an event holds up all that is queued behind it. So an operation that
 /// would park one does not overtake an older one of its lane, such as a copy that waits for a
@@ -23,6 +23,8 @@ class TaskGraph {
   struct Task {
     Operation operation;
     Lane lane = Lane::Host;
+    Urgency urgency = Urgency::Normal;
+    std::uint64_t bytes = 0;
     bool on_stream = false;
     std::size_t blockers = 0;
     std::vector<OpId> after;

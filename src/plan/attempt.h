@@ -5,15 +5,32 @@
 #include <algorithm>
 
 #include "offload/budget.h"
+#include "overspill/machine.h"
 #include "src/state/memory_map.h"
 
 namespace overspill::detail {
+
+/// Sizes that users never set, and tests do. The defaults leave them to the planner.
+struct Tuning {
+  std::uint64_t tile_elements = 0;
+  bool smallest_pools = false;
+};
+
+/// What a prediction assumes.
+struct Outlook {
+  Machine machine;
+  Workload workload;
+};
 
 struct Attempt {
   int stage = 0;
   std::vector<Placement> placements;  ///< By unit.
   PoolSizes pools;
   TierBytes needed;
+
+  bool same_as(const Attempt& other) const {
+    return stage == other.stage && pools == other.pools && placements == other.placements;
+  }
 };
 
 struct Problem {
@@ -21,6 +38,7 @@ struct Problem {
   const Config& config;
   const offload::Budget& budget;
   int rank;
+  Tuning tuning;
 
   /// A role that the settings move off the device although this stage does not shard it.
   const RoleSpec* first_unsharded(int stage) const {
@@ -37,6 +55,16 @@ struct Problem {
 
   std::uint64_t shortfall(const Attempt& attempt, Tier tier) const {
     return attempt.needed[tier] - std::min(attempt.needed[tier], budget.bytes[tier]);
+  }
+
+  bool fits(const Attempt& attempt) const {
+    return std::ranges::all_of(kTiers, [&](Tier tier) { return shortfall(attempt, tier) == 0; });
+  }
+
+  /// With several ranks, one slot stays free to serve a rank that took another path.
+  std::size_t weight_leases(const Attempt& attempt) const {
+    const std::size_t slots = attempt.pools.weight_slots;
+    return slots == 0 ? layout.units() : slots - (layout.ranks() > 1 ? 1 : 0);
   }
 };
 

@@ -55,10 +55,13 @@ std::string remedy(const Problem& problem, const Attempt& attempt, Tier tier,
 
 }  // namespace
 
-std::string explain_choice(const Problem& problem, const Attempt& attempt, const Plan& plan) {
+std::string explain_choice(const Problem& problem, const Attempt& attempt, const Plan& plan,
+                           int lowest_stage) {
   std::string reason = "It is the lowest stage that fits beside the activations.";
   if (problem.config.stage) {
     reason = "The stage was set.";
+  } else if (attempt.stage != lowest_stage) {
+    reason = fmt::format("It is predicted to be faster than stage {}.", lowest_stage);
   } else if (const RoleSpec* role = problem.first_unsharded(attempt.stage - 1);
              role != nullptr && attempt.stage == role->first_sharding_stage) {
     reason = fmt::format("Only from this stage on can the {} leave the device.", role->name);
@@ -75,6 +78,14 @@ std::string explain_choice(const Problem& problem, const Attempt& attempt, const
   }
   if (plan.state_bytes(Tier::Host) + plan.state_bytes(Tier::Nvme) == 0) {
     reason += " Nothing is offloaded.";
+  }
+  const std::uint64_t away = plan.optimizer_bytes[Tier::Host] + plan.optimizer_bytes[Tier::Nvme];
+  if (plan.device_updated_bytes + plan.late_moment_bytes > 0) {
+    const auto percent = [&](std::uint64_t bytes) { return (100 * bytes + away / 2) / away; };
+    reason += fmt::format(
+        " Of the optimizer's state off the device, the device updates {}%, and {}% has its moments "
+        "written in a second pass.",
+        percent(plan.device_updated_bytes), percent(plan.late_moment_bytes));
   }
   return reason;
 }

@@ -6,7 +6,9 @@
 namespace overspill::detail {
 
 /// Why this stage and placement.
-std::string explain_choice(const Problem& problem, const Attempt& attempt, const Plan& plan);
+/// `lowest_stage` is the first at which `auto` needs to offload nothing, or else the last.
+std::string explain_choice(const Problem& problem, const Attempt& attempt, const Plan& plan,
+                           int lowest_stage);
 
 /// Each tier that is short, with a setting that would fit.
 std::string explain_misfit(const Problem& problem, const Attempt& attempt);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "src/plan/assumptions.h"
+#include "src/plan/planner.h"
 #include "src/plan/replay.h"
 
 namespace overspill {
@@ -16,52 +18,48 @@ int checked_ranks(int ranks) {
   throw ConfigError(fmt::format("A job has 1 to 4096 ranks, not {}.", ranks));
 }
 
-Planned plan_on(const Layout& layout, Config config, const Machine& machine) {
-  machine.validate();
-  const bool on_cpu = machine.gpus == 0;
-  if (!on_cpu && layout.ranks() > machine.gpus) {
-    throw ConfigError(fmt::format("{} ranks need as many GPUs, and the machine has {}. Use fewer.",
-                                  layout.ranks(), machine.gpus));
-  }
-  if (config.nvme_dirs.empty() && machine.nvme_capacity > 0) config.nvme_dirs = {"the drives"};
-  config.validate();
-  const offload::Supply supply{{.total_bytes = machine.device_memory,
-                                .free_bytes = machine.device_memory,
-                                .uses_host_memory = on_cpu},
-                               machine.host_memory,
-                               machine.nvme_capacity,
-                               static_cast<std::uint64_t>(layout.ranks())};
-  Planned planned = make_plan(layout, config, offload::make_budget(config, supply), 0);
-  planned.plan.device = on_cpu ? "cpu" : "cuda";
-  return planned;
-}
+/// More than a 70B model has on each of eight ranks, so that such a job is replayed exactly.
+constexpr std::uint64_t kForecastTiles = 10'000;
 
-void require_sensible(const Workload& workload, const Layout& layout) {
-  bool sensible = workload.accumulate >= 1 && !workload.calls.empty();
-  for (const UnitCall& call : workload.calls) {
-    layout.unit(call.unit);
-    sensible = sensible && call.forward_flops >= 0 && call.backward_flops >= 0 &&
-               std::isfinite(call.forward_flops + call.backward_flops);
+/// A job on a machine that is only described.
+class PaperJob {
+ public:
+  PaperJob(const ModelSpec& model, Config config, const Machine& machine, int ranks)
+      : layout_(model, checked_ranks(ranks)),
+        config_(std::move(config)),
+        on_cpu_(machine.gpus == 0) {
+    machine.validate();
+    if (!on_cpu_ && ranks > machine.gpus) {
+      throw ConfigError(fmt::format(
+          "{} ranks need as many GPUs, and the machine has {}. Use fewer.", ranks, machine.gpus));
+    }
+    if (config_.nvme_dirs.empty() && machine.nvme_capacity > 0) config_.nvme_dirs = {"the drives"};
+    config_.validate();
+    const offload::DeviceInfo device{.total_bytes = machine.device_memory,
+                                     .free_bytes = machine.device_memory,
+                                     .uses_host_memory = on_cpu_};
+    budget_ = offload::make_budget(config_, {device, machine.host_memory, machine.nvme_capacity,
+                                             static_cast<std::uint64_t>(ranks)});
   }
-  if (!sensible) {
-    throw ConfigError("A workload needs calls, flops of 0 or more, and accumulate of 1 or more.");
+
+  const Layout& layout() const { return layout_; }
+  Problem problem() const { return {layout_, config_, budget_, 0}; }
+
+  Planned plan(const Outlook& outlook) const {
+    Planned planned = make_plan(problem(), outlook);
+    planned.plan.device = on_cpu_ ? "cpu" : "cuda";
+    return planned;
   }
-}
+
+ private:
+  Layout layout_;
+  Config config_;
+  bool on_cpu_;
+  offload::Budget budget_;
+};
 
 }  // namespace
 }  // namespace detail
-
-Workload Workload::dense(const ModelSpec& model, std::uint64_t tokens) {
-  Workload workload;
-  for (std::size_t unit = 0; unit < model.size(); ++unit) {
-    double flops = 0;
-    for (const TensorSpec& tensor : model[unit].tensors) {
-      flops += 2 * static_cast<double>(tensor.elements()) * static_cast<double>(tokens);
-    }
-    workload.calls.push_back({unit, flops, 3 * flops});
-  }
-  return workload;
-}
 
 std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& config, int ranks) {
   const detail::Layout layout(model, detail::checked_ranks(ranks));
@@ -95,24 +93,26 @@ std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& c
 }
 
 Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machine, int ranks) {
-  return detail::plan_on(detail::Layout(model, detail::checked_ranks(ranks)), config, machine).plan;
+  const detail::PaperJob job(model, config, machine, ranks);
+  return job.plan({machine, detail::workload_to_plan_for(config, job.layout())}).plan;
 }
 
 Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
                   const Workload& workload) {
-  const detail::Layout layout(model, detail::checked_ranks(ranks));
-  detail::require_sensible(workload, layout);
-  const detail::Planned planned = detail::plan_on(layout, config, machine);
-  detail::Replay replay(layout, planned, machine, workload);
-  // Micro-batches between the first and the last are all alike.
-  constexpr int kMostReplayed = 3;
-  detail::Activity step = replay.steady_step(std::min(workload.accumulate, kMostReplayed));
-  if (const int more = workload.accumulate - kMostReplayed; more > 0) {
-    step.add(replay.steady_step(kMostReplayed + 1).add(step, -1), more);
-  }
+  return forecast(model, config, machine, ranks, workload, machine);
+}
 
-  Forecast result{planned.plan, step.seconds, replay.compute_seconds(), step.stalls_by_cause(),
-                  step.busy_by_lane(1)};
+Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
+                  const Workload& workload, const Machine& assumed) {
+  const detail::PaperJob job(model, config, machine, ranks);
+  detail::require_sensible(workload, job.layout());
+  const detail::Planned planned = job.plan({assumed, workload});
+  const detail::Outlook outlook{machine, workload};
+  const detail::Activity step =
+      detail::Replay(job.problem(), planned.attempt, outlook, detail::kForecastTiles).steady_step();
+
+  Forecast result{planned.plan, step.seconds, detail::compute_seconds(outlook, ranks),
+                  step.stalls_by_cause(), step.busy_by_lane(1)};
   const auto chief = std::max_element(result.stall_seconds.begin(), result.stall_seconds.end(),
                                       [](auto& a, auto& b) { return a.second < b.second; });
   result.bottleneck = chief->second < 0.1 * step.seconds ? "compute" : chief->first;

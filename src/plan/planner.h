@@ -1,25 +1,23 @@
 #pragma once
 
-#include "offload/budget.h"
+#include <functional>
+
 #include "overspill/plan.h"
-#include "src/state/memory_map.h"
+#include "src/plan/recipe.h"
 
 namespace overspill::detail {
-
-/// Sizes that users never set, and tests do. The defaults leave them to the planner.
-struct Tuning {
-  std::uint64_t tile_elements = 0;
-  bool smallest_pools = false;
-};
 
 struct Planned {
   Plan plan;
   MemoryMap map;
+  Attempt attempt;
 };
 
-/// Picks the stage, each plane's home and the pools. It looks at nothing but its arguments, so
-/// ranks that share a budget agree. Throws CapacityError with a setting that would fit.
-Planned make_plan(const Layout& layout, const Config& config, const offload::Budget& budget,
-                  int rank, const Tuning& tuning = {});
+/// Gives every rank the recipe of rank 0, which alone calls `choose`.
+using ShareRecipe = std::function<Recipe(const std::function<Recipe()>& choose)>;
+
+/// Picks the stage, each plane's home, where and when updates run, and the pools. It looks at
+/// nothing but its arguments. Throws CapacityError with a setting that would fit.
+Planned make_plan(const Problem& problem, const Outlook& outlook, const ShareRecipe& share = {});
 
 }  // namespace overspill::detail

@@ -8,11 +8,12 @@ namespace {
 /// Other ranks that want just what this one wants.
 class MirrorControl final : public Control {
  public:
-  explicit MirrorControl(int size) : size_(size) {}
+  MirrorControl(int size, VirtualClock& clock) : size_(size), clock_(clock) {}
 
   int rank() const override { return 0; }
   int size() const override { return size_; }
   std::vector<std::string> exchange(const std::string& message) override {
+    clock_.spend(clock_.costs().exchange_seconds());
     return {static_cast<std::size_t>(size_), message};
   }
   void broadcast(std::span<std::byte>, int) override {}
@@ -22,31 +23,65 @@ class MirrorControl final : public Control {
 
  private:
   int size_;
+  VirtualClock& clock_;
 };
+
+std::size_t coarseness_for(const Problem& problem, const Attempt& attempt,
+                           std::uint64_t most_tiles) {
+  std::uint64_t elements = 0;
+  for (const Flat& flat : problem.layout.flats()) elements += flat.elements;
+  const std::uint64_t tiles = elements / problem.layout.ranks() / attempt.pools.tile_elements;
+  return tiles / most_tiles + 1;
+}
+
+/// Rings keep their bytes, as long as they have room for a tile in each stage of its way.
+Attempt coarsened(Attempt attempt, std::size_t coarseness) {
+  constexpr std::size_t kStages = 3;
+  PoolSizes& pools = attempt.pools;
+  pools.tile_elements *= coarseness;
+  pools.ahead_buffers /= coarseness;
+  for (const auto& [count, for_a_tile] : {std::pair{&pools.fetch_buffers, std::size_t{1}},
+                                          {&pools.gradient_buffers, 2},
+                                          {&pools.update_buffers, kPlanes.size()},
+                                          {&pools.device_buffers, kPlanes.size()}}) {
+    *count = std::min(*count, std::max(*count / coarseness, kStages * for_a_tile));
+  }
+  return attempt;
+}
 
 }  // namespace
 
-Replay::Replay(const Layout& layout, const Planned& planned, const Machine& machine,
-               const Workload& workload)
-    : workload_(workload),
-      control_(layout.ranks() > 1 ? std::make_unique<MirrorControl>(layout.ranks()) : nullptr),
+Replay::Replay(const Problem& problem, const Attempt& attempt, const Outlook& outlook,
+               std::uint64_t most_tiles)
+    : workload_(outlook.workload),
+      coarseness_(coarseness_for(problem, attempt, most_tiles)),
+      map_(problem.map_of(coarsened(attempt, coarseness_))),
+      clock_({outlook.machine, problem.layout.ranks(), {attempt.pools.tile_elements, coarseness_}},
+             std::max<std::size_t>(1, problem.config.nvme_dirs.size()), coarseness_),
+      control_(problem.layout.ranks() > 1
+                   ? std::make_unique<MirrorControl>(problem.layout.ranks(), clock_)
+                   : nullptr),
       agreement_(control_.get()),
-      clock_(machine, layout.ranks()),
-      schedules_(layout, planned.map, clock_, agreement_),
+      schedules_(problem.layout, map_, clock_, agreement_),
       steps_(schedules_),
-      passes_(schedules_, steps_, planned.plan.weight_leases),
-      groups_{Group{trainable_tensors(layout.model())}} {
+      passes_(schedules_, steps_, problem.weight_leases(attempt)),
+      groups_{Group{trainable_tensors(problem.layout.model())}} {
+  const Layout& layout = problem.layout;
   for (std::size_t flat = 0; flat < layout.flats().size(); ++flat) {
     schedules_.updates.restore(flat, std::vector<std::uint64_t>(layout.flat(flat).members.size()),
                                layout.flat(flat).trainable);
   }
+  std::vector<bool> seen(layout.units());
+  for (const UnitCall& call : workload_.calls) {
+    first_call_.push_back(!seen[call.unit]);
+    seen[call.unit] = true;
+  }
 }
 
-Activity Replay::steady_step(int micro_batches) {
-  step(micro_batches);
-  const Activity before = clock_.activity();
-  step(micro_batches);
-  return clock_.activity().add(before, -1);
+Activity Replay::steady_step() {
+  step();
+  const Activity second = step();
+  return left_moments_ ? step() : second;
 }
 
 void Replay::synchronize() {
@@ -54,38 +89,71 @@ void Replay::synchronize() {
   clock_.drain();
 }
 
-double Replay::compute_seconds() const {
+double compute_seconds(const Outlook& outlook, int ranks) {
   double flops = 0;
-  for (const UnitCall& call : workload_.calls) flops += call.forward_flops + call.backward_flops;
-  return clock_.compute_seconds(flops * workload_.accumulate);
+  for (const UnitCall& call : outlook.workload.calls) {
+    flops += call.forward_flops + call.backward_flops;
+  }
+  return CostModel(outlook.machine, ranks, {}).compute(flops * outlook.workload.accumulate).seconds;
 }
 
-void Replay::step(int micro_batches, const std::function<void()>& after_compute) {
+Activity Replay::step(const std::function<void()>& after_compute) {
+  Activity correction = Activity().add(clock_.activity(), -1);
+  for (int done = 0; done < workload_.accumulate;) {
+    const Activity before = clock_.activity();
+    const std::uint64_t moments = clock_.moment_bytes();
+    micro_batch(++done == workload_.accumulate, after_compute);
+    // Micro-batches between the first and the last are all alike.
+    const int alike = workload_.accumulate - 1 - done;
+    if (alike <= 0) continue;
+    clock_.await_compute();
+    if (done > 1) done += repeat_on_paper(alike, before, moments, correction);
+  }
+  if (workload_.clips) steps_.clip(1, {});
+  left_moments_ = workload_.clips && clock_.moment_bytes() > 0;
+  workload_.clips ? steps_.step(groups_, {}) : steps_.finish({});
+  return clock_.activity().add(correction, 1);
+}
+
+/// Counts the micro-batch that has just run up to `most` more times, and returns how many. It stops
+/// short where the moments to write would run out, since later micro-batches then differ.
+int Replay::repeat_on_paper(int most, const Activity& before, std::uint64_t moments_before,
+                            Activity& correction) {
+  const std::uint64_t left = clock_.moment_bytes();
+  const std::uint64_t progress = moments_before - std::min(moments_before, left);
+  const std::uint64_t times = progress == 0 ? most : std::min<std::uint64_t>(most, left / progress);
+  const Activity now = clock_.activity();
+  correction.add(Activity(now).add(before, -1), static_cast<double>(times));
+  // The moments that those micro-batches would write are now paid for, so the clock is stopped.
+  clock_.await_moments(left - times * progress);
+  correction.add(clock_.activity().add(now, -1), -1);
+  for (const UnitCall& call : workload_.calls) {
+    schedules_.gradients->count_left_out(call.unit, times);
+  }
+  return static_cast<int>(times);
+}
+
+void Replay::micro_batch(bool last, const std::function<void()>& after_compute) {
   const auto use = [&](std::size_t unit, double flops) {
+    clock_.spend(workload_.seconds_per_fetch);
     const Passes::Fetched fetched = passes_.fetch(unit, {});
     clock_.compute(flops);
     if (after_compute) after_compute();
     passes_.give_back(fetched);
   };
-  const std::vector<UnitCall>& calls = workload_.calls;
-  for (int micro = 1; micro <= micro_batches; ++micro) {
-    for (const UnitCall& call : calls) use(call.unit, call.forward_flops);
-    passes_.end_forward({});
-    if (!workload_.clips && micro == micro_batches) steps_.begin(groups_);
-    for (auto call = calls.rbegin(); call != calls.rend(); ++call) {
-      if (call->backward_reads_weights) {
-        use(call->unit, call->backward_flops);
-      } else {
-        clock_.compute(call->backward_flops);
-      }
-      submit(call->unit, std::none_of(call + 1, calls.rend(), [&](const UnitCall& earlier) {
-               return earlier.unit == call->unit;
-             }));
+  for (const UnitCall& call : workload_.calls) use(call.unit, call.forward_flops);
+  passes_.end_forward({});
+  if (last && !workload_.clips) steps_.begin(groups_);
+  for (std::size_t i = workload_.calls.size(); i-- > 0;) {
+    const UnitCall& call = workload_.calls[i];
+    if (call.backward_reads_weights) {
+      use(call.unit, call.backward_flops);
+    } else {
+      clock_.compute(call.backward_flops);
     }
-    passes_.end_backward({});
+    submit(call.unit, first_call_[i]);
   }
-  if (workload_.clips) steps_.clip(1, {});
-  workload_.clips ? steps_.step(groups_, {}) : steps_.finish({});
+  passes_.end_backward({});
 }
 
 void Replay::submit(std::size_t unit, bool last) {

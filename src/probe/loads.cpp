@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstring>
+#include <future>
 #include <mutex>
 #include <random>
 #include <utility>
@@ -91,6 +92,22 @@ DiskLoad::DiskLoad(const Config& config, std::uint64_t bytes)
   auto* words = reinterpret_cast<std::uint64_t*>(pool_.memory().data());
   std::generate_n(words, pool_.memory().size() / sizeof *words, std::mt19937_64());
   run(Mix::Write);
+}
+
+double DiskLoad::latency() {
+  constexpr std::uint64_t kReads = 16;
+  return seconds_of([&] {
+           for (std::uint64_t i = 0; i < kReads; ++i) {
+             const auto done = std::make_shared<std::promise<void>>();
+             store_.transfer(nvme::Direction::Read, i * kBlock % bytes_,
+                             pool_.memory().first(nvme::kAlignment),
+                             [done](const std::exception_ptr& failure) {
+                               failure ? done->set_exception(failure) : done->set_value();
+                             });
+             done->get_future().get();
+           }
+         }) /
+         kReads;
 }
 
 double DiskLoad::run(Mix mix) {

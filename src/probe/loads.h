@@ -58,6 +58,9 @@ class DiskLoad {
   /// read brings anything but what was written there.
   double run(Mix mix);
 
+  /// The mean seconds of a small read, with nothing else in the queue.
+  double latency();
+
   const nvme::StripedStore& store() const { return store_; }
 
  private:

@@ -13,6 +13,7 @@
 #include "overspill/error.h"
 #include "overspill/size.h"
 #include "src/devices/devices.h"
+#include "src/plan/assumptions.h"
 #include "src/probe/checks.h"
 #include "src/probe/loads.h"
 #include "src/state/planes.h"
@@ -42,7 +43,8 @@ struct Link {
   Link(std::shared_ptr<offload::Device> opened, std::uint64_t bytes, const Config& config)
       : device(std::move(opened)),
         tiers(*device, {{2 * bytes, bytes, 0}}, {}, config),
-        stream(*device) {}
+        stream(*device),
+        return_stream(*device) {}
 
   double rate(const offload::Region& from, const offload::Region& to) {
     return static_cast<double>(from.bytes) / detail::seconds_of([&] {
@@ -51,9 +53,21 @@ struct Link {
            });
   }
 
+  /// Copies that many bytes each way at once.
+  double duplex_rate(std::uint64_t bytes) {
+    return 2 * static_cast<double>(bytes) / detail::seconds_of([&] {
+             tiers.copy({Tier::Host, 0, bytes}, {Tier::Device, 0, bytes}, stream.get());
+             tiers.copy({Tier::Device, bytes, bytes}, {Tier::Host, bytes, bytes},
+                        return_stream.get());
+             device->record(stream.get())->synchronize();
+             device->record(return_stream.get())->synchronize();
+           });
+  }
+
   std::shared_ptr<offload::Device> device;
   offload::Tiers tiers;
   offload::OwnedStream stream;
+  offload::OwnedStream return_stream;
 };
 
 class Prober {
@@ -140,10 +154,15 @@ class Prober {
     const offload::Region host{Tier::Host, 0, bytes};
     const offload::Region near{Tier::Device, 0, bytes};
     machine_.pcie_bandwidth = std::min(rate(host, near), rate(near, host));
+    machine_.pcie_duplex_bandwidth = median_of([&] {
+      const std::vector<double> rates =
+          all_at_once(links.size(), [&](std::size_t i) { return links[i].duplex_rate(bytes / 2); });
+      return *std::min_element(rates.begin(), rates.end());
+    });
     machine_.device_bandwidth = 2 * rate(near, {Tier::Device, bytes, bytes});
   }
 
-  std::pair<double, double> rates_of(std::vector<std::filesystem::path> directories) const {
+  void measure_together(std::vector<std::filesystem::path> directories) {
     Config config = config_;
     config.nvme_dirs = std::move(directories);
     const std::uint64_t wanted = (std::uint64_t{256} << 20) * scale_ * config.nvme_dirs.size();
@@ -153,25 +172,24 @@ class Prober {
                                       config.nvme_dirs[0].string(), format_size(2 * room)));
     }
     detail::DiskLoad load(config, std::min(wanted, room));
-    return {median_of([&] { return load.run(detail::Mix::Read); }),
-            median_of([&] { return load.run(detail::Mix::Write); })};
+    machine_.nvme_read = median_of([&] { return load.run(detail::Mix::Read); });
+    machine_.nvme_write = median_of([&] { return load.run(detail::Mix::Write); });
+    machine_.nvme_latency = median_of([&] { return load.latency(); });
   }
 
   void measure_drives() {
     constexpr double kSata = 0.6e9;
     for (const auto& directory : config_.nvme_dirs) {
-      const auto [read, write] = rates_of({directory});
+      measure_together({directory});
+      const double read = machine_.nvme_read;
       checks_.push_back(
           {"drive", read > kSata,
            fmt::format(
                "'{}' reads {:.2f} GB/s and writes {:.2f} GB/s.{}", directory.string(), read / 1e9,
-               write / 1e9,
+               machine_.nvme_write / 1e9,
                read > kSata ? "" : " That is no faster than SATA. Use a local NVMe drive.")});
-      machine_.nvme_read = read;
-      machine_.nvme_write = write;
     }
-    if (config_.nvme_dirs.size() == 1) return;
-    std::tie(machine_.nvme_read, machine_.nvme_write) = rates_of(config_.nvme_dirs);
+    if (config_.nvme_dirs.size() > 1) measure_together(config_.nvme_dirs);
   }
 
   Config config_;
@@ -181,6 +199,11 @@ class Prober {
 };
 
 }  // namespace
+
+Machine assumed_machine(const Config& config) {
+  return detail::rates_to_plan_with(config, detail::open_device(config, {})->info(),
+                                    offload::allowed_cores().size());
+}
 
 Probe probe(const Config& config, Effort effort) {
   return Prober(config, effort).run();

@@ -67,7 +67,7 @@ void Executor::note_queued(const Watched& queued, offload::EventPtr event) {
 void Executor::note_ended(OpId id) {
   ++operations_ended_;
   const Lane lane = graph_[id].lane;
-  router_.ended(lane);
+  router_.ended(id);
   if (router_.has_ready(lane)) wake_server_of(lane);
   // After a failure the graph is left as it is, so that nothing can build on a bad result.
   if (!failure_) {
@@ -111,7 +111,7 @@ void Executor::queue_on_stream(Lock& lock, OpId id) {
   offload::Device& device = hardware_.device;
   Watched watched{id};
   offload::EventPtr event;
-  router_.began(task.lane);
+  router_.began(id);
   const bool queued = unlocked(lock, [&] {
     // The trainer may have collectives of its own on its stream, and two must never overlap.
     const auto* collective = std::get_if<Collective>(&task.operation);
@@ -133,7 +133,7 @@ void Executor::queue_on_stream(Lock& lock, OpId id) {
 
 void Executor::start_transfer(Lock& lock, OpId id) {
   const Move move = std::get<Move>(graph_[id].operation);
-  router_.began(Lane::Disk);
+  router_.began(id);
   meter_.started(id, now());
   const auto done = [this, id](const std::exception_ptr& failure) {
     const Lock relock(mutex_);
@@ -167,7 +167,7 @@ void Executor::work_on_host() {
       continue;
     }
     const Operation& operation = graph_[*id].operation;
-    router_.began(Lane::Host);
+    router_.began(*id);
     meter_.started(*id, now());
     unlocked(lock, [&] { runner_.perform(operation); });
     note_ended(*id);
@@ -261,7 +261,7 @@ void Executor::leave(OpId visit) noexcept {
   const TaskGraph::Task& task = graph_[visit];
   const auto* details = std::get_if<Visit>(&task.operation);
   offload::EventPtr event;
-  router_.began(Lane::Trainer);
+  router_.began(visit);
   meter_.visit_left(visit, now());
   if (task.on_stream &&
       unlocked(lock, [&] { event = hardware_.device.record(details->stream.value()); })) {

@@ -69,8 +69,9 @@ void OperationRunner::run(const Update& op, Stream stream) {
                                    address<float>(planes.exp_avg_sq.region),
                                    address(planes.gradient.region),
                                    planes.weight.dtype(),
-                                   planes.gradient.dtype()};
-  compute(planes.weight.tier(), stream, "adamw",
+                                   planes.gradient.dtype(),
+                                   op.pass};
+  compute(planes.gradient.tier(), stream, "adamw",
           [arrays, segments = op.segments](auto& table, void* native) {
             table.adamw(arrays, segments, native);
           });

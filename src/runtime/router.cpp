@@ -12,22 +12,40 @@ constexpr std::size_t kTransfersPerDrive = 16;
 /// An operation takes a few entries: its waits, its work and its event.
 constexpr std::size_t kMostOperationsOnAStream = 128;
 
+/// Enough to cover the dispatcher's delay in queueing the next, and a millisecond or so of copying.
+constexpr std::size_t kMostBackgroundOnAStream = 6;
+
 }  // namespace
+
+Router::Router(const TaskGraph& graph, std::size_t drives, std::size_t coarseness)
+    : graph_(graph),
+      most_transfers_(std::max<std::size_t>(2, kTransfersPerDrive * drives / coarseness)),
+      most_in_background_(std::max<std::size_t>(1, kMostBackgroundOnAStream / coarseness)) {}
 
 void Router::offer(OpId id) {
   const TaskGraph::Task& task = graph_[id];
-  if (task.lane >= Lane::Collectives) return;
-  // Only the drives reorder their work. The other lanes take the oldest first.
-  const bool on_disk = task.lane == Lane::Disk;
-  state_of(task.lane).ready.emplace(on_disk ? std::get<Move>(task.operation).urgency : Urgency{},
-                                    id);
+  if (task.lane < Lane::Collectives) state_of(task.lane).ready.emplace(task.urgency, id);
+}
+
+void Router::began(OpId id) {
+  const TaskGraph::Task& task = graph_[id];
+  ++state_of(task.lane).in_flight;
+  if (in_background(task.urgency)) ++state_of(task.lane).in_background;
+}
+
+void Router::ended(OpId id) {
+  const TaskGraph::Task& task = graph_[id];
+  --state_of(task.lane).in_flight;
+  if (in_background(task.urgency)) --state_of(task.lane).in_background;
 }
 
 bool Router::can_start(Lane lane) const {
-  std::size_t room = kMostOperationsOnAStream;
-  if (lane == Lane::Disk) room = kTransfersPerDrive * drives_;
-  if (lane == Lane::Host) room = 1;
-  return has_ready(lane) && in_flight(lane) < room;
+  const LaneState& state = state_of(lane);
+  if (state.ready.empty()) return false;
+  if (lane == Lane::Disk) return state.in_flight < most_transfers_;
+  if (lane == Lane::Host) return state.in_flight == 0;
+  return state.in_flight < kMostOperationsOnAStream &&
+         !(in_background(state.ready.begin()->first) && state.in_background >= most_in_background_);
 }
 
 std::optional<OpId> Router::next(Lane lane) {

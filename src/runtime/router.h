@@ -11,7 +11,8 @@ namespace overspill::detail {
 /// has no threads and no lock.
 class Router {
  public:
-  Router(const TaskGraph& graph, std::size_t drives) : graph_(graph), drives_(drives) {}
+  /// A replay may let each tile stand for several real ones, which is its `coarseness`.
+  Router(const TaskGraph& graph, std::size_t drives, std::size_t coarseness = 1);
 
   /// Takes an operation that has become ready. Collectives and visits are not kept, since the
   /// trainer's thread starts those itself.
@@ -20,12 +21,12 @@ class Router {
   /// The next operation of the drives or the host, if that lane has room for one.
   std::optional<OpId> next(Lane lane);
 
-  /// The oldest operation among the streams that have room.
+  /// The most urgent operation among the streams that have room.
   std::optional<OpId> next_for_a_stream();
 
   /// Every operation is in flight between these two calls, whoever starts it.
-  void began(Lane lane) { ++state_of(lane).in_flight; }
-  void ended(Lane lane) { --state_of(lane).in_flight; }
+  void began(OpId id);
+  void ended(OpId id);
 
   std::size_t in_flight(Lane lane) const { return state_of(lane).in_flight; }
   bool has_ready(Lane lane) const { return !state_of(lane).ready.empty(); }
@@ -36,6 +37,7 @@ class Router {
   struct LaneState {
     std::set<std::pair<Urgency, OpId>> ready;
     std::size_t in_flight = 0;
+    std::size_t in_background = 0;  ///< Of those.
   };
 
   LaneState& state_of(Lane lane) { return lanes_.at(static_cast<std::size_t>(lane)); }
@@ -43,7 +45,8 @@ class Router {
   bool can_start(Lane lane) const;
 
   const TaskGraph& graph_;
-  std::size_t drives_;
+  std::size_t most_transfers_;
+  std::size_t most_in_background_;
   std::array<LaneState, kLanes> lanes_;
 };
 

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <limits>
 
+#include "nvme/striped_store.h"
 #include "overspill/error.h"
 
 namespace overspill::detail {
 namespace {
 
-constexpr double kLaunchSeconds = 10e-6;
-constexpr double kCoresOfACopy = 0.25;
+/// The thread pays for scheduling in lumps, which saves most of the clock's events.
+constexpr double kLumpSeconds = 200e-6;
 
 struct NoEvent final : offload::Event {
   void synchronize() override {}
@@ -17,50 +18,47 @@ struct NoEvent final : offload::Event {
 
 }  // namespace
 
-VirtualClock::VirtualClock(const Machine& machine, int ranks)
-    : machine_(machine), ranks_(ranks), event_(std::make_shared<NoEvent>()) {}
+// A coarse tile covers every drive equally, so one queue stands for them all.
+VirtualClock::VirtualClock(const CostModel& costs, std::size_t drives, std::size_t coarseness)
+    : costs_(costs),
+      event_(std::make_shared<NoEvent>()),
+      router_(graph_, drives, coarseness),
+      queues_(kFirstDriveQueue + (coarseness > 1 ? 1 : drives)),
+      speeds_(queues_.size()) {}
 
-VirtualClock::Cost VirtualClock::on_device(double seconds) const {
-  return {seconds, 0, on_gpu() ? 0.0 : 1.0};
-}
-
-VirtualClock::Cost VirtualClock::cost_of(const TaskGraph::Task& task) const {
-  const auto bytes = static_cast<double>(bytes_of(task.operation));
-  const double in_host_memory = bytes * ranks_ / machine_.host_bandwidth;
-  const auto through_host = [&](double seconds, double cores) {
-    return Cost{seconds + kLaunchSeconds, in_host_memory / (seconds + kLaunchSeconds), cores};
-  };
-  static const auto kAdamBytes = static_cast<double>(update_traffic(DType::BFloat16));
-  const double adam = bytes / kAdamBytes * ranks_ / machine_.adam_parameters_per_second;
-  const double arithmetic = std::holds_alternative<Update>(task.operation) ? adam : in_host_memory;
-  switch (task.lane) {
-    case Lane::Disk: {
-      const bool reads = std::get<Move>(task.operation).from.tier == Tier::Nvme;
-      return through_host(bytes * ranks_ / (reads ? machine_.nvme_read : machine_.nvme_write), 0);
-    }
-    case Lane::Host:
-      return through_host(arithmetic, 1);
-    case Lane::Up:
-    case Lane::Down:
-      return through_host(bytes / machine_.pcie_bandwidth, on_gpu() ? 0 : kCoresOfACopy);
-    case Lane::Compute:
-      return on_device(kLaunchSeconds +
-                       (on_gpu() ? bytes / machine_.device_bandwidth : arithmetic));
-    default:
-      return on_device(kLaunchSeconds + bytes * (ranks_ - 1) / ranks_ / machine_.fabric_bandwidth);
+void VirtualClock::enqueue_transfer(OpId id) {
+  constexpr std::uint64_t kStripe = nvme::StripedStore::kStripeBytes;
+  const Move& move = std::get<Move>(graph_[id].operation);
+  const Region& stored = move.from.tier == Tier::Nvme ? move.from : move.to;
+  const std::size_t drives = queues_.size() - kFirstDriveQueue;
+  for (std::size_t drive = 0; drive < drives; ++drive) {
+    const auto bytes_before = [&](std::uint64_t offset) {
+      const std::uint64_t row = kStripe * drives;
+      return offset / row * kStripe +
+             std::clamp(offset % row, drive * kStripe, (drive + 1) * kStripe);
+    };
+    const std::uint64_t bytes =
+        bytes_before(stored.offset + stored.bytes) - bytes_before(stored.offset);
+    if (bytes == 0) continue;
+    queues_[kFirstDriveQueue + drive].push_back(
+        {.cost = costs_.on_drive(graph_[id], bytes, drives), .ends = id});
+    ++drives_left_[id];
   }
+  meter_.started(id, now_);
 }
 
 void VirtualClock::enqueue(OpId id, std::uint64_t trainer_items) {
-  router_.began(graph_[id].lane);
-  queue(graph_[id].lane).push_back({cost_of(graph_[id]), id, id, {}, trainer_items});
-  if (graph_[id].on_stream) graph_.queued(id, event_, ready_);
+  const TaskGraph::Task& task = graph_[id];
+  router_.began(id);
+  if (task.lane == Lane::Disk) return enqueue_transfer(id);
+  queue(task.lane).push_back({costs_.of(task), id, id, {}, trainer_items});
+  if (task.on_stream) graph_.queued(id, event_, ready_);
 }
 
 void VirtualClock::enqueue_for_trainer(const Item& item) {
   queue(Lane::Trainer).push_back(item);
   ++trainer_items_;
-  while (!on_gpu() && !queue(Lane::Trainer).empty()) advance();
+  while (!costs_.on_gpu() && !queue(Lane::Trainer).empty()) advance();
 }
 
 void VirtualClock::route() {
@@ -78,51 +76,72 @@ void VirtualClock::route() {
 bool VirtualClock::can_run(const Item& item) const {
   return !(item.begins && graph_.blocker(*item.begins)) &&
          !(item.follows && graph_.contains(*item.follows)) &&
-         trainer_items_ - queues_.back().size() >= item.trainer_items;
+         trainer_items_ - queues_[static_cast<std::size_t>(Lane::Trainer)].size() >=
+             item.trainer_items;
 }
 
 void VirtualClock::end(OpId id) {
-  router_.ended(graph_[id].lane);
+  router_.ended(id);
+  if (graph_[id].urgency == Urgency::Moments) moment_bytes_ -= graph_[id].bytes;
   meter_.ending(id, now_);
   graph_.ended(id, ready_);
   meter_.update(now_);
 }
 
-/// Goes on to the next end of an item. False if nothing can run.
+void VirtualClock::finish_first_of(std::size_t queue) {
+  const std::optional<OpId> id = queues_[queue].front().ends;
+  queues_[queue].pop_front();
+  if (!id) return;
+  if (queue < kFirstDriveQueue) return end(*id);
+  if (--drives_left_[*id] > 0) return;
+  drives_left_.erase(*id);
+  returning_.emplace_back(now_ + costs_.drive_latency(), *id);
+}
+
+/// Goes on to the next end of an item or of a latency. False if nothing can run.
 bool VirtualClock::advance() {
-  std::array<double, kLanes> speeds{};
   Cost demand;
-  for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    if (queues_[lane].empty() || !can_run(queues_[lane].front())) continue;
-    Item& item = queues_[lane].front();
+  for (std::size_t i = 0; i < queues_.size(); ++i) {
+    speeds_[i] = !queues_[i].empty() && can_run(queues_[i].front()) ? 1 : 0;
+    if (speeds_[i] == 0) continue;
+    Item& item = queues_[i].front();
     if (item.begins) meter_.started(*std::exchange(item.begins, std::nullopt), now_);
-    speeds[lane] = 1;
     demand.host_bandwidth += item.cost.host_bandwidth;
     demand.cores += item.cost.cores;
+    demand.link += item.cost.link;
   }
   std::optional<std::size_t> first;
-  double soonest = std::numeric_limits<double>::max();
-  for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    if (speeds[lane] == 0) continue;
-    const Cost& cost = queues_[lane].front().cost;
-    speeds[lane] /= std::max({1.0, cost.host_bandwidth > 0 ? demand.host_bandwidth : 0,
-                              cost.cores > 0 ? demand.cores : 0});
-    if (cost.seconds / speeds[lane] >= soonest) continue;
-    soonest = cost.seconds / speeds[lane];
-    first = lane;
+  double soonest = returning_.empty() ? std::numeric_limits<double>::max()
+                                      : std::max(0.0, returning_.front().first - now_);
+  for (std::size_t i = 0; i < queues_.size(); ++i) {
+    if (speeds_[i] == 0) continue;
+    const Cost& cost = queues_[i].front().cost;
+    speeds_[i] /= std::max({1.0, cost.host_bandwidth > 0 ? demand.host_bandwidth : 0,
+                            cost.cores > 0 ? demand.cores : 0, cost.link > 0 ? demand.link : 0});
+    if (cost.seconds / speeds_[i] >= soonest) continue;
+    soonest = cost.seconds / speeds_[i];
+    first = i;
   }
-  if (!first) return false;
+  if (!first && returning_.empty()) return false;
   now_ += soonest;
-  for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    if (speeds[lane] == 0) continue;
-    double& left = queues_[lane].front().cost.seconds;
-    left = std::max(0.0, left - soonest * speeds[lane]);
+  for (std::size_t i = 0; i < queues_.size(); ++i) {
+    if (speeds_[i] == 0) continue;
+    double& left = queues_[i].front().cost.seconds;
+    left = std::max(0.0, left - soonest * speeds_[i]);
   }
-  const std::optional<OpId> ended = queues_[*first].front().ends;
-  queues_[*first].pop_front();
-  if (ended) end(*ended);
+  if (first) {
+    finish_first_of(*first);
+  } else {
+    end(returning_.front().second);
+    returning_.pop_front();
+  }
   route();
   return true;
+}
+
+void VirtualClock::spend(double seconds) {
+  queues_[kThreadQueue].push_back({costs_.on_thread(seconds + std::exchange(unspent_seconds_, 0))});
+  while (!queues_[kThreadQueue].empty()) advance();
 }
 
 void VirtualClock::wait_until(std::optional<OpId> subject, const std::function<bool()>& done) {
@@ -136,8 +155,11 @@ void VirtualClock::wait_until(std::optional<OpId> subject, const std::function<b
 void VirtualClock::add(OpId id, Operation operation, std::span<const OpId> after) {
   const Lane lane = lane_of(operation);
   const auto* visit = std::get_if<Visit>(&operation);
-  const bool on_stream = visit != nullptr ? visit->stream && on_gpu() : lane >= Lane::Up;
+  const bool on_stream = visit != nullptr ? visit->stream && costs_.on_gpu() : lane >= Lane::Up;
+  if (unspent_seconds_ > kLumpSeconds) spend(0);
   graph_.add(id, std::move(operation), on_stream, after, ready_);
+  unspent_seconds_ += costs_.scheduling_seconds(graph_[id]);
+  if (graph_[id].urgency == Urgency::Moments) moment_bytes_ += graph_[id].bytes;
   route();
   if (lane < Lane::Collectives) return;
   wait_until(id, [&] { return graph_[id].blockers == 0; });
@@ -151,7 +173,7 @@ void VirtualClock::add(OpId id, Operation operation, std::span<const OpId> after
 }
 
 void VirtualClock::leave(OpId visit) noexcept {
-  router_.began(Lane::Trainer);
+  router_.began(visit);
   meter_.visit_left(visit, now_);
   if (graph_[visit].on_stream) {
     enqueue_for_trainer({.ends = visit});
@@ -164,7 +186,7 @@ void VirtualClock::leave(OpId visit) noexcept {
 
 void VirtualClock::fence(Stream) {
   if (!last_collective_ || finished(*last_collective_)) return;
-  if (on_gpu()) return enqueue_for_trainer({.follows = last_collective_});
+  if (costs_.on_gpu()) return enqueue_for_trainer({.follows = last_collective_});
   wait_until(last_collective_, [&] { return finished(*last_collective_); });
 }
 
@@ -184,16 +206,12 @@ void VirtualClock::pack(std::vector<kernels::Accumulation> pieces, Stream) {
     bytes +=
         static_cast<double>(piece.count * (size_of(piece.sum_dtype) + size_of(piece.addend_dtype)));
   }
-  const double rate = on_gpu() ? machine_.device_bandwidth : machine_.host_bandwidth / ranks_;
-  enqueue_for_trainer({on_device(bytes / rate)});
+  enqueue_for_trainer({costs_.pack(bytes)});
 }
 
-double VirtualClock::compute_seconds(double flops) const {
-  return flops / (machine_.device_tflops * 1e12) * (on_gpu() ? 1 : ranks_);
-}
-
-void VirtualClock::compute(double flops) {
-  enqueue_for_trainer({on_device(compute_seconds(flops))});
+void VirtualClock::await_moments(std::uint64_t bytes_left) {
+  while (moment_bytes_ > bytes_left && advance()) {
+  }
 }
 
 void VirtualClock::await_compute() {

@@ -2,17 +2,17 @@
 
 #include <deque>
 
-#include "overspill/machine.h"
 #include "src/graph/meter.h"
+#include "src/runtime/cost_model.h"
 #include "src/runtime/router.h"
 
 namespace overspill::detail {
 
-/// Runs a schedule by the executor's rules, but only counts the time. It stands for one rank, whose
-/// neighbours all do the same, so it has an equal part of whatever the machine's ranks share.
+/// Runs one rank's schedule by the executor's rules, but only counts the time. Each lane and each
+/// drive works through a queue. Those that overdraw a shared resource slow down in proportion.
 class VirtualClock final : public Runtime {
  public:
-  VirtualClock(const Machine& machine, int ranks);
+  VirtualClock(const CostModel& costs, std::size_t drives, std::size_t coarseness);
 
   void add(OpId id, Operation operation, std::span<const OpId> after) override;
   void leave(OpId visit) noexcept override;
@@ -23,23 +23,21 @@ class VirtualClock final : public Runtime {
   std::span<std::byte> memory(const Region& region) override;
   void pack(std::vector<kernels::Accumulation> pieces, Stream stream) override;
 
-  /// The trainer's own work.
-  void compute(double flops);
-  double compute_seconds(double flops) const;
+  /// The trainer's own work, on its stream and on its thread.
+  void compute(double flops) { enqueue_for_trainer({costs_.compute(flops)}); }
+  void spend(double seconds);
 
   /// The trainer's thread waits for its own stream, outside the engine.
   void await_compute();
 
+  /// The bytes that the second passes of updates have yet to move.
+  std::uint64_t moment_bytes() const { return moment_bytes_; }
+  void await_moments(std::uint64_t bytes_left);
+
+  const CostModel& costs() const { return costs_; }
   Activity activity() { return meter_.activity(now_); }
 
  private:
-  /// How long something takes alone, and how much of what is shared it takes meanwhile.
-  struct Cost {
-    double seconds = 0;
-    double host_bandwidth = 0;
-    double cores = 0;
-  };
-
   /// An entry in a lane's queue.
   struct Item {
     Cost cost;
@@ -49,27 +47,34 @@ class VirtualClock final : public Runtime {
     std::uint64_t trainer_items = 0;  ///< That must be done first.
   };
 
+  // After the lanes' queues come the thread's, and then each drive's.
+  static constexpr std::size_t kThreadQueue = kLanes;
+  static constexpr std::size_t kFirstDriveQueue = kLanes + 1;
+
   std::deque<Item>& queue(Lane lane) { return queues_.at(static_cast<std::size_t>(lane)); }
-  bool on_gpu() const { return machine_.gpus > 0; }
-  Cost cost_of(const TaskGraph::Task& task) const;
-  Cost on_device(double seconds) const;
+  void enqueue_transfer(OpId id);
   void enqueue(OpId id, std::uint64_t trainer_items = 0);
   void enqueue_for_trainer(const Item& item);
   void route();
   bool can_run(const Item& item) const;
   void end(OpId id);
+  void finish_first_of(std::size_t queue);
   bool advance();
   void wait_until(std::optional<OpId> subject, const std::function<bool()>& done);
 
-  Machine machine_;
-  double ranks_;
+  CostModel costs_;
   double now_ = 0;
   TaskGraph graph_;
   Meter meter_{graph_};
   offload::EventPtr event_;
   std::vector<OpId> ready_;
-  Router router_{graph_, 1};  // All drives count as one.
-  std::array<std::deque<Item>, kLanes> queues_;
+  Router router_;
+  std::vector<std::deque<Item>> queues_;
+  std::vector<double> speeds_;                     // By queue.
+  std::unordered_map<OpId, int> drives_left_;      // By transfer.
+  std::deque<std::pair<double, OpId>> returning_;  // Transfers that only their latency holds up.
+  std::uint64_t moment_bytes_ = 0;
+  double unspent_seconds_ = 0;  // Of the thread, for scheduling.
   std::uint64_t trainer_items_ = 0;
   std::optional<OpId> last_collective_;
   std::vector<std::byte> zeros_;

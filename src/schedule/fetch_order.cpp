@@ -1,6 +1,7 @@
 #include "src/schedule/fetch_order.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace overspill::detail {
 
@@ -39,6 +40,15 @@ std::vector<std::size_t> FetchOrder::upcoming(std::size_t count) const {
     if (units.size() == count || entry_at(at) == kStep) break;
     const auto unit = static_cast<std::size_t>(entry_at(at));
     if (std::find(units.begin(), units.end(), unit) == units.end()) units.push_back(unit);
+  }
+  return units;
+}
+
+std::vector<std::size_t> FetchOrder::rest_of_step() const {
+  std::vector<std::size_t> units;
+  std::unordered_set<Entry> seen;
+  for (std::uint64_t at = cursor_; remembers(at) && entry_at(at) != kStep; ++at) {
+    if (seen.insert(entry_at(at)).second) units.push_back(static_cast<std::size_t>(entry_at(at)));
   }
   return units;
 }

@@ -20,6 +20,9 @@ class FetchOrder {
   /// Up to `count` different units that are expected next, and before the next step.
   std::vector<std::size_t> upcoming(std::size_t count) const;
 
+  /// Every unit that is expected before the next step, in the order of their first fetches.
+  std::vector<std::size_t> rest_of_step() const;
+
  private:
   using Entry = std::int32_t;
   static constexpr Entry kStep = -1;

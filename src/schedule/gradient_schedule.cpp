@@ -71,7 +71,7 @@ void GradientSchedule::total(std::size_t flat) {
 
 void GradientSchedule::add_to_plane(std::size_t flat, const Array& addend,
                                     const std::vector<bool>& used, Norm norm) {
-  updates_.run(flat);  // A pending update still needs the last step's gradient.
+  updates_.run_use_of_gradient(flat);
   FlatState& state = flats_[flat];
   const Cells& cell = schedule_.map().cells[flat];
   const Array& plane = cell.gradient;
@@ -112,7 +112,7 @@ void GradientSchedule::clear(std::size_t flat, const std::vector<bool>& members,
 
 void GradientSchedule::zero_in_plane(std::size_t flat, const std::vector<bool>& members,
                                      std::uint64_t start, Norm norm) {
-  updates_.run(flat);
+  updates_.run_use_of_gradient(flat);
   const Cells& cell = schedule_.map().cells[flat];
   const Array& plane = cell.gradient;
   const Side side = cell.accumulate_on;

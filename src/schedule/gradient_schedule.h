@@ -41,6 +41,12 @@ class GradientSchedule {
   /// ranks, and each flat's `total` gets its squared norm.
   virtual void complete(const std::string& label) = 0;
 
+  /// The trainer has taken a step.
+  virtual void stepped() {}
+
+  /// For a replay that leaves out micro-batches: the unit has had that many more submissions.
+  virtual void count_left_out(std::size_t /*unit*/, std::uint64_t /*submissions*/) {}
+
   /// Whether a rank that drops its gradients also drops a part of the other ranks' gradients.
   virtual bool holds_other_ranks_gradients() const = 0;
 
@@ -56,10 +62,10 @@ class GradientSchedule {
  protected:
   struct FlatState {
     std::vector<bool> used;
-    bool stored = false;  ///< The plane's contents mean something.
-    bool reduced =
-        false;          ///< A replicated plane holds the sum over the ranks, in this rank's shard.
-    double factor = 1;  ///< From clipping, and not yet applied to the plane.
+    bool stored = false;   ///< The plane's contents mean something.
+    bool reduced = false;  ///< This rank's shard of a replicated plane has the sum over ranks.
+    bool early = false;    ///< That reduction can still be taken back.
+    double factor = 1;     ///< From clipping, and not yet applied to the plane.
   };
 
   /// Whether to take the norm of each tile while it is at hand.

@@ -47,6 +47,7 @@ Passes::Fetched Passes::fetch(std::size_t unit, Stream stream) {
   const WeightSchedule::Pin pin = s_.weights.pin(unit);
   const std::optional<std::size_t> next =
       s_.prefetch([&](std::size_t other) { return !steps_.updated(other); });
+  s_.update_queue.advance();
   gather(unit);
   if (next) gather(*next);
 

@@ -6,9 +6,18 @@ namespace overspill::detail {
 namespace {
 
 /// A rank adds up its own gradients in a whole plane, and the ranks sum them once in a step.
+///
+/// Note [Early reduction]
+/// Summing only after the last backward pass would leave the device idle meanwhile. So a unit that
+/// has had as many submissions as in the last step is summed at once, under the rest of backward.
+/// That is a guess. Each rank keeps a copy of what the sum overwrites, and puts it back if any
+/// rank's gradient changes again. A wrong guess therefore changes no bit.
 class ReplicatedGradients final : public GradientSchedule {
  public:
-  using GradientSchedule::GradientSchedule;
+  ReplicatedGradients(Schedule& schedule, UpdateSchedule& updates, Agreement& agreement)
+      : GradientSchedule(schedule, updates, agreement),
+        submissions_(schedule.layout().units()),
+        expected_(submissions_) {}
 
   std::optional<InSlot> submit(const Submitted& gradient, const Consumes&) override {
     const Layout& layout = schedule_.layout();
@@ -24,7 +33,11 @@ class ReplicatedGradients final : public GradientSchedule {
         held[layout.flat(flat).members[member].id.index] = used(flat)[member];
       }
     }
-    if (!gradient.last) return std::nullopt;
+    const bool as_many_as_expected = ++submissions_[gradient.unit] == expected_[gradient.unit];
+    if (!gradient.last) {
+      if (as_many_as_expected) reduce_early(gradient);
+      return std::nullopt;
+    }
     const Request vote = request_for(Call::Vote, gradient.unit, true, pack_flags(held));
     const std::vector<std::string> in_favour = payloads_for(vote, agreement_.request(vote));
     if (std::ssize(in_favour) < layout.ranks()) return std::nullopt;
@@ -43,24 +56,60 @@ class ReplicatedGradients final : public GradientSchedule {
   void complete(const std::string& label) override {
     std::vector<bool> flags;
     for (const FlatState& state : flats_) {
-      flags.push_back(state.stored && !state.reduced);
+      flags.insert(flags.end(), {state.stored && !state.reduced, state.early, !state.early});
       flags.insert(flags.end(), state.used.begin(), state.used.end());
     }
     flags = unite_flags(agreement_.meet(label, pack_flags(flags)), flags.size());
     auto next = flags.begin();
     for (std::size_t flat = 0; flat < flats_.size(); ++flat) {
-      const bool needed = *next++;
+      const bool some_unreduced = *next++;
+      const bool some_early = *next++;
+      const bool some_not_early = *next++;
       const auto first = std::exchange(next, next + std::ssize(used(flat)));
-      if (needed) reduce(flat, GradientSlot(*this).index(), {first, next});
+      if (some_unreduced || (some_early && some_not_early)) {
+        reduce(flat, GradientSlot(*this).index(), {first, next});
+      } else if (some_early) {
+        flats_[flat] = {.used = {first, next}, .stored = true, .reduced = true};
+      }
     }
+  }
+
+  void stepped() override {
+    expected_ = std::exchange(submissions_, std::vector<std::uint64_t>(expected_.size()));
+  }
+
+  void count_left_out(std::size_t unit, std::uint64_t submissions) override {
+    submissions_[unit] += submissions;
   }
 
   bool holds_other_ranks_gradients() const override { return false; }
 
  private:
+  /// Sums each flat that every rank has just added to.
+  void reduce_early(const Submitted& gradient) {
+    const std::vector<std::size_t>& flats = schedule_.layout().trainable_flats_of(gradient.unit);
+    if (schedule_.map().cells[flats.front()].unreduced_gradient.empty()) return;
+    std::vector<bool> missing(flats.size());
+    for (std::size_t i = 0; i < flats.size(); ++i) {
+      missing[i] = !any_of(members_of(flats[i], gradient.used));
+    }
+    Request vote = request_for(Call::Vote, gradient.unit, false, pack_flags(missing));
+    vote.label = "an early reduction";
+    const std::vector<std::string> in_favour = payloads_for(vote, agreement_.request(vote));
+    if (std::ssize(in_favour) < schedule_.layout().ranks()) return;
+    missing = unite_flags(in_favour, missing.size());
+    for (std::size_t i = 0; i < flats.size(); ++i) {
+      if (missing[i]) continue;
+      const Cells& cell = schedule_.map().cells[flats[i]];
+      schedule_.add(Move{cell.shard_of(Plane::Gradient).region, cell.unreduced_gradient.region});
+      reduce(flats[i], gradient.slot, used(flats[i]));
+      flats_[flats[i]].early = true;
+    }
+  }
+
   /// Sums a plane over the ranks, through a slot. `used` marks the members that any rank used.
   void reduce(std::size_t flat, std::size_t slot, const std::vector<bool>& used) {
-    updates_.run(flat);
+    updates_.run_use_of_gradient(flat);
     undo_reduction(flat);
     const Cells& cell = schedule_.map().cells[flat];
     const Array all = whole(slot, flat);
@@ -80,15 +129,20 @@ class ReplicatedGradients final : public GradientSchedule {
   void undo_reduction(std::size_t flat) {
     FlatState& state = flats_[flat];
     if (!state.reduced) return;
-    updates_.run(flat);
-    const Array& plane = schedule_.map().cells[flat].gradient;
+    updates_.run_use_of_gradient(flat);
+    const Cells& cell = schedule_.map().cells[flat];
+    state.reduced = false;
+    if (std::exchange(state.early, false)) {
+      schedule_.add(Move{cell.unreduced_gradient.region, cell.shard_of(Plane::Gradient).region});
+      return;
+    }
+    const Array& plane = cell.gradient;
     const std::uint64_t count =
         plane.size() / static_cast<std::uint64_t>(schedule_.layout().ranks());
     const Extent own{count * static_cast<std::uint64_t>(schedule_.map().rank), count};
     schedule_.clear(plane[{0, own.first}]);
     schedule_.clear(plane[{own.end(), plane.size() - own.end()}]);
     schedule_.add(Accumulate{plane[own], {}, static_cast<float>(state.factor)});
-    state.reduced = false;
     state.factor = 1;
   }
 
@@ -96,6 +150,9 @@ class ReplicatedGradients final : public GradientSchedule {
     undo_reduction(flat);
     zero_in_plane(flat, members, 0, Norm::Later);
   }
+
+  std::vector<std::uint64_t> submissions_;  // By unit, in this step.
+  std::vector<std::uint64_t> expected_;     // In the last one.
 };
 
 }  // namespace

@@ -29,7 +29,8 @@ void Schedule::move(const Array& from, const Array& to, Staging staging, Urgency
       from.tier() == Tier::Host || to.tier() == Tier::Host || from.tier() == to.tier();
   const Workspace source = direct ? Workspace(from) : workspace(from, Side::Host, staging);
   if (!direct) add(Move{from.region, source->region, urgency});
-  add(Move{source->region, to.region, to.tier() == Tier::Nvme ? Urgency::Write : urgency});
+  add(Move{source->region, to.region,
+           to.tier() == Tier::Nvme ? std::max(urgency, Urgency::Write) : urgency});
 }
 
 Workspace Schedule::workspace(const Array& tile, Side side, Staging staging) {
@@ -38,9 +39,9 @@ Workspace Schedule::workspace(const Array& tile, Side side, Staging staging) {
           tile};
 }
 
-Workspace Schedule::bring(const Array& tile, Side side, Staging staging) {
+Workspace Schedule::bring(const Array& tile, Side side, Staging staging, Urgency urgency) {
   Workspace near = workspace(tile, side, staging);
-  move(tile, *near, staging);
+  move(tile, *near, staging, urgency);
   return near;
 }
 

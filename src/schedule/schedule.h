@@ -25,13 +25,13 @@ class Schedule {
   void collective(Collective::Kind kind, const Array& whole, const Region& part = {});
 
   /// Copies between any two tiers, through `staging` where they are not neighbours.
-  void move(const Array& from, const Array& to, Staging staging, Urgency urgency = Urgency::Read);
+  void move(const Array& from, const Array& to, Staging staging, Urgency urgency = Urgency::Normal);
 
   /// A place for a tile on that side, with undefined contents unless the tile is there already.
   Workspace workspace(const Array& tile, Side side, Staging staging);
 
   /// The same, with the tile's contents.
-  Workspace bring(const Array& tile, Side side, Staging staging);
+  Workspace bring(const Array& tile, Side side, Staging staging, Urgency urgency = Urgency::Normal);
 
   void clear(const Array& array);
 

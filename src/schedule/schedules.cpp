@@ -10,6 +10,7 @@ Schedules::Schedules(const Layout& layout, const MemoryMap& map, Runtime& runtim
       agreement(agreement),
       schedule(layout, map, runtime),
       updates(schedule),
+      update_queue(layout, map, updates),
       weights(schedule, updates),
       gradients(map.replicated[Role::Gradients]
                     ? make_replicated_gradients(schedule, updates, agreement)

@@ -2,6 +2,7 @@
 
 #include "src/schedule/fetch_order.h"
 #include "src/schedule/gradient_schedule.h"
+#include "src/schedule/update_queue.h"
 #include "src/schedule/weight_schedule.h"
 
 namespace overspill::detail {
@@ -24,6 +25,7 @@ struct Schedules {
 
   Schedule schedule;
   UpdateSchedule updates;
+  UpdateQueue update_queue;
   WeightSchedule weights;
   const std::unique_ptr<GradientSchedule> gradients;
   FetchOrder order;

@@ -142,7 +142,10 @@ void Steps::conclude(const Recipe& recipe) {
   clear(recipe.tensors, Reset::Drop);
   phase_ = Phase::BetweenSteps;
   s_.order.stepped();
+  s_.gradients->stepped();
+  s_.update_queue.restart(s_.order.rest_of_step());
   s_.prefetch([](std::size_t) { return true; });
+  s_.update_queue.advance();
 }
 
 StepResult Steps::step(std::span<const Group> groups, Stream stream) {
@@ -195,7 +198,7 @@ void Steps::update_in_backward(std::size_t unit, const InSlot& in_slot) {
   }
   for (const auto& [flat, route] : routes) {
     record(flat, running_);
-    s_.updates.run(flat, route);
+    s_.updates.run_in_one_pass(flat, route);
   }
   updated_[unit] = true;
   ++updates_in_backward_;
@@ -292,6 +295,8 @@ void Steps::zero_grad(std::span<const TensorId> tensors, Reset reset) {
 }
 
 void Steps::note_submission() {
+  s_.update_queue.stop_waiting_for_fetches();
+  s_.update_queue.advance();
   if (phase_ != Phase::BetweenSteps) return;
   phase_ = Phase::Accumulating;
   s_.updates.read_ahead();

@@ -5,6 +5,7 @@
 namespace overspill::detail {
 namespace {
 
+using kernels::AdamPass;
 using kernels::AdamSegment;
 
 /// The segments cut down to a tile, and counted from its start.
@@ -50,7 +51,8 @@ bool UpdateSchedule::record(std::size_t flat, const StepSettings& settings,
     if (part.count > 0) segments.push_back({part.first - shard.first, part.count, scalars});
   }
   if (state.counted.empty()) return false;
-  state.pending = std::move(segments);
+  state.segments = std::move(segments);
+  state.next = Part::Weights;
   return true;
 }
 
@@ -59,65 +61,108 @@ void UpdateSchedule::restore(std::size_t flat, std::vector<std::uint64_t> steps,
   forget_read_ahead();
 }
 
-void UpdateSchedule::run(std::size_t flat, const UpdateRoute& route) {
+void UpdateSchedule::run_in_one_pass(std::size_t flat, const UpdateRoute& route) {
   FlatState& state = flats_[flat];
-  if (!state.pending) return;
-  const Cells& cell = schedule_.map().cells[flat];
-  std::vector<Tier> tiers{memory_of(cell.update_on)};
-  for (const PlaneSpec& spec : kPlanes) {
-    if (const Array shard = shard_for(cell, spec, route); !shard.empty())
-      tiers.push_back(shard.tier());
-  }
-  for (const Extent& tile : schedule_.tiles(cell.shard.count, tiers)) {
-    run_tile(flat, tile, within(*state.pending, tile), route);
-  }
-  state.pending.reset();
+  if (state.next != Part::Weights) return;
+  sweep(flat, AdamPass::Whole, route);
   state.has_moments = true;
+  state.next = Part::None;
+}
+
+void UpdateSchedule::run_weights(std::size_t flat, const UpdateRoute& route) {
+  // The first update reads no moments, so a second pass would save little.
+  if (schedule_.map().cells[flat].moments_due == MomentsDue::WithWeights || !has_moments(flat)) {
+    return run_in_one_pass(flat, route);
+  }
+  if (next_part(flat) != Part::Weights) return;
+  sweep(flat, AdamPass::Weights, route);
+  flats_[flat].next = Part::UseOfGradient;
+}
+
+void UpdateSchedule::run_use_of_gradient(std::size_t flat) {
+  const Cells& cell = schedule_.map().cells[flat];
+  if (cell.kept_gradient.empty()) return run(flat);
+  run_weights(flat);
+  if (next_part(flat) != Part::UseOfGradient) return;
+  const Array gradient = cell.shard_of(Plane::Gradient);
+  for (const Extent& tile : schedule_.tiles(gradient.size(), {cell.kept_gradient.tier()})) {
+    const Workspace near =
+        schedule_.bring(gradient[tile], Side::Host, Staging::Update, Urgency::Moments);
+    schedule_.move(*near, cell.kept_gradient[tile], Staging::Update, Urgency::Moments);
+  }
+  flats_[flat].next = Part::Moments;
+}
+
+void UpdateSchedule::run(std::size_t flat) {
+  run_in_one_pass(flat, {});
+  if (next_part(flat) == Part::None) return;
+  UpdateRoute route;
+  if (next_part(flat) == Part::Moments) route.gradient = schedule_.map().cells[flat].kept_gradient;
+  sweep(flat, AdamPass::Moments, route);
+  flats_[flat].next = Part::None;
 }
 
 void UpdateSchedule::run_all() {
   for (std::size_t flat = 0; flat < flats_.size(); ++flat) run(flat);
 }
 
-void UpdateSchedule::run_tile(std::size_t flat, const Extent& tile,
-                              std::vector<AdamSegment> segments, const UpdateRoute& route) {
+void UpdateSchedule::sweep(std::size_t flat, AdamPass pass, const UpdateRoute& route) {
   const Cells& cell = schedule_.map().cells[flat];
+  std::vector<Tier> tiers{memory_of(cell.update_on)};
+  for (const PlaneSpec& spec : kPlanes) {
+    const Array shard = shard_for(cell, spec, route);
+    if (!shard.empty() && spec.read_by(pass)) tiers.push_back(shard.tier());
+  }
+  Urgency urgency = pass == AdamPass::Moments ? Urgency::Moments : Urgency::Update;
+  if (std::ranges::count(tiers, Tier::Device) == std::ssize(tiers)) urgency = Urgency::Normal;
+  const Sweep sweep{flat, pass, route, urgency};
+  for (const Extent& tile : schedule_.tiles(cell.shard.count, tiers)) run_tile(sweep, tile);
+}
+
+void UpdateSchedule::run_tile(const Sweep& sweep, const Extent& tile) {
+  const auto& [flat, pass, route, urgency] = sweep;
+  const Cells& cell = schedule_.map().cells[flat];
+  std::vector<AdamSegment> segments = within(flats_[flat].segments, tile);
   if (segments.empty() && has_moments(flat)) {
     if (!route.weight_to) return;
     return schedule_.move(cell.shard_of(Plane::Weight)[tile], (*route.weight_to)[tile],
-                          Staging::Update, Urgency::Fetch);
+                          Staging::Fetch, Urgency::Fetch);
   }
 
   std::vector<Workspace> held;
   PlaneArrays operands;
   for (const PlaneSpec& spec : kPlanes) {
-    if (cell[spec.plane].empty()) continue;
-    operands[spec.plane] = *held.emplace_back(bring_operand(flat, spec, tile, route));
+    if (cell[spec.plane].empty() || !spec.read_by(pass)) continue;
+    operands[spec.plane] = *held.emplace_back(bring_operand(sweep, spec, tile));
   }
-  schedule_.add(
-      Update{operands, std::move(segments), route.only_if_finite ? cell.total : Region{}});
+  schedule_.add(Update{operands, std::move(segments), route.only_if_finite ? cell.total : Region{},
+                       pass, urgency});
 
-  if (route.weight_to) schedule_.move(operands.weight, (*route.weight_to)[tile], Staging::Update);
+  if (route.weight_to) {
+    schedule_.move(operands.weight, (*route.weight_to)[tile], Staging::Update, urgency);
+  }
   for (const PlaneSpec& spec : kPlanes) {
-    if (cell[spec.plane].empty() || !spec.lasts()) continue;
-    schedule_.move(operands[spec.plane], cell.shard_of(spec.plane)[tile], Staging::Update);
+    if (cell[spec.plane].empty() || !spec.written_by(pass)) continue;
+    schedule_.move(operands[spec.plane], cell.shard_of(spec.plane)[tile], Staging::Update, urgency);
   }
 }
 
-Workspace UpdateSchedule::bring_operand(std::size_t flat, const PlaneSpec& spec, const Extent& tile,
-                                        const UpdateRoute& route) {
-  const Cells& cell = schedule_.map().cells[flat];
-  const Array stored = shard_for(cell, spec, route)[tile];
+Workspace UpdateSchedule::bring_operand(const Sweep& sweep, const PlaneSpec& spec,
+                                        const Extent& tile) {
+  const Cells& cell = schedule_.map().cells[sweep.flat];
+  const Array stored = shard_for(cell, spec, sweep.route)[tile];
   if (stored.tier() == Tier::Nvme) {
-    const auto early = read_ahead_.extract(stored.region.offset);
-    if (early) return schedule_.bring(early.mapped(), cell.update_on, Staging::Update);
+    if (const auto early = read_ahead_.extract(stored.region.offset)) {
+      return schedule_.bring(early.mapped(), cell.update_on, Staging::Update, sweep.urgency);
+    }
   }
   Workspace near = schedule_.workspace(stored, cell.update_on, Staging::Update);
-  if (spec.role == Role::Optimizer && !has_moments(flat)) {
+  if (spec.role == Role::Optimizer && !has_moments(sweep.flat)) {
     schedule_.clear(*near);
   } else if (near->region != stored.region) {
-    const bool has_copy = spec.plane == Plane::Weight && route.weight_from;
-    schedule_.move(has_copy ? (*route.weight_from)[tile] : stored, *near, Staging::Update);
+    const std::optional<Array>& copy = sweep.route.weight_from;
+    schedule_.move(spec.plane == Plane::Weight && copy ? (*copy)[tile] : stored, *near,
+                   Staging::Update, sweep.urgency);
   }
   return near;
 }
@@ -132,7 +177,7 @@ void UpdateSchedule::read_ahead() {
       const Array& plane = cell[spec.plane];
       if (spec.role == Role::Optimizer && plane.tier() == Tier::Nvme) on_drives.push_back(plane);
     }
-    if (on_drives.empty() || !has_moments(flat) || pending(flat)) continue;
+    if (on_drives.empty() || !has_moments(flat) || next_part(flat) != Part::None) continue;
     for (const Extent& tile : schedule_.tiles(cell.shard.count, {Tier::Nvme})) {
       for (const Array& plane : on_drives) {
         if (read_ahead_.size() == spare.count) return;

@@ -11,14 +11,21 @@ using StepSettings = std::vector<std::vector<std::optional<kernels::AdamSettings
 
 /// Where an update takes its inputs and leaves its results, other than their homes.
 struct UpdateRoute {
-  std::optional<Array> gradient;     ///< The shard, still in its slot.
+  std::optional<Array> gradient;     ///< The shard, in its slot or where it was kept.
   std::optional<Array> weight_from;  ///< A current copy of the shard, which saves a read.
   std::optional<Array> weight_to;    ///< A second place for the new weights.
   bool only_if_finite = false;
 };
 
-/// The one update path. `record` fixes what an update will do, and `run` schedules it, either at
-/// once or when the unit is next needed.
+/// The one update path. `record` fixes what an update will do. Each of the `run` functions then
+/// schedules as much of it as its caller depends on, if that has not been scheduled yet.
+///
+/// Note [Weights first]
+/// After a step that clips, no update can start before the end of backward, and the next forward
+/// pass waits for it. But forward needs only the new weights. So an update may take two passes
+/// that do the same arithmetic on the same inputs. The first writes the weights. The second writes
+/// the moments, when the links and drives have nothing more urgent to do. It must read the
+/// gradient before the next one overwrites it, or else read a copy that was kept.
 class UpdateSchedule {
  public:
   explicit UpdateSchedule(Schedule& schedule);
@@ -38,11 +45,23 @@ class UpdateSchedule {
   /// For planes that are about to be loaded. A pending update is dropped.
   void restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments);
 
-  bool pending(std::size_t flat) const { return flats_[flat].pending.has_value(); }
+  /// The parts of an update that may be left to schedule, in their order.
+  enum class Part : std::uint8_t { Weights, UseOfGradient, Moments, None };
 
-  /// Does nothing if no update is pending.
-  void run(std::size_t flat, const UpdateRoute& route = {});
+  Part next_part(std::size_t flat) const { return flats_[flat].next; }
+
+  /// Before the weights are read.
+  void run_weights(std::size_t flat, const UpdateRoute& route = {});
+
+  /// Before the gradient is written.
+  void run_use_of_gradient(std::size_t flat);
+
+  /// Before anything else is read or written.
+  void run(std::size_t flat);
   void run_all();
+
+  /// Inside backward, where nothing is gained by a second pass.
+  void run_in_one_pass(std::size_t flat, const UpdateRoute& route);
 
   /// Reads the optimizer state of the first units into spare memory, while the drives are idle.
   void read_ahead();
@@ -56,14 +75,22 @@ class UpdateSchedule {
   struct FlatState {
     std::vector<std::uint64_t> steps;
     std::vector<std::size_t> counted;
-    std::optional<std::vector<kernels::AdamSegment>> pending;  ///< From the start of the shard.
+    std::vector<kernels::AdamSegment> segments;  ///< From the start of the shard.
+    Part next = Part::None;
     bool has_moments = false;
   };
 
-  void run_tile(std::size_t flat, const Extent& tile, std::vector<kernels::AdamSegment> segments,
-                const UpdateRoute& route);
-  Workspace bring_operand(std::size_t flat, const PlaneSpec& spec, const Extent& tile,
-                          const UpdateRoute& route);
+  /// One walk over a flat's tiles.
+  struct Sweep {
+    std::size_t flat;
+    kernels::AdamPass pass;
+    UpdateRoute route;
+    Urgency urgency;
+  };
+
+  void sweep(std::size_t flat, kernels::AdamPass pass, const UpdateRoute& route);
+  void run_tile(const Sweep& sweep, const Extent& tile);
+  Workspace bring_operand(const Sweep& sweep, const PlaneSpec& spec, const Extent& tile);
 
   Schedule& schedule_;
   std::vector<FlatState> flats_;

@@ -42,7 +42,7 @@ bool WeightSchedule::load(std::size_t unit, std::span<const std::size_t> spared)
   const MemoryMap& map = schedule_.map();
   const std::vector<std::size_t>& flats = schedule_.layout().flats_of(unit);
   if (map.resident[unit]) {
-    for (const std::size_t flat : flats) updates_.run(flat);
+    for (const std::size_t flat : flats) updates_.run_weights(flat);
     return true;
   }
   if (slot_of(unit)) return true;
@@ -59,9 +59,11 @@ bool WeightSchedule::load(std::size_t unit, std::span<const std::size_t> spared)
 }
 
 void WeightSchedule::load_shard(std::size_t flat, const Array& to) {
-  if (gathers_from_home(flat)) return updates_.run(flat);
+  if (gathers_from_home(flat)) return updates_.run_weights(flat);
   // A pending update has the new weights in staging, which saves reading them back.
-  if (updates_.pending(flat)) return updates_.run(flat, {.weight_to = to});
+  if (updates_.next_part(flat) == UpdateSchedule::Part::Weights) {
+    return updates_.run_weights(flat, {.weight_to = to});
+  }
   const Array home = schedule_.map().cells[flat].shard_of(Plane::Weight);
   for (const Extent& tile : schedule_.tiles(home.size(), {home.tier()})) {
     schedule_.move(home[tile], to[tile], Staging::Fetch, Urgency::Fetch);

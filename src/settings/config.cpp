@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <cmath>
 #include <map>
 #include <utility>
 
@@ -14,6 +15,7 @@ namespace overspill {
 namespace {
 
 constexpr double kLongestTimeout = 2e6;  // Milliseconds of it still fit 32 bits.
+constexpr int kLargestCount = 1 << 30;
 
 template <typename T>
 T choose(std::string_view value, std::initializer_list<std::pair<std::string_view, T>> choices) {
@@ -63,6 +65,28 @@ IoBackend io_of(std::string_view value) {
                                    {"threads", IoBackend::Threads}});
 }
 
+UpdateOn update_of(std::string_view value) {
+  return choose<UpdateOn>(value, {{"auto", UpdateOn::Auto},
+                                  {"host", UpdateOn::Host},
+                                  {"cpu", UpdateOn::Host},
+                                  {"device", UpdateOn::Device}});
+}
+
+WriteMoments write_moments_of(std::string_view value) {
+  return choose<WriteMoments>(value, {{"auto", WriteMoments::Auto},
+                                      {"forward", WriteMoments::Forward},
+                                      {"backward", WriteMoments::Backward}});
+}
+
+std::optional<int> count_of(std::string_view value) {
+  if (detail::folded(value) == "auto") return std::nullopt;
+  const double count = detail::number_in(value).value_or(0);
+  if (count >= 1 && count <= kLargestCount && count == std::floor(count)) {
+    return static_cast<int>(count);
+  }
+  throw ConfigError(fmt::format("'{}' is not a whole number from 1 to {}.", value, kLargestCount));
+}
+
 std::optional<std::uint64_t> budget_of(std::string_view value) {
   return detail::folded(value) == "auto" ? std::nullopt : std::optional(parse_size(value));
 }
@@ -94,6 +118,11 @@ const std::map<std::string_view, Setter>& setters() {
       {"reduce_dtype", assign<&Config::reduce_dtype, precision_of>},
       {"io", assign<&Config::io, io_of>},
       {"timeout", assign<&Config::timeout, seconds_of>},
+      {"update", assign<&Config::update, update_of>},
+      {"write_moments", assign<&Config::write_moments, write_moments_of>},
+      {"tokens", assign<&Config::tokens, count_of>},
+      {"accumulate", assign<&Config::accumulate, count_of>},
+      {"machine", [](Config& c, std::string_view value) { c.machine = value; }},
   };
   return kSetters;
 }
@@ -129,6 +158,8 @@ void Config::set_json(std::string_view json) {
     // Iterating gives an array's items, a single value itself, and nothing for null.
     for (const auto& item : value) {
       if (is_list && !item.is_string()) throw ConfigError("Setting nvme_dirs takes paths.");
+      if (name == "machine" && !item.is_string())
+        throw ConfigError("Setting machine takes a path.");
       set(name, detail::text_of(item));
     }
   }
@@ -139,6 +170,9 @@ void Config::validate() const {
     throw ConfigError(fmt::format("Setting stage: {} is not one of auto, 0, 1, 2, 3.", *stage));
   }
   if (gpu && *gpu < 0) throw ConfigError(fmt::format("Setting gpu: {} is not 0 or more.", *gpu));
+  if (tokens.value_or(1) < 1 || accumulate.value_or(1) < 1) {
+    throw ConfigError("The settings tokens and accumulate must be 1 or more, or be left out.");
+  }
   if (!(timeout > 0 && timeout <= kLongestTimeout)) {
     throw ConfigError(fmt::format("Setting timeout: {} is not between 0 and {} seconds.", timeout,
                                   kLongestTimeout));

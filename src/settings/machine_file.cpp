@@ -18,6 +18,7 @@ struct Figure {
   std::variant<Bytes, Rate> member;
   const char* unit;  ///< What follows a size in the file. Null for a plain number.
   bool (*needed)(const Machine&);
+  bool may_be_zero = false;
 
   double of(const Machine& machine) const {
     return std::visit([&](auto field) { return static_cast<double>(machine.*field); }, member);
@@ -33,6 +34,8 @@ constexpr std::array kFigures{
     Figure{"device_tflops", &Machine::device_tflops, nullptr, kAlways},
     Figure{"device_bandwidth", &Machine::device_bandwidth, "/s", kWithGpus},
     Figure{"pcie_bandwidth", &Machine::pcie_bandwidth, "/s", kAlways},
+    Figure{"pcie_duplex_bandwidth", &Machine::pcie_duplex_bandwidth, "/s",
+           [](const Machine& machine) { return machine.pcie_duplex_bandwidth != 0; }},
     Figure{"fabric_bandwidth", &Machine::fabric_bandwidth, "/s",
            [](const Machine& machine) { return machine.gpus != 1; }},
     Figure{"host_memory", &Machine::host_memory, "", kAlways},
@@ -41,6 +44,7 @@ constexpr std::array kFigures{
     Figure{"nvme_capacity", &Machine::nvme_capacity, "", kWithDrives},
     Figure{"nvme_read", &Machine::nvme_read, "/s", kWithDrives},
     Figure{"nvme_write", &Machine::nvme_write, "/s", kWithDrives},
+    Figure{"nvme_latency", &Machine::nvme_latency, nullptr, kWithDrives, true},
 };
 
 [[noreturn]] void refuse_key(std::string_view key, const detail::Json& value, const char* wanted) {
@@ -53,7 +57,9 @@ void set_figure(Machine& machine, const Figure& figure, const detail::Json& valu
   const Bytes* bytes = std::get_if<Bytes>(&figure.member);
   if (figure.unit == nullptr) {
     const std::optional<double> number = detail::number_in(value);
-    if (!number || *number < 0) refuse_key(figure.key, value, "a number above 0");
+    if (!number || *number < 0)
+      refuse_key(figure.key, value,
+                 figure.may_be_zero ? "a number of seconds, such as 0.0001" : "a number above 0");
     machine.*std::get<Rate>(figure.member) = *number;
     return;
   }
@@ -100,11 +106,17 @@ Machine Machine::from_json(std::string_view json) {
 void Machine::validate() const {
   if (gpus < 0) throw ConfigError("The machine's 'gpus' is negative. Use 0 for the CPU.");
   for (const Figure& figure : kFigures) {
-    if (!figure.needed(*this) || (figure.of(*this) > 1e-9 && figure.of(*this) < 1e19)) continue;
+    const double value = figure.of(*this);
+    const bool sound = (value > 1e-9 && value < 1e19) || (value == 0 && figure.may_be_zero);
+    if (sound || !figure.needed(*this)) continue;
     throw ConfigError(fmt::format(
         "The machine's '{}' is missing, zero or absurd. 'overspill probe --json' writes a whole "
         "machine file.",
         figure.key));
+  }
+  if (nvme_latency > 1) {
+    throw ConfigError(fmt::format(
+        "The machine's 'nvme_latency' is {}. Give it in seconds, such as 0.0001.", nvme_latency));
   }
 }
 

@@ -101,6 +101,15 @@ Cells MemoryMap::place_flat(const Flat& flat, const Placement& placement, Precis
     take(home, footprint(array) - array.region.bytes);
     state_bytes[typed.role][home] += footprint(array);
   }
+  if (!flat.trainable) return cell;
+  const auto copy_of_gradient = [&](Tier tier) {
+    return Array{take(tier, part * cell.gradient.width()), cell.gradient.type};
+  };
+  cell.moments_due = placement.moments_due;
+  if (placement.moments_due == MomentsDue::BeforeNextStep) {
+    cell.kept_gradient = copy_of_gradient(placement.homes[Role::Optimizer]);
+  }
+  if (placement.reduces_early) cell.unreduced_gradient = copy_of_gradient(Tier::Device);
   return cell;
 }
 

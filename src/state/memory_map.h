@@ -16,6 +16,8 @@ struct PoolSizes {
   std::size_t gradient_buffers = 0;
   std::size_t update_buffers = 0;
   std::size_t ahead_buffers = 0;
+
+  bool operator==(const PoolSizes&) const = default;
 };
 
 /// Equal regions, side by side.
@@ -34,6 +36,11 @@ struct Cells : PlaneArrays {
   Extent shard;  ///< The part of the flat that this rank updates.
   Side accumulate_on = Side::Device;
   Side update_on = Side::Device;
+  MomentsDue moments_due = MomentsDue::WithWeights;
+
+  /// Copies of the gradient's shard, which are empty unless the placement asks for them.
+  Array kept_gradient;       ///< For moments that are due only before the next step.
+  Array unreduced_gradient;  ///< For taking back an early reduction.
 
   Array in_weight_slot;  ///< The whole flat, from the start of a slot.
   Array in_gradient_slot;

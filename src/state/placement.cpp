@@ -19,8 +19,12 @@ void RingNeeds::include(const FlatKind& flat, const Placement& placement) {
   // A new gradient arrives in a slot on the device.
   stage({Tier::Device, placement.homes[Role::Gradients]}, placement.accumulate_on, gradient);
 
-  // An update reads it from its home, or inside backward straight from that slot.
-  for (const Tier gradient_tier : {placement.homes[Role::Gradients], Tier::Device}) {
+  // An update reads it from its home, inside backward straight from that slot, or from its copy.
+  std::vector<Tier> sources{placement.homes[Role::Gradients], Tier::Device};
+  if (placement.moments_due == MomentsDue::BeforeNextStep) {
+    sources.push_back(placement.homes[Role::Optimizer]);
+  }
+  for (const Tier gradient_tier : sources) {
     std::vector<Tier> operands;
     for (const TypedPlane& typed : planes_of(flat)) {
       operands.push_back(typed.role == Role::Gradients ? gradient_tier

@@ -11,11 +11,22 @@ constexpr Tier memory_of(Side side) {
   return side == Side::Device ? Tier::Device : Tier::Host;
 }
 
-/// What the plan says about one unit: each role's home, and where its arithmetic runs.
+/// When the moments of a step that ends in `step()` are written. See Note [Weights first].
+enum class MomentsDue : std::uint8_t {
+  WithWeights,
+  BeforeNextGradient,
+  BeforeNextStep,  ///< A copy of the gradient is kept beside the moments until then.
+};
+
+/// What the plan says about one unit: each role's home, and where and when its arithmetic runs.
 struct Placement {
   ByRole<Tier> homes;
   Side accumulate_on = Side::Device;
   Side update_on = Side::Device;
+  MomentsDue moments_due = MomentsDue::WithWeights;
+  bool reduces_early = false;  ///< See Note [Early reduction].
+
+  bool operator==(const Placement&) const = default;
 };
 
 /// The most buffers that one tile holds at once, in each ring that serves arithmetic.

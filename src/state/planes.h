@@ -6,6 +6,7 @@
 #include <array>
 #include <vector>
 
+#include "kernels/kernels.h"
 #include "overspill/config.h"
 #include "overspill/plan.h"
 #include "src/state/array.h"
@@ -24,7 +25,6 @@ struct RoleSpec {
   int first_sharding_stage;
 };
 
-/// In the order in which `auto` gives them the fastest tier.
 inline constexpr std::array kRoles{
     RoleSpec{Role::Weights, "weights", &Config::weights, &Plan::weight_bytes, 3},
     RoleSpec{Role::Gradients, "gradients", &Config::gradients, &Plan::gradient_bytes, 2},
@@ -41,6 +41,7 @@ struct ByRole {
 
   T& operator[](Role role) { return values.at(static_cast<std::size_t>(role)); }
   const T& operator[](Role role) const { return values.at(static_cast<std::size_t>(role)); }
+  bool operator==(const ByRole&) const = default;
 };
 
 /// Which roles every rank holds whole.
@@ -78,9 +79,17 @@ struct PlaneSpec {
   Role role;
   std::optional<ElementType> (*type)(const FlatKind&);  ///< None if such a flat lacks the plane.
   Array PlaneArrays::*array;
+  bool is_moment = false;
 
   /// An update only reads a gradient, and a checkpoint leaves it out.
   constexpr bool lasts() const { return role != Role::Gradients; }
+
+  constexpr bool read_by(kernels::AdamPass pass) const {
+    return pass != kernels::AdamPass::Moments || is_moment || !lasts();
+  }
+  constexpr bool written_by(kernels::AdamPass pass) const {
+    return lasts() && pass != (is_moment ? kernels::AdamPass::Weights : kernels::AdamPass::Moments);
+  }
 };
 
 /// In the order of `Plane`, which is also their order in memory and in checkpoints.
@@ -97,10 +106,10 @@ inline constexpr std::array kPlanes{
               &PlaneArrays::remainder},
     PlaneSpec{Plane::ExpAvg, "exp_avg", Role::Optimizer,
               [](const FlatKind&) { return std::optional(ElementType::Float32); },
-              &PlaneArrays::exp_avg},
+              &PlaneArrays::exp_avg, true},
     PlaneSpec{Plane::ExpAvgSq, "exp_avg_sq", Role::Optimizer,
               [](const FlatKind&) { return std::optional(ElementType::Float32); },
-              &PlaneArrays::exp_avg_sq},
+              &PlaneArrays::exp_avg_sq, true},
 };
 
 constexpr const PlaneSpec& spec_of(Plane plane) {

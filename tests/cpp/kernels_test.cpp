@@ -86,7 +86,7 @@ class Kernel : public testing::TestWithParam<std::int64_t> {
   /// Updates the master weights and the moments in place.
   void adamw(DType dtype, DType gradient_dtype, std::span<const AdamSegment> segments,
              std::vector<float>& master, std::vector<float>& m, std::vector<float>& v,
-             const std::vector<float>& g) {
+             const std::vector<float>& g, kernels::AdamPass pass = kernels::AdamPass::Whole) {
     const bool split = dtype == DType::BFloat16;
     std::vector<BFloat16> top(master.size());
     std::vector<std::int16_t> rest(master.size());
@@ -99,7 +99,7 @@ class Kernel : public testing::TestWithParam<std::int64_t> {
     run([&](void* stream) {
       table_->adamw(
           {weight.data(), split ? remainder.data<std::int16_t>() : nullptr, exp_avg.data<float>(),
-           exp_avg_sq.data<float>(), gradient.data(), dtype, gradient_dtype},
+           exp_avg_sq.data<float>(), gradient.data(), dtype, gradient_dtype, pass},
           segments, stream);
     });
     m = exp_avg.read<float>();
@@ -153,8 +153,6 @@ TEST_P(Kernel, AdamWAgreesWithFloat64AtEveryLength) {
 TEST_P(Kernel, AdamWKeepsAllBitsOfTheMasterAndKeepsNans) {
   std::vector<float> master;
   for (std::uint32_t top = 0; top <= 0xffff; ++top) {
-    // The host flushes denormals.
-    if ((top & 0x7f80) == 0) continue;
     for (const std::uint32_t low : {0x0000, 0x7fff, 0x8000, 0xffff}) {
       master.push_back(std::bit_cast<float>(top << 16 | low));
     }
@@ -166,6 +164,79 @@ TEST_P(Kernel, AdamWKeepsAllBitsOfTheMasterAndKeepsNans) {
   adamw(DType::BFloat16, DType::Float32, {&unchanged, 1}, master, m, v, zeros);
   for (std::size_t i = 0; i < master.size(); ++i) {
     ASSERT_TRUE(std::isnan(before[i]) ? std::isnan(master[i]) : master[i] == before[i]) << i;
+  }
+}
+
+/// Of every magnitude from the least denormal up, with both zeros.
+std::vector<float> awkward_values(std::size_t count, unsigned seed, DType dtype = DType::Float32) {
+  std::mt19937 random(seed);
+  std::vector<float> values = random_values(count, seed);
+  for (float& value : values) {
+    if (random() % 2 == 0) value = std::ldexp(value, -static_cast<int>(random() % 160));
+    if (dtype == DType::BFloat16) value = static_cast<float>(BFloat16::from(value));
+  }
+  return values;
+}
+
+TEST_P(Kernel, AdamWGivesTheBitsOfTheScalarCodeInOnePassOrTwo) {
+  using kernels::AdamPass;
+  constexpr std::size_t kCount = 100'003;
+  const auto bits = [](const auto& values) { return stored_as(DType::Float32, values); };
+  for (int variant = 0; variant < 8; ++variant) {
+    SCOPED_TRACE(variant);
+    const DType dtype = kDTypes.at(variant % 2);
+    const DType gradient_dtype = kDTypes.at(variant / 2 % 2);
+    const kernels::AdamSettings s{0.1, variant < 4 ? 0.9 : 0.2, 0.99, variant < 4 ? 1e-8 : 0, 0.3};
+    const std::array all{AdamSegment{0, kCount, kernels::adam_scalars(s, 3, 0.7)}};
+    const auto g = awkward_values(kCount, 1, gradient_dtype);
+    const auto w0 = awkward_values(kCount, 2);
+    const auto m0 = awkward_values(kCount, 3);
+    auto v0 = awkward_values(kCount, 4);
+    for (float& value : v0) value = std::abs(value);
+    auto [w1, m1, v1] = std::tuple(w0, m0, v0);
+    for (std::size_t i = 0; i < kCount; ++i) {
+      kernels::advance_moments(all[0].scalars, g[i], m1[i], v1[i]);
+      w1[i] = kernels::advance_weight(all[0].scalars, w1[i], m1[i], v1[i]);
+    }
+    for (const AdamPass pass : {AdamPass::Whole, AdamPass::Weights, AdamPass::Moments}) {
+      auto [w, m, v] = std::tuple(w0, m0, v0);
+      adamw(dtype, gradient_dtype, all, w, m, v, g, pass);
+      EXPECT_TRUE(bits(w) == bits(pass == AdamPass::Moments ? w0 : w1));
+      EXPECT_TRUE(bits(m) == bits(pass == AdamPass::Weights ? m0 : m1));
+      EXPECT_TRUE(bits(v) == bits(pass == AdamPass::Weights ? v0 : v1));
+    }
+  }
+}
+
+TEST_P(Kernel, SumsGiveTheBitsOfTheScalarCode) {
+  for (const std::size_t count : {std::size_t{5001}, kernels::kNormBlock}) {
+    const std::vector<float> values = awkward_values(count, 1);
+    const std::vector<float> before = awkward_values(count, 2);
+    std::vector<float> columns(kernels::kNormColumns);
+    std::vector<float> added(count);
+    std::vector<float> scaled(count);
+    for (std::size_t i = 0; i < count; ++i) {
+      float& column = columns[i % columns.size()];
+      column = std::fma(values[i], values[i], column);
+      added[i] = std::fma(0.3F, before[i], values[i]);
+      scaled[i] = 0.3F * before[i];
+    }
+    for (std::size_t half = columns.size() / 2; half > 0; half /= 2) {
+      for (std::size_t i = 0; i < half; ++i) columns[i] += columns[i + half];
+    }
+    const OnDevice input = upload(values);
+    OnDevice squares = upload(std::vector<double>(1));
+    OnDevice sum = upload(before);
+    OnDevice product = upload(before);
+    const std::array pieces{kernels::Accumulation{sum.data(), input.data(), count, 0.3F},
+                            kernels::Accumulation{product.data(), nullptr, count, 0.3F}};
+    run([&](void* stream) {
+      table_->sum_squares(input.data(), DType::Float32, count, squares.data<double>(), stream);
+      table_->accumulate(pieces, stream);
+    });
+    EXPECT_EQ(squares.read<double>()[0], columns[0]);
+    EXPECT_TRUE(sum.read<std::byte>() == stored_as(DType::Float32, added));
+    EXPECT_TRUE(product.read<std::byte>() == stored_as(DType::Float32, scaled));
   }
 }
 

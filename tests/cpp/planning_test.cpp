@@ -9,6 +9,7 @@
 #include "kernels/host/host_kernels.h"
 #include "kernels/host/workers.h"
 #include "offload/machine.h"
+#include "src/plan/assumptions.h"
 #include "src/schedule/fetch_order.h"
 #include "tests/cpp/support/rig.h"
 
@@ -71,6 +72,28 @@ TEST(Settings, TheDeviceMayNameAGpu) {
   EXPECT_EQ(config.gpu, std::nullopt);
 }
 
+TEST(Settings, HintsAreCountsAndAMachineIsAFile) {
+  Config config;
+  config.set_json(
+      R"({"tokens": 4096, "accumulate": "2", "update": "CPU", "machine": "none.json"})");
+  EXPECT_EQ(std::tuple(config.tokens, config.accumulate, config.update),
+            std::tuple(4096, 2, UpdateOn::Host));
+  for (const char* bad : {"0", "-1", "1.5", "1e30", "many"}) {
+    EXPECT_TRUE(throws<ConfigError>([&] { config.set("tokens", bad); }, {"tokens"})) << bad;
+  }
+  config.device = DeviceKind::Cpu;
+  EXPECT_TRUE(throws<ConfigError>([&] { Engine({{"u", {{"t", {4}}}}}, config); }, {"'none.json'"}));
+}
+
+/// Plans with the nominal rates of H100s.
+detail::Planned make_plan(const detail::Layout& layout, const Config& config,
+                          const offload::Budget& budget, int rank) {
+  const offload::DeviceInfo gpu{.total_bytes = 80 * kGB, .generation = 9};
+  return detail::make_plan(
+      {layout, config, budget, rank},
+      {detail::rates_to_plan_with(config, gpu, 200), detail::workload_to_plan_for(config, layout)});
+}
+
 /// Plans a bf16 model of 80 blocks for eight GPUs of 80 GB.
 Plan plan_blocks(std::uint64_t parameters, const Config& config, std::uint64_t ram = 2000 * kGB) {
   ModelSpec model;
@@ -79,28 +102,33 @@ Plan plan_blocks(std::uint64_t parameters, const Config& config, std::uint64_t r
   }
   const offload::Supply supply{
       {"cuda:0", "", 0, 80 * kGB, 80 * kGB}, ram, config.nvme_dirs.empty() ? 0 : 4000 * kGB, 8};
-  return detail::make_plan({model, 8}, config, offload::make_budget(config, supply), 0).plan;
+  return make_plan({model, 8}, config, offload::make_budget(config, supply), 0).plan;
 }
 
-TEST(Planner, TakesTheLowestStageThatFits) {
-  EXPECT_EQ(plan_blocks(3 * kGB, {}).stage, 0);
-  EXPECT_EQ(plan_blocks(7 * kGB, {}).stage, 1);
-  EXPECT_EQ(plan_blocks(12 * kGB, {}).stage, 2);
-  const Plan plan = plan_blocks(20 * kGB, {});
-  EXPECT_EQ(plan.stage, 3);
-  EXPECT_EQ(plan.state_bytes(Tier::Host), 0);
+TEST(Planner, TakesTheLowestStageThatFitsUnlessAnotherIsMuchFaster) {
+  const Config long_steps{.accumulate = 16};
+  EXPECT_EQ(plan_blocks(3 * kGB, long_steps).stage, 0);
+  EXPECT_EQ(plan_blocks(3 * kGB, {}).stage, 1) << "stage 0 updates every weight on every rank";
+  for (const Config& config : {Config{}, long_steps}) {
+    EXPECT_EQ(plan_blocks(7 * kGB, config).stage, 1);
+    EXPECT_EQ(plan_blocks(12 * kGB, config).stage, 2);
+    const Plan plan = plan_blocks(20 * kGB, config);
+    EXPECT_EQ(plan.stage, 3);
+    EXPECT_EQ(plan.state_bytes(Tier::Host), 0);
+  }
 }
 
-TEST(Planner, OffloadsTheOptimizerFirstAndThenSplitsItOverTiers) {
+TEST(Planner, FillsEachTierBeforeItUsesTheNext) {
   const Plan roomy = plan_blocks(70 * kGB, {.optimizer = Tier::Host});
   EXPECT_NEAR(roomy.state_bytes(Tier::Host) * 8.0, 700.0 * kGB, 0.1 * kGB);
   EXPECT_NEAR(roomy.state_bytes(Tier::Device) * 8.0, 280.0 * kGB, 0.1 * kGB);
 
   const Plan tight = plan_blocks(70 * kGB, {.nvme_dirs = {"drive"}}, 256 * kGB);
-  EXPECT_EQ(tight.weight_bytes[Tier::Device], roomy.weight_bytes[Tier::Device]);
   for (const Tier tier : kTiers) {
-    EXPECT_GT(tight.optimizer_bytes[tier], 0);
+    EXPECT_GT(tight.state_bytes(tier), 0);
     EXPECT_LE(tight.total_bytes[tier], tight.budget_bytes[tier]);
+    if (tier == Tier::Nvme) continue;
+    EXPECT_GT(tight.total_bytes[tier], tight.budget_bytes[tier] - 1.6 * kGB) << "a unit's state";
   }
 }
 

@@ -32,12 +32,6 @@ class Ranks : public testing::TestWithParam<Kind> {
         ++job.seed;
         const Outcome outcome = train(job);
         ASSERT_TRUE(matches(outcome, expected, tolerance));
-        // A GPU's arithmetic agrees with the host's only to rounding. So there, the first run on
-        // each side is compared with a second that has other pools, and thus other timing.
-        if (job.kind == Kind::Gpu && (!first || first->plan.optimizer_bytes[Tier::Device] > 0)) {
-          job.backends.tuning.smallest_pools = !job.backends.tuning.smallest_pools;
-          first = train(job);
-        }
         if (!first) first = outcome;
         ASSERT_TRUE(same_bits(outcome, *first));
       }

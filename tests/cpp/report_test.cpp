@@ -3,6 +3,7 @@
 #include <fstream>
 #include <numeric>
 
+#include "src/plan/planner.h"
 #include "src/plan/replay.h"
 #include "src/probe/checks.h"
 #include "src/trace/diagnosis.h"
@@ -18,7 +19,10 @@ constexpr std::uint64_t kUnit = 1 << 18;  // Five milliseconds on this link.
 struct TimedJob {
   double forward_seconds = 0;  ///< Of the whole model. Backward takes twice as long.
   std::vector<std::uint64_t> units = std::vector<std::uint64_t>(8, kUnit);
-  Config config{.weights = Tier::Host, .optimizer = Tier::Host};
+  Config config{.weights = Tier::Host,
+                .optimizer = Tier::Host,
+                .update = UpdateOn::Host,
+                .write_moments = WriteMoments::Forward};
   double link = 100e6;
   bool synchronises = false;  ///< With its stream after each unit.
 };
@@ -38,12 +42,15 @@ Report report_on(const TimedJob& job, double assumed_link, bool waits) {
     model.push_back({"unit", {{std::to_string(model.size()), {count}, DType::BFloat16}}});
   }
   const detail::Layout layout(model, 1);
-  const detail::Planned planned = make_plan(layout, job.config, {{{1 << 30, 1 << 30, 0}}}, 0);
-  detail::Replay replay(layout, planned, machine, workload);
+  const offload::Budget budget{{{1 << 30, 1 << 30, 0}}};
+  const detail::Problem problem{layout, job.config, budget, 0};
+  const detail::Outlook outlook{machine, workload};
+  const detail::Planned planned = make_plan(problem, outlook);
+  detail::Replay replay(problem, planned.attempt, outlook, 10'000);
   detail::VirtualClock& clock = replay.clock();
   detail::Journal journal;
   for (int step = 0; step < 3; ++step) {
-    replay.step(1, [&] {
+    replay.step([&] {
       if (job.synchronises) clock.await_compute();
     });
     journal.note_step(clock.activity());
@@ -121,7 +128,10 @@ class Prediction : public testing::Test {
   }
 
   ModelSpec model_;
-  Config config_{.stage = 3, .optimizer = Tier::Host};
+  Config config_{.stage = 3,
+                 .optimizer = Tier::Host,
+                 .update = UpdateOn::Host,
+                 .write_moments = WriteMoments::Forward};
   Machine machine_ = Machine::from_json(R"({"GPUs": 8, "device_memory": "80GB",
       "device_tflops": 1000, "device_bandwidth": "1000TB/s", "pcie_bandwidth": "1TB/s",
       "fabric_bandwidth": 1e13, "host_memory": "1 TiB", "host_bandwidth": "100TB/s",
@@ -168,6 +178,44 @@ TEST_F(Prediction, LanesContendForTheHostsMemoryAndWaitForTheFabric) {
   machine_.fabric_bandwidth = 7e9;
   EXPECT_NEAR(predict(1, true).step_seconds, 3, 0.15);
   EXPECT_EQ(predict(1, true).bottleneck, "collectives");
+}
+
+TEST_F(Prediction, BothDirectionsShareALinksDuplexLimit) {
+  config_.update = UpdateOn::Device;
+  machine_.pcie_bandwidth = 1e9;  // Each of the eight moves 10 bytes up and 10 down.
+  EXPECT_NEAR(predict(1, true).step_seconds, 5, 0.2);
+  machine_.pcie_duplex_bandwidth = 1.25e9;
+  EXPECT_NEAR(predict(1, true).step_seconds, 8, 0.2);
+}
+
+TEST_F(Prediction, ASecondPassTakesTheMomentsOutOfTheForwardPass) {
+  config_.update = UpdateOn::Device;
+  machine_.host_bandwidth = 48e9;  // One second for 12 bytes of each parameter.
+  EXPECT_NEAR(predict(125'000, true).step_seconds, 20.0 / 12 + 3, 0.1);
+  config_.write_moments = WriteMoments::Backward;
+  EXPECT_NEAR(predict(125'000, true).step_seconds, 1 + 3, 0.1);
+}
+
+TEST_F(Prediction, LatencyAndTheTrainersThreadTakeTime) {
+  config_.weights = Tier::Nvme;
+  machine_.nvme_read = machine_.nvme_write = 1e13;
+  const double quick = predict(1, true).step_seconds;
+  machine_.nvme_latency = 0.01;  // A fetch is 12 tiles, and eight are in flight.
+  EXPECT_GT(predict(1, true).step_seconds, quick + 36 * 12 / 8.0 * 0.01 * 0.9);
+
+  Workload workload = Workload::dense(model_, 1);
+  workload.seconds_per_fetch = 0.1;
+  EXPECT_NEAR(forecast(model_, {.stage = 3}, machine_, 8, workload).step_seconds, 8, 0.1);
+}
+
+TEST_F(Prediction, MomentsThatOutlastAStepDelayTheNext) {
+  config_.optimizer = Tier::Nvme;
+  config_.write_moments = WriteMoments::Backward;
+  for (const int accumulate : {2, 9}) {
+    const Forecast step = predict(30'000, true, accumulate);
+    EXPECT_NEAR(step.nvme_read_bytes / 4e9, 18, 2.1);
+    EXPECT_GE(step.step_seconds, 4 * (18 / 10.0 + 10 / 5.0) * 0.99);
+  }
 }
 
 TEST_F(Prediction, SaysWhenNoStageWillHelp) {

@@ -27,13 +27,7 @@ TEST_P(Training, EveryPlacementAndTimingGivesTheSameResult) {
   for (const DType dtype : kDTypes) {
     job_.model = toy_model(dtype);
     const Outcome expected = reference(job_);
-    // A GPU's arithmetic agrees with the host's only to rounding, so there each side has its bits.
-    const Kind kind = job_.kind == Kind::Gpu ? Kind::Gpu : Kind::Cpu;
-    const Outcome on_device = train({.model = job_.model, .kind = kind});
-    const Outcome on_host =
-        kind == Kind::Gpu
-            ? train({.model = job_.model, .config = {.optimizer = Tier::Host}, .kind = kind})
-            : on_device;
+    const Outcome on_the_cpu = train({.model = job_.model});
     for (int variant = 0; variant < 54; ++variant) {
       SCOPED_TRACE(testing::Message() << name_of(dtype) << " variant " << variant);
       place(job_, variant);
@@ -41,7 +35,7 @@ TEST_P(Training, EveryPlacementAndTimingGivesTheSameResult) {
       job_.seed = variant;
       const Outcome outcome = train(job_);
       ASSERT_TRUE(matches(outcome, expected, dtype == DType::Float32 ? 1e-5 : 1e-3));
-      ASSERT_TRUE(same_bits(outcome, job_.config.optimizer == Tier::Device ? on_device : on_host));
+      ASSERT_TRUE(same_bits(outcome, on_the_cpu));
       ASSERT_EQ(outcome.stats.back().updates_in_backward, job_.in_backward ? 12 : 0);
     }
   }
@@ -153,7 +147,8 @@ TEST(Traffic, NvmeBytesAreTheFloor) {
       }
       job.config = {.weights = row.weights,
                     .gradients = in_backward ? Tier::Nvme : Tier::Host,
-                    .optimizer = row.optimizer};
+                    .optimizer = row.optimizer,
+                    .write_moments = WriteMoments::Forward};
       const std::vector<Stats> stats = train(job).stats;
       --job.steps;
       const std::vector<Stats> fewer = train(job).stats;

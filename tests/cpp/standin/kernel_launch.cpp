@@ -1,5 +1,7 @@
 // In place of launch.cu: runs each CUDA thread's own code, one thread after another.
 
+#include <array>
+
 #include "kernels/cuda/work.h"
 #include "tests/cpp/standin/pretend_gpu.h"
 
@@ -48,10 +50,15 @@ int launch(const SumSquaresWork& work, Grid grid, void* stream) {
                                reach(work.sums, grid.blocks * sizeof(double)), work.dtype};
   return standin::enqueue("kernel", static_cast<cudaStream_t>(stream), [reached, grid] {
     for (std::size_t block = 0; block < grid.blocks; ++block) {
-      float sum = 0;
-      for (std::size_t thread = 0; thread < kThreads; ++thread)
-        sum += partial_sum(reached, block, thread);
-      reached.sums[block] = sum;
+      std::array<float, kNormColumns> columns{};
+      for (std::size_t thread = 0; thread < kThreads; ++thread) {
+        sum_columns(reached, block, thread, columns.data());
+      }
+      for (std::size_t half = kNormColumns / 2; half > 0; half /= 2) {
+        for (std::size_t thread = kThreads; thread-- > 0;)
+          fold_columns(half, thread, columns.data());
+      }
+      reached.sums[block] = columns[0];
     }
   });
 }

@@ -39,6 +39,10 @@ struct Job {
   int first_step = 0;
   std::filesystem::path save_to;
 
+  /// Called on every rank before each pass.
+  std::function<void(Engine&, Sample)> before_forward;
+  std::function<void(Engine&, Sample)> before_backward;
+
   /// Puts a mistake into the device's orders.
   std::function<std::shared_ptr<offload::Device>(std::shared_ptr<offload::Device>)> wrap_device;
 

@@ -102,9 +102,11 @@ class Trainer {
     for (int micro = 0; micro < job_.micro_batches; ++micro) {
       const Sample sample{step, micro, engine_.rank()};
       const std::vector<std::size_t> path = job_.path_of(sample);
+      if (job_.before_forward) job_.before_forward(engine_, sample);
       run_in_stream(*device_, stream_, [this] { signal_ = 0; });
       for (const std::size_t unit : path) run_forward(unit, sample);
       engine_.end_forward(stream_);
+      if (job_.before_backward) job_.before_backward(engine_, sample);
       if (job_.in_backward && micro + 1 == job_.micro_batches) engine_.begin_step(groups);
       for (auto unit = path.rbegin(); unit != path.rend(); ++unit) {
         const bool last = std::find(unit + 1, path.rend(), *unit) == path.rend();

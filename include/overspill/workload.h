@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "overspill/model.h"
+
+namespace overspill {
+
+/// One use of a unit, in a forward pass and again, in reverse order, in backward.
+struct UnitCall {
+  std::size_t unit = 0;
+  double forward_flops = 0;
+  double backward_flops = 0;  ///< With any recomputation.
+  bool backward_reads_weights = true;
+};
+
+/// What each rank does in a step.
+struct Workload {
+  std::vector<UnitCall> calls;  ///< Of one micro-batch.
+  int accumulate = 1;
+  bool clips = true;              ///< Otherwise the update runs inside backward.
+  bool copies_gradients = false;  ///< They are submitted from the trainer's memory, as PyTorch's.
+  double seconds_per_fetch = 20e-6;  ///< Of the trainer's thread.
+
+  /// Each unit once, as dense layers that are recomputed in backward.
+  static Workload dense(const ModelSpec& model, std::uint64_t tokens);
+};
+
+}  // namespace overspill

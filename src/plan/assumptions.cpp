@@ -1,0 +1,115 @@
+#include "src/plan/assumptions.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "overspill/error.h"
+#include "src/settings/json.h"
+
+namespace overspill {
+namespace detail {
+namespace {
+
+constexpr std::uint64_t kUsualTokens = 4096;
+
+struct NominalGpu {
+  int generation;
+  double tflops, memory, pcie, fabric;
+};
+
+/// Round figures for an A100, an H100 and a B200. Any other GPU is taken for a workstation's.
+constexpr std::array kNominalGpus{NominalGpu{8, 180, 1.5e12, 24e9, 200e9},
+                                  NominalGpu{9, 550, 2e12, 50e9, 350e9},
+                                  NominalGpu{10, 1200, 5e12, 50e9, 700e9}};
+constexpr NominalGpu kWorkstationGpu{0, 130, 1e12, 22e9, 10e9};
+
+NominalGpu nominal_gpu(const offload::DeviceInfo& device) {
+  // Generation 8 also has the gaming cards, which have less memory and no fast fabric.
+  constexpr std::uint64_t kLeastServerMemory = 30'000'000'000;
+  const auto* found = std::ranges::find(kNominalGpus, device.generation, &NominalGpu::generation);
+  const bool known = found != kNominalGpus.end() && device.total_bytes >= kLeastServerMemory;
+  return known ? *found : kWorkstationGpu;
+}
+
+Machine nominal_machine(const Config& config, const offload::DeviceInfo& device, double cores) {
+  const double memory = std::min(450e9, 20e9 + 2.2e9 * cores);
+  const double drives = std::max(1.0, static_cast<double>(config.nvme_dirs.size()));
+  const NominalGpu gpu = device.uses_host_memory ? NominalGpu{0, 0.05 * cores, memory, 10e9, 1e9}
+                                                 : nominal_gpu(device);
+  return {.note = "Nominal rates, not measurements.",
+          .gpus = device.uses_host_memory ? 0 : 1,
+          .device_memory = device.total_bytes,
+          .device_tflops = gpu.tflops,
+          .device_bandwidth = gpu.memory,
+          .pcie_bandwidth = gpu.pcie,
+          .fabric_bandwidth = gpu.fabric,
+          .host_bandwidth = memory,
+          .adam_parameters_per_second = memory / 32,
+          .nvme_read = 6e9 * drives,
+          .nvme_write = 3.25e9 * drives};
+}
+
+}  // namespace
+
+Machine rates_to_plan_with(const Config& config, const offload::DeviceInfo& device,
+                           std::size_t cores) {
+  Machine nominal = nominal_machine(config, device, static_cast<double>(cores));
+  if (config.machine.empty()) return nominal;
+  Machine given;
+  try {
+    given = Machine::from_json(read_small_file(config.machine, kLongestSettings));
+  } catch (const ConfigError& error) {
+    throw ConfigError(fmt::format("In '{}': {}", config.machine.string(), error.what()));
+  } catch (const Error& error) {
+    throw ConfigError(
+        fmt::format("Cannot read the machine file '{}': {}. 'overspill probe --json' writes one.",
+                    config.machine.string(), error.what()));
+  }
+  // A file of one GPU, or of no drives, leaves out rates that this job may need.
+  for (const auto rate : {&Machine::fabric_bandwidth, &Machine::nvme_read, &Machine::nvme_write}) {
+    if (given.*rate == 0) given.*rate = nominal.*rate;
+  }
+  return given;
+}
+
+Workload workload_to_plan_for(const Config& config, const Layout& layout) {
+  if (config.workload) {
+    require_sensible(*config.workload, layout);
+    return *config.workload;
+  }
+  Workload workload = Workload::dense(layout.model(), config.tokens.value_or(kUsualTokens));
+  workload.accumulate = config.accumulate.value_or(1);
+  return workload;
+}
+
+void require_sensible(const Workload& workload, const Layout& layout) {
+  bool sensible = workload.accumulate >= 1 && !workload.calls.empty() &&
+                  workload.seconds_per_fetch >= 0 && std::isfinite(workload.seconds_per_fetch);
+  for (const UnitCall& call : workload.calls) {
+    layout.unit(call.unit);
+    sensible = sensible && call.forward_flops >= 0 && call.backward_flops >= 0 &&
+               std::isfinite(call.forward_flops + call.backward_flops);
+  }
+  if (!sensible) {
+    throw ConfigError(
+        "A workload needs calls, flops and seconds of 0 or more, and accumulate of 1 or more.");
+  }
+}
+
+}  // namespace detail
+
+Workload Workload::dense(const ModelSpec& model, std::uint64_t tokens) {
+  Workload workload;
+  for (std::size_t unit = 0; unit < model.size(); ++unit) {
+    double flops = 0;
+    for (const TensorSpec& tensor : model[unit].tensors) {
+      flops += 2 * static_cast<double>(tensor.elements()) * static_cast<double>(tokens);
+    }
+    workload.calls.push_back({unit, flops, 3 * flops});
+  }
+  return workload;
+}
+
+}  // namespace overspill

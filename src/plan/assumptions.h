@@ -1,0 +1,22 @@
+#pragma once
+
+// What the planner assumes where it has not been told.
+
+#include "offload/device.h"
+#include "overspill/machine.h"
+#include "src/state/layout.h"
+
+namespace overspill::detail {
+
+/// The rates of `config.machine`, or else nominal ones. Nothing is measured, so that the same job
+/// on the same machine gets the same plan. Throws ConfigError if the file is unusable.
+Machine rates_to_plan_with(const Config& config, const offload::DeviceInfo& device,
+                           std::size_t cores);
+
+/// `config.workload`, or else dense layers with the hints' tokens and micro-batches.
+Workload workload_to_plan_for(const Config& config, const Layout& layout);
+
+/// Throws ConfigError unless the workload is one of this model.
+void require_sensible(const Workload& workload, const Layout& layout);
+
+}  // namespace overspill::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+// How much the planner sets aside for data on the move.
+
+#include "src/plan/attempt.h"
+
+namespace overspill::detail {
+
+struct PoolNeeds {
+  RingNeeds rings;
+  bool weight_slots = false;
+  bool streams_updates = false;  ///< The device updates optimizer state that lives elsewhere.
+};
+
+/// From roomy to the least with which every schedule still finishes.
+std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& needs,
+                                    int slots_given_up);
+
+/// Only drives need many tiles in flight. Without them, the same staging makes fewer and larger
+/// tiles, and so fewer operations, each of which takes time from Adam's cores.
+std::optional<PoolSizes> with_wider_tiles(const Problem& problem, PoolSizes pools);
+
+/// Drops the rings that the placement does not use, and deepens those of the drives if it can.
+void settle_pools(const Problem& problem, Attempt& attempt);
+
+}  // namespace overspill::detail

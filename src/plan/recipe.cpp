@@ -1,0 +1,230 @@
+#include "src/plan/recipe.h"
+
+#include <numeric>
+#include <set>
+#include <utility>
+
+#include "src/plan/pools.h"
+
+namespace overspill::detail {
+namespace {
+
+using Sizes = std::vector<std::uint64_t>;
+
+std::uint64_t sum_of(const Sizes& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::uint64_t{0});
+}
+
+/// Picks units whose sizes fill `room`. The first units get `front` of it, and the others that
+/// are picked lie evenly along the model.
+std::vector<bool> pick(const Sizes& sizes, std::uint64_t room, int front) {
+  std::vector<bool> picked(sizes.size());
+  const double at_front = static_cast<double>(room) * front / kWhole;
+  const double rate = (static_cast<double>(room) - at_front) /
+                      std::max(1.0, static_cast<double>(sum_of(sizes)) - at_front);
+  double seen = 0;
+  std::uint64_t taken = 0;
+  for (const bool using_what_is_left : {false, true}) {
+    for (std::size_t unit = 0; unit < sizes.size(); ++unit) {
+      const auto size = static_cast<double>(sizes[unit]);
+      seen += size;
+      const double due = at_front + rate * std::max(0.0, seen - at_front);
+      const bool in_turn = front == kWhole || static_cast<double>(taken) + size / 2 <= due;
+      if (picked[unit] || taken + sizes[unit] > room || !(in_turn || using_what_is_left)) continue;
+      picked[unit] = true;
+      taken += sizes[unit];
+    }
+  }
+  return picked;
+}
+
+Side beside(Tier home) {
+  return home == Tier::Device ? Side::Device : Side::Host;
+}
+
+class Placer {
+ public:
+  Placer(const Problem& problem, const Recipe& recipe)
+      : problem_(problem),
+        layout_(problem.layout),
+        recipe_(recipe),
+        replicated_(replicated_at(recipe.stage, layout_.ranks())) {
+    const MemoryMap map = problem.map_of({recipe.stage, std::vector<Placement>(layout_.units())});
+    for (const RoleSpec& role : kRoles) {
+      bytes_[role.role].resize(layout_.units());
+      for (std::size_t flat = 0; flat < map.cells.size(); ++flat) {
+        bytes_[role.role][layout_.flat(flat).unit] += footprint(map.cells[flat], role.role);
+      }
+    }
+  }
+
+  Attempt run() const {
+    const std::vector<PoolSizes> choices = pool_choices(problem_, needs(), recipe_.slots_given_up);
+    Attempt attempt = place(choices.back());
+    if (!problem_.fits(attempt)) return attempt;
+    if (!problem_.tuning.smallest_pools) {
+      for (const PoolSizes& pools : choices) {
+        if (attempt = place(pools); problem_.fits(attempt)) break;
+      }
+    }
+    const std::optional<PoolSizes> wide = with_wider_tiles(problem_, attempt.pools);
+    if (wide && attempt.needed[Tier::Nvme] == 0) {
+      const Attempt wider = place(*wide);
+      if (problem_.fits(wider) && wider.needed[Tier::Nvme] == 0) attempt = wider;
+    }
+    settle_pools(problem_, attempt);
+    return attempt;
+  }
+
+ private:
+  /// The home that a role has in every unit, or none if `auto` may choose for each.
+  std::optional<Tier> fixed_home(const RoleSpec& role) const {
+    if (problem_.config.*role.home) return problem_.config.*role.home;
+    const bool may_spill = recipe_.spill == Spill::Anything ||
+                           (recipe_.spill == Spill::AllButWeights && role.role != Role::Weights);
+    if (may_spill && !replicated_[role.role]) return std::nullopt;
+    return Tier::Device;
+  }
+
+  /// Of the optimizer's state in that tier, the share that the device updates.
+  int streamed_share(Tier home) const {
+    if (home == Tier::Device) return kWhole;
+    return home == Tier::Host ? recipe_.streamed_from_host : recipe_.streamed_from_nvme;
+  }
+
+  Placement placement_for(const ByRole<Tier>& homes, Side update_on, bool late) const {
+    MomentsDue due = MomentsDue::WithWeights;
+    if (late && homes[Role::Optimizer] != Tier::Device) {
+      // Only on the drives does a copy of the gradient take no room from other state.
+      const bool keeps = recipe_.keeps_gradients && homes[Role::Optimizer] == Tier::Nvme;
+      due = keeps ? MomentsDue::BeforeNextStep : MomentsDue::BeforeNextGradient;
+    }
+    return {homes, beside(homes[Role::Gradients]), update_on, due,
+            recipe_.reduces_early && replicated_[Role::Gradients]};
+  }
+
+  std::vector<ByRole<Tier>> possible_homes() const {
+    std::vector<ByRole<Tier>> possible(1);
+    for (const RoleSpec& role : kRoles) {
+      const std::optional<Tier> fixed = fixed_home(role);
+      for (ByRole<Tier> homes : std::exchange(possible, {})) {
+        for (const Tier tier : kTiers) {
+          homes[role.role] = tier;
+          const bool exists = tier != Tier::Nvme || !problem_.config.nvme_dirs.empty();
+          if (fixed ? tier == *fixed : exists) possible.push_back(homes);
+        }
+      }
+    }
+    return possible;
+  }
+
+  /// Pools are sized before units are placed, so they must serve every placement that may come up.
+  PoolNeeds needs() const {
+    const bool whole = layout_.ranks() == 1 || replicated_[Role::Weights];
+    PoolNeeds needs{.weight_slots = !whole || fixed_home(spec_of(Role::Weights)) != Tier::Device};
+    std::set<DType> trained;
+    for (const Flat& flat : layout_.flats()) {
+      if (flat.trainable) trained.insert(flat.dtype);
+    }
+    for (const ByRole<Tier>& homes : possible_homes()) {
+      const int streamed = streamed_share(homes[Role::Optimizer]);
+      if (streamed > 0 && homes[Role::Optimizer] != Tier::Device) needs.streams_updates = true;
+      for (const DType dtype : trained) {
+        for (const Side side : {Side::Device, Side::Host}) {
+          if (streamed == (side == Side::Device ? 0 : kWhole)) continue;
+          needs.rings.include({dtype}, placement_for(homes, side, recipe_.late_moments > 0));
+        }
+      }
+    }
+    return needs;
+  }
+
+  /// Moves roles up from the slowest tier into `tier`, for as many units as it has room.
+  void fill(Tier tier, const FillOrder& order, std::uint64_t used,
+            std::vector<ByRole<Tier>>& homes) const {
+    for (const RoleSpec& role : kRoles)
+      used += fixed_home(role) == tier ? sum_of(bytes_[role.role]) : 0;
+    for (int turn = 0; turn < std::ssize(kRoles); ++turn) {
+      const auto moves = [&](std::size_t unit, const RoleSpec& role) {
+        return order[role.role] == turn && !fixed_home(role) && homes[unit][role.role] > tier;
+      };
+      Sizes sizes(homes.size());
+      for (std::size_t unit = 0; unit < homes.size(); ++unit) {
+        for (const RoleSpec& role : kRoles) {
+          sizes[unit] += moves(unit, role) ? bytes_[role.role][unit] : 0;
+        }
+      }
+      const std::uint64_t budget = problem_.budget.bytes[tier];
+      const std::vector<bool> picked = pick(sizes, budget - std::min(budget, used), recipe_.front);
+      for (std::size_t unit = 0; unit < homes.size(); ++unit) {
+        if (!picked[unit]) continue;
+        used += sizes[unit];
+        for (const RoleSpec& role : kRoles) {
+          if (moves(unit, role)) homes[unit][role.role] = tier;
+        }
+      }
+    }
+  }
+
+  /// Picks a share of the optimizer's bytes that have their home in one of `tiers`.
+  std::vector<bool> pick_share(const std::vector<ByRole<Tier>>& homes, const std::set<Tier>& tiers,
+                               int share, int front) const {
+    Sizes sizes = bytes_[Role::Optimizer];
+    for (std::size_t unit = 0; unit < homes.size(); ++unit) {
+      if (!tiers.contains(homes[unit][Role::Optimizer])) sizes[unit] = 0;
+    }
+    return pick(sizes, sum_of(sizes) * share / kWhole, front);
+  }
+
+  Attempt place(const PoolSizes& pools) const {
+    ByRole<Tier> slowest;
+    for (const RoleSpec& role : kRoles) {
+      slowest[role.role] =
+          fixed_home(role).value_or(problem_.config.nvme_dirs.empty() ? Tier::Host : Tier::Nvme);
+    }
+    Attempt attempt{
+        recipe_.stage, {layout_.units(), placement_for({}, Side::Device, false)}, pools};
+    const MemoryMap sized = problem_.map_of(attempt);
+    std::vector homes(layout_.units(), slowest);
+    fill(Tier::Device, recipe_.device_order,
+         sized.total_bytes[Tier::Device] - sized.state_bytes_on(Tier::Device), homes);
+    fill(Tier::Host, recipe_.host_order, sized.total_bytes[Tier::Host], homes);
+
+    ByTier<std::vector<bool>> streamed;
+    for (const Tier tier : kTiers)
+      streamed[tier] = pick_share(homes, {tier}, streamed_share(tier), 0);
+    // The first units get their next gradients last, so their moments have the most time.
+    const std::vector<bool> late =
+        pick_share(homes, {Tier::Host, Tier::Nvme}, recipe_.late_moments, kWhole);
+    for (std::size_t unit = 0; unit < homes.size(); ++unit) {
+      const bool on_device = streamed[homes[unit][Role::Optimizer]][unit];
+      attempt.placements[unit] =
+          placement_for(homes[unit], on_device ? Side::Device : Side::Host, late[unit]);
+    }
+    attempt.needed = problem_.map_of(attempt).total_bytes;
+    return attempt;
+  }
+
+  const Problem& problem_;
+  const Layout& layout_;
+  const Recipe& recipe_;
+  ByRole<bool> replicated_;
+  ByRole<Sizes> bytes_;  // By unit.
+};
+
+}  // namespace
+
+Recipe plainest_recipe(const Config& config, int stage, Spill spill) {
+  const int streamed = config.update == UpdateOn::Device ? kWhole : 0;
+  return {.stage = stage,
+          .spill = spill,
+          .streamed_from_host = streamed,
+          .streamed_from_nvme = streamed,
+          .late_moments = config.write_moments == WriteMoments::Backward ? kWhole : 0};
+}
+
+Attempt follow(const Problem& problem, const Recipe& recipe) {
+  return Placer(problem, recipe).run();
+}
+
+}  // namespace overspill::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+
+#include "src/plan/attempt.h"
+
+namespace overspill::detail {
+
+/// What `auto` may move off the device. Keeping more there also needs fewer pools.
+enum class Spill : std::uint8_t { Nothing, AllButWeights, Anything };
+
+/// Each role's turn at filling a tier. Roles with the same turn go in together, a unit at a time.
+using FillOrder = ByRole<int>;
+
+/// A share is counted in these parts.
+inline constexpr int kWhole = 16;
+
+/// The few choices from which a whole placement follows. They apply where a setting is `auto`.
+struct Recipe {
+  int stage = 0;
+  Spill spill = Spill::Anything;
+  int slots_given_up = 0;
+  FillOrder device_order{{0, 1, 2}};
+  FillOrder host_order{{0, 1, 2}};
+  int front = kWhole;  ///< Share of a tier's room for the first units. The rest is spread evenly.
+
+  /// Shares of the optimizer's state in RAM and on the drives that the device updates.
+  int streamed_from_host = 0;
+  int streamed_from_nvme = 0;
+
+  int late_moments = 0;  ///< Share of the state off the device. See Note [Weights first].
+  bool keeps_gradients = false;
+  bool reduces_early = false;
+};
+
+/// The recipe that needs the least memory and still obeys the settings.
+Recipe plainest_recipe(const Config& config, int stage, Spill spill);
+
+/// Has the roomiest pools that fit. If none do, it has the smallest and does not fit.
+Attempt follow(const Problem& problem, const Recipe& recipe);
+
+}  // namespace overspill::detail

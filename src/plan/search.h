@@ -1,0 +1,13 @@
+#pragma once
+
+#include "src/plan/recipe.h"
+
+namespace overspill::detail {
+
+/// Replays promising recipes on the virtual clock, and returns the fastest. Within 3% of that, it
+/// prefers less offload and then the lower stage. `starts` has a recipe that fits for each stage
+/// that may be chosen, lowest first. The result depends on nothing but the arguments.
+Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
+                      const std::vector<Recipe>& starts);
+
+}  // namespace overspill::detail

@@ -1,0 +1,51 @@
+#include "src/schedule/update_queue.h"
+
+#include <algorithm>
+
+namespace overspill::detail {
+namespace {
+
+using Part = UpdateSchedule::Part;
+
+constexpr int kFlatsAtATime = 2;
+
+/// Such an update leaves its weights in staging. Run for a fetch, it sends them on to the slot.
+/// Run any earlier, it makes that fetch cross the link or read the drive again.
+bool should_wait_for_fetch(const Cells& cell) {
+  return cell.weight.tier() != Tier::Device && cell.weight.tier() != memory_of(cell.update_on);
+}
+
+}  // namespace
+
+void UpdateQueue::restart(const std::vector<std::size_t>& forward) {
+  entries_.clear();
+  waits_for_fetches_ = true;
+  std::vector<std::size_t> flats;
+  for (const std::size_t unit : forward) {
+    for (const std::size_t flat : layout_.trainable_flats_of(unit)) flats.push_back(flat);
+  }
+  for (const std::size_t flat : flats) entries_.push_back({flat, Part::Weights});
+  std::reverse(flats.begin(), flats.end());
+  for (const Part part : {Part::UseOfGradient, Part::Moments}) {
+    for (const std::size_t flat : flats) entries_.push_back({flat, part});
+  }
+}
+
+void UpdateQueue::advance() {
+  for (int started = 0; started < kFlatsAtATime && !entries_.empty(); entries_.pop_front()) {
+    const auto [flat, part] = entries_.front();
+    if (updates_.next_part(flat) != part) continue;
+    if (part == Part::Weights) {
+      // Staging is used in the order of scheduling, so a later unit must not pass this one.
+      if (waits_for_fetches_ && should_wait_for_fetch(map_.cells[flat])) return;
+      updates_.run_weights(flat);
+    } else if (part == Part::UseOfGradient) {
+      updates_.run_use_of_gradient(flat);
+    } else {
+      updates_.run(flat);
+    }
+    ++started;
+  }
+}
+
+}  // namespace overspill::detail
