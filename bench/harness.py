@@ -60,10 +60,18 @@ def served(
 def paced(
     scratch: Path, placement: str, units: Sequence[int] = UNITS, **job: object
 ) -> AbstractContextManager[Callable[[str], float]]:
-    """A C++ trainer on the paced device, which has room for the gradients."""
+    """A C++ trainer on the paced device, which has room for the gradients. Unless `job` says
+    otherwise, the host updates in one pass."""
     weights, optimizer = PLACEMENTS[placement]
+    job = {"update": "host", "write_moments": "forward"} | job
     job |= {"weights": weights, "optimizer": optimizer, "device_memory": "6GB"}
     job |= {"nvme_dirs": scratch} if weights == "nvme" else {}
+    return paced_with(units, job)
+
+
+def paced_with(
+    units: Sequence[int], job: Mapping[str, object]
+) -> AbstractContextManager[Callable[[str], float]]:
     words = [f"{key}={int(v) if isinstance(v, bool) else v}" for key, v in job.items()]
     return served(NATIVE, "paced", *words, *(f"unit={count}" for count in units))
 

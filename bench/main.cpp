@@ -49,18 +49,22 @@ void nvme(const Arguments& arguments) {
 }
 
 /// Takes `key=value`: the engine's settings, and `unit` (once for each), `link`, `duplex`,
-/// `forward`, `clips`, `threads`, `checkpoint`, and the host's rates to plan with.
+/// `forward`, `backward`, `clips`, `threads`, `checkpoint`, and the host's rates to plan with.
 void paced(const Arguments& arguments) {
   PacedJob job;
   std::filesystem::path checkpoint;
   Machine host = assumed_machine({.device = DeviceKind::Cpu});
   host.host_memory = offload::available_memory();
   host.nvme_capacity = 1ULL << 40;
-  std::map<std::string, double*> knobs{
-      {"forward", &job.forward_seconds}, {"link", &job.link},
-      {"duplex", &job.duplex},           {"adam", &host.adam_parameters_per_second},
-      {"memory", &host.host_bandwidth},  {"read", &host.nvme_read},
-      {"write", &host.nvme_write},       {"latency", &host.nvme_latency}};
+  std::map<std::string, double*> knobs{{"forward", &job.forward_seconds},
+                                       {"backward", &job.backward},
+                                       {"link", &job.link},
+                                       {"duplex", &job.duplex},
+                                       {"adam", &host.adam_parameters_per_second},
+                                       {"memory", &host.host_bandwidth},
+                                       {"read", &host.nvme_read},
+                                       {"write", &host.nvme_write},
+                                       {"latency", &host.nvme_latency}};
   job.config.on_warning = [](const std::string&) {};
   for (const std::string& argument : arguments) {
     const std::string key = argument.substr(0, argument.find('='));

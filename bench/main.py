@@ -13,6 +13,7 @@ NAMES = [
     "adam",
     "nvme",
     "overlap",
+    "levers",
     "prediction",
     "checkpoint",
     "overhead",

@@ -142,7 +142,7 @@ Workload workload_of(const PacedJob& job) {
   Workload workload{{}, job.accumulate, job.clips};
   for (const std::uint64_t count : job.units) {
     const double flops = job.forward_seconds * kFlopsPerSecond * static_cast<double>(count) / total;
-    workload.calls.push_back({workload.calls.size(), flops, 2 * flops});
+    workload.calls.push_back({workload.calls.size(), flops, job.backward * flops});
   }
   return workload;
 }

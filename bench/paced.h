@@ -12,7 +12,8 @@ namespace overspill::bench {
 struct PacedJob {
   std::vector<std::uint64_t> units;  ///< bf16 parameters in each.
   Config config;
-  double forward_seconds = 0;  ///< Of the whole model. Backward takes twice as long.
+  double forward_seconds = 0;  ///< Of the whole model.
+  double backward = 2;         ///< Times as long.
   double link = 8e9;           ///< Bytes per second, each way.
   double duplex = 0;           ///< Both ways together. Zero means no such limit.
   int accumulate = 1;

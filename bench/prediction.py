@@ -13,6 +13,14 @@ HALF = [*UNITS[:13], UNITS[-1]]
 FORWARD_SECONDS = 0.4 / 4096
 MIXES = [(1024, 1, True), (4096, 1, False), (2048, 2, True)]
 
+#: Each placement with the host's update in one pass, and then the other routes.
+ROUTES: list[tuple[str, dict[str, str]]] = [
+    *((placement, {}) for placement in PLACEMENTS),
+    ("optimizer-host", {"update": "device"}),
+    ("optimizer-host", {"write_moments": "backward"}),
+    ("optimizer-host", {"update": "device", "write_moments": "backward"}),
+    ("all-nvme", {"update": "device", "write_moments": "backward"}),
+]
 
 Ask = Callable[[str], float]
 
@@ -32,6 +40,7 @@ def compare(ask: Ask, adam: Ask, disk: Ask | None) -> tuple[list[float], float]:
         drive = disk("mixed") if disk else 1
         ask(f"read={drive}")
         ask(f"write={drive}")
+        ask(f"latency={disk('latency') if disk else 0}")
         return ask("predict")
 
     ask("step")  # Blocks of a new file are slow the first time that they are written.
@@ -56,8 +65,10 @@ def run(scratch: Path) -> None:
         for tokens, accumulate, clips in MIXES:
             job = {"forward": tokens * FORWARD_SECONDS, "accumulate": accumulate, "clips": clips}
             baseline = None
-            for placement in PLACEMENTS:
-                with paced(scratch, placement, HALF, link=4e9, **job) as ask:
+            for placement, route in ROUTES:
+                if "write_moments" in route and not clips:
+                    continue
+                with paced(scratch, placement, HALF, link=4e9, **job, **route) as ask:
                     ask("steps=1" if placement == "all-nvme" or tokens > 1024 else "steps=3")
                     steps, predicted = compare(ask, adam, disk if "nvme" in placement else None)
                 measured = statistics.median(steps)
@@ -68,7 +79,7 @@ def run(scratch: Path) -> None:
                     f"{predicted / measured - 1:+.0%}",
                 )
                 row(
-                    placement,
+                    " ".join([placement, *(f"{key}={value}" for key, value in route.items())]),
                     f"{accumulate} x {tokens}",
                     "yes" if clips else "no",
                     spread(steps),

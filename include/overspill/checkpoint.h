@@ -30,7 +30,8 @@ struct Extras {
   std::optional<std::string> own;
 };
 
-/// Gets this rank's bytes done and in all, now and then. It must not call the engine.
+/// Is called now and then with this rank's bytes so far, and its total. It must not call the
+/// engine.
 using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 /// Reads what `Engine::save` wrote, in little memory and with no engine. Every byte is compared

@@ -85,10 +85,10 @@ class Engine {
   void submit(std::size_t unit, std::span<const void* const> gradients, Stream stream = {},
               Submission submission = Submission::MoreMayFollow);
 
-  /// [all ranks] Ends a pass. Work queued on `stream` from now on runs after all of the engine's
-  /// collectives so far, and the engine's later ones run after the work on the stream of the call
-  /// that starts them. Make your own NCCL calls only after one of these, `clip_grad_norm` or
-  /// `step`, and before the next `fetch` or `submit`. Otherwise they are optional.
+  /// [all ranks] Ends a pass. Work queued on `stream` from now on waits for the engine's
+  /// collectives so far. Each later collective waits for the stream of the call that starts it.
+  /// Make your own NCCL calls only after one of these, `clip_grad_norm` or `step`, and before the
+  /// next `fetch` or `submit`. Otherwise they are optional.
   void end_forward(Stream stream = {});
   void end_backward(Stream stream = {});
 
@@ -99,7 +99,7 @@ class Engine {
   double clip_grad_norm(double max_norm, Stream stream = {});
 
   /// [all ranks] Takes an AdamW step, and consumes the gradients of the groups' tensors. It waits
-  /// only for the norm: the updates run under the next forward pass. Give back all leases first.
+  /// only for the norm: the updates run under the next step. Give back all leases first.
   /// A step whose norm is not finite is skipped; the tenth in a row throws NonFiniteError.
   StepResult step(std::span<const Group> groups, Stream stream = {});
 
@@ -139,8 +139,9 @@ class Engine {
             const Progress& progress = {});
 
   /// [all ranks] Replaces all state, from any number of ranks, stage and placement, and takes the
-  /// place of `load_weights`. Steps that no checkpoint has survive a load that finds damage.
-  /// Otherwise the engine then has no weights until a load succeeds.
+  /// place of `load_weights`. If the engine has steps that were never saved, it verifies the
+  /// checkpoint first, so that damage leaves them intact. Otherwise a load that finds damage
+  /// leaves the engine without weights, until another load succeeds.
   Extras load(const std::filesystem::path& directory, const Progress& progress = {});
 
   /// [all ranks] Writes the weights as sharded safetensors, by default in their own dtypes.
@@ -167,8 +168,8 @@ class Engine {
   const Plan& plan() const;
   Stats stats() const;
 
-  /// Where the time went. A link is slow if it has under half the rate of the machine, or without
-  /// one, of the least that is usual.
+  /// Where the time went. A link is reported as slow if it runs at under half of its rate in
+  /// `assumed`. Without that, the slowest rates that are common are assumed.
   Report report(const std::optional<Machine>& assumed = {}) const;
 
   /// Records this rank's lanes between the two calls, as a timeline for ui.perfetto.dev.

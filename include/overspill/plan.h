@@ -23,7 +23,8 @@ struct Plan {
   TierBytes budget_bytes;
   std::uint64_t activation_bytes = 0;  ///< Of the device, assumed to be the trainer's.
 
-  /// How many units the trainer may have fetched at once.
+  /// How many units the trainer may have fetched at once. With `Config::tokens` or
+  /// `Config::workload`, the planner may lower it to two to make room for state.
   std::size_t weight_leases = 0;
 
   /// Of the optimizer's bytes off the device: those that the device updates, and those whose

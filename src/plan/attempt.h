@@ -39,6 +39,7 @@ struct Problem {
   const offload::Budget& budget;
   int rank;
   Tuning tuning;
+  std::size_t least_leases = 0;
 
   /// A role that the settings move off the device although this stage does not shard it.
   const RoleSpec* first_unsharded(int stage) const {

@@ -104,7 +104,9 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
 
 Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
                   const Workload& workload, const Machine& assumed) {
-  const detail::PaperJob job(model, config, machine, ranks);
+  Config hinted = config;
+  hinted.workload = workload;
+  const detail::PaperJob job(model, hinted, machine, ranks);
   detail::require_sensible(workload, job.layout());
   const detail::Planned planned = job.plan({assumed, workload});
   const detail::Outlook outlook{machine, workload};

@@ -49,6 +49,20 @@ std::vector<Recipe> feasible_starts(const Problem& problem) {
   throw CapacityError(explain_misfit(problem, *nearest));
 }
 
+/// A trainer that gives no hints may count on the leases of the plainest plan, so it keeps them.
+Recipe search(Problem problem, const Outlook& outlook, std::vector<Recipe> starts,
+              const Recipe& plainest) {
+  const auto leases_of = [&](const Recipe& recipe) {
+    return problem.weight_leases(follow(problem, recipe));
+  };
+  if (!problem.config.tokens && !problem.config.workload) {
+    problem.least_leases = std::min(leases_of(plainest), problem.layout.units());
+    std::erase_if(starts,
+                  [&](const Recipe& start) { return leases_of(start) < problem.least_leases; });
+  }
+  return fastest_recipe(problem, outlook, starts);
+}
+
 Plan summarise(const Problem& problem, const Attempt& attempt, const MemoryMap& map) {
   Plan plan{.stage = attempt.stage, .ranks = problem.layout.ranks()};
   for (const Flat& flat : problem.layout.flats()) {
@@ -75,13 +89,13 @@ Plan summarise(const Problem& problem, const Attempt& attempt, const MemoryMap& 
 
 Planned make_plan(const Problem& problem, const Outlook& outlook, const ShareRecipe& share) {
   const std::vector<Recipe> starts = feasible_starts(problem);
-  const auto choose = [&] { return fastest_recipe(problem, outlook, starts); };
+  const auto resident = std::ranges::find(starts, Spill::Nothing, &Recipe::spill);
+  const Recipe plainest = resident == starts.end() ? starts.back() : *resident;
+  const auto choose = [&] { return search(problem, outlook, starts, plainest); };
   const Attempt attempt = follow(problem, share ? share(choose) : choose());
   const MemoryMap map = problem.map_of(attempt);
   Plan plan = summarise(problem, attempt, map);
-  const auto resident = std::ranges::find(starts, Spill::Nothing, &Recipe::spill);
-  const int lowest_stage = resident == starts.end() ? kLastStage : resident->stage;
-  plan.reason = explain_choice(problem, attempt, plan, lowest_stage);
+  plan.reason = explain_choice(problem, attempt, plan, plainest.stage);
   return {plan, map, attempt};
 }
 

@@ -6,20 +6,10 @@ namespace overspill::detail {
 namespace {
 
 constexpr std::uint64_t kUsualTile = std::uint64_t{1} << 20;
+constexpr std::size_t kUpdateBuffers = 40;
 
 /// A tile on its way up, one being updated, one on its way down, and one to spare.
 constexpr std::size_t kStreamedTilesInFlight = 4;
-
-void drop_unused_rings(const Problem& problem, Attempt& attempt) {
-  RingNeeds used;
-  for (const Flat& flat : problem.layout.flats()) {
-    used.include({flat.dtype, flat.trainable}, attempt.placements[flat.unit]);
-  }
-  if (used.device == 0) attempt.pools.device_buffers = 0;
-  if (used.gradient == 0) attempt.pools.gradient_buffers = 0;
-  if (used.update == 0) attempt.pools.update_buffers = 0;
-  attempt.needed = problem.map_of(attempt).total_bytes;
-}
 
 /// The usual pools keep one drive busy. A rank with several to itself needs that much for each.
 void deepen_for_drives(const Problem& problem, Attempt& attempt) {
@@ -28,7 +18,7 @@ void deepen_for_drives(const Problem& problem, Attempt& attempt) {
     Attempt deeper = attempt;
     deeper.pools.fetch_buffers *= drives;
     deeper.pools.gradient_buffers *= drives;
-    deeper.pools.update_buffers *= drives;
+    deeper.pools.drive_update_buffers *= drives;
     deeper.needed = problem.map_of(deeper).total_bytes;
     if (!problem.fits(deeper)) continue;
     attempt = deeper;
@@ -43,14 +33,23 @@ void use_spare_host_memory(const Problem& problem, Attempt& attempt) {
   const std::uint64_t spare = problem.budget.bytes[Tier::Host] - attempt.needed[Tier::Host];
   const std::uint64_t each = std::min(spare / 4, on_disk / (problem.config.host_memory ? 2 : 32));
   attempt.pools.ahead_buffers = each / (attempt.pools.tile_elements * sizeof(float));
-  attempt.pools.update_buffers += attempt.pools.ahead_buffers;
+  attempt.pools.drive_update_buffers += attempt.pools.ahead_buffers;
   attempt.needed = problem.map_of(attempt).total_bytes;
 }
 
 }  // namespace
 
+void PoolNeeds::include(const FlatKind& flat, const Placement& placement) {
+  rings.include(flat, placement);
+  if (placement.homes[Role::Weights] != Tier::Device) weight_slots = true;
+  if (flat.trainable && placement.update_on == Side::Device &&
+      placement.homes[Role::Optimizer] != Tier::Device) {
+    streams_updates = true;
+  }
+}
+
 std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& needs,
-                                    int slots_given_up) {
+                                    const Recipe& recipe) {
   const bool alone = problem.layout.ranks() == 1;
   std::uint64_t largest_shard = 0;
   bool trains = false;
@@ -62,12 +61,14 @@ std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& nee
   // With several ranks, one slot of each kind stays free to serve a rank that took another path.
   using Slots = std::vector<std::pair<std::size_t, std::size_t>>;
   Slots slots = alone ? Slots{{4, 2}, {3, 2}, {2, 2}, {2, 1}} : Slots{{4, 2}, {3, 2}};
-  slots.erase(slots.begin(), slots.begin() + std::min<long>(slots_given_up, std::ssize(slots) - 1));
+  slots.erase(slots.begin(),
+              slots.begin() + std::min<long>(recipe.slots_given_up, std::ssize(slots) - 1));
   const std::uint64_t least_tile = std::max(problem.tuning.tile_elements, kernels::kNormBlock);
   const std::uint64_t most_tile =
       problem.tuning.tile_elements != 0
           ? least_tile
-          : std::clamp(std::bit_ceil(largest_shard), least_tile, kUsualTile);
+          : std::max(least_tile, std::min(std::bit_ceil(largest_shard), kUsualTile) >>
+                                     std::max(0, recipe.tile_cuts - 1));
   // Room for several tiles in flight.
   const auto roomy = [](std::size_t least, std::size_t usual) {
     return least == 0 ? 0 : std::max(least, usual);
@@ -84,8 +85,10 @@ std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& nee
         roomy(rings.device, needs.streams_updates ? kStreamedTilesInFlight * rings.device : 4);
     pools.fetch_buffers = 8;
     pools.gradient_buffers = roomy(rings.gradient, 8);
-    pools.update_buffers = roomy(rings.update, 40);
-    const std::size_t buffers = pools.fetch_buffers + pools.gradient_buffers + pools.update_buffers;
+    pools.update_buffers = roomy(rings.update, rings.drive_update > 0 ? 12 : kUpdateBuffers);
+    pools.drive_update_buffers = roomy(rings.drive_update, kUpdateBuffers);
+    const std::size_t buffers = pools.fetch_buffers + pools.gradient_buffers +
+                                pools.update_buffers + pools.drive_update_buffers;
     for (pools.tile_elements = most_tile; pools.tile_elements >= least_tile;
          pools.tile_elements /= 2) {
       const std::uint64_t staging = buffers * pools.tile_elements * sizeof(float);
@@ -97,6 +100,7 @@ std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& nee
   pools.fetch_buffers = 1;
   pools.gradient_buffers = rings.gradient;
   pools.update_buffers = rings.update;
+  pools.drive_update_buffers = rings.drive_update;
   choices.push_back(pools);
   return choices;
 }
@@ -107,12 +111,12 @@ std::optional<PoolSizes> with_wider_tiles(const Problem& problem, PoolSizes pool
   pools.tile_elements *= kFactor;
   pools.fetch_buffers /= kFactor;
   pools.gradient_buffers /= kFactor;
-  pools.update_buffers /= kFactor;
+  if (pools.update_buffers > 0) pools.update_buffers = kUpdateBuffers / kFactor;
+  pools.drive_update_buffers = 0;
   return pools;
 }
 
-void settle_pools(const Problem& problem, Attempt& attempt) {
-  drop_unused_rings(problem, attempt);
+void deepen_pools(const Problem& problem, Attempt& attempt) {
   if (problem.tuning.smallest_pools || attempt.needed[Tier::Nvme] == 0) return;
   deepen_for_drives(problem, attempt);
   use_spare_host_memory(problem, attempt);

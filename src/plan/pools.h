@@ -2,7 +2,7 @@
 
 // How much the planner sets aside for data on the move.
 
-#include "src/plan/attempt.h"
+#include "src/plan/recipe.h"
 
 namespace overspill::detail {
 
@@ -10,17 +10,21 @@ struct PoolNeeds {
   RingNeeds rings;
   bool weight_slots = false;
   bool streams_updates = false;  ///< The device updates optimizer state that lives elsewhere.
+
+  /// Raises them to what such a flat needs.
+  void include(const FlatKind& flat, const Placement& placement);
+  bool operator==(const PoolNeeds&) const = default;
 };
 
 /// From roomy to the least with which every schedule still finishes.
 std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& needs,
-                                    int slots_given_up);
+                                    const Recipe& recipe);
 
 /// Only drives need many tiles in flight. Without them, the same staging makes fewer and larger
 /// tiles, and so fewer operations, each of which takes time from Adam's cores.
 std::optional<PoolSizes> with_wider_tiles(const Problem& problem, PoolSizes pools);
 
-/// Drops the rings that the placement does not use, and deepens those of the drives if it can.
-void settle_pools(const Problem& problem, Attempt& attempt);
+/// Spends spare host memory on keeping the drives busy.
+void deepen_pools(const Problem& problem, Attempt& attempt);
 
 }  // namespace overspill::detail

@@ -58,25 +58,47 @@ class Placer {
     }
   }
 
+  /// Pools are sized before units are placed, so at first they must serve every placement that may
+  /// come up. If the result needs less, a second try gives that room to the state.
   Attempt run() const {
-    const std::vector<PoolSizes> choices = pool_choices(problem_, needs(), recipe_.slots_given_up);
-    Attempt attempt = place(choices.back());
+    const PoolNeeds possible = possible_needs();
+    Attempt attempt = with_pools_for(possible);
     if (!problem_.fits(attempt)) return attempt;
-    if (!problem_.tuning.smallest_pools) {
+    if (const PoolNeeds actual = needs_of(attempt); actual != possible) {
+      const Attempt leaner = with_pools_for(actual);
+      if (problem_.fits(leaner) && needs_of(leaner, actual) == actual) attempt = leaner;
+    }
+    deepen_pools(problem_, attempt);
+    return attempt;
+  }
+
+ private:
+  Attempt with_pools_for(const PoolNeeds& needs) const {
+    const std::vector<PoolSizes> choices = pool_choices(problem_, needs, recipe_);
+    if (problem_.tuning.smallest_pools) return place(choices.back());
+    Attempt attempt = place(choices.front());
+    if (!problem_.fits(attempt)) {
+      if (attempt = place(choices.back()); !problem_.fits(attempt)) return attempt;
       for (const PoolSizes& pools : choices) {
         if (attempt = place(pools); problem_.fits(attempt)) break;
       }
     }
     const std::optional<PoolSizes> wide = with_wider_tiles(problem_, attempt.pools);
-    if (wide && attempt.needed[Tier::Nvme] == 0) {
-      const Attempt wider = place(*wide);
-      if (problem_.fits(wider) && wider.needed[Tier::Nvme] == 0) attempt = wider;
-    }
-    settle_pools(problem_, attempt);
-    return attempt;
+    if (!wide || recipe_.tile_cuts > 0 || attempt.needed[Tier::Nvme] > 0) return attempt;
+    const Attempt wider = place(*wide);
+    return problem_.fits(wider) && wider.needed[Tier::Nvme] == 0 ? wider : attempt;
   }
 
- private:
+  bool gathers_into_slots() const { return layout_.ranks() > 1 && !replicated_[Role::Weights]; }
+
+  PoolNeeds needs_of(const Attempt& attempt, PoolNeeds at_least = {}) const {
+    at_least.weight_slots = at_least.weight_slots || gathers_into_slots();
+    for (const Flat& flat : layout_.flats()) {
+      at_least.include({flat.dtype, flat.trainable}, attempt.placements[flat.unit]);
+    }
+    return at_least;
+  }
+
   /// The home that a role has in every unit, or none if `auto` may choose for each.
   std::optional<Tier> fixed_home(const RoleSpec& role) const {
     if (problem_.config.*role.home) return problem_.config.*role.home;
@@ -118,21 +140,15 @@ class Placer {
     return possible;
   }
 
-  /// Pools are sized before units are placed, so they must serve every placement that may come up.
-  PoolNeeds needs() const {
-    const bool whole = layout_.ranks() == 1 || replicated_[Role::Weights];
-    PoolNeeds needs{.weight_slots = !whole || fixed_home(spec_of(Role::Weights)) != Tier::Device};
-    std::set<DType> trained;
-    for (const Flat& flat : layout_.flats()) {
-      if (flat.trainable) trained.insert(flat.dtype);
-    }
+  PoolNeeds possible_needs() const {
+    PoolNeeds needs{.weight_slots = gathers_into_slots()};
+    std::set<std::pair<DType, bool>> kinds;
+    for (const Flat& flat : layout_.flats()) kinds.emplace(flat.dtype, flat.trainable);
     for (const ByRole<Tier>& homes : possible_homes()) {
-      const int streamed = streamed_share(homes[Role::Optimizer]);
-      if (streamed > 0 && homes[Role::Optimizer] != Tier::Device) needs.streams_updates = true;
-      for (const DType dtype : trained) {
-        for (const Side side : {Side::Device, Side::Host}) {
-          if (streamed == (side == Side::Device ? 0 : kWhole)) continue;
-          needs.rings.include({dtype}, placement_for(homes, side, recipe_.late_moments > 0));
+      for (const Side side : {Side::Device, Side::Host}) {
+        if (streamed_share(homes[Role::Optimizer]) == (side == Side::Device ? 0 : kWhole)) continue;
+        for (const auto& [dtype, trainable] : kinds) {
+          needs.include({dtype, trainable}, placement_for(homes, side, recipe_.late_moments > 0));
         }
       }
     }

@@ -20,6 +20,10 @@ struct Recipe {
   int stage = 0;
   Spill spill = Spill::Anything;
   int slots_given_up = 0;
+
+  /// 0 allows wide tiles and 1 the usual ones. Each more halves them, which leaves more room for
+  /// state.
+  int tile_cuts = 0;
   FillOrder device_order{{0, 1, 2}};
   FillOrder host_order{{0, 1, 2}};
   int front = kWhole;  ///< Share of a tier's room for the first units. The rest is spread evenly.
@@ -31,6 +35,8 @@ struct Recipe {
   int late_moments = 0;  ///< Share of the state off the device. See Note [Weights first].
   bool keeps_gradients = false;
   bool reduces_early = false;
+
+  bool operator==(const Recipe&) const = default;
 };
 
 /// The recipe that needs the least memory and still obeys the settings.

@@ -34,17 +34,18 @@ std::size_t coarseness_for(const Problem& problem, const Attempt& attempt,
   return tiles / most_tiles + 1;
 }
 
-/// Rings keep their bytes, as long as they have room for a tile in each stage of its way.
+/// Rings keep their bytes, as long as they have room for one tile coming and one going.
 Attempt coarsened(Attempt attempt, std::size_t coarseness) {
-  constexpr std::size_t kStages = 3;
+  constexpr std::size_t kLeastTiles = 2;
   PoolSizes& pools = attempt.pools;
   pools.tile_elements *= coarseness;
   pools.ahead_buffers /= coarseness;
   for (const auto& [count, for_a_tile] : {std::pair{&pools.fetch_buffers, std::size_t{1}},
                                           {&pools.gradient_buffers, 2},
                                           {&pools.update_buffers, kPlanes.size()},
+                                          {&pools.drive_update_buffers, kPlanes.size()},
                                           {&pools.device_buffers, kPlanes.size()}}) {
-    *count = std::min(*count, std::max(*count / coarseness, kStages * for_a_tile));
+    *count = std::min(*count, std::max(*count / coarseness, kLeastTiles * for_a_tile));
   }
   return attempt;
 }

@@ -1,7 +1,7 @@
 #include "src/plan/search.h"
 
-#include <limits>
-
+#include "src/plan/climb.h"
+#include "src/plan/estimate.h"
 #include "src/plan/replay.h"
 
 namespace overspill::detail {
@@ -10,137 +10,128 @@ namespace {
 /// A step that takes at most this many times the fastest one is good enough.
 constexpr double kGoodEnough = 1.03;
 
-/// A change must gain this much, so that the plainer recipe wins a tie.
+/// What a change must gain in a replay.
 constexpr double kLeastGain = 1.003;
 
-constexpr std::uint64_t kRoughTilesForEachUnit = 3;
-constexpr std::uint64_t kFineTiles = 2500;
-constexpr std::size_t kFinalists = 3;
-constexpr int kMostRounds = 3;
+/// The search's own time is bounded by counts, never by a clock, so that its result is repeatable.
+/// This one is of units, summed over all recipes that a round follows.
+constexpr std::size_t kUnitsPlaced = 100'000;
 
-/// The turns of weights, gradients and optimizer.
-constexpr std::array<FillOrder, 8> kFillOrders{{{{0, 1, 2}},
-                                                {{0, 0, 0}},
-                                                {{1, 2, 0}},
-                                                {{0, 2, 1}},
-                                                {{1, 0, 2}},
-                                                {{2, 0, 1}},
-                                                {{2, 1, 0}},
-                                                {{0, 1, 0}}}};
-
-struct Trial {
-  Recipe recipe;
-  Attempt attempt;
-  double seconds = std::numeric_limits<double>::infinity();
+/// A round of replays.
+struct Round {
+  std::uint64_t tiles_for_each_unit;
+  std::size_t calls_replayed;  ///< Summed over its replays.
+  std::size_t least_replays;
 };
 
-/// Searches the recipes of one stage. It tries the choices that depend on each other in every
-/// combination, and then improves the best of those one choice at a time.
-class StageSearch {
- public:
-  StageSearch(const Problem& problem, const Outlook& outlook)
-      : problem_(problem),
-        outlook_(outlook),
-        floor_(compute_seconds(outlook, problem.layout.ranks())),
-        chooses_side_(problem.config.update == UpdateOn::Auto),
-        chooses_time_(problem.config.write_moments == WriteMoments::Auto &&
-                      outlook.workload.clips) {}
+constexpr std::array kRounds{Round{3, 2500, 6}, Round{24, 500, 4}};
 
-  /// The time of the result is from a fine replay.
-  Trial run(const Recipe& start) {
-    consider(start);
-    combine(start);
-    for (int round = 0; round < kMostRounds; ++round) {
-      const double before = best_.seconds;
-      improve();
-      if (best_.seconds * 1.01 > before) break;
-    }
-    return judge_finalists();
-  }
+std::size_t most_tries(const Problem& problem) {
+  return std::max<std::size_t>(40, kUnitsPlaced / problem.layout.units());
+}
 
- private:
-  void consider(const Recipe& recipe) {
-    if (best_.seconds < 1.01 * floor_) return;
-    Attempt attempt = follow(problem_, recipe);
-    const auto same = [&](const Trial& trial) { return trial.attempt.same_as(attempt); };
-    if (!problem_.fits(attempt) || std::ranges::any_of(trials_, same)) return;
-    const double seconds = replay(attempt, kRoughTilesForEachUnit * problem_.layout.units());
-    trials_.push_back({recipe, std::move(attempt), seconds});
-    if (seconds * kLeastGain < best_.seconds) best_ = trials_.back();
-  }
-
-  double replay(const Attempt& attempt, std::uint64_t most_tiles) const {
-    return Replay(problem_, attempt, outlook_, most_tiles).steady_step().seconds;
-  }
-
-  void combine(const Recipe& start) {
-    Recipe recipe = start;
-    recipe.spill = Spill::Anything;
-    recipe.front = kWhole / 8;
-    recipe.keeps_gradients = outlook_.workload.accumulate > 1;
+/// The choices that depend most on each other, in every combination.
+std::vector<Recipe> seeds_of(const Problem& problem, const Workload& workload,
+                             const Recipe& start) {
+  const bool staging_counts =
+      problem.map_of(follow(problem, start)).staging.bytes > problem.budget.bytes[Tier::Host] / 50;
+  std::vector<Recipe> seeds;
+  Recipe seed = start;
+  seed.spill = Spill::Anything;
+  seed.front = kWhole / 8;
+  seed.keeps_gradients = workload.accumulate > 1;
+  for (const bool lean : {false, true}) {
+    seed.slots_given_up = lean ? 2 : 0;
+    seed.tile_cuts = lean && staging_counts ? 2 : 0;
     for (const FillOrder& order : kFillOrders) {
-      recipe.device_order = order;
+      seed.device_order = order;
       for (const int streamed : {0, kWhole}) {
-        if (chooses_side_) recipe.streamed_from_host = streamed;
-        for (const int late : {0, kWhole}) {
-          if (chooses_time_) recipe.late_moments = late;
-          consider(recipe);
-        }
+        if (problem.config.update == UpdateOn::Auto) seed.streamed_from_host = streamed;
+        seeds.push_back(seed);
       }
     }
   }
+  return seeds;
+}
 
-  template <typename T, typename Values = std::initializer_list<T>>
-  void vary(T Recipe::*choice, const Values& values) {
-    for (const T& value : values) {
-      Recipe recipe = best_.recipe;
-      recipe.*choice = value;
-      consider(recipe);
+/// Climbs from each seed by estimates alone. The best result comes first.
+std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outlook,
+                                     const Recipe& start) {
+  const auto judge = [&](const Attempt& attempt, double) {
+    // Where the busiest resource does not decide, less work wins.
+    const Estimate guess = estimate(problem, attempt, outlook);
+    return guess.seconds + guess.work / 100;
+  };
+  std::vector<Attempt> seen;
+  std::vector<Trial> found;
+  const auto climb_from = [&](const std::vector<Recipe>& seeds) {
+    std::size_t tries_left = most_tries(problem);
+    for (const Recipe& seed : seeds) {
+      Climb climb(problem, outlook.workload, judge, 1.0005, tries_left);
+      climb.consider(seed);
+      const auto same = [&](const Attempt& other) { return other.same_as(climb.best().attempt); };
+      if (climb.best().seconds == kNever || std::ranges::any_of(seen, same)) continue;
+      seen.push_back(climb.best().attempt);
+      climb.vary_routes();
+      climb.vary_routes();
+      found.push_back(climb.best());
     }
-  }
-
-  /// Moves a share up or down, by steps that halve.
-  void tune(int Recipe::*share, int finest) {
-    for (int step = kWhole; step >= finest; step /= 2) {
-      const int now = best_.recipe.*share;
-      vary(share, {std::max(0, now - step), std::min(kWhole, now + step)});
+    std::ranges::stable_sort(found, {}, &Trial::seconds);
+  };
+  climb_from(seeds_of(problem, outlook.workload, start));
+  // The best order of filling RAM depends on the routes, and the best order for the device on that.
+  for (const auto order : {&Recipe::host_order, &Recipe::device_order}) {
+    if (found.empty() || found.front().attempt.needed[Tier::Nvme] == 0) break;
+    std::vector<Recipe> seeds;
+    for (const Trial& trial : std::span(found).first(std::min<std::size_t>(2, found.size()))) {
+      for (const FillOrder& choice : kFillOrders) seeds.emplace_back(trial.recipe).*order = choice;
     }
+    climb_from(seeds);
   }
+  // Recipes with one estimate are much alike, and replays are better spent on different ones.
+  const auto alike = [](const Trial& a, const Trial& b) { return b.seconds < a.seconds * 1.0005; };
+  found.erase(std::unique(found.begin(), found.end(), alike), found.end());
+  return found;
+}
 
-  void improve() {
-    vary(&Recipe::reduces_early, {true});
-    vary(&Recipe::host_order, kFillOrders);
-    if (outlook_.workload.accumulate > 1) vary(&Recipe::keeps_gradients, {true, false});
-    if (chooses_time_) tune(&Recipe::late_moments, 1);
-    if (chooses_side_) tune(&Recipe::streamed_from_host, 2);
-    if (chooses_side_) tune(&Recipe::streamed_from_nvme, 8);
-    vary(&Recipe::front, {0, kWhole / 8, kWhole / 2, kWhole});
-    vary(&Recipe::slots_given_up, {0, 1, 2, 3});
-    vary(&Recipe::spill, {Spill::AllButWeights, Spill::Anything});
-    vary(&Recipe::device_order, kFillOrders);
-  }
-
-  Trial judge_finalists() {
-    std::ranges::stable_sort(trials_, {}, &Trial::seconds);
-    std::erase_if(trials_,
-                  [&](const Trial& trial) { return trial.attempt.same_as(best_.attempt); });
-    trials_.resize(std::min(trials_.size(), kFinalists - 1));
-    best_.seconds = replay(best_.attempt, kFineTiles);
-    for (Trial& trial : trials_) {
-      trial.seconds = replay(trial.attempt, kFineTiles);
-      if (trial.seconds * kLeastGain < best_.seconds) best_ = trial;
+/// Replays the first of the candidates, and climbs from the fastest. `start` is the last resort.
+std::vector<Trial> run_round(const Problem& problem, const Outlook& outlook, const Round& round,
+                             const std::vector<Trial>& candidates, const Recipe& start) {
+  const std::size_t calls =
+      outlook.workload.calls.size() * std::min(outlook.workload.accumulate, 3);
+  std::size_t replays_left = std::max(round.least_replays, round.calls_replayed / calls);
+  const double unbeatable = 1.01 * compute_seconds(outlook, problem.layout.ranks());
+  const auto judge = [&](const Attempt& attempt, double to_beat) {
+    // An estimate is mostly too low, and seldom more than a little too high.
+    if (replays_left == 0 || to_beat < unbeatable ||
+        estimate(problem, attempt, outlook).seconds > 1.02 * to_beat) {
+      return kNever;
     }
-    return best_;
+    --replays_left;
+    return Replay(problem, attempt, outlook, round.tiles_for_each_unit * problem.layout.units())
+        .steady_step()
+        .seconds;
+  };
+  std::size_t tries_left = most_tries(problem);
+  Climb climb(problem, outlook.workload, judge, kLeastGain, tries_left);
+  const std::size_t for_climbing = replays_left - std::max<std::size_t>(3, replays_left / 3);
+  for (const Trial& trial : candidates) {
+    if (replays_left > for_climbing) climb.consider(trial.recipe);
   }
+  climb.consider(start);
+  for (double before = kNever; replays_left > 0 && climb.best().seconds * 1.01 < before;) {
+    before = climb.best().seconds;
+    climb.vary_routes();
+    climb.vary_memory();
+  }
+  return climb.ranking();
+}
 
-  const Problem& problem_;
-  const Outlook& outlook_;
-  double floor_;
-  bool chooses_side_;
-  bool chooses_time_;
-  std::vector<Trial> trials_;
-  Trial best_;
-};
+Trial fastest_of_stage(const Problem& problem, const Outlook& outlook, const Recipe& start) {
+  std::vector<Trial> ranking = promising_recipes(problem, outlook, start);
+  for (const Round& round : kRounds) ranking = run_round(problem, outlook, round, ranking, start);
+  return ranking.front();
+}
 
 std::uint64_t offloaded_bytes(const Problem& problem, const Attempt& attempt) {
   const MemoryMap map = problem.map_of(attempt);
@@ -154,7 +145,7 @@ Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
   const double floor = compute_seconds(outlook, problem.layout.ranks());
   std::vector<Trial> winners;
   for (const Recipe& start : starts) {
-    const Trial& winner = winners.emplace_back(StageSearch(problem, outlook).run(start));
+    const Trial& winner = winners.emplace_back(fastest_of_stage(problem, outlook, start));
     // No higher stage can be preferred to this one, or be 3% faster.
     if (winner.seconds <= kGoodEnough * floor && offloaded_bytes(problem, winner.attempt) == 0)
       break;

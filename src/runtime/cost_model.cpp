@@ -33,14 +33,17 @@ Cost CostModel::through_host(double bytes, double seconds, double cores) const {
   return {seconds, bytes * ranks_ / machine_.host_bandwidth / seconds, cores};
 }
 
-Cost CostModel::of(const TaskGraph::Task& task) const {
+double CostModel::adam_bandwidth() const {
   static const auto kAdamBytes = static_cast<double>(update_traffic(DType::BFloat16));
+  return kAdamBytes * machine_.adam_parameters_per_second;
+}
+
+Cost CostModel::of(const TaskGraph::Task& task) const {
   const auto bytes = static_cast<double>(task.bytes);
   const double launch = kLaunchSeconds * real_operations(task);
-  const double on_cores = bytes * ranks_ /
-                          (std::holds_alternative<Update>(task.operation)
-                               ? kAdamBytes * machine_.adam_parameters_per_second
-                               : machine_.host_bandwidth);
+  const double on_cores =
+      bytes * ranks_ /
+      (std::holds_alternative<Update>(task.operation) ? adam_bandwidth() : machine_.host_bandwidth);
   if (task.lane == Lane::Host) return through_host(bytes, launch + on_cores, 1);
   if (task.lane == Lane::Compute) {
     return on_device(launch + (on_gpu() ? bytes / machine_.device_bandwidth : on_cores));

@@ -26,6 +26,10 @@ class CostModel {
   CostModel(const Machine& machine, int ranks, Resolution resolution);
 
   bool on_gpu() const { return machine_.gpus > 0; }
+  double duplex_bandwidth() const { return machine_.pcie_duplex_bandwidth; }
+
+  /// What the host's Adam reads and writes in a second.
+  double adam_bandwidth() const;
 
   /// For any lane but the drives'.
   Cost of(const TaskGraph::Task& task) const;

@@ -42,7 +42,12 @@ void Router::ended(OpId id) {
 bool Router::can_start(Lane lane) const {
   const LaneState& state = state_of(lane);
   if (state.ready.empty()) return false;
-  if (lane == Lane::Disk) return state.in_flight < most_transfers_;
+  if (lane == Lane::Disk) {
+    // Work that can wait keeps the queue short, since whatever comes next has to wait for it.
+    const bool can_wait = state.ready.begin()->first >= Urgency::Moments;
+    return state.in_flight <
+           (can_wait ? std::max<std::size_t>(2, most_transfers_ / 4) : most_transfers_);
+  }
   if (lane == Lane::Host) return state.in_flight == 0;
   return state.in_flight < kMostOperationsOnAStream &&
          !(in_background(state.ready.begin()->first) && state.in_background >= most_in_background_);

@@ -10,7 +10,8 @@ Schedule::Schedule(const Layout& layout, const MemoryMap& map, Runtime& runtime)
       runtime_(runtime),
       hazards_([&runtime](OpId id) { return runtime.finished(id); }),
       device_ring_(map.device_buffers),
-      host_rings_{Ring(map.fetch_buffers), Ring(map.gradient_buffers), Ring(map.update_buffers)} {}
+      host_rings_{Ring(map.fetch_buffers), Ring(map.gradient_buffers), Ring(map.update_buffers),
+                  Ring(map.drive_update_buffers)} {}
 
 OpId Schedule::add(Operation operation) {
   const OpId id = next_id_++;

@@ -27,6 +27,11 @@ Array shard_for(const Cells& cell, const PlaneSpec& spec, const UpdateRoute& rou
                                                         : cell.shard_of(spec.plane);
 }
 
+/// With a ring each, units in RAM and units on the drives are updated at the same time.
+Staging staging_of(const Cells& cell) {
+  return cell.uses_drives ? Staging::DriveUpdate : Staging::Update;
+}
+
 }  // namespace
 
 UpdateSchedule::UpdateSchedule(Schedule& schedule) : schedule_(schedule) {
@@ -87,8 +92,8 @@ void UpdateSchedule::run_use_of_gradient(std::size_t flat) {
   const Array gradient = cell.shard_of(Plane::Gradient);
   for (const Extent& tile : schedule_.tiles(gradient.size(), {cell.kept_gradient.tier()})) {
     const Workspace near =
-        schedule_.bring(gradient[tile], Side::Host, Staging::Update, Urgency::Moments);
-    schedule_.move(*near, cell.kept_gradient[tile], Staging::Update, Urgency::Moments);
+        schedule_.bring(gradient[tile], Side::Host, staging_of(cell), Urgency::Moments);
+    schedule_.move(*near, cell.kept_gradient[tile], staging_of(cell), Urgency::Moments);
   }
   flats_[flat].next = Part::Moments;
 }
@@ -139,11 +144,12 @@ void UpdateSchedule::run_tile(const Sweep& sweep, const Extent& tile) {
                        pass, urgency});
 
   if (route.weight_to) {
-    schedule_.move(operands.weight, (*route.weight_to)[tile], Staging::Update, urgency);
+    schedule_.move(operands.weight, (*route.weight_to)[tile], staging_of(cell), urgency);
   }
   for (const PlaneSpec& spec : kPlanes) {
     if (cell[spec.plane].empty() || !spec.written_by(pass)) continue;
-    schedule_.move(operands[spec.plane], cell.shard_of(spec.plane)[tile], Staging::Update, urgency);
+    schedule_.move(operands[spec.plane], cell.shard_of(spec.plane)[tile], staging_of(cell),
+                   urgency);
   }
 }
 
@@ -153,16 +159,16 @@ Workspace UpdateSchedule::bring_operand(const Sweep& sweep, const PlaneSpec& spe
   const Array stored = shard_for(cell, spec, sweep.route)[tile];
   if (stored.tier() == Tier::Nvme) {
     if (const auto early = read_ahead_.extract(stored.region.offset)) {
-      return schedule_.bring(early.mapped(), cell.update_on, Staging::Update, sweep.urgency);
+      return schedule_.bring(early.mapped(), cell.update_on, staging_of(cell), sweep.urgency);
     }
   }
-  Workspace near = schedule_.workspace(stored, cell.update_on, Staging::Update);
+  Workspace near = schedule_.workspace(stored, cell.update_on, staging_of(cell));
   if (spec.role == Role::Optimizer && !has_moments(sweep.flat)) {
     schedule_.clear(*near);
   } else if (near->region != stored.region) {
     const std::optional<Array>& copy = sweep.route.weight_from;
     schedule_.move(spec.plane == Plane::Weight && copy ? (*copy)[tile] : stored, *near,
-                   Staging::Update, sweep.urgency);
+                   staging_of(cell), sweep.urgency);
   }
   return near;
 }
@@ -183,7 +189,7 @@ void UpdateSchedule::read_ahead() {
         if (read_ahead_.size() == spare.count) return;
         const Array stored = plane[tile];
         const Array buffer{spare[read_ahead_.size()].slice(0, stored.region.bytes), stored.type};
-        schedule_.move(stored, buffer, Staging::Update, Urgency::ReadAhead);
+        schedule_.move(stored, buffer, staging_of(cell), Urgency::ReadAhead);
         read_ahead_.emplace(stored.region.offset, buffer);
       }
     }

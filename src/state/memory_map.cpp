@@ -73,6 +73,7 @@ MemoryMap::MemoryMap(const Layout& layout, const Config& config, int rank, int s
   fetch_buffers = take_pool(Tier::Host, sizes.fetch_buffers, buffer_bytes);
   gradient_buffers = take_pool(Tier::Host, sizes.gradient_buffers, buffer_bytes);
   update_buffers = take_pool(Tier::Host, sizes.update_buffers, buffer_bytes);
+  drive_update_buffers = take_pool(Tier::Host, sizes.drive_update_buffers, buffer_bytes);
   ahead_buffers = take_pool(Tier::Host, sizes.ahead_buffers, buffer_bytes);
   const std::uint64_t start = fetch_buffers.whole.offset;
   staging = {Tier::Host, start, total_bytes[Tier::Host] - start};
@@ -94,6 +95,7 @@ Cells MemoryMap::place_flat(const Flat& flat, const Placement& placement, Precis
   cell.shard = {part * static_cast<std::uint64_t>(rank % shards), part};
   cell.accumulate_on = placement.accumulate_on;
   cell.update_on = placement.update_on;
+  cell.uses_drives = placement.uses_drives();
   for (const TypedPlane& typed : planes_of({flat.dtype, flat.trainable, gradients})) {
     const Tier home = placement.homes[typed.role];
     const std::uint64_t elements = replicated[typed.role] ? flat.elements : part;

@@ -15,6 +15,7 @@ struct PoolSizes {
   std::size_t fetch_buffers = 0;
   std::size_t gradient_buffers = 0;
   std::size_t update_buffers = 0;
+  std::size_t drive_update_buffers = 0;
   std::size_t ahead_buffers = 0;
 
   bool operator==(const PoolSizes&) const = default;
@@ -37,6 +38,7 @@ struct Cells : PlaneArrays {
   Side accumulate_on = Side::Device;
   Side update_on = Side::Device;
   MomentsDue moments_due = MomentsDue::WithWeights;
+  bool uses_drives = false;
 
   /// Copies of the gradient's shard, which are empty unless the placement asks for them.
   Array kept_gradient;       ///< For moments that are due only before the next step.
@@ -84,6 +86,7 @@ struct MemoryMap {
   Pool fetch_buffers;
   Pool gradient_buffers;
   Pool update_buffers;
+  Pool drive_update_buffers;
   Pool ahead_buffers;
   Region staging;  ///< All the host buffers.
   Region totals;   ///< Every flat's `total`, in order.

@@ -6,31 +6,33 @@ namespace overspill::detail {
 
 void RingNeeds::include(const FlatKind& flat, const Placement& placement) {
   if (!flat.trainable) return;
-  const auto stage = [&](const std::vector<Tier>& operands, Side side, std::size_t& host_ring) {
-    const std::size_t staged =
-        operands.size() - std::count(operands.begin(), operands.end(), memory_of(side));
+  // Takes the number of operands in each tier.
+  const auto stage = [&](ByTier<std::size_t> operands, Side side, std::size_t& host_ring) {
+    operands[memory_of(side)] = 0;
     std::size_t& ring = side == Side::Device ? device : host_ring;
-    ring = std::max(ring, staged);
+    ring = std::max(ring, operands[Tier::Device] + operands[Tier::Host] + operands[Tier::Nvme]);
     // Between a drive and the device, a tile passes through the host.
-    if (std::find(operands.begin(), operands.end(), Tier::Nvme) != operands.end()) {
-      host_ring = std::max<std::size_t>(host_ring, 1);
-    }
+    if (operands[Tier::Nvme] > 0) host_ring = std::max<std::size_t>(host_ring, 1);
+  };
+  const auto with_one_in = [](Tier tier, ByTier<std::size_t> operands) {
+    ++operands[tier];
+    return operands;
   };
   // A new gradient arrives in a slot on the device.
-  stage({Tier::Device, placement.homes[Role::Gradients]}, placement.accumulate_on, gradient);
+  const Tier gradient_home = placement.homes[Role::Gradients];
+  stage(with_one_in(gradient_home, with_one_in(Tier::Device, {})), placement.accumulate_on,
+        gradient);
 
   // An update reads it from its home, inside backward straight from that slot, or from its copy.
-  std::vector<Tier> sources{placement.homes[Role::Gradients], Tier::Device};
-  if (placement.moments_due == MomentsDue::BeforeNextStep) {
-    sources.push_back(placement.homes[Role::Optimizer]);
+  ByTier<std::size_t> lasting;
+  for (const PlaneSpec& spec : kPlanes) {
+    if (spec.lasts() && spec.type(flat)) ++lasting[placement.homes[spec.role]];
   }
-  for (const Tier gradient_tier : sources) {
-    std::vector<Tier> operands;
-    for (const TypedPlane& typed : planes_of(flat)) {
-      operands.push_back(typed.role == Role::Gradients ? gradient_tier
-                                                       : placement.homes[typed.role]);
-    }
-    stage(operands, placement.update_on, update);
+  const bool kept = placement.moments_due == MomentsDue::BeforeNextStep;
+  for (const Tier source :
+       {gradient_home, Tier::Device, kept ? placement.homes[Role::Optimizer] : gradient_home}) {
+    stage(with_one_in(source, lasting), placement.update_on,
+          placement.uses_drives() ? drive_update : update);
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "src/state/planes.h"
 
 namespace overspill::detail {
@@ -26,6 +28,7 @@ struct Placement {
   MomentsDue moments_due = MomentsDue::WithWeights;
   bool reduces_early = false;  ///< See Note [Early reduction].
 
+  bool uses_drives() const { return std::ranges::count(homes.values, Tier::Nvme) > 0; }
   bool operator==(const Placement&) const = default;
 };
 
@@ -34,9 +37,11 @@ struct RingNeeds {
   std::size_t device = 0;
   std::size_t gradient = 0;
   std::size_t update = 0;
+  std::size_t drive_update = 0;  ///< In place of `update`, for a flat with a plane on the drives.
 
   /// Raises them to what such a flat needs.
   void include(const FlatKind& flat, const Placement& placement);
+  bool operator==(const RingNeeds&) const = default;
 };
 
 }  // namespace overspill::detail

@@ -34,6 +34,7 @@ std::optional<ElementType> remainder_type(const FlatKind& flat) {
 
 std::vector<TypedPlane> planes_of(const FlatKind& flat) {
   std::vector<TypedPlane> planes;
+  planes.reserve(kPlanes.size());
   for (const PlaneSpec& spec : kPlanes) {
     if (!flat.trainable && spec.role != Role::Weights) continue;
     if (const auto type = spec.type(flat)) planes.push_back({spec.plane, spec.role, *type});

@@ -132,6 +132,12 @@ TEST(Planner, FillsEachTierBeforeItUsesTheNext) {
   }
 }
 
+TEST(Planner, GivesUpLeasesOnlyForATrainerThatGivesHints) {
+  EXPECT_EQ(plan_blocks(70 * kGB, {.nvme_dirs = {"drive"}}, 256 * kGB).weight_leases, 3);
+  EXPECT_EQ(
+      plan_blocks(70 * kGB, {.nvme_dirs = {"drive"}, .tokens = 4096}, 256 * kGB).weight_leases, 2);
+}
+
 TEST(Planner, PlansATensorOfMoreThanTwoBillionElements) {
   const std::uint64_t elements = (std::uint64_t{1} << 31) + 17;
   EXPECT_EQ(plan_blocks(80 * elements, {.nvme_dirs = {"drive"}}).parameters, 80 * elements);

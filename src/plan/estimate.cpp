@@ -1,0 +1,160 @@
+#include "src/plan/estimate.h"
+
+#include <numeric>
+
+#include "src/runtime/cost_model.h"
+
+namespace overspill::detail {
+namespace {
+
+using kernels::AdamPass;
+
+enum Resource : std::uint8_t { kDevice, kFabric, kUp, kDown, kDuplex, kRam, kCores, kDrives, kAll };
+
+/// The seconds for which one rank's work keeps each resource busy.
+struct Load {
+  std::array<double, kAll> seconds{};
+
+  double longest() const { return std::ranges::max(seconds); }
+  Load plus(const Load& other, double times = 1) const {
+    Load sum = *this;
+    for (std::size_t i = 0; i < kAll; ++i) sum.seconds[i] += other.seconds[i] * times;
+    return sum;
+  }
+};
+
+double size_in_bytes(const Array& array) {
+  return static_cast<double>(array.region.bytes);
+}
+
+class Estimator {
+ public:
+  Estimator(const Problem& problem, const Attempt& attempt, const Outlook& outlook)
+      : layout_(problem.layout),
+        map_(problem.map_of(attempt)),
+        machine_(outlook.machine),
+        workload_(outlook.workload),
+        ranks_(problem.layout.ranks()),
+        costs_(machine_, layout_.ranks(), {}) {}
+
+  Estimate run() {
+    for (const UnitCall& call : workload_.calls) add_call(call);
+    for (const Cells& cell : map_.cells) {
+      if (!cell.gradient.empty()) add_update(cell);
+    }
+    const double more = workload_.accumulate - 1;
+    const Load first_forward = forward_.plus(with_forward_);
+    const Load first_backward = backward_.plus(store_, workload_.clips || more > 0 ? 1 : 0);
+    const Load later_backward = backward_.plus(add_);
+    const Load last_backward = (more > 0 ? later_backward : first_backward).plus(with_backward_);
+    const Load first = first_forward.plus(first_backward).plus(before_gradient_);
+    const Load all =
+        first.plus(forward_.plus(later_backward), more).plus(with_backward_).plus(before_step_);
+    double seconds = std::max(first_forward.longest() + first_backward.longest(), first.longest()) +
+                     more * (forward_.longest() + later_backward.longest());
+    seconds += last_backward.longest() - (more > 0 ? later_backward : first_backward).longest();
+    return {std::max(seconds, all.longest()),
+            std::accumulate(all.seconds.begin(), all.seconds.end(), 0.0)};
+  }
+
+ private:
+  void move(Load& load, double bytes, Tier from, Tier to) const {
+    if (from == to) return;
+    if (from == Tier::Nvme || to == Tier::Nvme) {
+      const double rate = from == Tier::Nvme ? machine_.nvme_read : machine_.nvme_write;
+      load.seconds[kDrives] += bytes * ranks_ / rate;
+      load.seconds[kRam] += bytes * ranks_ / machine_.host_bandwidth;
+    }
+    if (from == Tier::Device || to == Tier::Device) {
+      load.seconds[to == Tier::Device ? kUp : kDown] += bytes / machine_.pcie_bandwidth;
+      load.seconds[kDuplex] += bytes / costs_.duplex_bandwidth();
+      load.seconds[kRam] += bytes * ranks_ / machine_.host_bandwidth;
+    }
+  }
+
+  void work_on_host(Load& load, double bytes, double rate) const {
+    load.seconds[kCores] += bytes * ranks_ / rate;
+    load.seconds[kRam] += bytes * ranks_ / machine_.host_bandwidth;
+  }
+
+  void add_call(const UnitCall& call) {
+    forward_.seconds[kDevice] += costs_.compute(call.forward_flops).seconds;
+    backward_.seconds[kDevice] += costs_.compute(call.backward_flops).seconds;
+    const double over_fabric = (ranks_ - 1) / ranks_ / machine_.fabric_bandwidth;
+    for (const std::size_t flat : layout_.flats_of(call.unit)) {
+      const Cells& cell = map_.cells[flat];
+      Load fetch;
+      move(fetch, size_in_bytes(cell.weight), cell.weight.tier(), Tier::Device);
+      if (ranks_ > 1 && !map_.resident[call.unit]) {
+        fetch.seconds[kFabric] = size_in_bytes(cell.in_weight_slot) * over_fabric;
+      }
+      forward_ = forward_.plus(fetch);
+      if (call.backward_reads_weights) backward_ = backward_.plus(fetch);
+      if (ranks_ > 1 && !map_.replicated[Role::Gradients]) {
+        backward_.seconds[kFabric] += size_in_bytes(cell.in_gradient_slot) * over_fabric;
+      }
+      const double gradient = size_in_bytes(cell.gradient);
+      const Tier home = cell.gradient.tier();
+      if (cell.gradient.empty() || home == Tier::Device) continue;
+      move(store_, gradient, Tier::Device, home);
+      move(add_, gradient, Tier::Device, home);
+      move(add_, gradient, home, Tier::Host);
+      work_on_host(add_, 4 * gradient, machine_.host_bandwidth);  // The sum, and then its norm.
+    }
+  }
+
+  void add_pass(Load& load, const Cells& cell, AdamPass pass, Tier gradient_tier) const {
+    const Tier side = memory_of(cell.update_on);
+    double touched = 0;
+    for (const PlaneSpec& spec : kPlanes) {
+      const Array shard = cell.shard_of(spec.plane);
+      if (shard.empty() || !spec.read_by(pass)) continue;
+      const double bytes = size_in_bytes(shard);
+      const Tier home = spec.lasts() ? shard.tier() : gradient_tier;
+      move(load, bytes, home, side);
+      if (spec.written_by(pass)) move(load, bytes, side, home);
+      touched += bytes * (spec.written_by(pass) ? 2 : 1);
+      if (spec.plane != Plane::Weight || home == Tier::Device) continue;
+      // The update shares its read of the weights with a fetch.
+      move(load, -bytes, home, side == Tier::Device && workload_.clips ? side : Tier::Host);
+    }
+    if (side == Tier::Host) work_on_host(load, touched, costs_.adam_bandwidth());
+  }
+
+  void add_update(const Cells& cell) {
+    const Tier home = cell.gradient.tier();
+    if (!workload_.clips) {
+      return add_pass(with_backward_, cell, AdamPass::Whole,
+                      workload_.accumulate == 1 ? Tier::Device : home);
+    }
+    const bool one_pass = cell.moments_due == MomentsDue::WithWeights;
+    add_pass(with_forward_, cell, one_pass ? AdamPass::Whole : AdamPass::Weights, home);
+    if (one_pass) return;
+    if (cell.kept_gradient.empty())
+      return add_pass(before_gradient_, cell, AdamPass::Moments, home);
+    move(before_gradient_, size_in_bytes(cell.kept_gradient), home, Tier::Host);
+    move(before_gradient_, size_in_bytes(cell.kept_gradient), Tier::Host,
+         cell.kept_gradient.tier());
+    add_pass(before_step_, cell, AdamPass::Moments, cell.kept_gradient.tier());
+  }
+
+  const Layout& layout_;
+  const MemoryMap map_;
+  const Machine& machine_;
+  const Workload& workload_;
+  const double ranks_;
+  const CostModel costs_;
+
+  // In each micro-batch. A gradient is stored in the first, and added to in the others.
+  Load forward_, backward_, store_, add_;
+  // The update, by when it must be done.
+  Load with_forward_, before_gradient_, before_step_, with_backward_;
+};
+
+}  // namespace
+
+Estimate estimate(const Problem& problem, const Attempt& attempt, const Outlook& outlook) {
+  return Estimator(problem, attempt, outlook).run();
+}
+
+}  // namespace overspill::detail
