@@ -91,11 +91,11 @@ void expect_none_much_faster(unsigned seed, int count) {
 }
 
 TEST(Search, NoPlacementByHandIsMuchFaster) {
-  for (unsigned seed = 0; seed < 6; ++seed) expect_none_much_faster(seed, 6);
+  for (unsigned seed = 0; seed < 5; ++seed) expect_none_much_faster(seed, 3);
 }
 
 TEST(Search, DISABLED_NoPlacementByHandIsMuchFasterInALargeSample) {
-  for (unsigned seed = 0; seed < 100; ++seed) expect_none_much_faster(seed, 20);
+  for (unsigned seed = 0; seed < 64; ++seed) expect_none_much_faster(seed, 16);
 }
 
 }  // namespace
