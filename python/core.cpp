@@ -58,7 +58,17 @@ void bind_values(nb::module_& m) {
           })
       .def_ro("timeout", &Config::timeout)
       .def_ro("stage", &Config::stage)
+      .def_prop_ro("homes_on_auto",
+                   [](const Config& config) {
+                     std::vector<std::string> names;
+                     if (!config.weights) names.emplace_back("weights");
+                     if (!config.gradients) names.emplace_back("gradients");
+                     if (!config.optimizer) names.emplace_back("optimizer");
+                     return names;
+                   })
       .def_ro("nvme_dirs", &Config::nvme_dirs)
+      .def_ro("tokens", &Config::tokens)
+      .def_ro("accumulate", &Config::accumulate)
       .def_rw("activation_memory", &Config::activation_memory)
       .def_rw("on_warning", &Config::on_warning);
 

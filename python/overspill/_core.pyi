@@ -37,7 +37,10 @@ class Config:
     device: str
     timeout: float
     stage: int | None
+    homes_on_auto: list[str]
     nvme_dirs: list[Path]
+    tokens: int | None
+    accumulate: int | None
     activation_memory: int | None
     on_warning: Callable[[str], None]
     def __init__(self, other: Config = ..., /) -> None: ...
@@ -62,6 +65,8 @@ class Plan:
     parameters: int
     trainable_parameters: int
     activation_bytes: int
+    device_updated_bytes: int
+    late_moment_bytes: int
     weight_bytes: dict[str, int]
     gradient_bytes: dict[str, int]
     optimizer_bytes: dict[str, int]
@@ -139,6 +144,7 @@ class Machine:
     device_memory: int
     device_tflops: float
     pcie_bandwidth: float
+    pcie_duplex_bandwidth: float
     fabric_bandwidth: float
     host_memory: int
     host_bandwidth: float
@@ -146,6 +152,7 @@ class Machine:
     nvme_capacity: int
     nvme_read: float
     nvme_write: float
+    nvme_latency: float
     def __init__(self, other: Machine, /) -> None: ...
     @staticmethod
     def from_json(json: bytes, /) -> Machine: ...
@@ -173,8 +180,13 @@ def forecast(
     calls: Sequence[_Call],
     accumulate: int,
     clips: bool,
+    assumed: Machine,
     /,
 ) -> Forecast: ...
+def assumed_machine(config: Config, /) -> Machine: ...
+def set_workload(
+    config: Config, calls: Sequence[_Call], accumulate: int, clips: bool, /
+) -> None: ...
 def write_export(
     directory: Path,
     files: Mapping[str, Sequence[tuple[str, str, int, list[int], _Reader]]],

@@ -19,13 +19,15 @@ from overspill._autograd.steps import Steps
 from overspill._autograd.turns import Turns
 from overspill._core import ConfigError
 from overspill._engine import Engine
+from overspill._models.arithmetic import Arithmetic, Usage
 from overspill._parameters.copies import KernelCopies
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
 from overspill._parameters.pending import Pending
 from overspill._parameters.units import Unit, UnitChoice, divide
-from overspill._settings import changed, for_this_machine
+from overspill._settings import changed, config_of
+from overspill._storage.saved_stage import SavedStage
 from overspill._support.device import prepare_gpu
 from overspill._support.tensors import DTYPES, bytes_of, tensor_at
 from overspill._support.world import broadcast_json, find_world
@@ -35,6 +37,9 @@ if TYPE_CHECKING:
 
 _Named = dict[tuple[int, int], tuple[str, Tensor]]
 
+#: What is planned for without the setting `tokens`, as in C++.
+_USUAL_TOKENS = 4096
+
 
 def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engine:
     """Moves the model's parameters into an engine, in place. Every rank calls it.
@@ -42,7 +47,7 @@ def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engi
     `units` lists the modules, or classes of them, that are fetched whole. The default finds the
     repeated blocks. Rank 0's weights and buffers win. See docs/settings.md for the settings.
     """
-    return offload_with(model, units, for_this_machine(changed(_core.Config(), **settings)))
+    return offload_with(model, units, config_of(settings), Usage())
 
 
 def spec_of(units: list[Unit]) -> list[_Unit]:
@@ -55,8 +60,23 @@ def spec_of(units: list[Unit]) -> list[_Unit]:
     ]
 
 
+def with_workload(config: _core.Config, arithmetic: Arithmetic) -> _core.Config:
+    """Without this the engine would take embeddings for products, and every expert for active."""
+    result = _core.Config(config)
+    if calls := arithmetic.calls(config.tokens or _USUAL_TOKENS):
+        clips = arithmetic.usage.updates_after_backward
+        _core.set_workload(result, calls, config.accumulate or 1, clips)
+    return result
+
+
 def offload_with(
-    model: nn.Module, choice: UnitChoice, config: _core.Config, *, read_weights: bool = True
+    model: nn.Module,
+    choice: UnitChoice,
+    config: _core.Config,
+    usage: Usage,
+    *,
+    read_weights: bool = True,
+    saved: SavedStage | None = None,
 ) -> Engine:
     """Without `read_weights`, the engine is of no use until it has loaded a checkpoint."""
     _require_supported(model)
@@ -70,7 +90,12 @@ def offload_with(
     automatic = config.device == "auto"
     if config.device != "cpu":
         config = changed(config, device=prepare_gpu(config.device))
-    core = _core.Engine(spec_of(owners), config, find_world(config.timeout))
+    config = with_workload(config, Arithmetic(model, units, usage))
+
+    def build(chosen: _core.Config) -> _core.Engine:
+        return _core.Engine(spec_of(owners), chosen, find_world(config.timeout))
+
+    core = saved.build(config, build) if saved else build(config)
     device = torch.device(core.plan.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -81,6 +106,14 @@ def offload_with(
             _load(core, named)
         _share_buffers(core, model, device)
     return _attach(model, units, named, core, config.timeout)
+
+
+def take_back(model: nn.Module, engine: Engine) -> None:
+    """Closes the engine, and leaves parameters without values that can be offloaded again."""
+    engine.close()
+    for name, parameter in model.named_parameters():
+        like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+        become(parameter, Guard(Pending(name, like)))
 
 
 def _attach(

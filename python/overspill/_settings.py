@@ -89,6 +89,10 @@ def for_this_machine(config: _core.Config) -> _core.Config:
     return changed(config, device="cpu")
 
 
+def config_of(settings: Mapping[str, Any]) -> _core.Config:
+    return for_this_machine(changed(_core.Config(), **settings))
+
+
 def _as_text(value: object) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)

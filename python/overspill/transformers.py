@@ -14,17 +14,22 @@ import torch
 import transformers
 from torch import nn
 
-from overspill import _private
+from overspill import _core, _private
 from overspill._core import CheckpointError, ConfigError
 
 _private.require("torch")  # The modules below use PyTorch's private names as they are imported.
 
 from overspill._engine import Engine
+from overspill._models.arithmetic import Usage
 from overspill._models.loading import from_pretrained
-from overspill._offload import offload
+from overspill._offload import offload_with, take_back
 from overspill._optimizer import AdamW
 from overspill._parameters.held import Held
+from overspill._parameters.units import UnitChoice
+from overspill._settings import config_of
 from overspill._storage.checkpoints import latest_checkpoint
+from overspill._storage.saved_stage import SavedStage
+from overspill._training.batches import padded_length
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -113,6 +118,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     ) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
+        if resume_from_checkpoint:
+            self._keep_stage(Path(resume_from_checkpoint))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -131,7 +138,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _offload(self) -> Engine:
         if self._engine is not None:
             return self._engine
-        settings = {"device": _device_of(self.args)} | self._settings
+        settings = self._settings
         reference = getattr(self, "ref_model", None)
         if reference is not None and not any(Held.of(p) for p in reference.parameters()):
             # It goes first and to the slowest tier, so the trained model gets what is left.
@@ -139,9 +146,40 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             placement = {"stage": 3, "weights": settings.get("weights", "auto")}
             if placement["weights"] == "auto":
                 placement["weights"] = slowest
-            self.reference_engine = offload(reference.requires_grad_(False), **settings | placement)
-        self._engine = offload(self.model, **settings)
+            reference.requires_grad_(False)
+            self.reference_engine = offload_with(reference, *self._job(placement))
+        self._engine = offload_with(self.model, *self._job({}))
         return self._engine
+
+    def _job(self, placement: Mapping[str, Any]) -> tuple[UnitChoice, _core.Config, Usage]:
+        """What to offload with. The user's settings win over what the arguments imply."""
+        args = self.args
+        rows = args.per_device_train_batch_size
+        dataset = getattr(self, "train_dataset", None)
+        length = padded_length(dataset, rows, getattr(args, "max_length", None)) or 0
+        settings = {
+            "device": _device_of(args),
+            "tokens": rows * length or None,
+            "accumulate": args.gradient_accumulation_steps,
+            **self._settings,
+            **placement,
+        }
+        recomputes = args.gradient_checkpointing or getattr(
+            self.model, "is_gradient_checkpointing", False
+        )
+        # The Trainer calls `step` after backward, so even without clipping the update is late.
+        usage = Usage(length, bool(recomputes), updates_after_backward=True)
+        return settings.pop("units", None), config_of(settings), usage
+
+    def _keep_stage(self, checkpoint: Path) -> None:
+        """The model was offloaded before the checkpoint was named, maybe at another stage."""
+        units, config, usage = self._job({})
+        saved = SavedStage.of(checkpoint, config, self.engine.world_size)
+        if saved and saved.stage != self.engine.plan.stage:
+            take_back(self.model, self.engine)
+            self._engine = offload_with(
+                self.model, units, config, usage, read_weights=False, saved=saved
+            )
 
     def _replace_optimizer(self, optimizer: Any) -> AdamW | None:
         if optimizer is None or isinstance(optimizer, AdamW):

@@ -83,7 +83,8 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["bf16", "fp32"], help="of the parameters (bf16 on GPUs, fp32 on CPUs)")
     add = parser.add_argument_group("settings").add_argument
     add("--config", type=Path, metavar="FILE", help="JSON of settings, or DeepSpeed's; flags win")
-    _add_settings(add, SETTINGS)
+    # --accumulate is among the workload's flags, and --machine means more to some commands.
+    _add_settings(add, (name for name in SETTINGS if name not in ("accumulate", "machine")))
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
@@ -91,6 +92,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", type=Path, required=True, help="a .txt, .jsonl or .json file, or a folder")
     add("--out", type=Path, required=True, help="directory for model, checkpoints and metrics")
+    _add_settings(add, ["machine"])
     _add_numbers(add, _TRAINING)
     add("--schedule", choices=["constant", "linear", "cosine"], help="after warm-up (constant)")
     add("--betas", type=_AMOUNT, nargs=2, metavar="X", help="AdamW's (0.9 0.999)")

@@ -19,7 +19,7 @@ _CAUSES = {
     "collectives": "#cc79a7",
     "ranks": "#e69f00",
 }
-_LINES = [("#332288", "o"), ("#44aa99", "s"), ("#999933", "^"), ("#882255", "D")]
+_LINES = [("#332288", "o"), ("#44aa99", "s"), ("#999933", "^"), ("#882255", "D"), ("#000000", "v")]
 
 
 def _draw_times(axes: Axes, rows: list[dict[str, Any]]) -> None:

@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     comparison = Comparison(arguments, functools.partial(_run_trial, words))
     result = {
         "job": comparison.workload.describe(),
-        "tokens": comparison.workload.tokens * arguments.accumulate,
+        "tokens": comparison.tokens,
         "baseline": arguments.baseline,
         "rows": comparison.rows,
     }

@@ -10,7 +10,14 @@ from typing import Any
 from overspill import _core
 from overspill._cli.table import size, table
 from overspill._planning.machine import job_and_machine
-from overspill._planning.prediction import by_tier, figures, forecast_both, needs, resident_bytes
+from overspill._planning.prediction import (
+    by_tier,
+    figures,
+    forecast_both,
+    needs,
+    resident_bytes,
+    tokens_per_second,
+)
 from overspill._planning.resident import interpreter_bytes
 from overspill._training.workload import Workload
 
@@ -29,9 +36,9 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     try:
         forecasts = forecast_both(workload, machine)
         chosen = forecasts[arguments.max_grad_norm > 0]
-        result |= figures(chosen, forecasts)
+        result |= figures(workload, forecasts)
         result["resident_bytes"] = resident_bytes(result, machine)
-        parts += [_placement(chosen.plan, result), _predictions(result, forecasts)]
+        parts += [_placement(chosen.plan, result), _predictions(workload, result, forecasts)]
     except _core.CapacityError as error:
         result["problem"] = str(error)
         _show(arguments, result, parts)
@@ -82,20 +89,27 @@ def _placement(plan: _core.Plan, result: dict[str, Any]) -> str:
     return f"{textwrap.fill(choice, 100)}\n{table(rows)}\n{textwrap.fill(share, 100)}"
 
 
-def _predictions(result: dict[str, Any], forecasts: dict[bool, _core.Forecast]) -> str:
-    rows = [["Predicted", "step", "of compute alone", "bottleneck"]]
+def _predictions(
+    workload: Workload, result: dict[str, Any], forecasts: dict[bool, _core.Forecast]
+) -> str:
+    rows = [["Predicted", "stage", "step", "tokens a second", "of compute alone", "bottleneck"]]
     for clips, forecast in forecasts.items():
         rows.append(
             [
                 "with clipping" if clips else "without",
+                str(forecast.plan.stage),
                 f"{forecast.step_seconds:.3g} s",
+                f"{tokens_per_second(workload, forecast):,.0f}",
                 f"{forecast.step_seconds / forecast.compute_seconds:.2f}x",
                 forecast.bottleneck,
             ]
         )
+    other = "without" if workload.usage.updates_after_backward else "with"
+    differs = str(forecasts[True].plan) != str(forecasts[False].plan)
+    note = f"The step {other} clipping has a plan of its own, which is not shown.\n" * differs
     wear = result["nvme_written_bytes_per_day"]
     return (
-        f"{table(rows, words_last=True)}\nWritten to the drives, predicted: "
+        f"{table(rows, words_last=True)}\n{note}Written to the drives, predicted: "
         f"{size(wear) if wear else 'nothing'} a day. A checkpoint takes "
         f"{size(result['checkpoint_bytes'])}."
     )

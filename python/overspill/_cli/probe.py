@@ -9,12 +9,12 @@ import textwrap
 from overspill import _core
 from overspill._cli.table import table
 from overspill._planning.machine import measure
-from overspill._settings import changed, for_this_machine
+from overspill._settings import config_of
 from overspill._training.job import given_settings
 
 
 def run(arguments: argparse.Namespace, words: list[str]) -> int:
-    config = for_this_machine(changed(_core.Config(), **given_settings(arguments)))
+    config = config_of(given_settings(arguments))
     machine, checks = measure(config, quick=False)
     size = _core.format_size
     rows = [

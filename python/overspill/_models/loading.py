@@ -155,10 +155,13 @@ def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     try:
         with torch.device("meta"):
             return build(copy.deepcopy(config), dtype=dtype)
-    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except ImportError as error:
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"'{config.name_or_path}' needs a missing library. {cause}") from error
+    except Exception as error:  # A model's constructor meets a bad config in many ways.
         raise ConfigError(
-            f"No model can be built from the config of '{config.name_or_path}': {error}. Fix its "
-            "config.json."
+            f"No model can be built from the config of '{config.name_or_path}': "
+            f"{str(error).rstrip('.')}. Fix its config.json."
         ) from error
 
 
@@ -170,7 +173,8 @@ def _require_sizes(config: Any) -> None:
         "num_attention_heads",
         "intermediate_size",
     ):
-        value = getattr(config, name, None)
+        varies = name in (getattr(config, "per_layer_attributes", None) or ())
+        value = None if varies else getattr(config, name, None)
         if isinstance(value, int) and not 0 < value <= (10_000 if "num" in name else 1 << 30):
             key = config.attribute_map.get(name, name)
             raise ConfigError(

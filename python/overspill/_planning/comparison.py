@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from overspill import _core
+from overspill._offload import with_workload
 from overspill._planning.machine import job_and_machine
 from overspill._planning.prediction import by_tier
 from overspill._settings import changed
@@ -26,7 +29,11 @@ class Comparison:
         self.arguments, self._run_trial = arguments, run_trial
         self.job, self.machine = job_and_machine(arguments)
         self.workload = Workload(self.job)
-        self.rows = [self._row(name) for name in PLACEMENTS]
+        if arguments.machine:
+            with _threads() as pool:
+                self.rows = list(pool.map(self._row, PLACEMENTS))
+        else:
+            self.rows = [self._row(name) for name in PLACEMENTS]
         self.baseline = next(row for row in self.rows if row["name"] == arguments.baseline)
         if not any(row["fits"] for row in self.rows):
             raise _core.CapacityError(f"No placement fits. {self.rows[-1]['problem']}")
@@ -36,6 +43,13 @@ class Comparison:
         for row in self.rows:
             if row["step_seconds"] is not None:
                 row["slowdown"] = row["step_seconds"] / self.baseline["step_seconds"]
+
+    @property
+    def tokens(self) -> int:
+        """Of each rank, in the step that the rows time."""
+        if self.arguments.machine:
+            return self.workload.planned_tokens
+        return int(self.workload.tokens * self.arguments.accumulate)
 
     def _row(self, name: str) -> Row:
         row: Row = {"name": name, "settings": PLACEMENTS[name], "fits": True, "slowdown": None}
@@ -50,6 +64,7 @@ class Comparison:
 
     def _measured(self, row: Row) -> Row:
         config = self.workload.with_activations(changed(self.job.config, **row["settings"]))
+        config = with_workload(config, self.workload.arithmetic)
         _core.plan_for(self.workload.spec, config, self.machine, self.job.ranks)
         result = self._run_trial(self.job.ranks, row)
         return result | {"total_bytes": by_tier(result["total_bytes"], self.job.ranks)}
@@ -67,20 +82,29 @@ class Comparison:
         """Sets the device's speed from the measured steps, a better guide than a matrix product."""
         if measured := [row for row in self.rows if row["fits"] and not row["simulated"]]:
             best = min(measured, key=own_seconds)
-            self.machine.device_tflops *= self._forecast(best).compute_seconds / own_seconds(best)
+            predicted = self._forecast(best).compute_seconds / self.workload.planned_tokens
+            self.machine.device_tflops *= predicted * self.tokens / own_seconds(best)
 
     def curves(self) -> dict[str, Any]:
-        base = [self._forecast(self.baseline, scale).step_seconds for scale in _SCALES]
-        tokens = self.workload.tokens * self.arguments.accumulate
+        def seconds(row: Row, scale: float) -> float:
+            known = scale == 1 and row["simulated"]
+            return float(row["step_seconds"] if known else self._forecast(row, scale).step_seconds)
+
+        rows = [row for row in self.rows if row["fits"] or row is self.baseline]
+        with _threads() as pool:
+            started = {row["name"]: [pool.submit(seconds, row, s) for s in _SCALES] for row in rows}
+        base = started.pop(self.baseline["name"])
         slowdowns = {
-            row["name"]: [
-                self._forecast(row, scale).step_seconds / seconds
-                for scale, seconds in zip(_SCALES, base, strict=True)
-            ]
-            for row in self.rows
-            if row["fits"] and row is not self.baseline
+            name: [own.result() / other.result() for own, other in zip(curve, base, strict=True)]
+            for name, curve in started.items()
         }
-        return {"simulated": True, "tokens": [tokens * s for s in _SCALES], "slowdown": slowdowns}
+        tokens = [self.workload.planned_tokens * scale for scale in _SCALES]
+        return {"simulated": True, "tokens": tokens, "slowdown": slowdowns}
+
+
+def _threads() -> ThreadPoolExecutor:
+    """Forecasts release the GIL."""
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
 
 def _predicted(forecast: _core.Forecast) -> Row:

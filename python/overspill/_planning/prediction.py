@@ -18,7 +18,8 @@ def needs(workload: Workload, interpreter: int) -> dict[str, Any]:
         "parameters": workload.parameters,
         "ranks": job.ranks,
         "fits": False,
-        **dict.fromkeys(["stage", "step_seconds", "state_bytes", "total_bytes"]),
+        **dict.fromkeys(["stage", "step_seconds", "tokens_per_second"]),
+        **dict.fromkeys(["state_bytes", "total_bytes"]),
         "stages": _core.bytes_by_stage(workload.spec, job.config, job.ranks),
         "pytorch_bytes": {
             "interpreter": interpreter,
@@ -29,7 +30,7 @@ def needs(workload: Workload, interpreter: int) -> dict[str, Any]:
 
 
 def forecast_both(workload: Workload, machine: _core.Machine) -> dict[bool, _core.Forecast]:
-    """Forecasts with and without clipping."""
+    """Forecasts with and without clipping, each under its own plan."""
     with ThreadPoolExecutor() as pool:
         started = {
             clips: pool.submit(workload.forecast, workload.job.config, machine, clips=clips)
@@ -43,7 +44,13 @@ def by_tier(each: dict[str, int], ranks: int) -> dict[str, int]:
     return {tier: count * (1 if tier == "device" else ranks) for tier, count in each.items()}
 
 
-def figures(chosen: _core.Forecast, forecasts: dict[bool, _core.Forecast]) -> dict[str, Any]:
+def tokens_per_second(workload: Workload, forecast: _core.Forecast) -> float:
+    """Of all ranks together."""
+    return workload.planned_tokens * forecast.plan.ranks / forecast.step_seconds
+
+
+def figures(workload: Workload, forecasts: dict[bool, _core.Forecast]) -> dict[str, Any]:
+    chosen = forecasts[workload.usage.updates_after_backward]
     plan = chosen.plan
     return {
         "fits": True,
@@ -51,10 +58,13 @@ def figures(chosen: _core.Forecast, forecasts: dict[bool, _core.Forecast]) -> di
         "reason": plan.reason,
         "state_bytes": by_tier(plan.state_bytes, plan.ranks),
         "total_bytes": by_tier(plan.total_bytes, plan.ranks),
+        "device_updated_bytes": plan.device_updated_bytes * plan.ranks,
+        "late_moment_bytes": plan.late_moment_bytes * plan.ranks,
         "predicted": True,
         "step_seconds": chosen.step_seconds,
         "step_seconds_with_clipping": forecasts[True].step_seconds,
         "step_seconds_without_clipping": forecasts[False].step_seconds,
+        "tokens_per_second": tokens_per_second(workload, chosen),
         "compute_seconds": chosen.compute_seconds,
         "bottleneck": chosen.bottleneck,
         "nvme_written_bytes_per_day": round(

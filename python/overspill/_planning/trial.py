@@ -28,8 +28,9 @@ def run_trial(arguments: argparse.Namespace) -> int:
     job = read_job(arguments, _core.World.from_environment().size)
     model = from_config(job.model_config, job.dtype, job.model_class)
     loop.prepare(model)
-    config = Workload(job, model).with_activations(changed(job.config, **json.loads(settings)))
-    with offload_with(model, None, config) as engine:
+    workload = Workload(job, model)
+    config = workload.with_activations(changed(job.config, **json.loads(settings)))
+    with offload_with(model, None, config, workload.usage) as engine:
         optimizer = AdamW(model.parameters(), lr=1e-5)
         torch.manual_seed(engine.rank)
         vocabulary = job.model_config.get_text_config().vocab_size

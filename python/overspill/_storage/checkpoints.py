@@ -39,7 +39,8 @@ def find_checkpoint(path: Path) -> Path:
 
 
 def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
-    empty: dict[str, Any] = {"extra": None, "buffers": {}, "groups": [], "export": None}
+    empty: dict[str, Any] = dict.fromkeys(["extra", "export", "stage"])
+    empty |= {"buffers": {}, "groups": []}
     data = checkpoint.shared_extra()
     return empty | (unpack(data, directory) if data else {})
 
@@ -59,7 +60,7 @@ def save(
             for group in _groups(core)
         ]
         contents = {"buffers": buffers, "groups": groups, "export": describe_export(model)}
-        shared = pack(contents | {"extra": extras[0]}, "The checkpoint")
+        shared = pack(contents | {"stage": core.plan.stage, "extra": extras[0]}, "The checkpoint")
     # Running statistics differ between ranks.
     own = {"rank_extra": extras[1], "buffers": buffers if core.rank > 0 else None}
     core.save(directory, shared, pack(own, "The checkpoint"), progress)

@@ -11,6 +11,7 @@ import torch
 
 from overspill import _core
 from overspill._models.loading import read_config
+from overspill._models.sizes import largest
 from overspill._settings import changed, for_this_machine, read_settings
 from overspill._training.options import DEFAULTS, SETTINGS
 
@@ -57,12 +58,8 @@ def read_job(
     on_cpu = config.device == "cpu" if machine is None else machine.gpus == 0
 
     model_config = read_config(arguments.model)
-    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(model_config) not in classes or _sees_ahead(model_config):
-        raise _core.ConfigError(
-            f"'{arguments.model}' is not a causal language model. Train it from Python instead."
-        )
-    limit = getattr(model_config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+    model_class = _auto_class(model_config, arguments)
+    limit = largest(model_config.get_text_config(), "max_position_embeddings") or 1 << 30
     _split_batch(arguments, training, ranks)
     fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
     for source in (training, earlier or {}, fitting, DEFAULTS):
@@ -73,7 +70,27 @@ def read_job(
         raise _core.ConfigError(
             f"'{arguments.model}' takes at most {limit} tokens. Lower --seq-len."
         )
-    return Job(arguments, ranks, config, model_config, classes[type(model_config)], on_cpu)
+    config = changed(
+        config,
+        tokens=config.tokens or arguments.batch_size * arguments.seq_len,
+        accumulate=config.accumulate or arguments.accumulate,
+    )
+    return Job(arguments, ranks, config, model_config, model_class, on_cpu)
+
+
+def _auto_class(config: Any, arguments: argparse.Namespace) -> Any:
+    """An Auto class, since those know which part of a composite config a model is built from."""
+    import transformers
+
+    if not _sees_ahead(config):
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if sees_images and arguments.command != "train":
+            return transformers.AutoModelForImageTextToText
+    raise _core.ConfigError(
+        f"'{arguments.model}' is not a causal language model. Train it from Python instead."
+    )
 
 
 def _split_batch(arguments: argparse.Namespace, training: Mapping[str, Any], ranks: int) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from overspill._engine import Engine
+from overspill._models.sizes import hidden_size
 from overspill._training.corpus import IGNORED
 
 #: Logits that are in fp32 at once: 128 MB.
@@ -23,7 +24,7 @@ _ADDED_AT_ONCE = 1 << 18
 
 def chunk_tokens(text_config: Any, *, on_cpu: bool, chunk_logits: int) -> int:
     """Tokens in a chunk. Each chunk writes the head's whole gradient, so a GPU needs long ones."""
-    least = 1 if on_cpu else text_config.hidden_size
+    least = 1 if on_cpu else hidden_size(text_config)
     return int(max(least, chunk_logits // text_config.vocab_size))
 
 

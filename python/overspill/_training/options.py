@@ -7,7 +7,7 @@ from typing import Any
 _TIERS = "auto|device|host|nvme"
 
 SETTINGS = {
-    "stage": ("auto|0|1|2|3", "ZeRO stage; auto is the lowest that fits"),
+    "stage": ("auto|0|1|2|3", "ZeRO stage; auto is predicted to be the fastest"),
     "weights": (_TIERS, "home of the weights"),
     "gradients": (_TIERS, "home of the gradients"),
     "optimizer": (_TIERS, "home of the optimizer's state"),
@@ -20,6 +20,11 @@ SETTINGS = {
     "reduce_dtype": ("same|fp32", "precision in which gradients are summed over ranks"),
     "io": ("auto|io_uring|threads", "how the drives are read and written"),
     "timeout": ("SECONDS", "how long nothing may progress before that is an error"),
+    "update": ("auto|host|device", "where optimizer state that lives off the device is updated"),
+    "write_moments": ("auto|forward|backward", "under which pass a clipped step's moments go home"),
+    "tokens": ("N", "in a rank's micro-batch, to plan for (batch-size x seq-len)"),
+    "accumulate": ("N", "micro-batches in a step"),
+    "machine": ("FILE", "a machine file, whose rates to plan with (nominal ones)"),
 }
 
 #: A flag that is left out takes its value from a DeepSpeed file, the resumed run, or else here.
@@ -47,4 +52,5 @@ PLACEMENTS = {
     "all-host": {"weights": "host", "gradients": "auto", "optimizer": "host"},
     "weights-nvme": {"weights": "nvme", "gradients": "auto", "optimizer": "host"},
     "all-nvme": {"weights": "nvme", "gradients": "auto", "optimizer": "nvme"},
+    "auto": {"weights": "auto", "gradients": "auto", "optimizer": "auto"},
 }

@@ -18,6 +18,7 @@ from overspill._engine import Engine
 from overspill._models.loading import from_config, from_pretrained
 from overspill._offload import offload_with
 from overspill._optimizer import AdamW
+from overspill._storage.saved_stage import SavedStage
 from overspill._training import loop, resume
 from overspill._training.corpus import Corpus
 from overspill._training.job import Job, read_job
@@ -51,8 +52,12 @@ def start(arguments: argparse.Namespace, ranks: int, say: Callable[[str], None])
     position.data = data
     model = _open_model(job, resuming=checkpoint is not None)
     loop.prepare(model)
-    config = Workload(job, model).with_activations(job.config)
-    with offload_with(model, None, config, read_weights=checkpoint is None) as engine:
+    workload = Workload(job, model)
+    config = workload.with_activations(job.config)
+    saved = SavedStage.of(checkpoint, config, ranks) if checkpoint else None
+    with offload_with(
+        model, None, config, workload.usage, read_weights=checkpoint is None, saved=saved
+    ) as engine:
         run = Run(arguments, engine, model, corpus, position, tokenizer, say)
         kind = "tokens" if tokenizer else "bytes, for want of a tokenizer"
         say(f"{engine.plan}\nThe data has {corpus.tokens:,} {kind}.")

@@ -2,81 +2,66 @@
 
 from __future__ import annotations
 
+import logging
 import math
-from typing import TYPE_CHECKING
+from typing import Any
 
+import transformers
 from torch import nn
-from transformers import PreTrainedModel
 
 from overspill import _core
+from overspill._models.arithmetic import Arithmetic, Usage
 from overspill._models.loading import build_empty
+from overspill._models.sizes import hidden_size, largest
 from overspill._offload import spec_of
-from overspill._parameters.units import Unit, divide
+from overspill._parameters.units import divide
 from overspill._training.job import Job
 from overspill._training.loss import CHUNK_LOGITS, chunk_tokens
 
-if TYPE_CHECKING:
-    from overspill._core import _Call
-
 
 class Workload:
-    def __init__(self, job: Job, model: PreTrainedModel | None = None) -> None:
-        model = model or build_empty(job.model_class, job.model_config, job.dtype)
+    def __init__(self, job: Job, model: Any = None) -> None:
+        model = model or _model_to_plan(job)
         self.job = job
         self.tokens: int = job.arguments.batch_size * job.arguments.seq_len
         self._text = model.config.get_text_config()
+        if not (largest(self._text, "vocab_size") and hidden_size(self._text)):
+            raise _core.ConfigError(
+                f"'{job.arguments.model}' has no single vocabulary and width, so its activations "
+                "cannot be estimated. Offload it from Python, and print the engine's plan."
+            )
         self._head = model.get_output_embeddings()
         chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
         self._chunk = min(self.tokens, chunk)
-        self._recomputes = bool(model.supports_gradient_checkpointing)
-        self._units = divide(model, None)
-        self._owners = [unit for unit in self._units if unit.parameters]
-        self._blocks = [
-            unit
-            for unit in self._owners
-            if unit.module is not self._head and self._matrices(unit) and len(unit.members) > 1
-        ]
+        self.usage = Usage(
+            seq_len=job.arguments.seq_len,
+            recomputes_blocks=bool(model.supports_gradient_checkpointing),
+            updates_after_backward=job.arguments.max_grad_norm > 0,
+            recomputed_head=self._head if self._chunked else None,
+            idle=_beside_the_text(model),
+        )
+        units = divide(model, None)
+        self._owners = [unit for unit in units if unit.parameters]
+        self.arithmetic = Arithmetic(model, units, self.usage)
         self.spec = spec_of(self._owners)
         self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
 
-    def _matrices(self, unit: Unit) -> list[tuple[float, float]]:
-        """The products that each token goes through: their weights, and their widths in and out."""
-        chosen = getattr(self._text, "num_experts_per_tok", None)
-        found = []
-        for member in unit.members:
-            for weight in member.parameters(recurse=False):
-                if weight.dim() < 2 or isinstance(member, nn.Embedding):
-                    continue
-                copies = chosen if chosen and weight.dim() == 3 else 1
-                each = weight.numel() / (weight.shape[0] if chosen and weight.dim() == 3 else 1)
-                found.append((copies * each, copies * (weight.shape[-1] + weight.shape[-2])))
-        return found
+    @property
+    def _planned(self) -> tuple[int, int]:
+        """Tokens and micro-batches as the settings give them, which the user may have set apart."""
+        return self.job.config.tokens or self.tokens, self.job.config.accumulate or 1
 
-    def calls(self, scale: float = 1) -> list[_Call]:
-        """Each unit's arithmetic in forward and backward, for a batch `scale` times as large."""
-        owner = {p: i for i, unit in enumerate(self._owners) for p in unit.parameters.values()}
-        calls = []
-        for unit in self._units:
-            weights = [p for member in unit.members for p in member.parameters(recurse=False)]
-            if not weights:
-                continue
-            flops = 2 * sum(count for count, _ in self._matrices(unit))
-            block = any(unit is other for other in self._blocks)
-            if block:  # Causal attention looks at half of the sequence.
-                flops += 2 * self.job.arguments.seq_len * self._text.hidden_size
-            again = block if self._recomputes else False
-            again = again or (unit.module is self._head and self._chunked)
-            flops *= self.tokens * scale
-            reads = not isinstance(unit.module, nn.Embedding)
-            calls.append((owner[weights[0]], flops, flops * (2 + again), reads))
-        return calls
+    @property
+    def planned_tokens(self) -> int:
+        """Of each rank, in a step that is planned for and predicted."""
+        return math.prod(self._planned)
 
     @property
     def _chunked(self) -> bool:
         return self._chunk < self.tokens
 
     def _has(self, *names: str) -> bool:
-        return any(getattr(self._text, name, None) for name in names)
+        return bool(largest(self._text, *names))
 
     def _attention_bytes(self) -> tuple[int, int]:
         """What grows with the length squared: kept by a block's forward, and at its peak."""
@@ -84,11 +69,11 @@ class Workload:
         pairs = self.tokens * arguments.seq_len
         drops = self._has("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
         # A CPU's fused kernel has no dropout. A GPU's for fp32 cannot share keys between heads.
-        heads = getattr(self._text, "num_attention_heads", 0)
-        shares = (getattr(self._text, "num_key_value_heads", None) or heads) != heads
+        heads = largest(self._text, "num_attention_heads", "num_query_heads")
+        shares = (largest(self._text, "num_key_value_heads", "num_kv_heads") or heads) != heads
         falls_back = drops if self.job.on_cpu else width == 4 and shares
         if self._text._attn_implementation != "eager" and not falls_back:
-            window = getattr(self._text, "sliding_window", None) or math.inf
+            window = largest(self._text, "sliding_window") or math.inf
             masked = bool(heads) and window <= arguments.seq_len
             return masked * pairs * width, masked * pairs * (1 + 2 * width)
         # Softmax works in fp32, and its backward holds its result and two gradients.
@@ -111,10 +96,11 @@ class Workload:
     def activation_bytes(self) -> int:
         """Each block's input, one block's insides and their gradients, and a chunk of logits."""
         width = self.job.dtype.itemsize
-        insides = [sum(widths for _, widths in self._matrices(block)) for block in self._blocks]
-        kept = len(insides) * self._text.hidden_size if self._recomputes else sum(insides)
+        recomputes = self.usage.recomputes_blocks
+        insides = [sum(product.widths for product in block) for block in self.arithmetic.blocks()]
+        kept = len(insides) * hidden_size(self._text) if recomputes else sum(insides)
         scores_kept, scores = self._attention_bytes()
-        if not self._recomputes:
+        if not recomputes:
             scores += scores_kept * max(0, len(insides) - 1)
         linear = self.tokens * width * (kept + 2 * max(insides, default=0))
         return int(linear + scores + self._logit_bytes())
@@ -138,22 +124,57 @@ class Workload:
     def forecast(
         self, config: _core.Config, machine: _core.Machine, *, clips: bool, scale: float = 1
     ) -> _core.Forecast:
+        """A step on `machine`, under the plan that `train` would make there with these flags."""
+        tokens, accumulate = self._planned
         return _core.forecast(
             self.spec,
             self.with_activations(config),
             machine,
             self.job.ranks,
-            self.calls(scale),
-            self.job.arguments.accumulate,
+            self.arithmetic.calls(tokens * scale),
+            accumulate,
             clips,
+            machine if self.job.arguments.machine else _core.assumed_machine(config),
         )
 
     def describe(self) -> str:
         arguments = self.job.arguments
         count = self.parameters
         size = f"{count / 1e9:.3g} B" if count >= 1e9 else f"{count / 1e6:.3g} M"
+        tokens, accumulate = self._planned
+        differs = (tokens, accumulate) != (self.tokens, arguments.accumulate)
+        hinted = f" The settings plan and predict for {accumulate} x {tokens:,}." * differs
         return (
             f"{arguments.model}: {size} parameters in {arguments.dtype}, on {self.job.ranks} "
             f"rank{'s' * (self.job.ranks > 1)}. In a step each takes {arguments.accumulate} x "
-            f"{arguments.batch_size} x {arguments.seq_len:,} tokens."
+            f"{arguments.batch_size} x {arguments.seq_len:,} tokens.{hinted}"
         )
+
+
+def _model_to_plan(job: Job) -> Any:
+    """A tower may need a library that the planning machine lacks, as Gemma 3n's needs timm."""
+    try:
+        return build_empty(job.model_class, job.model_config, job.dtype)
+    except _core.ConfigError as error:
+        text = job.model_config.get_text_config()
+        separable = type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not (separable and isinstance(error.__cause__, ImportError)):
+            raise
+        model = build_empty(transformers.AutoModelForCausalLM, text, job.dtype)
+        logging.getLogger("overspill").warning("Only the language model is counted. %s", error)
+        return model
+
+
+def _beside_the_text(model: Any) -> set[nn.Module]:
+    """A vision-language model's towers and projectors, which a batch of text does not reach."""
+    text = model.config.get_text_config()
+    parts = {type(getattr(model.config, name, None)) for name in model.config.sub_configs}
+    others = parts - {type(text), type(None)}
+    towers = [m for m in model.modules() if type(getattr(m, "config", None)) in others]
+    idle = {module for tower in towers for module in tower.modules()}
+    decoder = model.get_decoder()
+    if text is not model.config and decoder not in idle:
+        used = filter(None, (decoder, model.get_input_embeddings(), model.get_output_embeddings()))
+        reached = {module for part in used for module in part.modules()}
+        idle |= {module for module in model.modules() if reached.isdisjoint(module.modules())}
+    return idle
