@@ -7,7 +7,7 @@ from pathlib import Path
 
 from suites import HERE, Native, Python, Suite
 
-NAMES = ("first", "native", "pytorch", "delays", "ranks", "jobs", "timings")
+NAMES = ("first", "native", "pytorch", "delays", "ranks", "jobs", "timings", "routes")
 
 #: A missing wait shows when one side of it is held up.
 _DELAYS = {
@@ -29,6 +29,9 @@ _SEVERAL_RANKS = "2ranks or 3ranks or two_ranks or three_ranks or test_ranks.py"
 #: For a rehearsal, which should be short.
 _QUICK = "not (ctrl_c or sequences or processes or forked or train_command or trainer or every_)"
 
+#: The shortest of `Routes.*`. The part "native" runs them all.
+_SHARED_UPDATE = "*Routes.HostAndDeviceShare*"
+
 LIKELIEST = ("every_placement", "tied_weights", "side_output", "autocast", "triton", "recurrent")
 
 
@@ -45,7 +48,8 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
 
     def native(name: str, groups: Sequence[str], variables: dict[str, str]) -> Native:
         patterns = [
-            f"{group}/{kind}" for group in (groups if gpus else ["*Contract.*", "*.Gives*"])
+            f"{group}/{kind}"
+            for group in (groups if gpus else ["*Contract.*", "*.Gives*", _SHARED_UPDATE])
         ]
         return Native(name, program, patterns, libraries, variables)
 
@@ -58,7 +62,9 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
     # What most of the rest builds on, and what has never met CUDA's libraries.
     likeliest = f"({' or '.join(LIKELIEST)}) and {one_rank}"
     first = [
-        native("C++ seams and kernels", ["*Contract.*", "*Kernel.*", "*Training.*"], {}),
+        native(
+            "C++ seams and kernels", ["*Contract.*", "*Kernel.*", "*Training.*", _SHARED_UPDATE], {}
+        ),
         Python("PyTorch, all streams delayed", _files(_LEFT_OUT), likeliest, both_delays),
         jobs("losses beside PyTorch's", "losses", choice="all-nvme"),
     ]
@@ -77,5 +83,8 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         ],
         "ranks": [] if gpus == 1 else [ranks],
         "jobs": [jobs("losses, and a resumed run", "losses", "resume")],
-        "timings": [jobs("steps beside their predictions", "timings")],
+        "timings": [jobs("steps beside their predictions", "timings", choice="not route")],
+        "routes": [
+            jobs("updates on each route beside their predictions", "timings", choice="route")
+        ],
     }

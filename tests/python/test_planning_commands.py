@@ -2,14 +2,15 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
 from torch import nn
 
 import overspill
-from processes import command, succeed
-from twins import Stack
+from processes import GPUS, command, succeed
+from twins import Stack, llama_config
 
 ROOT = Path(__file__).parents[2]
 H100 = ROOT / "machines/8xh100.json"
@@ -53,6 +54,68 @@ def test_7b_gets_stage_1_and_no_offload():
     )
 
 
+@pytest.mark.parametrize(
+    ("machine", "flags", "most"),
+    [
+        (H100, [], 1.20),
+        (ROOT / "machines/8xh100-cautious.json", [], 1.30),
+        (H100, ["--weights", "device", "--optimizer", "host"], 1.35),
+        (None, ["--accumulate", 16], 1.22),
+    ],
+    ids=["8xh100", "cautious", "optimizer in RAM", "little RAM"],
+)
+def test_70b_hides_most_of_a_clipped_update(machine, flags, most, scratch):
+    machine = machine or machine_with(scratch, host_memory="256GiB")
+    result = plan(*job("llama-70b", machine), *flags)
+    assert result["step_seconds"] <= most * result["compute_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("words", "flags"),
+    [
+        (job("llama-70b"), ["--weights", "host", "--gradients", "host"]),
+        (job("llama-7b", ROOT / "machines/4x4090.json"), ["--stage", 2]),
+    ],
+    ids=["70b", "7b"],
+)
+def test_auto_does_not_lose_to_flags(words, flags):
+    assert plan(*words)["step_seconds"] <= 1.03 * plan(*words, *flags)["step_seconds"]
+
+
+def test_plan_gives_tokens_a_second_for_the_flags_or_the_hints(scratch):
+    words = [*job("llama-382m")[:-1], 512, "--batch-size", 2]
+    result = plan(*words, "--accumulate", 3)
+    assert result["tokens_per_second"] == pytest.approx(8 * 3 * 1024 / result["step_seconds"])
+    (scratch / "hints.json").write_text(json.dumps({"tokens": 2048, "accumulate": 6}))
+    words += ["--config", scratch / "hints.json"]
+    assert plan(*words)["compute_seconds"] == pytest.approx(4 * result["compute_seconds"])
+    text = succeed("plan", *words, "--accumulate", 3, "--tokens", 100).out
+    assert "predict for 3 x 100." in text and "tokens a second" in text
+
+
+@pytest.mark.parametrize("clip", [0, 1])
+@pytest.mark.parametrize("rates", ["nominal", "from a file"])
+def test_train_makes_the_plan_that_plan_prints(rates, clip, text, scratch):
+    llama_config(hidden_size=192, intermediate_size=512, num_hidden_layers=8).save_pretrained(
+        scratch
+    )
+    words = ["--model", scratch, "--seq-len", 32, "--accumulate", 2, "--max-grad-norm", clip]
+    words += ["--device-memory", "30MB", "--host-memory", "200MB", "--dtype", "fp32"]
+    if rates == "from a file":
+        slow = {"gpus": min(1, GPUS), "device_tflops": 0.3, "adam_parameters_per_second": 1e8}
+        words += ["--machine", machine_with(scratch, nvme_capacity=0, **slow)]
+    planned = plan(*words)
+    assert planned["state_bytes"]["host"] > 0 and planned["state_bytes"]["device"] > 0
+    run = ["--data", text, "--out", scratch / "out", "--steps", 1, "--random-init"]
+    said = succeed("train", *words, *run).err
+    assert f"stage {planned['stage']}, " in said
+    table = succeed("plan", *words).out
+    for tier in ("device", "host"):
+        rows = [re.search(rf"^(?:each )? *{tier}  .*", t, re.M)[0] for t in (said, table)]
+        ours, theirs = (row.split(tier)[1].split() for row in rows)
+        assert ours == theirs
+
+
 def test_what_does_not_fit_exits_with_2_and_says_what_is_short(scratch):
     small = machine_with(scratch, host_memory="100GB", nvme_capacity=0)
     result = command("plan", *job("llama-70b", small), "--json")
@@ -77,12 +140,14 @@ def test_a_simulated_comparison_has_a_predicted_baseline_and_a_chart(scratch):
     text = succeed("compare", *job("llama-3b"), "--device-memory", "5GB", "--out", scratch).out
     result = json.loads((scratch / "compare.json").read_text())
     rows = {row["name"]: row for row in result["rows"]}
-    assert list(rows) == ["none", "optimizer-host", "all-host", "weights-nvme", "all-nvme"]
-    assert [row["fits"] for row in rows.values()] == [False, True, True, True, True]
+    assert list(rows) == ["none", "optimizer-host", "all-host", "weights-nvme", "all-nvme", "auto"]
+    assert [row["fits"] for row in rows.values()] == [False, *[True] * 5]
     assert all(row["simulated"] for row in rows.values()) and "Nothing here was measured" in text
     assert (
         rows["none"]["slowdown"] == 1 < rows["all-host"]["slowdown"] < rows["all-nvme"]["slowdown"]
     )
+    assert rows["auto"]["slowdown"] <= 1.03 * rows["optimizer-host"]["slowdown"]
+    assert list(result["curves"]["slowdown"]) == list(rows)[1:] and "\nauto " in text
     curve = result["curves"]["slowdown"]["all-nvme"]
     assert curve == sorted(curve, reverse=True)
     assert (scratch / "compare.png").read_bytes().startswith(b"\x89PNG")
@@ -91,8 +156,8 @@ def test_a_simulated_comparison_has_a_predicted_baseline_and_a_chart(scratch):
 def test_a_measured_comparison_trains_alike_at_each_placement_that_can_run(tiny):
     words = ["--model", tiny, "--seq-len", 16, "--steps", 1, "--json"]
     rows = json.loads(succeed("compare", *words).out)["rows"]
-    assert [row["fits"] for row in rows] == [True, True, True, False, False]
-    assert "--nvme-dirs" in rows[-1]["problem"]
+    assert [row["fits"] for row in rows] == [True, True, True, False, False, True]
+    assert "--nvme-dirs" in rows[-2]["problem"]
     assert not any(row["simulated"] for row in rows)
     assert [row["loss"] for row in rows[:3]] == pytest.approx([rows[0]["loss"]] * 3, rel=1e-2)
     assert rows[0]["total_bytes"]["host"] < rows[1]["total_bytes"]["host"]

@@ -1,7 +1,10 @@
 """`overspill train` when it is killed, stopped and resumed."""
 
+import contextlib
 import json
+import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -10,7 +13,8 @@ import pytest
 import safetensors.torch
 
 import overspill
-from processes import DEADLINE, GPUS, command, started_command, succeed
+from overspill._cli import main
+from processes import DEADLINE, GPUS, command, in_processes, started_command, succeed
 from test_train_command import job, metrics
 from twins import assert_same_bits
 
@@ -88,3 +92,25 @@ def test_a_signal_saves_and_the_run_goes_on_without_the_first_weights(
     ]
     succeed("export", scratch, scratch / "exported")
     assert (scratch / "exported/tokenizer.json").exists()
+
+
+def run_on_a_rank(words, log):
+    with open(f"{log}{os.environ['RANK']}", "w") as file, contextlib.redirect_stderr(file):
+        assert main([str(word) for word in words]) == 0
+
+
+def test_a_resumed_run_keeps_its_stage_on_three_ranks_while_it_can(tiny, text, scratch):
+    def train(out, steps, *flags):
+        words = [*job(tiny, text, scratch / out), "--save-every", 9, "--resume", "--steps", steps]
+        in_processes(3, run_on_a_rank, [*words, *flags], scratch / "log")
+        said = (scratch / "log0").read_text()
+        return int(re.search(r"stage (\d), 3 ranks", said)[1]), "no longer fits" in said
+
+    assert train("whole", 2, "--stage", 1) == train("parts", 1, "--stage", 1) == (1, False)
+    hints = ["--tokens", 99999, "--update", "host", "--write-moments", "backward"]
+    assert train("parts", 2, *hints) == (1, False)
+    weights = [
+        (scratch / out / "model/model.safetensors").read_bytes() for out in ("whole", "parts")
+    ]
+    assert weights[0] == weights[1]
+    assert train("parts", 3, "--weights", "host") == (3, True)

@@ -1,18 +1,26 @@
-"""Draws models, placements and sequences of calls from a seed, and compares with PyTorch."""
+"""Draws models, placements and sequences of calls from a seed, and compares with PyTorch.
+
+Each sequence must also give the bits of a run that offloads nothing.
+"""
 
 import functools
+import itertools
 import os
 import random
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import overspill
 from processes import on_ranks
-from twins import Twins, device_of
+from twins import Twins, assert_same_bits, device_of, whole_state
 
 SEEDS = int(os.environ.get("OVERSPILL_TEST_SEEDS", 24))
+CALLS = ["forward", "backward", "backward", "evaluate", "clip", "step", "fused", "zero_grad"]
+RESIDENT = {"weights": "device", "gradients": "device", "optimizer": "device"}
 
 
 class Drawn(nn.Module):
@@ -55,6 +63,8 @@ def draw_settings(draw, scratch):
         "units": units,
         "nvme_dirs": [scratch],
         "io": draw.choice(["auto", "threads"]),
+        "update": draw.choice(["auto", "host", "device"]),
+        "write_moments": draw.choice(["auto", "forward", "backward"]),
     }
 
 
@@ -69,14 +79,28 @@ def draw_loss(draw, twins):
     return lambda model, rank: model(*calls[rank])
 
 
-def run_sequence(seed, scratch):
-    draw = random.Random(seed)
-    twins = Twins(Drawn(draw), **draw_settings(draw, scratch))
-    waiting = []
+def saved_state(engine, directory):
+    """This rank's pieces of a new checkpoint, or None while unused gradients forbid one."""
+    try:
+        engine.save(directory)
+    except overspill.UsageError as error:
+        assert "gradient" in str(error)
+        return None
+    file = sorted(directory.glob("state-*.safetensors"))[engine.rank]
+    return {k: v.clone() for k, v in safetensors.torch.load_file(file).items() if "extra" not in k}
+
+
+def run_sequence(seed, scratch, changes, *, checks):
+    """Returns what it read. A check after each step leaves no update pending for the next."""
+    draw, looks = random.Random(seed), random.Random(-seed - 1)
+    twins = Twins(Drawn(draw), **draw_settings(draw, scratch) | changes)
+    waiting, seen = [], []
     for _ in range(24):
-        call = draw.choice(
-            ["forward", "backward", "backward", "evaluate", "clip", "step", "fused", "zero_grad"]
-        )
+        if (chance := looks.random()) < 0.06:
+            seen.append(saved_state(twins.engine, scratch / "saved"))
+        elif chance < 0.16:
+            seen.append(twins.engine.full_state(looks.choice(list(twins.model.parameters()))))
+        call = draw.choice(CALLS)
         if call == "forward":
             waiting.append(twins.losses(draw_loss(draw, twins)))
         elif call == "backward":
@@ -99,14 +123,19 @@ def run_sequence(seed, scratch):
             fused = functools.partial(twins.backward_and_step, draw_loss(draw, twins))
             (fused if call == "fused" else twins.step)()
             waiting.clear()
-            twins.check()
+            if checks:
+                twins.check()
+    seen.append(whole_state(twins.engine, twins.model))
     twins.engine.close()
+    return seen
 
 
 def run_sequences(seeds, scratch):
     for seed in seeds:
         try:
-            run_sequence(seed, scratch)
+            resident = run_sequence(seed, scratch, RESIDENT, checks=False)
+            for checks in (True, False):
+                assert_same_bits(run_sequence(seed, scratch, {}, checks=checks), resident)
         except Exception as error:
             error.add_note(f"The seed was {seed}.")
             raise
@@ -115,3 +144,17 @@ def run_sequences(seeds, scratch):
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_random_sequences_of_calls_match(ranks, scratch):
     on_ranks(ranks, run_sequences, range(ranks * 10000, ranks * 10000 + SEEDS // ranks), scratch)
+
+
+def run_every_route(seed, scratch):
+    resident = run_sequence(seed, scratch, RESIDENT | {"stage": 3}, checks=False)
+    for tier, update, moments in itertools.product(
+        ["host", "nvme"], ["host", "device"], ["forward", "backward"]
+    ):
+        route = {"stage": 3, "optimizer": tier, "update": update, "write_moments": moments}
+        assert_same_bits(run_sequence(seed, scratch, route, checks=False), resident)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_sequences_give_the_same_bits_on_every_route(ranks, scratch):
+    on_ranks(ranks, run_every_route, ranks, scratch)

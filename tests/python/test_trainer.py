@@ -3,12 +3,14 @@
 import math
 import os
 from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import overspill
+from overspill._storage import checkpoints
 from overspill.transformers import Trainer, TrainerMixin
 from processes import GPUS, free_port, in_processes
 from twins import assert_same_bits, whole_state
@@ -199,3 +201,56 @@ def resume_trainer(tiny, nvme, out):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_resumes_from_the_last_complete_checkpoint_to_the_same_bits(ranks, tiny, nvme, scratch):
     launched(ranks, resume_trainer, tiny, nvme, scratch)
+
+
+def resume_at_the_saved_stage(tiny, out):
+    def trainer(**settings):
+        saving = {"save_strategy": "steps", "save_steps": 3}
+        return Trainer(
+            overspill.from_pretrained(tiny),
+            arguments(out, **saving),
+            **plain_job(tiny),
+            offload=settings,
+        )
+
+    def pack_as_release_0_1(value, name, pack=checkpoints.pack):
+        return pack({key: item for key, item in value.items() if key != "stage"}, name)
+
+    # That release took the lowest stage that fits, which with the optimizer in RAM is 1.
+    for stage, pack in ((2, checkpoints.pack), (1, pack_as_release_0_1)):
+        whole = trainer(stage=stage, optimizer="host")
+        with mock.patch.object(checkpoints, "pack", pack):
+            whole.train()
+        whole.accelerator.wait_for_everyone()
+        resumed = trainer(optimizer="host")
+        resumed.train(resume_from_checkpoint=str(out / "checkpoint-3"))
+        assert (resumed.engine.plan.stage, resumed.engine.stats()["steps"]) == (stage, 3)
+        assert_same_bits(*(whole_state(each.engine, each.model) for each in (resumed, whole)))
+
+
+def test_a_resumed_trainer_keeps_its_stage_on_two_ranks(tiny, scratch):
+    launched(2, resume_at_the_saved_stage, tiny, scratch)
+
+
+def plan_for_the_batches(tiny, out):
+    import datasets
+
+    rows = [{"input_ids": [1] * length} for length in (5, 9, 3, 11)]
+    for dataset, settings, expected in (
+        (rows, {}, (20, 3)),
+        (datasets.Dataset.from_list(rows), {}, (20, 3)),
+        (None, {}, (4096, 3)),
+        (rows, {"tokens": 7, "accumulate": 2}, (7, 2)),
+    ):
+        model = overspill.from_pretrained(tiny)
+        head = 2 * model.lm_head.weight.numel()
+        with mock.patch("overspill._core.set_workload") as told:
+            args = arguments(out, eval_strategy="no")
+            Trainer(model, args, train_dataset=dataset, offload=settings)
+        _, calls, accumulate, _ = told.call_args.args
+        assert (calls[-1][1] / head, accumulate) == expected
+
+
+def test_the_trainer_tells_the_planner_of_its_batches(tiny, scratch):
+    pytest.importorskip("datasets")
+    launched(1, plan_for_the_batches, tiny, scratch)

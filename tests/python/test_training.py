@@ -79,8 +79,7 @@ def test_every_rank_holds_real_elements_of_every_block_of_a_stack(ranks, scratch
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_placement_and_timing_gives_the_same_bits(dtype, device, scratch):
-    """An update runs where its moments are, and a GPU rounds otherwise than the host."""
-    first_on_each_side = {}
+    first = None
     for *tiers, in_backward in itertools.product(*[["device", "host", "nvme"]] * 3, [False, True]):
         model = llama(num_hidden_layers=1, tie_word_embeddings=True).to(dtype)
         if device == "cuda":
@@ -96,8 +95,8 @@ def test_every_placement_and_timing_gives_the_same_bits(dtype, device, scratch):
                     optimizer.step()
             state = whole_state(engine, model)
             assert engine.stats()["updates_in_backward"] == 6 * in_backward
-        on_gpu = device == "cuda" and settings["optimizer"] == "device"
-        assert_same_bits(state, first_on_each_side.setdefault(on_gpu, state))
+        first = first or state
+        assert_same_bits(state, first)
 
 
 def accumulate(nvme):
@@ -352,8 +351,8 @@ class Part(nn.Module):
 
 def train_odd_sizes(nvme, ranks, device):
     in_memory, on_drives = {"stage": 3}, nvme | {"host_memory": 600_000 * ranks}
-    if device == "cuda":  # Both updates must run on the host, with room to stage for a GPU.
-        in_memory, on_drives = in_memory | {"optimizer": "host"}, nvme
+    if device == "cuda":  # It needs room to stage for a GPU.
+        on_drives = nvme
     states = []
     for settings in (in_memory, on_drives):
         twins = Twins(Sizes(), device=device, **settings)

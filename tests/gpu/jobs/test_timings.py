@@ -1,5 +1,6 @@
 """Each placement's step beside the planner's prediction for this machine, and beside FSDP2's."""
 
+import itertools
 import json
 import os
 
@@ -17,12 +18,17 @@ WORST_FACTOR = 3
 LONGEST_STEP = 8
 #: Ends a contender while its output can still be shown.
 PATIENCE = 0.9 * float(os.environ.get("OVERSPILL_CHECK_PATIENCE", 150))
+#: The optimizer's home, and the settings `update` and `write_moments`.
+ROUTES = list(itertools.product(["host", "nvme"], ["host", "device"], ["forward", "backward"]))
+
+
+def flags_of(directory):
+    return ["--model", directory, "--machine", f"{directory}/machine.json", "--seq-len", TOKENS]
 
 
 def predictions(directory):
     """Of the placements that fit."""
-    job = ["--model", directory, "--machine", directory / "machine.json", "--seq-len", TOKENS]
-    result = command("compare", *job, "--json")
+    result = command("compare", *flags_of(directory), "--json")
     assert result.status in (0, 2), result.err
     rows = [] if result.status else json.loads(result.out)["rows"]
     return {row["name"]: row["step_seconds"] for row in rows if row["fits"]}
@@ -41,7 +47,7 @@ def prepared(tmp_path_factory):
     for blocks in (28, 14, 7, 2) if GPUS else (2,):
         (directory / "config.json").write_text(json.dumps(config | {"num_hidden_layers": blocks}))
         predicted = predictions(directory)
-        if len(predicted) == len(PLACEMENTS) and max(predicted.values()) <= LONGEST_STEP:
+        if predicted.keys() >= PLACEMENTS.keys() and max(predicted.values()) <= LONGEST_STEP:
             break
     job = {"model": str(directory), "dtype": "bfloat16" if GPUS else "float32", "tokens": TOKENS}
     return job | {"random": True, "recompute": True}, blocks, predicted
@@ -60,21 +66,41 @@ def figures(name, blocks, result):
     return {"placement": name, "blocks": blocks, "last loss": f"{result['losses'][-1]:.3f}"} | sizes
 
 
+@pytest.fixture
+def time_beside(prepared, earlier_losses, record_property):
+    job, blocks, _ = prepared
+
+    def time(name, settings, predicted):
+        hints = {"machine": f"{job['model']}/machine.json", "tokens": TOKENS}
+        settings = settings | hints | {"nvme_dirs": [job["model"]]}
+        result = contend(RANKS, PATIENCE, trainer="overspill", settings=settings, **job)
+        print(result["report"])
+        factor = result["seconds"] / predicted
+        beside = {"predicted, s": f"{predicted:.3g}", "measured / predicted": f"{factor:.2f}"}
+        record_property(TABLE, figures(name, blocks, result) | beside)
+        earlier_losses.append(result["losses"])
+        assert result["losses"] == pytest.approx(earlier_losses[0], rel=0.05, abs=0.05)
+        if GPUS:  # A rehearsal's steps are mostly overhead.
+            assert 1 / WORST_FACTOR < factor < WORST_FACTOR
+
+    return time
+
+
 @pytest.mark.parametrize("name", PLACEMENTS if GPUS else ["all-nvme"])
-def test_a_step_takes_about_as_long_as_predicted(name, prepared, earlier_losses, record_property):
-    job, blocks, predicted = prepared
+def test_a_step_takes_about_as_long_as_predicted(name, prepared, time_beside):
+    *_, predicted = prepared
     assert name in predicted, "Not even two blocks fit. Free some memory, or move --scratch."
     weights, optimizer = PLACEMENTS[name]
-    settings = {"weights": weights, "optimizer": optimizer, "nvme_dirs": [job["model"]]}
-    result = contend(RANKS, PATIENCE, trainer="overspill", settings=settings, **job)
-    print(result["report"])
-    factor = result["seconds"] / predicted[name]
-    beside = {"predicted, s": f"{predicted[name]:.3g}", "measured / predicted": f"{factor:.2f}"}
-    record_property(TABLE, figures(name, blocks, result) | beside)
-    earlier_losses.append(result["losses"])
-    assert result["losses"] == pytest.approx(earlier_losses[0], rel=0.05, abs=0.05)
-    if GPUS:  # A rehearsal's steps are mostly overhead.
-        assert 1 / WORST_FACTOR < factor < WORST_FACTOR
+    time_beside(name, {"weights": weights, "optimizer": optimizer}, predicted[name])
+
+
+@pytest.mark.parametrize(("home", "update", "moments"), ROUTES if GPUS else ROUTES[-1:])
+def test_a_route_takes_about_as_long_as_predicted(home, update, moments, prepared, time_beside):
+    settings = {"optimizer": home, "update": update, "write_moments": moments}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    plan = json.loads(succeed("plan", *flags_of(prepared[0]["model"]), *flags, "--json").out)
+    name = f"optimizer-{home}, update={update}, write_moments={moments}"
+    time_beside(name, settings, plan["step_seconds"])
 
 
 def test_fsdp2_starts_from_the_same_loss(prepared, earlier_losses, record_property):
