@@ -58,7 +58,7 @@ def read_job(
     on_cpu = config.device == "cpu" if machine is None else machine.gpus == 0
 
     model_config = read_config(arguments.model)
-    model_class = _auto_class(model_config, arguments)
+    model_class = _class_to_build(model_config, arguments)
     limit = largest(model_config.get_text_config(), "max_position_embeddings") or 1 << 30
     _split_batch(arguments, training, ranks)
     fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
@@ -78,7 +78,7 @@ def read_job(
     return Job(arguments, ranks, config, model_config, model_class, on_cpu)
 
 
-def _auto_class(config: Any, arguments: argparse.Namespace) -> Any:
+def _class_to_build(config: Any, arguments: argparse.Namespace) -> Any:
     """An Auto class, since those know which part of a composite config a model is built from."""
     import transformers
 
