@@ -8,7 +8,6 @@
 #include <map>
 
 #include "bench/paced.h"
-#include "offload/machine.h"
 #include "src/probe/loads.h"
 
 namespace overspill::bench {
@@ -54,7 +53,6 @@ void paced(const Arguments& arguments) {
   PacedJob job;
   std::filesystem::path checkpoint;
   Machine host = assumed_machine({.device = DeviceKind::Cpu});
-  host.host_memory = offload::available_memory();
   host.nvme_capacity = 1ULL << 40;
   std::map<std::string, double*> knobs{{"forward", &job.forward_seconds},
                                        {"backward", &job.backward},

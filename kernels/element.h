@@ -20,9 +20,10 @@ namespace overspill::kernels {
 inline constexpr std::uint32_t kCanonicalNan = 0x7fc00000U;
 
 /// Some x86 cores take a hundred cycles over a denormal. So a moment that has decayed into one is
-/// stored as zero, and a gradient whose square would end as one adds nothing to the second moment.
+/// stored as zero, and a gradient whose square would end as one counts as zero. A second moment of
+/// zero takes the first with it, or else a tiny `eps` would turn that into a huge step.
 inline constexpr float kLeastMoment = 0x1p-126F;
-inline constexpr float kLeastSquared = 0x1p-58F;
+inline constexpr float kLeastGradient = 0x1p-58F;
 
 OVERSPILL_ANYWHERE float from_bits(std::uint32_t bits) {
   float value = 0;
@@ -74,13 +75,12 @@ OVERSPILL_ANYWHERE float zero_below(float least, float value) {
 /// same: see Note [The same bits everywhere].
 OVERSPILL_ANYWHERE void advance_moments(const AdamScalars& s, float gradient, float& exp_avg,
                                         float& exp_avg_sq) {
-  const float g = gradient * s.gradient_scale;
+  const float g = zero_below(kLeastGradient, gradient * s.gradient_scale);
   const float gap = g - exp_avg;
   const float mean =
       s.one_minus_beta1 < 0.5F ? fmaf(s.one_minus_beta1, gap, exp_avg) : fmaf(-s.beta1, gap, g);
-  const float root = zero_below(kLeastSquared, g);
-  exp_avg = zero_below(kLeastMoment, mean);
-  exp_avg_sq = zero_below(kLeastMoment, fmaf(s.one_minus_beta2 * root, root, s.beta2 * exp_avg_sq));
+  exp_avg_sq = zero_below(kLeastMoment, fmaf(s.one_minus_beta2 * g, g, s.beta2 * exp_avg_sq));
+  exp_avg = exp_avg_sq == 0 ? 0 : zero_below(kLeastMoment, mean);
 }
 
 /// Takes the new moments.

@@ -47,15 +47,15 @@ struct Config {
   /// Where optimizer state that lives off the device is updated. `Auto` may use both at once.
   UpdateOn update = UpdateOn::Auto;
 
-  /// When `step` writes moments that live off the device: with the new weights, under the next
-  /// forward pass, or later. `Auto` chooses for each unit.
+  /// When `step` writes moments that live off the device. `Forward` writes them with the new
+  /// weights, and `Backward` in a second pass. `Auto` chooses for each unit.
   WriteMoments write_moments = WriteMoments::Auto;
 
-  // These guide the planner, and limit nothing.
+  // Hints for the planner. The trainer may depart from them, but see `Plan::weight_leases`.
   std::optional<std::uint64_t> tokens;  ///< In one rank's micro-batch.
   std::optional<int> accumulate;        ///< Micro-batches in a step.
   std::filesystem::path machine;        ///< A machine file. Without one, rates are nominal.
-  std::optional<Workload> workload;     ///< Says more than `tokens` and `accumulate`, and wins.
+  std::optional<Workload> workload;     ///< If set, it replaces `tokens` and `accumulate`.
 
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
   void set(std::string_view name, std::string_view value);

@@ -92,14 +92,15 @@ class Engine {
   void end_forward(Stream stream = {});
   void end_backward(Stream stream = {});
 
-  /// The ordering of `end_forward` alone, with no wait for other ranks.
+  /// The ordering of `end_forward` alone, with no wait for other ranks. Use it before a collective
+  /// of your own only if all ranks have made the same fetches and submissions.
   void fence(Stream stream = {});
 
   /// [all ranks] As PyTorch's `clip_grad_norm_`. Returns the global norm before clipping.
   double clip_grad_norm(double max_norm, Stream stream = {});
 
   /// [all ranks] Takes an AdamW step, and consumes the gradients of the groups' tensors. It waits
-  /// only for the norm: the updates run under the next step. Give back all leases first.
+  /// only for the norm: the updates overlap the next passes. Give back all leases first.
   /// A step whose norm is not finite is skipped; the tenth in a row throws NonFiniteError.
   StepResult step(std::span<const Group> groups, Stream stream = {});
 

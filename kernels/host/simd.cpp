@@ -129,15 +129,14 @@ struct AdamBody {
 
   HWY_INLINE void moments(Vector gradient, Moment* exp_avg, Moment* exp_avg_sq, Vector& m,
                           Vector& v) const {
-    const Vector g = hn::Mul(gradient, splat(s.gradient_scale));
+    const Vector g = zero_below(kLeastGradient, hn::Mul(gradient, splat(s.gradient_scale)));
     const Vector old = load(exp_avg);
     const Vector gap = hn::Sub(g, old);
-    const Vector root = zero_below(kLeastSquared, g);
-    m = zero_below(kLeastMoment, s.one_minus_beta1 < 0.5F
-                                     ? fused(splat(s.one_minus_beta1), gap, old)
-                                     : fused(splat(-s.beta1), gap, g));
-    v = zero_below(kLeastMoment, fused(hn::Mul(splat(s.one_minus_beta2), root), root,
+    const Vector mean = s.one_minus_beta1 < 0.5F ? fused(splat(s.one_minus_beta1), gap, old)
+                                                 : fused(splat(-s.beta1), gap, g);
+    v = zero_below(kLeastMoment, fused(hn::Mul(splat(s.one_minus_beta2), g), g,
                                        hn::Mul(splat(s.beta2), load(exp_avg_sq))));
+    m = hn::IfThenZeroElse(hn::Eq(v, splat(0)), zero_below(kLeastMoment, mean));
     if constexpr (!std::is_const_v<Moment>) {
       store(m, exp_avg);
       store(v, exp_avg_sq);

@@ -169,6 +169,10 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
                           &Machine::nvme_read, &Machine::nvme_write}) {
     outlook.machine.*rate *= machines;
   }
+  if (machines > 1 && config.machine.empty()) {
+    constexpr double kNominalNetwork = 25e9;
+    outlook.machine.fabric_bandwidth = std::min(outlook.machine.fabric_bandwidth, kNominalNetwork);
+  }
   planned_ = std::make_unique<Planned>(make_plan(
       {layout, config, budget, world.rank, backends.tuning}, outlook, [&](const auto& choose) {
         Recipe recipe = recipe_of_rank_0(world.rank, choose, agreement);

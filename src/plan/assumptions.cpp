@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "offload/machine.h"
 #include "overspill/error.h"
 #include "src/settings/json.h"
 
@@ -45,6 +46,7 @@ Machine nominal_machine(const Config& config, const offload::DeviceInfo& device,
           .device_bandwidth = gpu.memory,
           .pcie_bandwidth = gpu.pcie,
           .fabric_bandwidth = gpu.fabric,
+          .host_memory = offload::available_memory(),
           .host_bandwidth = memory,
           .adam_parameters_per_second = memory / 32,
           .nvme_read = 6e9 * drives,
@@ -67,9 +69,13 @@ Machine rates_to_plan_with(const Config& config, const offload::DeviceInfo& devi
         fmt::format("Cannot read the machine file '{}': {}. 'overspill probe --json' writes one.",
                     config.machine.string(), error.what()));
   }
-  // A file of one GPU, or of no drives, leaves out rates that this job may need.
+  return completed(given, nominal);
+}
+
+Machine completed(Machine given, const Machine& other) {
+  given.validate();
   for (const auto rate : {&Machine::fabric_bandwidth, &Machine::nvme_read, &Machine::nvme_write}) {
-    if (given.*rate == 0) given.*rate = nominal.*rate;
+    if (given.*rate == 0) given.*rate = other.*rate;
   }
   return given;
 }

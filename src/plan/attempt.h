@@ -41,6 +41,8 @@ struct Problem {
   Tuning tuning;
   std::size_t least_leases = 0;
 
+  bool has_hints() const { return config.tokens || config.workload; }
+
   /// A role that the settings move off the device although this stage does not shard it.
   const RoleSpec* first_unsharded(int stage) const {
     for (const RoleSpec& role : kRoles) {

@@ -44,7 +44,8 @@ void Climb::tune(int Recipe::*share, int finest) {
 
 void Climb::vary_routes() {
   const bool drives = best_.attempt.needed[Tier::Nvme] > 0;
-  vary(&Recipe::reduces_early, {true});
+  // A trainer that only sets stage 0 or 1 may count on `submit` not waiting for other ranks.
+  if (problem_.has_hints() || !problem_.config.stage) vary(&Recipe::reduces_early, {true});
   if (problem_.config.write_moments == WriteMoments::Auto && workload_.clips) {
     tune(&Recipe::late_moments, 1);
   }
@@ -58,6 +59,7 @@ void Climb::vary_memory() {
   vary(&Recipe::slots_given_up, {0, 1, 2, 3});
   vary(&Recipe::tile_cuts, {0, 1, 2, 3});
   vary(&Recipe::front, {0, kWhole / 8, kWhole / 2, kWhole});
+  if (best_.recipe.spill == Spill::Nothing) return;
   vary(&Recipe::spill, {Spill::AllButWeights, Spill::Anything});
   vary(&Recipe::device_order, kFillOrders);
   if (best_.attempt.needed[Tier::Nvme] > 0) vary(&Recipe::host_order, kFillOrders);

@@ -60,7 +60,10 @@ std::string explain_choice(const Problem& problem, const Attempt& attempt, const
   std::string reason = "It is the lowest stage that fits beside the activations.";
   if (problem.config.stage) {
     reason = "The stage was set.";
-  } else if (attempt.stage != lowest_stage) {
+  } else if (attempt.stage < lowest_stage) {
+    reason = fmt::format("It is predicted to be faster than stage {}, or within 3% of it.",
+                         lowest_stage);
+  } else if (attempt.stage > lowest_stage) {
     reason = fmt::format("It is predicted to be faster than stage {}.", lowest_stage);
   } else if (const RoleSpec* role = problem.first_unsharded(attempt.stage - 1);
              role != nullptr && attempt.stage == role->first_sharding_stage) {

@@ -108,7 +108,7 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
   hinted.workload = workload;
   const detail::PaperJob job(model, hinted, machine, ranks);
   detail::require_sensible(workload, job.layout());
-  const detail::Planned planned = job.plan({assumed, workload});
+  const detail::Planned planned = job.plan({detail::completed(assumed, machine), workload});
   const detail::Outlook outlook{machine, workload};
   const detail::Activity step =
       detail::Replay(job.problem(), planned.attempt, outlook, detail::kForecastTiles).steady_step();

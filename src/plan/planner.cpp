@@ -55,7 +55,7 @@ Recipe search(Problem problem, const Outlook& outlook, std::vector<Recipe> start
   const auto leases_of = [&](const Recipe& recipe) {
     return problem.weight_leases(follow(problem, recipe));
   };
-  if (!problem.config.tokens && !problem.config.workload) {
+  if (!problem.has_hints()) {
     problem.least_leases = std::min(leases_of(plainest), problem.layout.units());
     std::erase_if(starts,
                   [&](const Recipe& start) { return leases_of(start) < problem.least_leases; });

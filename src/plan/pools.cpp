@@ -11,6 +11,11 @@ constexpr std::size_t kUpdateBuffers = 40;
 /// A tile on its way up, one being updated, one on its way down, and one to spare.
 constexpr std::size_t kStreamedTilesInFlight = 4;
 
+/// The smallest pools have one ring for all updates.
+std::size_t& ring_of_drives(PoolSizes& pools) {
+  return pools.drive_update_buffers > 0 ? pools.drive_update_buffers : pools.update_buffers;
+}
+
 /// The usual pools keep one drive busy. A rank with several to itself needs that much for each.
 void deepen_for_drives(const Problem& problem, Attempt& attempt) {
   for (std::size_t drives = problem.config.nvme_dirs.size() / problem.budget.ranks_on_machine;
@@ -18,7 +23,7 @@ void deepen_for_drives(const Problem& problem, Attempt& attempt) {
     Attempt deeper = attempt;
     deeper.pools.fetch_buffers *= drives;
     deeper.pools.gradient_buffers *= drives;
-    deeper.pools.drive_update_buffers *= drives;
+    ring_of_drives(deeper.pools) *= drives;
     deeper.needed = problem.map_of(deeper).total_bytes;
     if (!problem.fits(deeper)) continue;
     attempt = deeper;
@@ -33,7 +38,7 @@ void use_spare_host_memory(const Problem& problem, Attempt& attempt) {
   const std::uint64_t spare = problem.budget.bytes[Tier::Host] - attempt.needed[Tier::Host];
   const std::uint64_t each = std::min(spare / 4, on_disk / (problem.config.host_memory ? 2 : 32));
   attempt.pools.ahead_buffers = each / (attempt.pools.tile_elements * sizeof(float));
-  attempt.pools.drive_update_buffers += attempt.pools.ahead_buffers;
+  ring_of_drives(attempt.pools) += attempt.pools.ahead_buffers;
   attempt.needed = problem.map_of(attempt).total_bytes;
 }
 
@@ -99,8 +104,8 @@ std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& nee
   pools.device_buffers = roomy(rings.device, 4);
   pools.fetch_buffers = 1;
   pools.gradient_buffers = rings.gradient;
-  pools.update_buffers = rings.update;
-  pools.drive_update_buffers = rings.drive_update;
+  pools.update_buffers = std::max(rings.update, rings.drive_update);
+  pools.drive_update_buffers = 0;
   choices.push_back(pools);
   return choices;
 }

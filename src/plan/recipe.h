@@ -21,8 +21,8 @@ struct Recipe {
   Spill spill = Spill::Anything;
   int slots_given_up = 0;
 
-  /// 0 allows wide tiles and 1 the usual ones. Each more halves them, which leaves more room for
-  /// state.
+  /// 0 allows wide tiles, and 1 the usual ones. Each further cut halves the tile, which leaves more
+  /// room for state.
   int tile_cuts = 0;
   FillOrder device_order{{0, 1, 2}};
   FillOrder host_order{{0, 1, 2}};
@@ -39,7 +39,7 @@ struct Recipe {
   bool operator==(const Recipe&) const = default;
 };
 
-/// The recipe that needs the least memory and still obeys the settings.
+/// The recipe that obeys the settings and makes no optional copies.
 Recipe plainest_recipe(const Config& config, int stage, Spill spill);
 
 /// Has the roomiest pools that fit. If none do, it has the smallest and does not fit.

@@ -125,7 +125,7 @@ int Replay::repeat_on_paper(int most, const Activity& before, std::uint64_t mome
   const std::uint64_t times = progress == 0 ? most : std::min<std::uint64_t>(most, left / progress);
   const Activity now = clock_.activity();
   correction.add(Activity(now).add(before, -1), static_cast<double>(times));
-  // The moments that those micro-batches would write are now paid for, so the clock is stopped.
+  // The repeats include the time for these moments, so write them now and subtract that time.
   clock_.await_moments(left - times * progress);
   correction.add(clock_.activity().add(now, -1), -1);
   for (const UnitCall& call : workload_.calls) {

@@ -14,7 +14,7 @@ constexpr double kGoodEnough = 1.03;
 constexpr double kLeastGain = 1.003;
 
 /// The search's own time is bounded by counts, never by a clock, so that its result is repeatable.
-/// This one is of units, summed over all recipes that a round follows.
+/// A round places at most this many units, summed over its recipes.
 constexpr std::size_t kUnitsPlaced = 100'000;
 
 /// A round of replays.
@@ -37,7 +37,7 @@ std::vector<Recipe> seeds_of(const Problem& problem, const Workload& workload,
       problem.map_of(follow(problem, start)).staging.bytes > problem.budget.bytes[Tier::Host] / 50;
   std::vector<Recipe> seeds;
   Recipe seed = start;
-  seed.spill = Spill::Anything;
+  if (start.spill != Spill::Nothing) seed.spill = Spill::Anything;
   seed.front = kWhole / 8;
   seed.keeps_gradients = workload.accumulate > 1;
   for (const bool lean : {false, true}) {
@@ -65,13 +65,21 @@ std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outl
   std::vector<Attempt> seen;
   std::vector<Trial> found;
   const auto climb_from = [&](const std::vector<Recipe>& seeds) {
-    std::size_t tries_left = most_tries(problem);
+    // The best seeds go first, since a model of many units runs out of tries.
+    std::vector<Trial> fresh;
     for (const Recipe& seed : seeds) {
+      Attempt attempt = follow(problem, seed);
+      const auto same = [&](const Attempt& other) { return other.same_as(attempt); };
+      if (!problem.fits(attempt) || std::ranges::any_of(seen, same)) continue;
+      fresh.push_back({seed, {}, judge(attempt, kNever)});
+      seen.push_back(std::move(attempt));
+    }
+    std::ranges::stable_sort(fresh, {}, &Trial::seconds);
+    std::size_t tries_left = most_tries(problem);
+    for (const Trial& seed : fresh) {
       Climb climb(problem, outlook.workload, judge, 1.0005, tries_left);
-      climb.consider(seed);
-      const auto same = [&](const Attempt& other) { return other.same_as(climb.best().attempt); };
-      if (climb.best().seconds == kNever || std::ranges::any_of(seen, same)) continue;
-      seen.push_back(climb.best().attempt);
+      climb.consider(seed.recipe);
+      if (climb.best().seconds == kNever) continue;
       climb.vary_routes();
       climb.vary_routes();
       found.push_back(climb.best());
@@ -98,7 +106,8 @@ std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outl
 std::vector<Trial> run_round(const Problem& problem, const Outlook& outlook, const Round& round,
                              const std::vector<Trial>& candidates, const Recipe& start) {
   const std::size_t calls =
-      outlook.workload.calls.size() * std::min(outlook.workload.accumulate, 3);
+      outlook.workload.calls.size() * std::min(outlook.workload.accumulate, 3) *
+      (1 + problem.layout.ranks() / 64);  // Each exchange has a message for every rank.
   std::size_t replays_left = std::max(round.least_replays, round.calls_replayed / calls);
   const double unbeatable = 1.01 * compute_seconds(outlook, problem.layout.ranks());
   const auto judge = [&](const Attempt& attempt, double to_beat) {
@@ -142,13 +151,23 @@ std::uint64_t offloaded_bytes(const Problem& problem, const Attempt& attempt) {
 
 Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
                       const std::vector<Recipe>& starts) {
+  if (problem.layout.ranks() == 1 && offloaded_bytes(problem, follow(problem, starts[0])) == 0) {
+    return starts[0];
+  }
   const double floor = compute_seconds(outlook, problem.layout.ranks());
   std::vector<Trial> winners;
-  for (const Recipe& start : starts) {
-    const Trial& winner = winners.emplace_back(fastest_of_stage(problem, outlook, start));
-    // No higher stage can be preferred to this one, or be 3% faster.
-    if (winner.seconds <= kGoodEnough * floor && offloaded_bytes(problem, winner.attempt) == 0)
-      break;
+  for (Recipe start : starts) {
+    const Trial first = winners.emplace_back(fastest_of_stage(problem, outlook, start));
+    if (start.spill != Spill::Nothing) continue;
+    // Nothing else can be 3% faster than this, and nothing offloads less.
+    if (first.seconds <= kGoodEnough * floor) break;
+    // A job that only just fits has small pools, and may gain by moving some state out.
+    start.spill = Spill::Anything;
+    const Attempt spilt = follow(problem, start);
+    if (problem.fits(spilt) && problem.weight_leases(spilt) >= problem.least_leases &&
+        offloaded_bytes(problem, spilt) > offloaded_bytes(problem, first.attempt)) {
+      winners.push_back(fastest_of_stage(problem, outlook, start));
+    }
   }
   const double fastest = std::ranges::min(winners, {}, &Trial::seconds).seconds;
   std::erase_if(winners, [&](const Trial& trial) { return trial.seconds > kGoodEnough * fastest; });

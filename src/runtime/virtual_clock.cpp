@@ -58,7 +58,7 @@ void VirtualClock::enqueue(OpId id, std::uint64_t trainer_items) {
 void VirtualClock::enqueue_for_trainer(const Item& item) {
   queue(Lane::Trainer).push_back(item);
   ++trainer_items_;
-  while (!costs_.on_gpu() && !queue(Lane::Trainer).empty()) advance();
+  while (!costs_.on_gpu() && !queue(Lane::Trainer).empty()) must_advance();
 }
 
 void VirtualClock::route() {
@@ -139,16 +139,18 @@ bool VirtualClock::advance() {
   return true;
 }
 
+void VirtualClock::must_advance() {
+  if (!advance()) throw Error("Internal error: the replayed schedule is stuck.");
+}
+
 void VirtualClock::spend(double seconds) {
   queues_[kThreadQueue].push_back({costs_.on_thread(seconds + std::exchange(unspent_seconds_, 0))});
-  while (!queues_[kThreadQueue].empty()) advance();
+  while (!queues_[kThreadQueue].empty()) must_advance();
 }
 
 void VirtualClock::wait_until(std::optional<OpId> subject, const std::function<bool()>& done) {
   meter_.thread_waits(subject, now_);
-  while (!done()) {
-    if (!advance()) throw Error("Internal error: the replayed schedule is stuck.");
-  }
+  while (!done()) must_advance();
   meter_.thread_resumes(now_);
 }
 

@@ -60,6 +60,7 @@ class VirtualClock final : public Runtime {
   void end(OpId id);
   void finish_first_of(std::size_t queue);
   bool advance();
+  void must_advance();
   void wait_until(std::optional<OpId> subject, const std::function<bool()>& done);
 
   CostModel costs_;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include "src/schedule/gradient_schedule.h"
@@ -76,6 +77,19 @@ class ReplicatedGradients final : public GradientSchedule {
 
   void stepped() override {
     expected_ = std::exchange(submissions_, std::vector<std::uint64_t>(expected_.size()));
+    const auto keeps_copy = [](const Cells& cell) { return !cell.unreduced_gradient.empty(); };
+    if (std::ranges::none_of(schedule_.map().cells, keeps_copy)) return;
+    // A unit that the ranks used unequally would only make them wait for a vote that fails.
+    const std::string mine(reinterpret_cast<const char*>(expected_.data()),
+                           expected_.size() * sizeof(std::uint64_t));
+    for (const std::string& theirs : agreement_.meet("the count of submissions", mine)) {
+      for (std::size_t unit = 0; unit < expected_.size(); ++unit) {
+        const std::size_t at = unit * sizeof(std::uint64_t);
+        if (theirs.compare(at, sizeof(std::uint64_t), mine, at, sizeof(std::uint64_t)) != 0) {
+          expected_[unit] = 0;
+        }
+      }
+    }
   }
 
   void count_left_out(std::size_t unit, std::uint64_t submissions) override {

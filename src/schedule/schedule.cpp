@@ -36,6 +36,9 @@ void Schedule::move(const Array& from, const Array& to, Staging staging, Urgency
 
 Workspace Schedule::workspace(const Array& tile, Side side, Staging staging) {
   if (tile.tier() == memory_of(side)) return Workspace(tile);
+  if (staging == Staging::DriveUpdate && map_.drive_update_buffers.count == 0) {
+    staging = Staging::Update;  // The smallest pools have one ring for both.
+  }
   return {side == Side::Device ? device_ring_ : host_rings_.at(static_cast<std::size_t>(staging)),
           tile};
 }

@@ -9,8 +9,8 @@ using Part = UpdateSchedule::Part;
 
 constexpr int kFlatsAtATime = 2;
 
-/// Such an update leaves its weights in staging. Run for a fetch, it sends them on to the slot.
-/// Run any earlier, it makes that fetch cross the link or read the drive again.
+/// True if the update stages the weights away from their home. A fetch can take them from there, so
+/// running the update any earlier would cost a second read.
 bool should_wait_for_fetch(const Cells& cell) {
   return cell.weight.tier() != Tier::Device && cell.weight.tier() != memory_of(cell.update_on);
 }

@@ -17,7 +17,7 @@ class UpdateQueue {
   /// After a step has recorded its updates. `forward` has the units that are expected, in order.
   void restart(const std::vector<std::size_t>& forward);
 
-  /// Schedules a few more units. That outruns the trainer, and holds up none of its calls for long.
+  /// Schedules up to two flats: enough to stay ahead of the trainer, and few enough to be quick.
   void advance();
 
   /// Backward has begun, so a unit that still waits for its fetch is not going to get one.

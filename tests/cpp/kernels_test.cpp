@@ -208,6 +208,16 @@ TEST_P(Kernel, AdamWGivesTheBitsOfTheScalarCodeInOnePassOrTwo) {
   }
 }
 
+TEST_P(Kernel, NoTinyGradientMakesAHugeStep) {
+  const std::vector<float> g = awkward_values(10'000, 1);
+  const std::vector<float> zeros(g.size());
+  auto [w, m, v] = std::tuple(zeros, zeros, zeros);
+  const std::array all{
+      AdamSegment{0, g.size(), kernels::adam_scalars({1, 0.9, 0.99999, 1e-30, 0}, 1, 1)}};
+  adamw(DType::Float32, DType::Float32, all, w, m, v, g);
+  for (const float weight : w) ASSERT_LE(std::abs(weight), 1.001);
+}
+
 TEST_P(Kernel, SumsGiveTheBitsOfTheScalarCode) {
   for (const std::size_t count : {std::size_t{5001}, kernels::kNormBlock}) {
     const std::vector<float> values = awkward_values(count, 1);

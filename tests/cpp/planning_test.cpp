@@ -138,6 +138,20 @@ TEST(Planner, GivesUpLeasesOnlyForATrainerThatGivesHints) {
       plan_blocks(70 * kGB, {.nvme_dirs = {"drive"}, .tokens = 4096}, 256 * kGB).weight_leases, 2);
 }
 
+TEST(Planner, OffloadsNothingOfAJobThatOnlyJustFits) {
+  ModelSpec model;
+  for (int i = 0; i < 20; ++i) {
+    model.push_back({"block", {{std::to_string(i), {kGB / 10}, DType::BFloat16, i == 19}}});
+  }
+  for (const int ranks : {1, 2}) {
+    const detail::Layout layout(model, ranks);
+    const Config config{.stage = 3, .tokens = 1 << 16};
+    const Plan roomy = make_plan(layout, config, {{{80 * kGB, 80 * kGB, 0}}}, 0).plan;
+    const offload::Budget tight{{{roomy.total_bytes[Tier::Device] - 1, 80 * kGB, 0}}};
+    EXPECT_EQ(make_plan(layout, config, tight, 0).plan.state_bytes(Tier::Host), 0) << ranks;
+  }
+}
+
 TEST(Planner, PlansATensorOfMoreThanTwoBillionElements) {
   const std::uint64_t elements = (std::uint64_t{1} << 31) + 17;
   EXPECT_EQ(plan_blocks(80 * elements, {.nvme_dirs = {"drive"}}).parameters, 80 * elements);

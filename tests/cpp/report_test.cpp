@@ -218,6 +218,16 @@ TEST_F(Prediction, MomentsThatOutlastAStepDelayTheNext) {
   }
 }
 
+TEST_F(Prediction, ChecksAndCompletesTheRatesThatAreAssumed) {
+  const Workload workload = Workload::dense(model_, 1000);
+  EXPECT_TRUE(throws<ConfigError>([&] { forecast(model_, config_, machine_, 8, workload, {}); }));
+  Machine one_gpu = machine_;
+  one_gpu.gpus = 1;
+  one_gpu.fabric_bandwidth = 0;
+  EXPECT_EQ(forecast(model_, config_, machine_, 8, workload, one_gpu).step_seconds,
+            predict(1000, true).step_seconds);
+}
+
 TEST_F(Prediction, SaysWhenNoStageWillHelp) {
   config_ = {.activation_memory = 90'000'000'000};
   EXPECT_TRUE(throws<CapacityError>([&] { predict(1, true); },
