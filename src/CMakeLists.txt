@@ -27,7 +27,7 @@ overspill_sources(
   weight_schedule)
 overspill_sources(runtime runtime cost_model executor operation_runner router virtual_clock
                   watchdog)
-overspill_sources(planning plan assumptions climb estimate explanations forecast plan planner pools recipe
+overspill_sources(planning plan assumptions climb estimate explanations forecast placer plan planner pools
                   replay search)
 overspill_sources(parsers checkpoint manifest safetensors)
 overspill_sources(

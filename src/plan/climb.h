@@ -3,7 +3,7 @@
 #include <functional>
 #include <limits>
 
-#include "src/plan/recipe.h"
+#include "src/plan/placer.h"
 
 namespace overspill::detail {
 

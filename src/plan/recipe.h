@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "src/plan/attempt.h"
 
 namespace overspill::detail {
@@ -38,11 +36,5 @@ struct Recipe {
 
   bool operator==(const Recipe&) const = default;
 };
-
-/// The recipe that obeys the settings and makes no optional copies.
-Recipe plainest_recipe(const Config& config, int stage, Spill spill);
-
-/// Has the roomiest pools that fit. If none do, it has the smallest and does not fit.
-Attempt follow(const Problem& problem, const Recipe& recipe);
 
 }  // namespace overspill::detail

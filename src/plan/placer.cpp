@@ -1,4 +1,4 @@
-#include "src/plan/recipe.h"
+#include "src/plan/placer.h"
 
 #include <numeric>
 #include <set>
