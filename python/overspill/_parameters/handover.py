@@ -1,0 +1,131 @@
+"""Describes a model's parameters to a new engine, and gives it their values."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from overspill import _core
+from overspill._core import ConfigError
+from overspill._parameters.guard import Guard
+from overspill._parameters.held import Held
+from overspill._parameters.pending import Pending
+from overspill._parameters.units import Unit
+from overspill._support.tensors import DTYPES, bytes_of, tensor_at
+from overspill._support.world import broadcast_json
+
+if TYPE_CHECKING:
+    from overspill._core import _Unit
+
+#: Each parameter and its name, by its unit and its place in the unit.
+Named = dict[tuple[int, int], tuple[str, Tensor]]
+
+
+def spec_of(units: list[Unit]) -> list[_Unit]:
+    return [
+        (
+            u.name,
+            [(n, [*p.shape], DTYPES[p.dtype], p.requires_grad) for n, p in u.parameters.items()],
+        )
+        for u in units
+    ]
+
+
+def require_supported(model: nn.Module) -> None:
+    spans = []
+    for name, parameter in model.named_parameters():
+        if problem := _problem_with(parameter):
+            raise ConfigError(f"'{name}' {problem}.")
+        if not isinstance(parameter, Guard) and parameter.is_contiguous() and parameter.data_ptr():
+            spans.append((parameter.data_ptr(), parameter.nbytes, name))
+    for (start, size, name), (next_start, _, other) in itertools.pairwise(sorted(spans)):
+        if next_start < start + size:
+            raise ConfigError(
+                f"'{name}' and '{other}' share memory but are two parameters. To tie them, assign "
+                "one parameter to both places."
+            )
+
+
+def _problem_with(parameter: Tensor) -> str | None:
+    if Held.of(parameter):
+        return "is offloaded already. Use its engine, or load the model again"
+    if isinstance(parameter, nn.UninitializedParameter):
+        return "has no shape yet. Run one batch through the model before offload"
+    if parameter.dtype not in DTYPES:
+        return f"is {parameter.dtype}. Convert the model to torch.bfloat16 or torch.float32"
+    if type(parameter.data) not in (Tensor, Guard) or parameter.layout != torch.strided:
+        return "is sparse, quantised or distributed. Give offload the plain model"
+    if parameter.grad is not None:
+        return "has a gradient, which would be lost. Call zero_grad() before offload"
+    if parameter._use_count() > 1:
+        return "is still used by a view or an earlier loss. Delete those before offload"
+    return None
+
+
+def _pending(parameter: Tensor) -> Pending | None:
+    backing = parameter.backing if isinstance(parameter, Guard) else None
+    return backing if isinstance(backing, Pending) else None
+
+
+def _values(name: str, parameter: Tensor) -> Tensor:
+    if isinstance(parameter, Guard) and isinstance(parameter.backing, Pending):
+        return parameter.geometry.within(parameter.backing.read_checked(name)).reshape(-1)
+    return parameter.detach().reshape(-1)
+
+
+def load_weights(core: _core.Engine, named: Named) -> None:
+    """Each rank reads its shard of the weights that all ranks can read. Rank 0 sends the rest."""
+    empty = broadcast_json(core, [name for name, parameter in named.values() if parameter.is_meta])
+    if empty:
+        raise ConfigError(
+            f"'{empty[0]}' is on the meta device, so it has no value. Build the model with "
+            "overspill.from_pretrained or from_config, or with real weights on rank 0."
+        )
+    mine = [pending.origin if (pending := _pending(p)) else None for _, p in named.values()]
+    origins = broadcast_json(core, mine)
+    differs = any(origin not in (None, own) for origin, own in zip(origins, mine, strict=True))
+    alike = core.mean(differs) == 0
+    from_rank_0 = [
+        key for key, origin in zip(named, origins, strict=True) if not (alike and origin)
+    ]
+    latest: dict[str, Tensor] = {}
+
+    def fill(key: tuple[int, int], first: int, address: int, size: int) -> None:
+        name, parameter = named[key]
+        out = tensor_at(address, size, parameter.dtype)
+        pending = _pending(parameter)
+        if pending and pending.read_range and parameter.geometry == pending.whole:  # type: ignore[attr-defined]
+            out.copy_(pending.read_range(first, len(out)))
+            return
+        if name not in latest:
+            latest.clear()
+            latest[name] = _values(name, parameter)
+        out.copy_(latest[name][first : first + len(out)])
+
+    core.load_weights(fill, from_rank_0)
+
+
+def share_buffers(core: _core.Engine, model: nn.Module, device: torch.device) -> None:
+    buffers = dict(model.named_buffers())
+    empty = broadcast_json(core, [name for name, buffer in buffers.items() if buffer.is_meta])
+    if empty:
+        raise ConfigError(
+            f"The buffer '{empty[0]}' is on the meta device. Give it a value on rank 0."
+        )
+    moved = {}
+    for buffer in buffers.values():
+        if core.plan.ranks == 1:
+            moved[buffer] = buffer.to(device)
+            continue
+        values = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu")
+        if core.rank == 0:
+            values.copy_(buffer)
+        core.broadcast(bytes_of(values))
+        moved[buffer] = buffer.copy_(values) if buffer.device == device else values.to(device)
+    for module in model.modules():
+        for name, held in module._buffers.items():
+            if held is not None:
+                module._buffers[name] = moved[held]
