@@ -107,9 +107,9 @@ class PacedKernels final : public kernels::Kernels {
   void adamw(const kernels::AdamArrays& arrays, std::span<const kernels::AdamSegment> segments,
              void*) override {
     const double bytes = arrays.pass == kernels::AdamPass::Whole ? 26 : 18;
-    for (const auto& [first, count, scalars] : segments) {
-      take_time(bytes * static_cast<double>(count) / kDeviceBandwidth);
-      kernels::simd::adamw(arrays, {first, std::min(count, kSample), scalars});
+    for (const kernels::AdamSegment& segment : segments) {
+      take_time(bytes * static_cast<double>(segment.count) / kDeviceBandwidth);
+      kernels::simd::adamw(arrays, segment.part(0, std::min(segment.count, kSample)));
     }
   }
 

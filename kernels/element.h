@@ -98,6 +98,8 @@ auto with_type(DType dtype, Body body) {
       return body(float{});
     case DType::BFloat16:
       return body(BFloat16{});
+    case DType::Bytes:
+      break;
   }
   std::abort();  // The engine refuses other values where they come in.
 }

@@ -43,22 +43,44 @@ AdamScalars adam_scalars(const AdamSettings& settings, std::uint64_t step, doubl
 /// and together give what `Whole` gives.
 enum class AdamPass : std::uint8_t { Whole, Weights, Moments };
 
+/// Int8 moments share a scale in blocks of this many elements, counted from a tensor's start.
+inline constexpr std::size_t kMomentBlock = 128;
+
+/// See Note [Int8 moments].
+struct BlockScale {
+  std::uint32_t ladder;
+  float ratio_step;
+};
+
 struct AdamArrays {
   void* weight;
   std::int16_t* remainder;  ///< Completes a bf16 weight to its fp32 master. Null for fp32.
-  float* exp_avg;
-  float* exp_avg_sq;
+  void* exp_avg;            ///< Null for int8 moments, as is `exp_avg_sq`.
+  void* exp_avg_sq;
   const void* gradient;
   DType weight_dtype;
   DType gradient_dtype;
   AdamPass pass = AdamPass::Whole;  ///< `Moments` needs no weight and no remainder.
+  MomentType moments = MomentType::Float32;
+  std::uint16_t* codes = nullptr;  ///< Only for int8 moments, as is `scales`.
+  BlockScale* scales = nullptr;
 };
 
-/// The elements of one tensor within the arrays.
+/// How far the seed of the rounding noise moves from one element to the next.
+inline constexpr std::uint32_t kSeedStride = 0x9e3779b9U;
+
+/// The elements of one tensor within the arrays. With int8 moments it starts at a block, and ends
+/// with one or with the tensor.
 struct AdamSegment {
   std::size_t first;
   std::size_t count;
   AdamScalars scalars;
+  std::uint32_t seed = 0;  ///< Of its first element. See Note [Stochastic rounding].
+
+  AdamSegment part(std::size_t offset, std::size_t elements) const {
+    return {first + offset, elements, scalars,
+            seed + static_cast<std::uint32_t>(offset) * kSeedStride};
+  }
 };
 
 /// `sum = keep * sum + addend`. With `keep` at zero `sum` is not read, and a null addend is zero,

@@ -25,13 +25,21 @@ Budget make_budget(const Config& config, const Supply& supply) {
   const bool shared = supply.device.uses_host_memory;
   const std::uint64_t device_total = shared ? ram / 2 : supply.device.total_bytes;
   const std::uint64_t device_free = shared ? ram / 2 : supply.device.free_bytes;
-  budget.activation_bytes = config.activation_memory.value_or(device_total / 5 * 2);
+  const std::uint64_t working = config.workload ? config.workload->working_bytes : 0;
+  budget.activation_bytes =
+      config.activation_memory.value_or(working > 0 ? working : device_total / 5 * 2);
   if (!config.device_memory) budget.activation_overrun = less(budget.activation_bytes, device_free);
   std::optional<std::uint64_t> host_asked;
   if (config.host_memory) host_asked = *config.host_memory / supply.ranks;
   const std::uint64_t kept_for_host = std::min(host_asked.value_or(ram), ram / 8);
   settle(Tier::Device, config.device_memory, less(device_free, budget.activation_bytes),
          shared ? ram - kept_for_host : device_free);
+
+  budget.trainer_may_grow = !config.activation_memory && !config.device_memory;
+  const std::uint64_t left = config.device_memory && !config.activation_memory
+                                 ? less(device_free, budget.bytes[Tier::Device])
+                                 : budget.activation_bytes;
+  budget.room_for_kept = less(left, working > 0 ? working : left / 2);
 
   // A fifth of what remains is left to the interpreter, data loaders and the page cache.
   const std::uint64_t host_free = shared ? ram - budget.bytes[Tier::Device] : ram;

@@ -20,6 +20,12 @@ struct Budget {
   TierBytes bytes;
   std::uint64_t activation_bytes = 0;
   std::uint64_t activation_overrun = 0;  ///< How much of them the device has no room for.
+
+  /// How many activations can wait for backward in what is left to the trainer. If no setting fixes
+  /// the border, more of them may take from the engine's own budget.
+  std::uint64_t room_for_kept = 0;
+  bool trainer_may_grow = false;
+
   std::uint64_t ranks_on_machine = 1;
 
   /// Set where a setting asked for more than the machine has, and the machine is the limit.

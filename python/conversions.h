@@ -12,6 +12,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "overspill/overspill.h"
@@ -23,8 +24,9 @@ namespace overspill::python {
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Address = std::uintptr_t;
 using HostBytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using TensorRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, bool>;
-using UnitRow = std::pair<std::string, std::vector<TensorRow>>;
+using ShortTensorRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, bool>;
+using TensorRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, bool, std::string>;
+using UnitRow = std::pair<std::string, std::vector<std::variant<TensorRow, ShortTensorRow>>>;
 
 template <typename Call>
 auto unlocked(const Call& call) {
@@ -44,8 +46,10 @@ inline ModelSpec model_of(const std::vector<UnitRow>& rows) {
   ModelSpec model;
   for (const auto& [unit, tensors] : rows) {
     model.push_back({unit, {}});
-    for (const auto& [name, shape, dtype, trainable] : tensors) {
-      model.back().tensors.push_back({name, shape, dtype, trainable});
+    for (const auto& tensor : tensors) {
+      const auto spec = [](const auto&... fields) { return TensorSpec{fields...}; };
+      model.back().tensors.push_back(
+          std::visit([&](const auto& row) { return std::apply(spec, row); }, tensor));
     }
   }
   return model;

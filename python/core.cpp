@@ -39,7 +39,10 @@ void bind_errors(nb::module_& m) {
 }
 
 void bind_values(nb::module_& m) {
-  nb::enum_<DType>(m, "DType").value("FP32", DType::Float32).value("BF16", DType::BFloat16);
+  nb::enum_<DType>(m, "DType")
+      .value("FP32", DType::Float32)
+      .value("BF16", DType::BFloat16)
+      .value("BYTES", DType::Bytes);
   nb::enum_<Field>(m, "Field")
       .value("WEIGHT", Field::Weight)
       .value("EXP_AVG", Field::ExpAvg)
@@ -65,6 +68,11 @@ void bind_values(nb::module_& m) {
                      if (!config.gradients) names.emplace_back("gradients");
                      if (!config.optimizer) names.emplace_back("optimizer");
                      return names;
+                   })
+      .def_prop_ro("moments", [](const Config& config) { return name_of(config.moments); })
+      .def_prop_ro("activations",
+                   [](const Config& config) {
+                     return config.activations ? name_of(*config.activations) : "auto";
                    })
       .def_ro("nvme_dirs", &Config::nvme_dirs)
       .def_ro("tokens", &Config::tokens)
@@ -95,15 +103,17 @@ void bind_checkpoint(nb::module_& m) {
       .def(nb::init<std::filesystem::path>(), Unlocked())
       .def_static("latest", &Checkpoint::latest, Unlocked())
       .def_static("remove", &Checkpoint::remove, Unlocked())
-      .def("tensors",
-           [](const Checkpoint& checkpoint) {
-             std::vector<TensorRow> rows;
-             for (const auto& [name, shape, dtype, trainable] : checkpoint.tensors()) {
-               rows.emplace_back(name, shape, dtype, trainable);
-             }
-             return rows;
-           })
+      .def(
+          "tensors",
+          [](const Checkpoint& checkpoint) {
+            std::vector<TensorRow> rows;
+            for (const auto& [name, shape, dtype, trainable, element_type] : checkpoint.tensors()) {
+              rows.emplace_back(name, shape, dtype, trainable, element_type);
+            }
+            return rows;
+          })
       .def("step_count", &Checkpoint::step_count)
+      .def_prop_ro("moments", [](const Checkpoint& self) { return name_of(self.moments()); })
       .def_prop_ro("ranks", &Checkpoint::ranks)
       .def_prop_ro("size", &Checkpoint::bytes)
       .def("shared_extra", [](const Checkpoint& self) { return as_bytes(self.shared_extra()); })

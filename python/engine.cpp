@@ -78,6 +78,8 @@ void bind_engine(nb::module_& m) {
         return addresses;
       });
 
+  nb::class_<Stash>(m, "Stash").def("release", [](Stash& stash) { stash.release(); });
+
   nb::class_<Engine>(m, "Engine")
       .def("__init__",
            [](Engine* self, const std::vector<UnitRow>& model, const Config& config,
@@ -112,6 +114,20 @@ void bind_engine(nb::module_& m) {
                           last ? Submission::Last : Submission::MoreMayFollow);
           },
           Unlocked())
+      .def("put_away",
+           [](Engine& engine, Address address, std::size_t bytes, Address stream) {
+             const std::span buffer(static_cast<const std::byte*>(pointer(address)), bytes);
+             return unlocked([&] { return engine.put_away(buffer, {pointer(stream)}); });
+           })
+      .def("get_back",
+           [](Engine& engine, const Stash& stash, Address address, std::size_t bytes,
+              Address stream) {
+             // The copy keeps the stash, should another thread release it meanwhile.
+             unlocked([&, held = stash] {
+               engine.get_back(held, {static_cast<std::byte*>(pointer(address)), bytes},
+                               {pointer(stream)});
+             });
+           })
       .def("end_forward", on_stream<&Engine::end_forward>, Unlocked())
       .def("end_backward", on_stream<&Engine::end_backward>, Unlocked())
       .def("fence", on_stream<&Engine::fence>, Unlocked())

@@ -3,15 +3,16 @@
 namespace overspill::python {
 namespace {
 
-using CallRow = std::tuple<std::size_t, double, double, bool>;
+using CallRow = std::tuple<std::size_t, double, double, bool, std::uint64_t>;
 
 /// What PyTorch's dispatch takes for a transformer block. See docs/performance.md.
 constexpr double kPyTorchSecondsPerFetch = 0.5e-3;
 
-Workload workload_of(const std::vector<CallRow>& calls, int accumulate, bool clips) {
-  Workload workload{{}, accumulate, clips, true, kPyTorchSecondsPerFetch};
-  for (const auto& [unit, forward, backward, reads] : calls) {
-    workload.calls.push_back({unit, forward, backward, reads});
+Workload workload_of(const std::vector<CallRow>& calls, int accumulate, bool clips,
+                     std::uint64_t working_bytes) {
+  Workload workload{{}, accumulate, clips, true, kPyTorchSecondsPerFetch, working_bytes};
+  for (const auto& [unit, forward, backward, reads, kept] : calls) {
+    workload.calls.push_back({unit, forward, backward, reads, kept});
   }
   return workload;
 }
@@ -28,6 +29,7 @@ void bind_plan(nb::module_& m) {
       .def_ro("activation_bytes", &Plan::activation_bytes)
       .def_ro("device_updated_bytes", &Plan::device_updated_bytes)
       .def_ro("late_moment_bytes", &Plan::late_moment_bytes)
+      .def_ro("_activation_page_bytes", &Plan::activation_page_bytes)
       .def_ro("_weight_leases", &Plan::weight_leases)
       .def_prop_ro("state_bytes",
                    [](const Plan& self) {
@@ -39,6 +41,7 @@ void bind_plan(nb::module_& m) {
   for (const auto& [name, member] : {std::pair{"weight_bytes", &Plan::weight_bytes},
                                      {"gradient_bytes", &Plan::gradient_bytes},
                                      {"optimizer_bytes", &Plan::optimizer_bytes},
+                                     {"kept_activation_bytes", &Plan::kept_activation_bytes},
                                      {"total_bytes", &Plan::total_bytes},
                                      {"budget_bytes", &Plan::budget_bytes}}) {
     plan.def_prop_ro(name, [member = member](const Plan& self) { return by_tier(self.*member); });
@@ -92,19 +95,25 @@ void bind_forecast(nb::module_& m) {
   m.def(
       "forecast",
       [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine, int ranks,
-         const std::vector<CallRow>& calls, int accumulate, bool clips, const Machine& assumed) {
+         const std::vector<CallRow>& calls, int accumulate, bool clips, const Machine& assumed,
+         std::uint64_t working_bytes) {
         return forecast(model_of(model), config, machine, ranks,
-                        workload_of(calls, accumulate, clips), assumed);
+                        workload_of(calls, accumulate, clips, working_bytes), assumed);
       },
       Unlocked());
-  m.def("set_workload",
-        [](Config& config, const std::vector<CallRow>& calls, int accumulate, bool clips) {
-          config.workload = workload_of(calls, accumulate, clips);
-        });
+  m.def("set_workload", [](Config& config, const std::vector<CallRow>& calls, int accumulate,
+                           bool clips, std::uint64_t working_bytes) {
+    config.workload = workload_of(calls, accumulate, clips, working_bytes);
+  });
   m.def(
       "plan_for",
       [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine,
          int ranks) { return plan_for(model_of(model), config, machine, ranks); },
+      Unlocked());
+  m.def(
+      "fits",
+      [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine,
+         int ranks) { return fits(model_of(model), config, machine, ranks); },
       Unlocked());
   m.def("bytes_by_stage", [](const std::vector<UnitRow>& model, const Config& config, int ranks) {
     std::vector<std::map<std::string, std::uint64_t>> rows;

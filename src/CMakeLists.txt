@@ -22,17 +22,17 @@ overspill_sources(comm comm agreement gloo_communicator gloo_context gloo_contro
                   peers world)
 overspill_sources(runtime graph hazards meter operation task_graph)
 overspill_sources(
-  schedule schedule checkpoint_access fetch_order gradient_schedule passes replicated_gradients
-  ring schedule schedules sharded_gradients state_access steps update_queue update_schedule
-  weight_schedule)
+  schedule schedule activation_schedule checkpoint_access fetch_order gradient_schedule passes
+  replicated_gradients ring schedule schedules sharded_gradients state_access steps update_queue
+  update_schedule weight_schedule)
 overspill_sources(runtime runtime cost_model executor operation_runner router virtual_clock
                   watchdog)
-overspill_sources(planning plan assumptions climb estimate explanations forecast placer plan planner pools
-                  replay search)
+overspill_sources(planning plan activations assumptions climb estimate explanations forecast placer
+                  plan planner pools replay search)
 overspill_sources(parsers checkpoint manifest safetensors)
 overspill_sources(
-  checkpoint checkpoint block_reader block_ring block_writer checkpoint directory export_weights
-  load on_every_rank open_weights save stored_state)
+  checkpoint checkpoint block_reader block_ring block_writer checkpoint converted_moments
+  directory export_weights load on_every_rank open_weights save stored_state)
 overspill_sources(assembly trace diagnosis perfetto)
 overspill_sources(comm devices devices)
 overspill_sources(planning probe checks loads probe)

@@ -51,6 +51,7 @@ class Checkpoint {
 
   std::vector<TensorSpec> tensors() const;
   std::uint64_t step_count(const std::string& tensor) const;
+  MomentType moments() const;
   int ranks() const;
   std::uint64_t bytes() const;
   std::string shared_extra() const;

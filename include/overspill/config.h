@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "overspill/dtype.h"
 #include "overspill/tier.h"
 #include "overspill/workload.h"
 
@@ -37,7 +38,8 @@ struct Config {
   IoBackend io = IoBackend::Auto;
   double timeout = 1800;  ///< Seconds without progress before a wait becomes an error.
 
-  /// Told of each fallback, while the engine is built. The default prints to standard error.
+  /// Told of each fallback, while the engine is built, and of a load that converts moments. The
+  /// default prints to standard error.
   WarningHandler on_warning;
 
   /// CUDA's number of the GPU to use. The default is the local rank's GPU, or in a job of one rank
@@ -56,6 +58,13 @@ struct Config {
   std::optional<int> accumulate;        ///< Micro-batches in a step.
   std::filesystem::path machine;        ///< A machine file. Without one, rates are nominal.
   std::optional<Workload> workload;     ///< If set, it replaces `tokens` and `accumulate`.
+
+  /// The compact types change results a little, so they are never chosen for you.
+  MomentType moments = MomentType::Float32;
+
+  /// Where `Engine::put_away` keeps activations. `auto` leaves on the device what fits, and moves
+  /// nothing without `tokens` or `workload`.
+  std::optional<Tier> activations;
 
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
   void set(std::string_view name, std::string_view value);

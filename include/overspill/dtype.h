@@ -7,7 +7,11 @@
 
 namespace overspill {
 
-enum class DType : std::uint8_t { Float32, BFloat16 };
+/// `Bytes` is for frozen tensors of any other type, which the engine moves and never computes with.
+enum class DType : std::uint8_t { Float32, BFloat16, Bytes };
+
+/// How AdamW's two moments are stored. The arithmetic is in fp32 with each of them.
+enum class MomentType : std::uint8_t { Float32, BFloat16, Int8 };
 
 /// Zero for a value that is no dtype.
 constexpr std::size_t size_of(DType dtype) {
@@ -16,6 +20,8 @@ constexpr std::size_t size_of(DType dtype) {
       return 4;
     case DType::BFloat16:
       return 2;
+    case DType::Bytes:
+      return 1;
   }
   return 0;
 }
@@ -26,6 +32,20 @@ constexpr const char* name_of(DType dtype) {
       return "fp32";
     case DType::BFloat16:
       return "bf16";
+    case DType::Bytes:
+      return "bytes";
+  }
+  return "unknown";
+}
+
+constexpr const char* name_of(MomentType type) {
+  switch (type) {
+    case MomentType::Float32:
+      return "fp32";
+    case MomentType::BFloat16:
+      return "bf16";
+    case MomentType::Int8:
+      return "int8";
   }
   return "unknown";
 }
@@ -47,9 +67,12 @@ struct BFloat16 {
 };
 
 template <typename T>
-concept Element = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
+concept Element =
+    std::is_same_v<T, float> || std::is_same_v<T, BFloat16> || std::is_same_v<T, std::byte>;
 
 template <Element T>
-inline constexpr DType dtype_of = std::is_same_v<T, float> ? DType::Float32 : DType::BFloat16;
+inline constexpr DType dtype_of = std::is_same_v<T, float>      ? DType::Float32
+                                  : std::is_same_v<T, BFloat16> ? DType::BFloat16
+                                                                : DType::Bytes;
 
 }  // namespace overspill

@@ -15,6 +15,7 @@
 #include "overspill/model.h"
 #include "overspill/plan.h"
 #include "overspill/report.h"
+#include "overspill/stash.h"
 #include "overspill/stats.h"
 #include "overspill/stream.h"
 #include "overspill/world.h"
@@ -69,6 +70,7 @@ class Engine {
   void load_weights(const WeightSource& source, std::span<const TensorId> from_rank_0 = {});
 
   /// [all ranks] The same from a safetensors file, or a directory of them, in fp32, bf16 or fp16.
+  /// A tensor of `DType::Bytes` must be stored in its `element_type`.
   void load_weights(const std::filesystem::path& path);
 
   /// Lends a unit's newest weights, and prefetches the units that followed it last time.
@@ -84,6 +86,16 @@ class Engine {
   /// dtype, or null for none. They are copied on `stream`, so free them in that stream's order.
   void submit(std::size_t unit, std::span<const void* const> gradients, Stream stream = {},
               Submission submission = Submission::MoreMayFollow);
+
+  /// Takes a copy of activations in your device memory to the host or the drives. It is read on
+  /// `stream`, so free it in that stream's order. If the plan has no more room, this returns
+  /// nothing, and you keep the buffer. See `Config::activations`.
+  [[nodiscard]] std::optional<Stash> put_away(std::span<const std::byte> buffer,
+                                              Stream stream = {});
+
+  /// Copies it back to your device memory on `stream`, as often as you like. It also prefetches
+  /// the buffers that were put away before it, so get them back in reverse order.
+  void get_back(const Stash& stash, std::span<std::byte> buffer, Stream stream = {});
 
   /// [all ranks] Ends a pass. Work queued on `stream` from now on waits for the engine's
   /// collectives so far. Each later collective waits for the stream of the call that starts it.
@@ -124,7 +136,8 @@ class Engine {
   void zero_grad(std::span<const TensorId> tensors, Reset reset = Reset::Drop);
 
   /// [all ranks] Copies elements of a tensor, from `first` on, to host memory on every rank. For
-  /// a bf16 tensor, `Weight` in fp32 is the master weight.
+  /// a bf16 tensor, `Weight` in fp32 is the master weight. Compact moments are decoded. A tensor
+  /// of `DType::Bytes` is read only as that.
   void read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,
             std::uint64_t first = 0);
 
@@ -142,7 +155,8 @@ class Engine {
   /// [all ranks] Replaces all state, from any number of ranks, stage and placement, and takes the
   /// place of `load_weights`. If the engine has steps that were never saved, it verifies the
   /// checkpoint first, so that damage leaves them intact. Otherwise a load that finds damage
-  /// leaves the engine without weights, until another load succeeds.
+  /// leaves the engine without weights, until another load succeeds. Moments that were saved in
+  /// another type are converted, with a warning.
   Extras load(const std::filesystem::path& directory, const Progress& progress = {});
 
   /// [all ranks] Writes the weights as sharded safetensors, by default in their own dtypes.

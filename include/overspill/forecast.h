@@ -40,6 +40,9 @@ std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& c
 /// drives count as `nvme_dirs`. Throws CapacityError as the engine would.
 Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machine, int ranks);
 
+/// Whether `plan_for` would find a plan. It is much quicker.
+bool fits(const ModelSpec& model, const Config& config, const Machine& machine, int ranks);
+
 /// Plans for this workload, whatever the hints in `config` say, and predicts a step.
 Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
                   const Workload& workload);

@@ -15,7 +15,7 @@ namespace overspill {
 /// One tensor in device memory, contiguous and aligned to 256 bytes.
 struct DeviceTensor {
   void* data = nullptr;
-  std::size_t elements = 0;
+  std::size_t elements = 0;  ///< As `TensorSpec::elements` counts them.
   DType dtype = DType::Float32;
 };
 

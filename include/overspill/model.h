@@ -14,7 +14,12 @@ struct TensorSpec {
   DType dtype = DType::Float32;
   bool trainable = true;
 
-  /// The number of elements. Throws ConfigError if it is absurd.
+  /// Only for `DType::Bytes`: the type that `shape` counts, as safetensors spells it, such as
+  /// "F16". Files are read and written with this type.
+  std::string element_type = "U8";
+
+  /// The number of elements, or for `DType::Bytes` of bytes. Offsets into the tensor count the
+  /// same. Throws ConfigError if it is absurd.
   std::uint64_t elements() const;
 };
 

@@ -32,6 +32,13 @@ struct Plan {
   std::uint64_t device_updated_bytes = 0;
   std::uint64_t late_moment_bytes = 0;
 
+  /// Where a micro-batch's activations wait for backward. Those on the device are part of
+  /// `activation_bytes`. The others are the room of `Engine::put_away`, and part of `total_bytes`.
+  TierBytes kept_activation_bytes;
+
+  /// Each buffer that is put away takes whole pages of this size.
+  std::uint64_t activation_page_bytes = 0;
+
   std::uint64_t state_bytes(Tier tier) const {
     return weight_bytes[tier] + gradient_bytes[tier] + optimizer_bytes[tier];
   }

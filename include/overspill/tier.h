@@ -22,6 +22,7 @@ struct ByTier {
 
   T& operator[](Tier tier) { return values.at(static_cast<std::size_t>(tier)); }
   const T& operator[](Tier tier) const { return values.at(static_cast<std::size_t>(tier)); }
+  bool operator==(const ByTier&) const = default;
 };
 
 using TierBytes = ByTier<std::uint64_t>;

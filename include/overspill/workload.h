@@ -13,6 +13,7 @@ struct UnitCall {
   double forward_flops = 0;
   double backward_flops = 0;  ///< With any recomputation.
   bool backward_reads_weights = true;
+  std::uint64_t kept_bytes = 0;  ///< The activations that forward keeps for backward.
 };
 
 /// What each rank does in a step.
@@ -22,6 +23,9 @@ struct Workload {
   bool clips = true;              ///< Otherwise the update runs inside backward.
   bool copies_gradients = false;  ///< They are submitted from the trainer's memory, as PyTorch's.
   double seconds_per_fetch = 20e-6;  ///< Of the trainer's thread.
+
+  /// What the trainer needs on the device besides `kept_bytes`, or zero if that is unknown.
+  std::uint64_t working_bytes = 0;
 
   /// Each unit once, as dense layers that are recomputed in backward.
   static Workload dense(const ModelSpec& model, std::uint64_t tokens);

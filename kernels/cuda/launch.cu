@@ -1,6 +1,6 @@
 #include <cuda_runtime.h>
 
-#include "kernels/cuda/work.h"
+#include "kernels/cuda/int8_work.h"
 
 namespace overspill::kernels::cuda {
 namespace {
@@ -10,6 +10,22 @@ template <typename Work>
 __global__ void __launch_bounds__(kThreads) over_pieces(const __grid_constant__ Work work) {
   run(work, blockIdx.y,
       {std::size_t{blockIdx.x} * kThreads + threadIdx.x, std::size_t{gridDim.x} * kThreads});
+}
+
+__global__ void __launch_bounds__(kThreads) adamw_int8(const __grid_constant__ AdamWork work) {
+  __shared__ Int8Board board;
+  constexpr std::size_t kRound = kThreads * kVector;
+  const AdamSegment& segment = work.pieces[blockIdx.y];
+  for (std::size_t start = blockIdx.x * kRound; start < segment.count;
+       start += gridDim.x * kRound) {
+    Int8Thread thread(work.arrays, segment, start, threadIdx.x);
+    thread.decode_and_advance(board);
+    if (work.arrays.pass == AdamPass::Weights) continue;
+    __syncthreads();
+    thread.take_rungs(board);
+    __syncthreads();
+    thread.write_codes(board);
+  }
 }
 
 __global__ void __launch_bounds__(kThreads) sum_squares(const SumSquaresWork work) {
@@ -32,7 +48,8 @@ int start(void (*kernel)(Work), const Work& work, Grid grid, void* stream) {
 }  // namespace
 
 int launch(const AdamWork& work, Grid grid, void* stream) {
-  return start(over_pieces<AdamWork>, work, grid, stream);
+  const bool int8 = work.arrays.moments == MomentType::Int8;
+  return start(int8 ? adamw_int8 : over_pieces<AdamWork>, work, grid, stream);
 }
 
 int launch(const AccumulateWork& work, Grid grid, void* stream) {

@@ -3,7 +3,7 @@
 // What one CUDA thread does in each kernel. It is plain C++ too, so that it is tested without a
 // GPU.
 
-#include "kernels/element.h"
+#include "kernels/compact.h"
 
 namespace overspill::kernels::cuda {
 
@@ -84,6 +84,8 @@ OVERSPILL_ANYWHERE Vector<float> load_floats(const void* array, DType dtype, std
   switch (dtype) {
     case DType::Float32:
       return load(static_cast<const float*>(array) + at, count);
+    case DType::Bytes:
+      break;
     case DType::BFloat16:
       const Vector<BFloat16> narrow = load(static_cast<const BFloat16*>(array) + at, count);
       for (std::size_t i = 0; i < kVector; ++i) wide.at[i] = widen(narrow.at[i]);
@@ -96,6 +98,8 @@ OVERSPILL_ANYWHERE void store_floats(const Vector<float>& wide, void* array, DTy
   switch (dtype) {
     case DType::Float32:
       return store(wide, static_cast<float*>(array) + at, count);
+    case DType::Bytes:
+      break;
     case DType::BFloat16:
       Vector<BFloat16> rounded{};
       for (std::size_t i = 0; i < kVector; ++i) narrow(wide.at[i], rounded.at[i]);
@@ -109,6 +113,8 @@ OVERSPILL_ANYWHERE Vector<float> load_master(const AdamArrays& a, std::size_t at
   switch (a.weight_dtype) {
     case DType::Float32:
       return load(static_cast<float*>(a.weight) + at, count);
+    case DType::Bytes:
+      break;
     case DType::BFloat16:
       const Vector<BFloat16> weight = load(static_cast<BFloat16*>(a.weight) + at, count);
       const Vector<std::int16_t> remainder = load(a.remainder + at, count);
@@ -122,6 +128,8 @@ OVERSPILL_ANYWHERE void store_master(const Vector<float>& master, const AdamArra
   switch (a.weight_dtype) {
     case DType::Float32:
       return store(master, static_cast<float*>(a.weight) + at, count);
+    case DType::Bytes:
+      break;
     case DType::BFloat16:
       Vector<BFloat16> weight{};
       Vector<std::int16_t> remainder{};
@@ -131,29 +139,47 @@ OVERSPILL_ANYWHERE void store_master(const Vector<float>& master, const AdamArra
   }
 }
 
+/// Takes the old moments of the elements from `i` on in a segment, and leaves the new ones.
+OVERSPILL_ANYWHERE void advance(const AdamArrays& a, const AdamSegment& segment, std::size_t i,
+                                Vector<float>& m, Vector<float>& v) {
+  const std::size_t at = segment.first + i;
+  const std::size_t left = segment.count - i;
+  const Vector<float> g = load_floats(a.gradient, a.gradient_dtype, at, left);
+  for (std::size_t j = 0; j < kVector; ++j) {
+    advance_moments(segment.scalars, g.at[j], m.at[j], v.at[j]);
+  }
+  if (a.pass == AdamPass::Moments) return;
+  Vector<float> w = load_master(a, at, left);
+  for (std::size_t j = 0; j < kVector; ++j) {
+    w.at[j] = advance_weight(segment.scalars, w.at[j], m.at[j], v.at[j]);
+  }
+  store_master(w, a, at, left);
+}
+
+/// For moments in fp32 or bf16. int8_work.h has the other kind.
 OVERSPILL_ANYWHERE void run(const AdamWork& work, std::size_t piece, Thread thread) {
   const AdamArrays& a = work.arrays;
   const AdamSegment& segment = work.pieces[piece];
+  const DType dtype = a.moments == MomentType::Float32 ? DType::Float32 : DType::BFloat16;
   for (std::size_t i = thread.index * kVector; i < segment.count; i += thread.count * kVector) {
     const std::size_t at = segment.first + i;
     const std::size_t left = segment.count - i;
-    const Vector<float> g = load_floats(a.gradient, a.gradient_dtype, at, left);
-    Vector<float> m = load(a.exp_avg + at, left);
-    Vector<float> v = load(a.exp_avg_sq + at, left);
+    Vector<float> m = load_floats(a.exp_avg, dtype, at, left);
+    Vector<float> v = load_floats(a.exp_avg_sq, dtype, at, left);
+    advance(a, segment, i, m, v);
+    if (a.pass == AdamPass::Weights) continue;
+    if (dtype == DType::Float32) {
+      store(m, static_cast<float*>(a.exp_avg) + at, left);
+      store(v, static_cast<float*>(a.exp_avg_sq) + at, left);
+      continue;
+    }
+    Vector<BFloat16> short_m{};
+    Vector<BFloat16> short_v{};
     for (std::size_t j = 0; j < kVector; ++j) {
-      advance_moments(segment.scalars, g.at[j], m.at[j], v.at[j]);
+      round_moments(m.at[j], v.at[j], noise_at(segment.seed, i + j), short_m.at[j], short_v.at[j]);
     }
-    if (a.pass != AdamPass::Moments) {
-      Vector<float> w = load_master(a, at, left);
-      for (std::size_t j = 0; j < kVector; ++j) {
-        w.at[j] = advance_weight(segment.scalars, w.at[j], m.at[j], v.at[j]);
-      }
-      store_master(w, a, at, left);
-    }
-    if (a.pass != AdamPass::Weights) {
-      store(m, a.exp_avg + at, left);
-      store(v, a.exp_avg_sq + at, left);
-    }
+    store(short_m, static_cast<BFloat16*>(a.exp_avg) + at, left);
+    store(short_v, static_cast<BFloat16*>(a.exp_avg_sq) + at, left);
   }
 }
 

@@ -39,7 +39,7 @@ class HostKernels final : public Kernels {
 
   void adamw(const AdamArrays& arrays, std::span<const AdamSegment> segments, void*) override {
     in_grains(segments, [&](const AdamSegment& segment, std::size_t first, std::size_t count) {
-      simd::adamw(arrays, {segment.first + first, count, segment.scalars});
+      simd::adamw(arrays, segment.part(first, count));
     });
   }
 
@@ -89,11 +89,11 @@ class HostKernels final : public Kernels {
 }  // namespace
 
 std::size_t grain_for(std::size_t elements, std::size_t threads) {
-  constexpr std::size_t kCacheLineElements = 64;  // So that no two threads write to one line.
   if (elements <= kLargestGrain) return kLargestGrain;
   const auto divide_up = [](std::size_t a, std::size_t b) { return (a + b - 1) / b; };
   const std::size_t grains = divide_up(elements, threads * kLargestGrain) * threads;
-  return divide_up(elements, grains * kCacheLineElements) * kCacheLineElements;
+  // Whole blocks of moments are whole cache lines too, so no two threads write to one of either.
+  return divide_up(elements, grains * kMomentBlock) * kMomentBlock;
 }
 
 std::unique_ptr<Kernels> make_host_kernels(int threads, const std::vector<int>& cores) {

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 _Id: TypeAlias = tuple[int, int]
-_Tensor: TypeAlias = tuple[str, list[int], DType, bool]
-_Unit: TypeAlias = tuple[str, list[_Tensor]]
-_Call: TypeAlias = tuple[int, float, float, bool]
+_Tensor: TypeAlias = tuple[str, list[int], DType, bool, str]
+_Unit: TypeAlias = tuple[str, Sequence[_Tensor | tuple[str, list[int], DType, bool]]]
+_Call: TypeAlias = tuple[int, float, float, bool, int]
 _Reader: TypeAlias = Callable[[int, int, int], None]
 _Progress: TypeAlias = Callable[[int, int], None]
 _Group: TypeAlias = tuple[list[_Id], float, float, float, float, float]
@@ -27,6 +27,7 @@ class TimeoutError(Error): ...
 class DType(enum.Enum):
     FP32 = ...
     BF16 = ...
+    BYTES = ...
 
 class Field(enum.Enum):
     WEIGHT = ...
@@ -38,6 +39,8 @@ class Config:
     timeout: float
     stage: int | None
     homes_on_auto: list[str]
+    moments: str
+    activations: str
     nvme_dirs: list[Path]
     tokens: int | None
     accumulate: int | None
@@ -73,7 +76,12 @@ class Plan:
     state_bytes: dict[str, int]
     total_bytes: dict[str, int]
     budget_bytes: dict[str, int]
+    kept_activation_bytes: dict[str, int]
+    _activation_page_bytes: int
     _weight_leases: int
+
+class Stash:
+    def release(self) -> None: ...
 
 class Lease:
     def release(self) -> None: ...
@@ -88,6 +96,8 @@ class Engine:
     ) -> None: ...
     def fetch(self, unit: int, stream: int, /) -> Lease: ...
     def submit(self, unit: int, addresses: list[int], stream: int, last: bool, /) -> None: ...
+    def put_away(self, address: int, size: int, stream: int, /) -> Stash | None: ...
+    def get_back(self, stash: Stash, address: int, size: int, stream: int, /) -> None: ...
     def end_forward(self, stream: int, /) -> None: ...
     def end_backward(self, stream: int, /) -> None: ...
     def fence(self, stream: int, /) -> None: ...
@@ -115,6 +125,7 @@ class Engine:
     def device_memory(self) -> Any: ...
 
 class Checkpoint:
+    moments: str
     ranks: int
     size: int
     def __init__(self, directory: Path, /) -> None: ...
@@ -172,6 +183,7 @@ def bytes_by_stage(
     model: Sequence[_Unit], config: Config, ranks: int, /
 ) -> list[dict[str, int]]: ...
 def plan_for(model: Sequence[_Unit], config: Config, machine: Machine, ranks: int, /) -> Plan: ...
+def fits(model: Sequence[_Unit], config: Config, machine: Machine, ranks: int, /) -> bool: ...
 def forecast(
     model: Sequence[_Unit],
     config: Config,
@@ -181,11 +193,12 @@ def forecast(
     accumulate: int,
     clips: bool,
     assumed: Machine,
+    working_bytes: int,
     /,
 ) -> Forecast: ...
 def assumed_machine(config: Config, /) -> Machine: ...
 def set_workload(
-    config: Config, calls: Sequence[_Call], accumulate: int, clips: bool, /
+    config: Config, calls: Sequence[_Call], accumulate: int, clips: bool, working_bytes: int, /
 ) -> None: ...
 def write_export(
     directory: Path,

@@ -57,6 +57,10 @@ std::uint64_t Checkpoint::step_count(const std::string& tensor) const {
   return state_->tensor(tensor).step;
 }
 
+MomentType Checkpoint::moments() const {
+  return state_->manifest().moments;
+}
+
 int Checkpoint::ranks() const {
   return static_cast<int>(state_->manifest().files.size());
 }
@@ -75,22 +79,11 @@ void Checkpoint::read(const std::string& tensor, Field field, DType dtype, std::
                       std::uint64_t first) const {
   const detail::SavedTensor& saved = state_->tensor(tensor);
   const detail::Extent part = detail::part_to_read(saved.spec, dtype, out.size(), first);
-  detail::read_field(
-      field, saved.spec.dtype, saved.has_moments, part, dtype, out.data(),
-      [&](detail::Plane plane, const detail::Extent& chunk, void* values) {
-        std::vector<detail::FileRange> ranges;
-        state_->locate(saved, plane, chunk, ranges);
-        state_->reader().begin(ranges);
-        state_->reader().fill({static_cast<std::byte*>(values), total_bytes(ranges)});
-      });
+  state_->read(saved, field, dtype, part, out.data());
 }
 
 void Checkpoint::verify(const Progress& progress) const {
-  std::vector<detail::FileRange> ranges;
-  for (const detail::SavedFile& file : state_->manifest().files) {
-    ranges.push_back({ranges.size(), 0, file.bytes});
-  }
-  state_->verify(ranges, progress);
+  state_->verify(state_->everything(), progress);
 }
 
 }  // namespace overspill

@@ -195,7 +195,9 @@ void write_with_index(Draft& draft, const std::vector<Tensors>& files) {
 
 void export_weights(const ExportSource& source, const ModelSpec& model, const fs::path& directory,
                     std::optional<DType> dtype) {
-  if (dtype) element_type(*dtype);  // Throws for a value that is no dtype.
+  if (dtype && element_type(*dtype) == ElementType::UInt8) {
+    throw ConfigError("Weights cannot be converted to bytes. Export them as fp32 or bf16.");
+  }
   Export contents;
   contents.rank = source.rank;
   contents.broadcast = source.broadcast;
@@ -203,13 +205,14 @@ void export_weights(const ExportSource& source, const ModelSpec& model, const fs
   for (std::size_t unit = 0; unit < model.size(); ++unit) {
     for (std::size_t index = 0; index < model[unit].tensors.size(); ++index) {
       const TensorSpec& spec = model[unit].tensors[index];
-      const DType type = dtype.value_or(spec.dtype);
-      const auto read = [&source, unit, index, type](std::span<std::byte> out,
-                                                     std::uint64_t first) {
-        source.read({unit, index}, type, out, first);
+      const bool as_bytes = spec.dtype == DType::Bytes;
+      const DType type = as_bytes ? DType::Bytes : dtype.value_or(spec.dtype);
+      const std::string name = as_bytes ? spec.element_type : spec_of(element_type(type)).name;
+      const std::size_t width = width_of_type(name);
+      const auto read = [=, &source](std::span<std::byte> out, std::uint64_t first) {
+        source.read({unit, index}, type, out, as_bytes ? first * width : first);
       };
-      tensors.push_back(
-          {spec.name, spec_of(element_type(type)).name, size_of(type), spec.shape, read});
+      tensors.push_back({spec.name, name, width, spec.shape, read});
     }
   }
   write_export(contents, directory);

@@ -2,11 +2,15 @@
 
 #include <set>
 
+#include "src/checkpoint/converted_moments.h"
 #include "src/checkpoint/save_and_load.h"
-#include "src/checkpoint/stored_state.h"
 
 namespace overspill::detail {
 namespace {
+
+const char* type_of(const TensorSpec& spec) {
+  return spec.dtype == DType::Bytes ? spec.element_type.c_str() : name_of(spec.dtype);
+}
 
 /// Fills this rank's shards from whichever files have their elements.
 class Loader {
@@ -23,13 +27,26 @@ class Loader {
       }
     }
     require_nothing_left_over();
-    planes_ = planes_in_file_order(state_.layout(), moments_);
+    planes_ = planes_in_file_order(state_, moments_);
+    // Converting takes over the reader, so those planes come after all that are copied.
+    std::ranges::stable_partition(planes_, [&](const FlatPlane& at) { return !converts(at); });
     for (const FlatPlane& at : planes_) {
       for_each_part(at, state_.shard(at.flat),
                     [&](const SavedTensor& saved, const Extent& part, std::uint64_t) {
-                      stored_.locate(saved, at.plane.plane, part, ranges_);
+                      total_ += at.plane.bytes_of(part.count);
+                      if (!converts(at)) stored_.locate(saved, at.plane.plane, part, ranges_);
                     });
     }
+  }
+
+  /// What the user should know, if the moments are converted.
+  std::optional<std::string> conversion() const {
+    if (planes_.empty() || !converts(planes_.back())) return std::nullopt;
+    return fmt::format(
+        "'{0}' has its moments in {1}, and they were converted to {2}. Set moments={1} "
+        "to go on exactly as it was saved.",
+        stored_.directory().string(), name_of(stored_.manifest().moments),
+        name_of(state_.moments()));
   }
 
   std::uint64_t saved_at() const { return stored_.manifest().saved_at; }
@@ -40,7 +57,8 @@ class Loader {
             same_ranks ? stored_.extra(state_.rank(), kOwnExtra) : std::nullopt};
   }
 
-  void verify() { stored_.verify(ranges_, {}); }
+  /// A conversion reads past this rank's shards, so it needs the whole of the files.
+  void verify() { stored_.verify(conversion() ? stored_.everything() : ranges_, {}); }
 
   void load(const Progress& progress) {
     state_.begin_load();
@@ -50,25 +68,29 @@ class Loader {
         steps.push_back(moments_[flat] ? saved->step : 0);
       state_.restore(flat, std::move(steps), moments_[flat]);
     }
-    const std::uint64_t total = total_bytes(ranges_);
     stored_.reader().begin(ranges_);
     for (const FlatPlane& at : planes_) {
       state_.overwrite(at, [&](const Extent& tile, std::span<std::byte> out) {
         fill(at, tile, out);
-        if (progress) progress(done_, total);
+        if (progress) progress(done_, total_);
       });
     }
     state_.flush();
   }
 
  private:
+  bool converts(const FlatPlane& at) const {
+    return spec_of(at.plane.plane).is_moment && stored_.manifest().moments != state_.moments();
+  }
+
   const SavedTensor& counterpart(const TensorSpec& spec) {
     const SavedTensor& saved = stored_.tensor(spec.name);
-    if (saved.spec.shape != spec.shape || saved.spec.dtype != spec.dtype) {
+    if (saved.spec.shape != spec.shape || std::string_view(type_of(saved.spec)) != type_of(spec) ||
+        saved.spec.dtype != spec.dtype) {
       throw CheckpointError(fmt::format(
           "'{}' holds '{}' as {} [{}], and the model has {} [{}]. Build the model as it was saved.",
-          stored_.directory().string(), spec.name, name_of(saved.spec.dtype),
-          fmt::join(saved.spec.shape, ", "), name_of(spec.dtype), fmt::join(spec.shape, ", ")));
+          stored_.directory().string(), spec.name, type_of(saved.spec),
+          fmt::join(saved.spec.shape, ", "), type_of(spec), fmt::join(spec.shape, ", ")));
     }
     matched_.insert(&saved);
     return saved;
@@ -97,12 +119,16 @@ class Loader {
 
   /// Padding, and the moments of a tensor that was saved without, are zero.
   void fill(const FlatPlane& at, const Extent& tile, std::span<std::byte> out) {
-    const std::size_t width = out.size() / tile.count;
     auto filled = out.begin();
-    for_each_part(at, tile, [&](const SavedTensor&, const Extent& part, std::uint64_t start) {
-      const std::span<std::byte> place = out.subspan(start * width, part.count * width);
+    for_each_part(at, tile, [&](const SavedTensor& saved, const Extent& part, std::uint64_t start) {
+      const std::span<std::byte> place =
+          out.subspan(at.plane.bytes_of(start), at.plane.bytes_of(part.count));
       std::fill(filled, place.begin(), std::byte{0});
-      stored_.reader().fill(place);
+      if (converts(at)) {
+        converted_.fill(saved, at.plane, part, place.data());
+      } else {
+        stored_.reader().fill(place);
+      }
       filled = place.end();
       done_ += place.size();
     });
@@ -111,18 +137,20 @@ class Loader {
 
   LiveState& state_;
   StoredState stored_;
+  ConvertedMoments converted_{stored_};
   std::vector<std::vector<const SavedTensor*>> saved_;  // By flat and member.
   std::set<const SavedTensor*> matched_;
   std::vector<bool> moments_;
   std::vector<FlatPlane> planes_;
   std::vector<FileRange> ranges_;
+  std::uint64_t total_ = 0;
   std::uint64_t done_ = 0;
 };
 
 }  // namespace
 
 Extras load_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
-                  const Progress& progress) {
+                  const Progress& progress, const WarningHandler& warn) {
   std::optional<Loader> loader;
   Extras extras;
   const std::vector<std::string> saves = on_every_rank(state, "load", [&] {
@@ -140,6 +168,7 @@ Extras load_state(LiveState& state, const FileIo& io, const std::filesystem::pat
     return "";
   });
   state.end_load();
+  if (const auto message = loader->conversion(); message && state.rank() == 0) warn(*message);
   return extras;
 }
 

@@ -6,6 +6,7 @@
 #include <xxh_x86dispatch.h>  // The same checksums, with AVX2 where the CPU has it.
 #endif
 
+#include <algorithm>
 #include <set>
 
 #include "src/settings/json.h"
@@ -21,16 +22,25 @@ std::string seal_of(std::string_view rest) {
   return fmt::format("{{\"xxh3\": \"{}\",", checksum_of(std::as_bytes(std::span(rest))));
 }
 
+template <typename T, std::size_t Count>
+T named(const std::array<T, Count>& values, const Json& name, const char* what) {
+  for (const T value : values) {
+    if (name == name_of(value)) return value;
+  }
+  throw Error(fmt::format("it has an unknown {}", what));
+}
+
 SavedTensor tensor_from(const Json& entry) {
   SavedTensor tensor{{entry.at("name")}, count_in(entry.at("step")), entry.at("moments")};
   for (const Json& extent : entry.at("shape")) tensor.spec.shape.push_back(count_in(extent));
-  tensor.spec.elements();
   tensor.spec.trainable = entry.at("trainable");
-  for (const DType dtype : kEveryDType) {
-    tensor.spec.dtype = dtype;
-    if (entry.at("dtype") == name_of(dtype)) return tensor;
+  tensor.spec.dtype = named(kEveryDType, entry.at("dtype"), "dtype");
+  if (tensor.spec.dtype == DType::Bytes) {
+    tensor.spec.element_type = entry.at("element_type");
+    if (tensor.has_moments) throw Error("it gives moments to a tensor of bytes");
   }
-  throw Error("it has an unknown dtype");
+  tensor.spec.elements();
+  return tensor;
 }
 
 SavedFile file_from(const Json& entry) {
@@ -50,6 +60,11 @@ Manifest manifest_from(const Json& contents) {
                                   version, kFormatVersion));
   }
   Manifest manifest{count_in(contents.at("saved_at")), {}, {}};
+  if (version >= 2) {
+    manifest.moments =
+        named(std::array{MomentType::Float32, MomentType::BFloat16, MomentType::Int8},
+              contents.at("moments"), "type of moments");
+  }
   std::set<std::string> names;
   for (const Json& entry : contents.at("tensors")) {
     const std::string& name = manifest.tensors.emplace_back(tensor_from(entry)).spec.name;
@@ -74,21 +89,29 @@ std::string seal_manifest(std::string_view object) {
   return seal_of(object.substr(1)).append(object.substr(1));
 }
 
+std::uint64_t Manifest::version() const {
+  const auto is_bytes = [](const SavedTensor& tensor) { return tensor.spec.dtype == DType::Bytes; };
+  return moments != MomentType::Float32 || std::ranges::any_of(tensors, is_bytes) ? 2 : 1;
+}
+
 std::string Manifest::to_text() const {
   std::string text = fmt::format("{{\n\"format\": \"{}\",\n\"version\": {},\n\"saved_at\": {},\n",
-                                 kFormatName, kFormatVersion, saved_at);
+                                 kFormatName, version(), saved_at);
+  if (version() >= 2) text += fmt::format("\"moments\": \"{}\",\n", name_of(moments));
   const auto list = [&](const char* key, const auto& items, const auto& entry_of) {
     text += fmt::format("\"{}\": [", key);
     for (const auto& item : items) text += "\n  " + entry_of(item).dump() + ",";
     text.replace(text.size() - (items.empty() ? 0 : 1), 1, "\n]");
   };
   list("tensors", tensors, [](const SavedTensor& tensor) {
-    return Json{{"name", tensor.spec.name},
-                {"shape", tensor.spec.shape},
-                {"dtype", name_of(tensor.spec.dtype)},
-                {"trainable", tensor.spec.trainable},
-                {"step", tensor.step},
-                {"moments", tensor.has_moments}};
+    Json entry{{"name", tensor.spec.name},
+               {"shape", tensor.spec.shape},
+               {"dtype", name_of(tensor.spec.dtype)},
+               {"trainable", tensor.spec.trainable},
+               {"step", tensor.step},
+               {"moments", tensor.has_moments}};
+    if (tensor.spec.dtype == DType::Bytes) entry["element_type"] = tensor.spec.element_type;
+    return entry;
   });
   text += ",\n";
   list("files", files, [](const SavedFile& file) {

@@ -11,7 +11,7 @@
 namespace overspill::detail {
 
 inline constexpr const char* kManifestName = "manifest.json";
-inline constexpr std::uint64_t kFormatVersion = 1;
+inline constexpr std::uint64_t kFormatVersion = 2;
 
 /// Files are checked, and moved, in blocks of this size.
 inline constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
@@ -40,6 +40,10 @@ struct Manifest {
   std::uint64_t saved_at = 0;  ///< Nanoseconds since 1970.
   std::vector<SavedTensor> tensors;
   std::vector<SavedFile> files;  ///< One for each rank.
+  MomentType moments = MomentType::Float32;
+
+  /// The lowest that can hold it, so that older releases read what they can.
+  std::uint64_t version() const;
 
   std::string to_text() const;
 

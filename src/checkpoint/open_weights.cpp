@@ -46,9 +46,9 @@ std::set<fs::path> files_of(const fs::path& path) {
   return files;
 }
 
+/// Zero unless it can be converted.
 std::size_t width_of(const std::string& dtype) {
-  if (dtype == "F32") return 4;
-  return dtype == "BF16" || dtype == "F16" ? 2 : 0;
+  return dtype == "F32" || dtype == "BF16" || dtype == "F16" ? width_of_type(dtype) : 0;
 }
 
 float from_half(std::uint16_t bits) {
@@ -63,10 +63,11 @@ float from_half(std::uint16_t bits) {
 }
 
 void read_converted(const Located& tensor, std::uint64_t first, std::span<std::byte> out) {
-  const std::size_t width = width_of(tensor.stored.dtype);
+  const bool as_bytes = tensor.dtype == DType::Bytes;
+  const std::size_t width = as_bytes ? 1 : width_of(tensor.stored.dtype);
   const std::size_t count = out.size() / size_of(tensor.dtype);
   const bool half = tensor.stored.dtype == "F16";
-  const bool as_is = tensor.stored.dtype == spec_of(element_type(tensor.dtype)).name;
+  const bool as_is = as_bytes || tensor.stored.dtype == spec_of(element_type(tensor.dtype)).name;
   std::vector<std::byte> raw(as_is ? 0 : count * width);
   std::ifstream file(tensor.file, std::ios::binary);
   file.seekg(static_cast<std::streamoff>(tensor.stored.offset + first * width));
@@ -95,12 +96,14 @@ Located locate(const TensorSpec& spec, const std::map<std::string, Located>& sto
                                       path.string(), spec.name));
   }
   const auto& [file, tensor, ignored] = found->second;
-  const std::size_t width = width_of(tensor.dtype);
+  const bool as_bytes = spec.dtype == DType::Bytes;
+  std::size_t width = width_of(tensor.dtype);
+  if (as_bytes) width = tensor.dtype == spec.element_type ? 1 : 0;
   if (tensor.shape != spec.shape || width == 0 || tensor.bytes != spec.elements() * width) {
     throw CheckpointError(fmt::format(
-        "'{}' holds '{}' as {} [{}] in {} bytes. The model needs [{}], in F32, BF16 or F16.",
-        file.string(), spec.name, tensor.dtype, fmt::join(tensor.shape, ", "), tensor.bytes,
-        fmt::join(spec.shape, ", ")));
+        "'{}' holds '{}' as {} [{}] in {} bytes. The model needs [{}], in {}.", file.string(),
+        spec.name, tensor.dtype, fmt::join(tensor.shape, ", "), tensor.bytes,
+        fmt::join(spec.shape, ", "), as_bytes ? spec.element_type : "F32, BF16 or F16"));
   }
   return {file, tensor, spec.dtype};
 }

@@ -18,11 +18,12 @@ inline std::string piece_name(Plane plane, std::uint64_t first, const std::strin
 }
 
 /// Wider elements come first, so that every piece is aligned. `moments` is by flat.
-inline std::vector<FlatPlane> planes_in_file_order(const Layout& layout,
+inline std::vector<FlatPlane> planes_in_file_order(const LiveState& state,
                                                    const std::vector<bool>& moments) {
   std::vector<FlatPlane> planes;
   for (std::size_t flat = 0; flat < moments.size(); ++flat) {
-    for (const TypedPlane& plane : saved_planes_of(layout.flat(flat).dtype, moments[flat])) {
+    const DType dtype = state.layout().flat(flat).dtype;
+    for (const TypedPlane& plane : saved_planes_of(dtype, moments[flat], state.moments())) {
       planes.push_back({flat, plane});
     }
   }

@@ -17,7 +17,7 @@ class RankFile {
     for (std::size_t flat = 0; flat < state_.layout().flats().size(); ++flat) {
       moments.push_back(state_.has_moments(flat));
     }
-    planes_ = planes_in_file_order(state_.layout(), moments);
+    planes_ = planes_in_file_order(state_, moments);
     if (state_.rank() == 0) extras_.emplace_back(kSharedExtra, extras.shared);
     if (extras.own) extras_.emplace_back(kOwnExtra, *extras.own);
 
@@ -37,11 +37,11 @@ class RankFile {
     BlockWriter writer(ring, path, bytes_);
     writer.append(header_);
     for (const FlatPlane& at : planes_) {
-      const std::size_t width = at.plane.width();
       state_.scan(at, share_of(at.flat), [&](const Extent& tile, auto values) {
         for (const Member& member : state_.layout().flat(at.flat).members_in(tile)) {
           const Extent part = tile.overlap(member.extent);
-          writer.append(values.subspan((part.first - tile.first) * width, part.count * width));
+          writer.append(values.subspan(at.plane.bytes_of(part.first - tile.first),
+                                       at.plane.bytes_of(part.count)));
         }
         if (progress) progress(std::min(writer.appended(), bytes_ - 1), bytes_);
       });
@@ -64,9 +64,10 @@ class RankFile {
     for (const auto& [id, extent] : flat.members) {
       const Extent part = share_of(at.flat).overlap(extent);
       if (part.count == 0) continue;
+      const std::uint64_t bytes = at.plane.bytes_of(part.count);
       tensors.push_back(
           {piece_name(at.plane.plane, part.first - extent.first, state_.layout().tensor(id).name),
-           {spec_of(at.plane.type).name, {part.count}, 0, part.count * at.plane.width()}});
+           {spec_of(at.plane.type).name, {bytes / at.plane.width()}, 0, bytes}});
     }
   }
 
@@ -122,6 +123,7 @@ void save_state(LiveState& state, const FileIo& io, const std::filesystem::path&
       manifest.files[i].checksums = checksums[i];
     }
     manifest.tensors = saved_tensors(state);
+    manifest.moments = state.moments();
     if (place) place->commit(manifest, *ring);
     return "";
   });

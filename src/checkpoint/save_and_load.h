@@ -21,6 +21,6 @@ void save_state(LiveState& state, const FileIo& io, const std::filesystem::path&
                 const Extras& extras, const Progress& progress);
 
 Extras load_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
-                  const Progress& progress);
+                  const Progress& progress, const WarningHandler& warn);
 
 }  // namespace overspill::detail

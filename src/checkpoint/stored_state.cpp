@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "src/state/field_reader.h"
+
 namespace overspill::detail {
 
 StoredState::StoredState(std::filesystem::path directory, const FileIo& io)
@@ -14,7 +16,8 @@ StoredState::StoredState(std::filesystem::path directory, const FileIo& io)
   for (std::size_t file = 0; file < manifest_.files.size(); ++file) index(file);
   std::vector<FileRange> ranges;
   for (const SavedTensor& saved : manifest_.tensors) {
-    for (const TypedPlane& typed : saved_planes_of(saved.spec.dtype, saved.has_moments)) {
+    for (const TypedPlane& typed :
+         saved_planes_of(saved.spec.dtype, saved.has_moments, manifest_.moments)) {
       locate(saved, typed.plane, {0, saved.spec.elements()}, ranges);
     }
   }
@@ -52,10 +55,10 @@ void StoredState::add_piece(std::size_t file, const std::string& key, const Stor
   const auto found = tensors_.find(key.substr(key.find(':', number) + 1));
   if (found != tensors_.end()) {
     const TensorSpec& spec = manifest_.tensors[found->second].spec;
-    for (const TypedPlane& typed : saved_planes_of(spec.dtype, true)) {
+    for (const TypedPlane& typed : saved_planes_of(spec.dtype, true, manifest_.moments)) {
       if (key == piece_name(typed.plane, first, spec.name) &&
           stored.dtype == spec_of(typed.type).name && stored.bytes % typed.width() == 0 &&
-          first < spec.elements() &&
+          first < spec.elements() && first % spec_of(typed.type).shared_by == 0 &&
           pieces_[{spec.name, typed.plane}].emplace(first, range).second) {
         return;
       }
@@ -73,13 +76,14 @@ const SavedTensor& StoredState::tensor(const std::string& name) const {
 
 void StoredState::locate(const SavedTensor& tensor, Plane plane, Extent part,
                          std::vector<FileRange>& ranges) const {
-  const std::size_t width = spec_of(spec_of(plane).type({tensor.spec.dtype}).value()).width;
+  const ElementSpec type =
+      spec_of(spec_of(plane).type({tensor.spec.dtype, true, {}, manifest_.moments}).value());
   if (const auto found = pieces_.find({tensor.spec.name, plane}); found != pieces_.end()) {
     for (const auto& [first, piece] : found->second) {
-      const Extent common = part.overlap({first, piece.bytes / width});
+      const Extent common = part.overlap({first, piece.bytes / type.width * type.shared_by});
       if (common.count == 0 || common.first != part.first) continue;
       ranges.push_back(
-          {piece.file, piece.offset + (common.first - first) * width, common.count * width});
+          {piece.file, piece.offset + type.bytes(common.first - first), type.bytes(common.count)});
       part = {common.end(), part.count - common.count};
     }
   }
@@ -89,9 +93,26 @@ void StoredState::locate(const SavedTensor& tensor, Plane plane, Extent part,
                             tensor.spec.name, part.first));
 }
 
+void StoredState::read(const SavedTensor& tensor, Field field, DType dtype, const Extent& part,
+                       std::byte* out) {
+  read_field(field, {tensor.spec.dtype, tensor.has_moments, {}, manifest_.moments}, part, dtype,
+             out, [&](Plane plane, const Extent& chunk, void* values) {
+               std::vector<FileRange> ranges;
+               locate(tensor, plane, chunk, ranges);
+               reader_.begin(ranges);
+               reader_.fill({static_cast<std::byte*>(values), total_bytes(ranges)});
+             });
+}
+
 std::optional<std::string> StoredState::extra(std::size_t rank, const char* name) {
   const auto found = extras_.find({rank, name});
   return found == extras_.end() ? std::nullopt : std::optional(reader_.text(found->second));
+}
+
+std::vector<FileRange> StoredState::everything() const {
+  std::vector<FileRange> ranges;
+  for (const SavedFile& file : manifest_.files) ranges.push_back({ranges.size(), 0, file.bytes});
+  return ranges;
 }
 
 void StoredState::verify(const std::vector<FileRange>& ranges, const Progress& progress) {

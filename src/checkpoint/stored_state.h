@@ -26,7 +26,14 @@ class StoredState {
   void locate(const SavedTensor& tensor, Plane plane, Extent part,
               std::vector<FileRange>& ranges) const;
 
+  /// As `Engine::read`. It drops what the reader had begun.
+  void read(const SavedTensor& tensor, Field field, DType dtype, const Extent& part,
+            std::byte* out);
+
   std::optional<std::string> extra(std::size_t rank, const char* name);
+
+  /// The whole of every file.
+  std::vector<FileRange> everything() const;
 
   /// Compares the ranges with their checksums.
   void verify(const std::vector<FileRange>& ranges, const Progress& progress);

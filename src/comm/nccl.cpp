@@ -73,6 +73,8 @@ ncclDataType_t type_of(DType dtype) {
       return ncclFloat32;
     case DType::BFloat16:
       return ncclBfloat16;
+    case DType::Bytes:
+      return ncclUint8;
   }
   return ncclNumTypes;  // NCCL refuses it.
 }

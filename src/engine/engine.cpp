@@ -168,6 +168,35 @@ void Engine::submit(std::size_t unit, std::span<const void* const> gradients, St
   });
 }
 
+std::optional<Stash> Engine::put_away(std::span<const std::byte> buffer, Stream stream) {
+  return session().run([&](OpenEngine& open) -> std::optional<Stash> {
+    auto ticket = open.schedules.activations.put_away(
+        buffer.size(), stream, [&](const detail::Region& window, std::uint64_t offset) {
+          open.executor.copy(open.executor.memory(window).data(), &buffer[offset], window.bytes,
+                             stream);
+        });
+    if (!ticket) return std::nullopt;
+    return Stash(std::move(ticket), buffer.size());
+  });
+}
+
+void Engine::get_back(const Stash& stash, std::span<std::byte> buffer, Stream stream) {
+  session().run([&](OpenEngine& open) {
+    if (!stash.ticket_ || !open.schedules.activations.holds(*stash.ticket_)) {
+      throw UsageError("This stash has been released already, or is another engine's.");
+    }
+    if (buffer.size() != stash.bytes()) {
+      throw ConfigError(fmt::format("The stash has {} bytes, and the buffer for it has {}.",
+                                    stash.bytes(), buffer.size()));
+    }
+    open.schedules.activations.get_back(
+        *stash.ticket_, stream, [&](const detail::Region& window, std::uint64_t offset) {
+          open.executor.copy(&buffer[offset], open.executor.memory(window).data(), window.bytes,
+                             stream);
+        });
+  });
+}
+
 void Engine::end_forward(Stream stream) {
   once_loaded(session(), [&](OpenEngine& open) { open.passes.end_forward(stream); });
 }
@@ -246,7 +275,7 @@ void Engine::save(const std::filesystem::path& directory, const Extras& extras,
 Extras Engine::load(const std::filesystem::path& directory, const Progress& progress) {
   Extras extras;
   outside_steps(session(), [&](OpenEngine& open) {
-    extras = load_state(open.checkpoints, open.checkpoint_io, directory, progress);
+    extras = load_state(open.checkpoints, open.checkpoint_io, directory, progress, open.warn);
   });
   return extras;
 }

@@ -21,19 +21,22 @@ Json common_ground(const Layout& layout, const Config& config, const offload::De
   std::string model;
   for (const UnitSpec& unit : layout.model()) {
     for (const TensorSpec& tensor : unit.tensors) {
-      model += fmt::format("{}/{}[{}]{}{};", unit.name, tensor.name, fmt::join(tensor.shape, ","),
-                           name_of(tensor.dtype), tensor.trainable);
+      model += fmt::format("{}/{}[{}]{}{}{};", unit.name, tensor.name, fmt::join(tensor.shape, ","),
+                           name_of(tensor.dtype), tensor.elements(), tensor.trainable);
     }
   }
-  Json common{{"model (names, shapes, dtypes, or what is frozen)", std::hash<std::string>{}(model)},
-              {"kind of device", device.uses_host_memory},
-              {"stage", config.stage.value_or(-1)},
-              {"gradient_dtype", config.gradient_dtype},
-              {"reduce_dtype", config.reduce_dtype},
-              {"setting of update", config.update},
-              {"setting of write_moments", config.write_moments},
-              {"choice of budgets", config.host_memory.has_value()},
-              {"number of nvme_dirs", config.nvme_dirs.size()}};
+  Json common{
+      {"model (names, shapes, dtypes, or what is frozen)", std::hash<std::string>{}(model)},
+      {"kind of device", device.uses_host_memory},
+      {"stage", config.stage.value_or(-1)},
+      {"gradient_dtype", config.gradient_dtype},
+      {"reduce_dtype", config.reduce_dtype},
+      {"setting of update", config.update},
+      {"setting of write_moments", config.write_moments},
+      {"setting of moments", config.moments},
+      {"setting of activations", config.activations ? name_of(*config.activations) : "auto"},
+      {"choice of budgets", config.host_memory.has_value()},
+      {"number of nvme_dirs", config.nvme_dirs.size()}};
   for (const RoleSpec& role : kRoles) {
     const std::optional<Tier>& home = config.*role.home;
     common[fmt::format("setting of {}", role.name)] = home ? name_of(*home) : "auto";

@@ -42,6 +42,7 @@ std::unique_ptr<Control> connect(const World& world, const Config& config) {
 OpenEngine::OpenEngine(ModelSpec model, const Config& config, const World& world, Backends backends,
                        Control* control, Agreement& agreement, Watchdog& watchdog)
     : control(control),
+      warn(config.on_warning),
       checkpoint_io{config.io, Executor::Seconds(config.timeout), backends.wrap_queue},
       layout(std::move(model), world.size),
       platform(layout, config, world, std::move(backends), control, agreement, watchdog),

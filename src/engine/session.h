@@ -22,6 +22,7 @@ struct OpenEngine {
   Activity activity();
 
   Control* control;
+  WarningHandler warn;
   FileIo checkpoint_io;
   Layout layout;
   Platform platform;

@@ -35,7 +35,8 @@ const char* span_label(const Operation& operation) {
                               static_cast<std::size_t>(op.kind));
                         },
                         [](const Visit& op) {
-                          if (!op.unit) return "read or write the state";
+                          if (!op.unit)
+                            return op.stream ? "activations" : "read or write the state";
                           return op.writes.empty() ? "weights" : "gradients";
                         },
                     },

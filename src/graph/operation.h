@@ -18,8 +18,8 @@ namespace overspill::detail {
 /// Operations are numbered as they are scheduled, and depend only on earlier ones.
 using OpId = std::uint64_t;
 
-/// The order in which a lane serves what is ready. From `Update` on it is background work.
-enum class Urgency : std::uint8_t { Fetch, Normal, Update, Write, Moments, ReadAhead };
+/// The order in which a lane serves what is ready. From `Activations` on it is background work.
+enum class Urgency : std::uint8_t { Fetch, Normal, Activations, Update, Write, Moments, ReadAhead };
 
 /// Between neighbouring tiers, or within the device or the host.
 struct Move {
@@ -90,7 +90,7 @@ Urgency urgency_of(const Operation& operation);
 /// A stream cannot reorder what it has been given. So background work is queued on one only when it
 /// can start at once, and only a little at a time, which lets a fetch get ahead of it.
 constexpr bool in_background(Urgency urgency) {
-  return urgency >= Urgency::Update;
+  return urgency >= Urgency::Activations;
 }
 
 struct Access {

@@ -14,6 +14,7 @@ namespace detail {
 namespace {
 
 constexpr std::uint64_t kUsualTokens = 4096;
+constexpr std::uint64_t kMostKeptBytes = std::uint64_t{1} << 44;
 
 struct NominalGpu {
   int generation;
@@ -53,6 +54,16 @@ Machine nominal_machine(const Config& config, const offload::DeviceInfo& device,
           .nvme_write = 3.25e9 * drives};
 }
 
+/// A guess at what a dense layer keeps: its input, which is as wide as its first matrix.
+std::uint64_t input_bytes(const UnitSpec& unit, std::uint64_t tokens) {
+  const auto matrix =
+      std::ranges::find_if(unit.tensors, [](auto& t) { return t.shape.size() > 1; });
+  const TensorSpec& tensor = matrix == unit.tensors.end() ? unit.tensors.front() : *matrix;
+  const std::uint64_t width =
+      tensor.shape.size() > 1 ? tensor.shape.back() : std::llround(std::sqrt(tensor.elements()));
+  return tokens * width * std::max(size_of(tensor.dtype), size_of(DType::BFloat16));
+}
+
 }  // namespace
 
 Machine rates_to_plan_with(const Config& config, const offload::DeviceInfo& device,
@@ -81,12 +92,15 @@ Machine completed(Machine given, const Machine& other) {
 }
 
 Workload workload_to_plan_for(const Config& config, const Layout& layout) {
-  if (config.workload) {
-    require_sensible(*config.workload, layout);
-    return *config.workload;
-  }
-  Workload workload = Workload::dense(layout.model(), config.tokens.value_or(kUsualTokens));
-  workload.accumulate = config.accumulate.value_or(1);
+  const std::uint64_t tokens = config.tokens.value_or(kUsualTokens);
+  Workload workload = config.workload ? *config.workload : Workload::dense(layout.model(), tokens);
+  if (!config.workload) workload.accumulate = config.accumulate.value_or(1);
+  require_sensible(workload, layout);
+  const bool must_move = config.activations.value_or(Tier::Device) != Tier::Device;
+  const bool told = std::ranges::any_of(workload.calls, [](auto& c) { return c.kept_bytes > 0; });
+  if (told || !(must_move || (config.tokens && !config.workload))) return workload;
+  for (UnitCall& call : workload.calls)
+    call.kept_bytes = input_bytes(layout.unit(call.unit), tokens);
   return workload;
 }
 
@@ -95,6 +109,9 @@ void require_sensible(const Workload& workload, const Layout& layout) {
                   workload.seconds_per_fetch >= 0 && std::isfinite(workload.seconds_per_fetch);
   for (const UnitCall& call : workload.calls) {
     layout.unit(call.unit);
+    if (call.kept_bytes > kMostKeptBytes) {
+      throw ConfigError("A call keeps more than 2^44 bytes of activations. Use fewer tokens.");
+    }
     sensible = sensible && call.forward_flops >= 0 && call.backward_flops >= 0 &&
                std::isfinite(call.forward_flops + call.backward_flops);
   }

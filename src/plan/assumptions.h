@@ -17,7 +17,8 @@ Machine rates_to_plan_with(const Config& config, const offload::DeviceInfo& devi
 /// from `other`. Throws ConfigError if `given` is not valid.
 Machine completed(Machine given, const Machine& other);
 
-/// `config.workload`, or else dense layers with the hints' tokens and micro-batches.
+/// `config.workload`, or else dense layers with the hints' tokens and micro-batches. Kept
+/// activations are guessed where the settings need them and the workload has none.
 Workload workload_to_plan_for(const Config& config, const Layout& layout);
 
 /// Throws ConfigError unless the workload is one of this model.

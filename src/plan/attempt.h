@@ -6,7 +6,7 @@
 
 #include "offload/budget.h"
 #include "overspill/machine.h"
-#include "src/state/memory_map.h"
+#include "src/plan/activations.h"
 
 namespace overspill::detail {
 
@@ -27,6 +27,8 @@ struct Attempt {
   std::vector<Placement> placements;  ///< By unit.
   PoolSizes pools;
   TierBytes needed;
+  std::uint64_t kept_on_device = 0;
+  std::uint64_t given_to_trainer = 0;  ///< Of the device's budget, for those activations.
 
   bool same_as(const Attempt& other) const {
     return stage == other.stage && pools == other.pools && placements == other.placements;
@@ -54,6 +56,12 @@ struct Problem {
 
   MemoryMap map_of(const Attempt& attempt) const {
     return {layout, config, rank, attempt.stage, attempt.placements, attempt.pools};
+  }
+
+  TierBytes needs_of(const Attempt& attempt) const {
+    TierBytes needed = map_of(attempt).total_bytes;
+    needed[Tier::Device] += attempt.given_to_trainer;
+    return needed;
   }
 
   std::uint64_t shortfall(const Attempt& attempt, Tier tier) const {

@@ -42,6 +42,11 @@ class Estimator {
     for (const Cells& cell : map_.cells) {
       if (!cell.gradient.empty()) add_update(cell);
     }
+    for (const Tier home : {Tier::Host, Tier::Nvme}) {
+      const auto bytes = static_cast<double>(map_.activation_homes[home].whole.bytes);
+      move(forward_, bytes, Tier::Device, home);
+      move(backward_, bytes, home, Tier::Device);
+    }
     const double more = workload_.accumulate - 1;
     const Load first_forward = forward_.plus(with_forward_);
     const Load first_backward = backward_.plus(store_, workload_.clips || more > 0 ? 1 : 0);
@@ -118,7 +123,10 @@ class Estimator {
       // The update shares its read of the weights with a fetch.
       move(load, -bytes, home, side == Tier::Device && workload_.clips ? side : Tier::Host);
     }
-    if (side == Tier::Host) work_on_host(load, touched, costs_.adam_bandwidth());
+    if (side != Tier::Host) return;
+    work_on_host(load, touched, costs_.adam_bandwidth());
+    load.seconds[kCores] +=
+        static_cast<double>(traffic_saved(cell, pass)) * ranks_ / costs_.adam_bandwidth();
   }
 
   void add_update(const Cells& cell) {

@@ -36,6 +36,10 @@ std::string remedy(const Problem& problem, const Attempt& attempt, Tier tier,
   if (tier == Tier::Nvme) return "Free some space, or add drives to nvme_dirs";
   const MemoryMap map = problem.map_of(attempt);
   const bool holds_state = map.state_bytes_on(tier) > 0;
+  if (tier == Tier::Device && attempt.given_to_trainer > 0 && problem.config.activations) {
+    return fmt::format("Activations take {} of it. Leave activations on auto, or use fewer tokens",
+                       format_size(attempt.given_to_trainer));
+  }
   if (tier == Tier::Device && !holds_state && problem.budget.machine_bound[tier]) {
     return no_stage_helps(problem, map);
   }
@@ -43,7 +47,12 @@ std::string remedy(const Problem& problem, const Attempt& attempt, Tier tier,
       fmt::format("Set {}_memory={}{}", name_of(tier), needed,
                   problem.budget.machine_bound[tier] ? " if that much can be freed" : "");
   if (tier == Tier::Host) {
-    if (holds_state) advice += ", or set nvme_dirs and leave the placement on auto";
+    if (holds_state || map.activation_homes[tier].count > 0) {
+      advice += ", or set nvme_dirs and leave the placement on auto";
+    }
+    if (map.state_bytes[Role::Optimizer][tier] > 0 && map.moments == MomentType::Float32) {
+      advice += ". With moments=bf16 or int8 the optimizer needs less";
+    }
   } else if (holds_state && (problem.config.stage || problem.config.weights ||
                              problem.config.gradients || problem.config.optimizer)) {
     advice += ", or leave the stage and the placement on auto";
@@ -79,7 +88,12 @@ std::string explain_choice(const Problem& problem, const Attempt& attempt, const
     reason += fmt::format(" The device has no room for the {} of {} of the {} units.", role.name,
                           spilt, problem.layout.units());
   }
-  if (plan.state_bytes(Tier::Host) + plan.state_bytes(Tier::Nvme) == 0) {
+  const std::uint64_t put_away =
+      plan.kept_activation_bytes[Tier::Host] + plan.kept_activation_bytes[Tier::Nvme];
+  if (put_away > 0 && !problem.config.activations) {
+    reason += fmt::format(" The device has no room for {} of activations.", format_size(put_away));
+  }
+  if (plan.state_bytes(Tier::Host) + plan.state_bytes(Tier::Nvme) + put_away == 0) {
     reason += " Nothing is offloaded.";
   }
   const std::uint64_t away = plan.optimizer_bytes[Tier::Host] + plan.optimizer_bytes[Tier::Nvme];

@@ -67,9 +67,9 @@ std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& c
   detail::ByRole<std::uint64_t> textbook;
   for (const UnitSpec& unit : model) {
     for (const TensorSpec& tensor : unit.tensors) {
-      for (const auto& plane :
-           detail::planes_of({tensor.dtype, tensor.trainable, config.gradient_dtype})) {
-        ours[plane.role] += tensor.elements() * plane.width();
+      for (const auto& plane : detail::planes_of(
+               {tensor.dtype, tensor.trainable, config.gradient_dtype, config.moments})) {
+        ours[plane.role] += plane.bytes_of(tensor.elements());
       }
       // The textbook has a whole fp32 master in place of a remainder.
       for (const auto& plane : detail::planes_of({tensor.dtype, tensor.trainable})) {
@@ -97,6 +97,11 @@ Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machi
   return job.plan({machine, detail::workload_to_plan_for(config, job.layout())}).plan;
 }
 
+bool fits(const ModelSpec& model, const Config& config, const Machine& machine, int ranks) {
+  const detail::PaperJob job(model, config, machine, ranks);
+  return detail::has_plan(job.problem(), detail::workload_to_plan_for(config, job.layout()));
+}
+
 Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
                   const Workload& workload) {
   return forecast(model, config, machine, ranks, workload, machine);
@@ -107,9 +112,8 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
   Config hinted = config;
   hinted.workload = workload;
   const detail::PaperJob job(model, hinted, machine, ranks);
-  detail::require_sensible(workload, job.layout());
-  const detail::Planned planned = job.plan({detail::completed(assumed, machine), workload});
-  const detail::Outlook outlook{machine, workload};
+  const detail::Outlook outlook{machine, detail::workload_to_plan_for(hinted, job.layout())};
+  const detail::Planned planned = job.plan({detail::completed(assumed, machine), outlook.workload});
   const detail::Activity step =
       detail::Replay(job.problem(), planned.attempt, outlook, detail::kForecastTiles).steady_step();
 
@@ -124,7 +128,8 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
   for (const UnitSpec& unit : model) {
     for (const TensorSpec& tensor : unit.tensors) {
       result.checkpoint_bytes +=
-          tensor.elements() * bytes_in(detail::saved_planes_of(tensor.dtype, tensor.trainable));
+          bytes_in(detail::saved_planes_of(tensor.dtype, tensor.trainable, config.moments),
+                   tensor.elements());
     }
   }
   return result;

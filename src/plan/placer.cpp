@@ -56,6 +56,13 @@ class Placer {
         bytes_[role.role][layout_.flat(flat).unit] += footprint(map.cells[flat], role.role);
       }
     }
+    always_in_ram_.resize(layout_.units());
+    for (std::size_t flat = 0; flat < map.cells.size(); ++flat) {
+      for (const PlaneSpec& spec : kPlanes) {
+        if (spec.slowest != Tier::Host) continue;
+        always_in_ram_[layout_.flat(flat).unit] += footprint(map.cells[flat][spec.plane]);
+      }
+    }
   }
 
   /// Pools are sized before units are placed, so at first they must serve every placement that may
@@ -94,7 +101,8 @@ class Placer {
   PoolNeeds needs_of(const Attempt& attempt, PoolNeeds at_least = {}) const {
     at_least.weight_slots = at_least.weight_slots || gathers_into_slots();
     for (const Flat& flat : layout_.flats()) {
-      at_least.include({flat.dtype, flat.trainable}, attempt.placements[flat.unit]);
+      at_least.include({flat.dtype, flat.trainable, {}, problem_.config.moments},
+                       attempt.placements[flat.unit]);
     }
     return at_least;
   }
@@ -148,18 +156,60 @@ class Placer {
       for (const Side side : {Side::Device, Side::Host}) {
         if (streamed_share(homes[Role::Optimizer]) == (side == Side::Device ? 0 : kWhole)) continue;
         for (const auto& [dtype, trainable] : kinds) {
-          needs.include({dtype, trainable}, placement_for(homes, side, recipe_.late_moments > 0));
+          needs.include({dtype, trainable, {}, problem_.config.moments},
+                        placement_for(homes, side, recipe_.late_moments > 0));
         }
       }
     }
     return needs;
   }
 
+  std::uint64_t fixed_bytes(Tier tier) const {
+    std::uint64_t bytes = 0;
+    for (const RoleSpec& role : kRoles) {
+      bytes += fixed_home(role) == tier ? sum_of(bytes_[role.role]) : 0;
+    }
+    return bytes;
+  }
+
+  /// What the pools take of each tier. The attempt must have all of its state on the device.
+  TierBytes pool_bytes(const Attempt& attempt) const {
+    const MemoryMap map = problem_.map_of(attempt);
+    TierBytes bytes = map.total_bytes;
+    bytes[Tier::Device] += attempt.given_to_trainer - map.state_bytes_on(Tier::Device);
+    return bytes;
+  }
+
+  /// Activations get each tier before the state does, since they move in every micro-batch.
+  void add_activations(Attempt& attempt) const {
+    if (recipe_.kept.bytes == 0) return;
+    TierBytes used = pool_bytes(attempt);
+    if (fixed_home(spec_of(Role::Optimizer)).value_or(Tier::Nvme) == Tier::Nvme) {
+      used[Tier::Host] += sum_of(always_in_ram_);
+    }
+    TierBytes room = problem_.budget.bytes;
+    for (const Tier tier : kTiers)
+      room[tier] -= std::min(room[tier], used[tier] + fixed_bytes(tier));
+    std::optional<Tier> home = problem_.config.activations;
+    if (!home && recipe_.spill == Spill::Nothing && recipe_.kept.may_take_budget)
+      home = Tier::Device;
+    const PlacedActivations placed =
+        place_activations(recipe_.kept, home, room, attempt.pools.fetch_buffers == 1);
+    attempt.pools.activations = placed.pages;
+    attempt.kept_on_device = placed.on_device;
+    attempt.given_to_trainer = placed.from_budget;
+  }
+
   /// Moves roles up from the slowest tier into `tier`, for as many units as it has room.
   void fill(Tier tier, const FillOrder& order, std::uint64_t used,
             std::vector<ByRole<Tier>>& homes) const {
-    for (const RoleSpec& role : kRoles)
-      used += fixed_home(role) == tier ? sum_of(bytes_[role.role]) : 0;
+    used += fixed_bytes(tier);
+    // The part of a unit's optimizer state that is in this tier before the rest moves up.
+    Sizes there(homes.size());
+    for (std::size_t unit = 0; tier == Tier::Host && unit < homes.size(); ++unit) {
+      if (homes[unit][Role::Optimizer] == Tier::Nvme) there[unit] = always_in_ram_[unit];
+    }
+    used += sum_of(there);
     for (int turn = 0; turn < std::ssize(kRoles); ++turn) {
       const auto moves = [&](std::size_t unit, const RoleSpec& role) {
         return order[role.role] == turn && !fixed_home(role) && homes[unit][role.role] > tier;
@@ -167,7 +217,8 @@ class Placer {
       Sizes sizes(homes.size());
       for (std::size_t unit = 0; unit < homes.size(); ++unit) {
         for (const RoleSpec& role : kRoles) {
-          sizes[unit] += moves(unit, role) ? bytes_[role.role][unit] : 0;
+          if (!moves(unit, role)) continue;
+          sizes[unit] += bytes_[role.role][unit] - (role.role == Role::Optimizer ? there[unit] : 0);
         }
       }
       const std::uint64_t budget = problem_.budget.bytes[tier];
@@ -200,11 +251,11 @@ class Placer {
     }
     Attempt attempt{
         recipe_.stage, {layout_.units(), placement_for({}, Side::Device, false)}, pools};
-    const MemoryMap sized = problem_.map_of(attempt);
+    add_activations(attempt);
+    const TierBytes used = pool_bytes(attempt);
     std::vector homes(layout_.units(), slowest);
-    fill(Tier::Device, recipe_.device_order,
-         sized.total_bytes[Tier::Device] - sized.state_bytes_on(Tier::Device), homes);
-    fill(Tier::Host, recipe_.host_order, sized.total_bytes[Tier::Host], homes);
+    fill(Tier::Device, recipe_.device_order, used[Tier::Device], homes);
+    fill(Tier::Host, recipe_.host_order, used[Tier::Host], homes);
 
     ByTier<std::vector<bool>> streamed;
     for (const Tier tier : kTiers)
@@ -217,7 +268,7 @@ class Placer {
       attempt.placements[unit] =
           placement_for(homes[unit], on_device ? Side::Device : Side::Host, late[unit]);
     }
-    attempt.needed = problem_.map_of(attempt).total_bytes;
+    attempt.needed = problem_.needs_of(attempt);
     return attempt;
   }
 
@@ -226,17 +277,19 @@ class Placer {
   const Recipe& recipe_;
   ByRole<bool> replicated_;
   ByRole<Sizes> bytes_;  // By unit.
+  Sizes always_in_ram_;  // By unit: the optimizer's bytes that never go to the drives.
 };
 
 }  // namespace
 
-Recipe plainest_recipe(const Config& config, int stage, Spill spill) {
+Recipe plainest_recipe(const Config& config, int stage, Spill spill, const KeptActivations& kept) {
   const int streamed = config.update == UpdateOn::Device ? kWhole : 0;
   return {.stage = stage,
           .spill = spill,
           .streamed_from_host = streamed,
           .streamed_from_nvme = streamed,
-          .late_moments = config.write_moments == WriteMoments::Backward ? kWhole : 0};
+          .late_moments = config.write_moments == WriteMoments::Backward ? kWhole : 0,
+          .kept = kept};
 }
 
 Attempt follow(const Problem& problem, const Recipe& recipe) {

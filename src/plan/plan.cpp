@@ -20,6 +20,11 @@ std::string Plan::describe() const {
                         cell(optimizer_bytes[tier]), cell(total_bytes[tier] - state_bytes(tier)),
                         cell(total_bytes[tier]), cell(budget_bytes[tier]));
   }
+  for (const Tier tier : {Tier::Host, Tier::Nvme}) {
+    if (kept_activation_bytes[tier] == 0) continue;
+    text += fmt::format("{} of the {} buffers hold activations until backward.\n",
+                        format_size(kept_activation_bytes[tier]), name_of(tier));
+  }
   return text + fmt::format("{} of the device is assumed to hold activations.",
                             format_size(activation_bytes));
 }

@@ -21,7 +21,7 @@ void require_sharding(const Problem& problem, int stage) {
 }
 
 /// For each stage that the settings allow, the plainest recipe that fits. Throws if none does.
-std::vector<Recipe> feasible_starts(const Problem& problem) {
+std::vector<Recipe> starts_with(const Problem& problem, const KeptActivations& kept) {
   const std::optional<int>& fixed = problem.config.stage;
   if (fixed) require_sharding(problem, *fixed);
   const bool alone = problem.layout.ranks() == 1;
@@ -33,7 +33,7 @@ std::vector<Recipe> feasible_starts(const Problem& problem) {
     for (const Spill spill : {Spill::Nothing, Spill::AllButWeights, Spill::Anything}) {
       // On one rank all stages are the same, and a plan that spills is called stage 3.
       if (alone && !fixed && stage < kLastStage && spill != Spill::Nothing) break;
-      const Recipe recipe = plainest_recipe(problem.config, stage, spill);
+      const Recipe recipe = plainest_recipe(problem.config, stage, spill, kept);
       if (!problem.fits(misfits.emplace_back(follow(problem, recipe)))) continue;
       starts.push_back(recipe);
       break;
@@ -47,6 +47,18 @@ std::vector<Recipe> feasible_starts(const Problem& problem) {
         return problem.shortfall(a, Tier::Device) < problem.shortfall(b, Tier::Device);
       });
   throw CapacityError(explain_misfit(problem, *nearest));
+}
+
+std::vector<Recipe> feasible_starts(const Problem& problem, const Workload& workload) {
+  KeptActivations kept(workload, problem.budget);
+  try {
+    return starts_with(problem, kept);
+  } catch (const CapacityError&) {
+    if (problem.config.activations || kept.may_take_budget || kept.excess == 0) throw;
+    // The user has set the trainer's room, and the excess is only an estimate.
+    kept.excess = 0;
+    return starts_with(problem, kept);
+  }
 }
 
 /// A trainer that gives no hints may count on the leases of the plainest plan, so it keeps them.
@@ -74,10 +86,18 @@ Plan summarise(const Problem& problem, const Attempt& attempt, const MemoryMap& 
   for (const RoleSpec& role : kRoles) plan.*role.bytes = map.state_bytes[role.role];
   plan.total_bytes = map.total_bytes;
   plan.budget_bytes = problem.budget.bytes;
-  plan.activation_bytes = problem.budget.activation_bytes;
+  plan.budget_bytes[Tier::Device] -= attempt.given_to_trainer;
+  plan.activation_bytes = problem.budget.activation_bytes + attempt.given_to_trainer;
+  for (const Tier tier : kTiers) {
+    plan.kept_activation_bytes[tier] = map.activation_homes[tier].whole.bytes;
+  }
+  plan.kept_activation_bytes[Tier::Device] = attempt.kept_on_device;
+  plan.activation_page_bytes = attempt.pools.activations.page_bytes;
   plan.weight_leases = problem.weight_leases(attempt);
-  for (const Cells& cell : map.cells) {
-    if (cell.exp_avg.tier() == Tier::Device) continue;
+  for (std::size_t flat = 0; flat < map.cells.size(); ++flat) {
+    const Cells& cell = map.cells[flat];
+    const Placement& placement = attempt.placements[problem.layout.flat(flat).unit];
+    if (placement.homes[Role::Optimizer] == Tier::Device) continue;
     const std::uint64_t bytes = footprint(cell, Role::Optimizer);
     if (cell.update_on == Side::Device) plan.device_updated_bytes += bytes;
     if (cell.moments_due != MomentsDue::WithWeights) plan.late_moment_bytes += bytes;
@@ -87,8 +107,16 @@ Plan summarise(const Problem& problem, const Attempt& attempt, const MemoryMap& 
 
 }  // namespace
 
+bool has_plan(const Problem& problem, const Workload& workload) {
+  try {
+    return !feasible_starts(problem, workload).empty();
+  } catch (const CapacityError&) {
+    return false;
+  }
+}
+
 Planned make_plan(const Problem& problem, const Outlook& outlook, const ShareRecipe& share) {
-  const std::vector<Recipe> starts = feasible_starts(problem);
+  const std::vector<Recipe> starts = feasible_starts(problem, outlook.workload);
   const auto resident = std::ranges::find(starts, Spill::Nothing, &Recipe::spill);
   const Recipe plainest = resident == starts.end() ? starts.back() : *resident;
   const auto choose = [&] { return search(problem, outlook, starts, plainest); };

@@ -24,7 +24,7 @@ void deepen_for_drives(const Problem& problem, Attempt& attempt) {
     deeper.pools.fetch_buffers *= drives;
     deeper.pools.gradient_buffers *= drives;
     ring_of_drives(deeper.pools) *= drives;
-    deeper.needed = problem.map_of(deeper).total_bytes;
+    deeper.needed = problem.needs_of(deeper);
     if (!problem.fits(deeper)) continue;
     attempt = deeper;
     return;
@@ -39,7 +39,7 @@ void use_spare_host_memory(const Problem& problem, Attempt& attempt) {
   const std::uint64_t each = std::min(spare / 4, on_disk / (problem.config.host_memory ? 2 : 32));
   attempt.pools.ahead_buffers = each / (attempt.pools.tile_elements * sizeof(float));
   ring_of_drives(attempt.pools) += attempt.pools.ahead_buffers;
-  attempt.needed = problem.map_of(attempt).total_bytes;
+  attempt.needed = problem.needs_of(attempt);
 }
 
 }  // namespace

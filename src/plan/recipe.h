@@ -34,6 +34,9 @@ struct Recipe {
   bool keeps_gradients = false;
   bool reduces_early = false;
 
+  /// It is no choice, but ranks with different hints must still place activations alike.
+  KeptActivations kept;
+
   bool operator==(const Recipe&) const = default;
 };
 

@@ -1,6 +1,7 @@
 #include "src/plan/replay.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace overspill::detail {
 namespace {
@@ -34,17 +35,34 @@ std::size_t coarseness_for(const Problem& problem, const Attempt& attempt,
   return tiles / most_tiles + 1;
 }
 
+/// Merges pages until a call has about eight. The same share of the activations is put away.
+void coarsen(ActivationPages& pages, const Workload& workload) {
+  if (pages.window == 0) return;
+  const std::size_t fine = pages_kept(workload, pages.page_bytes);
+  const std::size_t factor = std::bit_floor(fine / workload.calls.size() / 8 + 1);
+  if (factor == 1) return;
+  pages.page_bytes *= factor;
+  const std::size_t coarse = pages_kept(workload, pages.page_bytes);
+  for (std::size_t* count :
+       {&pages.homes[Tier::Host], &pages.homes[Tier::Nvme], &pages.window, &pages.buffers}) {
+    *count = round_up(*count * coarse, fine) / fine;
+  }
+  if (pages.buffers == 1) pages.buffers = 2;  // One coming and one going.
+}
+
 /// Rings keep their bytes, as long as they have room for one tile coming and one going.
-Attempt coarsened(Attempt attempt, std::size_t coarseness) {
+Attempt coarsened(Attempt attempt, std::size_t coarseness, const Workload& workload) {
   constexpr std::size_t kLeastTiles = 2;
+  static const std::size_t kOperands = planes_of({DType::BFloat16}).size();
   PoolSizes& pools = attempt.pools;
+  if (coarseness > 1) coarsen(pools.activations, workload);
   pools.tile_elements *= coarseness;
   pools.ahead_buffers /= coarseness;
   for (const auto& [count, for_a_tile] : {std::pair{&pools.fetch_buffers, std::size_t{1}},
                                           {&pools.gradient_buffers, 2},
-                                          {&pools.update_buffers, kPlanes.size()},
-                                          {&pools.drive_update_buffers, kPlanes.size()},
-                                          {&pools.device_buffers, kPlanes.size()}}) {
+                                          {&pools.update_buffers, kOperands},
+                                          {&pools.drive_update_buffers, kOperands},
+                                          {&pools.device_buffers, kOperands}}) {
     *count = std::min(*count, std::max(*count / coarseness, kLeastTiles * for_a_tile));
   }
   return attempt;
@@ -56,7 +74,7 @@ Replay::Replay(const Problem& problem, const Attempt& attempt, const Outlook& ou
                std::uint64_t most_tiles)
     : workload_(outlook.workload),
       coarseness_(coarseness_for(problem, attempt, most_tiles)),
-      map_(problem.map_of(coarsened(attempt, coarseness_))),
+      map_(problem.map_of(coarsened(attempt, coarseness_, workload_))),
       clock_({outlook.machine, problem.layout.ranks(), {attempt.pools.tile_elements, coarseness_}},
              std::max<std::size_t>(1, problem.config.nvme_dirs.size()), coarseness_),
       control_(problem.layout.ranks() > 1
@@ -142,11 +160,17 @@ void Replay::micro_batch(bool last, const std::function<void()>& after_compute) 
     if (after_compute) after_compute();
     passes_.give_back(fetched);
   };
-  for (const UnitCall& call : workload_.calls) use(call.unit, call.forward_flops);
+  const auto copy = [&](const Region& window, std::uint64_t) { clock_.copy(window.bytes); };
+  std::vector<std::shared_ptr<const StashTicket>> stashes;
+  for (const UnitCall& call : workload_.calls) {
+    stashes.push_back(schedules_.activations.put_away(call.kept_bytes, {}, copy));
+    use(call.unit, call.forward_flops);
+  }
   passes_.end_forward({});
   if (last && !workload_.clips) steps_.begin(groups_);
   for (std::size_t i = workload_.calls.size(); i-- > 0;) {
     const UnitCall& call = workload_.calls[i];
+    if (const auto stash = std::move(stashes[i])) schedules_.activations.get_back(*stash, {}, copy);
     if (call.backward_reads_weights) {
       use(call.unit, call.backward_flops);
     } else {

@@ -142,16 +142,22 @@ Trial fastest_of_stage(const Problem& problem, const Outlook& outlook, const Rec
   return ranking.front();
 }
 
-std::uint64_t offloaded_bytes(const Problem& problem, const Attempt& attempt) {
+std::uint64_t offloaded_state(const Problem& problem, const Attempt& attempt) {
   const MemoryMap map = problem.map_of(attempt);
   return map.state_bytes_on(Tier::Host) + map.state_bytes_on(Tier::Nvme);
+}
+
+std::uint64_t offloaded_bytes(const Problem& problem, const Attempt& attempt) {
+  const ActivationPages& pages = attempt.pools.activations;
+  return offloaded_state(problem, attempt) +
+         (pages.homes[Tier::Host] + pages.homes[Tier::Nvme]) * pages.page_bytes;
 }
 
 }  // namespace
 
 Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
                       const std::vector<Recipe>& starts) {
-  if (problem.layout.ranks() == 1 && offloaded_bytes(problem, follow(problem, starts[0])) == 0) {
+  if (problem.layout.ranks() == 1 && offloaded_state(problem, follow(problem, starts[0])) == 0) {
     return starts[0];
   }
   const double floor = compute_seconds(outlook, problem.layout.ranks());

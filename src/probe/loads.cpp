@@ -41,8 +41,8 @@ AdamLoad::AdamLoad(std::size_t parameters, DType dtype, int threads, const std::
   void* const gradient = start_of(Plane::Gradient);
   arrays_ = {start_of(Plane::Weight),
              static_cast<std::int16_t*>(start_of(Plane::Remainder)),
-             static_cast<float*>(start_of(Plane::ExpAvg)),
-             static_cast<float*>(start_of(Plane::ExpAvgSq)),
+             start_of(Plane::ExpAvg),
+             start_of(Plane::ExpAvgSq),
              gradient,
              dtype,
              dtype};

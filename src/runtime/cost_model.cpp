@@ -41,9 +41,11 @@ double CostModel::adam_bandwidth() const {
 Cost CostModel::of(const TaskGraph::Task& task) const {
   const auto bytes = static_cast<double>(task.bytes);
   const double launch = kLaunchSeconds * real_operations(task);
-  const double on_cores =
-      bytes * ranks_ /
-      (std::holds_alternative<Update>(task.operation) ? adam_bandwidth() : machine_.host_bandwidth);
+  double on_cores = bytes * ranks_ / machine_.host_bandwidth;
+  if (const auto* update = std::get_if<Update>(&task.operation)) {
+    const auto saved = static_cast<double>(traffic_saved(update->planes, update->pass));
+    on_cores = (bytes + saved) * ranks_ / adam_bandwidth();
+  }
   if (task.lane == Lane::Host) return through_host(bytes, launch + on_cores, 1);
   if (task.lane == Lane::Compute) {
     return on_device(launch + (on_gpu() ? bytes / machine_.device_bandwidth : on_cores));

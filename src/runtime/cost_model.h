@@ -28,7 +28,8 @@ class CostModel {
   bool on_gpu() const { return machine_.gpus > 0; }
   double duplex_bandwidth() const { return machine_.pcie_duplex_bandwidth; }
 
-  /// What the host's Adam reads and writes in a second.
+  /// What the host's Adam reads and writes in a second, with fp32 moments. Compact ones take more
+  /// arithmetic, so they are charged the same time on the cores, and only their own traffic.
   double adam_bandwidth() const;
 
   /// For any lane but the drives'.

@@ -54,6 +54,11 @@ class Executor final : public Runtime {
     runner_.pack(std::move(pieces), stream);
   }
 
+  /// For use during a visit: queues a copy within the device on the trainer's stream.
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) {
+    runner_.copy(to, from, bytes, stream);
+  }
+
   /// Returns the first failure, which may be an earlier one.
   std::exception_ptr fail(std::exception_ptr failure);
   Health health();

@@ -26,6 +26,14 @@ void OperationRunner::pack(std::vector<kernels::Accumulation> pieces, Stream str
   });
 }
 
+void OperationRunner::copy(void* to, const void* from, std::size_t bytes, Stream stream) {
+  if (hardware_.device.is_immediate(stream)) {
+    std::memcpy(to, from, bytes);
+  } else {
+    hardware_.device.copy(stream, offload::CopyKind::WithinDevice, to, from, bytes);
+  }
+}
+
 void OperationRunner::run(const Move& op, Stream stream) {
   if (op.from.tier == Tier::Host && op.to.tier == Tier::Host) {
     std::memcpy(address(op.to), address(op.from), op.from.bytes);
@@ -65,12 +73,15 @@ void OperationRunner::run(const Update& op, Stream stream) {
   const PlaneArrays& planes = op.planes;
   const kernels::AdamArrays arrays{address(planes.weight.region),
                                    address<std::int16_t>(planes.remainder.region),
-                                   address<float>(planes.exp_avg.region),
-                                   address<float>(planes.exp_avg_sq.region),
+                                   address(planes.exp_avg.region),
+                                   address(planes.exp_avg_sq.region),
                                    address(planes.gradient.region),
                                    planes.weight.dtype(),
                                    planes.gradient.dtype(),
-                                   op.pass};
+                                   op.pass,
+                                   planes.moment_type(),
+                                   address<std::uint16_t>(planes.moment_codes.region),
+                                   address<kernels::BlockScale>(planes.moment_scales.region)};
   compute(planes.gradient.tier(), stream, "adamw",
           [arrays, segments = op.segments](auto& table, void* native) {
             table.adamw(arrays, segments, native);

@@ -28,6 +28,9 @@ class OperationRunner {
   /// Queues the packing of gradients on the trainer's stream.
   void pack(std::vector<kernels::Accumulation> pieces, Stream stream);
 
+  /// Queues a copy within the device on the trainer's stream.
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream);
+
   std::uint64_t collective_bytes() const { return collective_bytes_; }
 
  private:

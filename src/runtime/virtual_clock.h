@@ -25,6 +25,9 @@ class VirtualClock final : public Runtime {
 
   /// The trainer's own work, on its stream and on its thread.
   void compute(double flops) { enqueue_for_trainer({costs_.compute(flops)}); }
+  void copy(std::uint64_t bytes) {
+    enqueue_for_trainer({costs_.pack(2 * static_cast<double>(bytes))});
+  }
   void spend(double seconds);
 
   /// The trainer's thread waits for its own stream, outside the engine.

@@ -14,6 +14,7 @@ class CheckpointAccess final : public LiveState {
 
   const Layout& layout() const override { return s_.layout; }
   int rank() const override { return s_.map.rank; }
+  MomentType moments() const override { return s_.map.moments; }
   Extent shard(std::size_t flat) const override { return s_.map.cells[flat].shard; }
   std::vector<std::string> meet(const char* label, const std::string& payload) override;
 

@@ -11,7 +11,7 @@ Schedule::Schedule(const Layout& layout, const MemoryMap& map, Runtime& runtime)
       hazards_([&runtime](OpId id) { return runtime.finished(id); }),
       device_ring_(map.device_buffers),
       host_rings_{Ring(map.fetch_buffers), Ring(map.gradient_buffers), Ring(map.update_buffers),
-                  Ring(map.drive_update_buffers)} {}
+                  Ring(map.drive_update_buffers), Ring(map.activation_buffers)} {}
 
 OpId Schedule::add(Operation operation) {
   const OpId id = next_id_++;

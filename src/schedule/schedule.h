@@ -6,7 +6,7 @@
 namespace overspill::detail {
 
 /// Each kind of traffic has its own ring of host buffers, so that none waits behind another.
-enum class Staging : std::uint8_t { Fetch, Gradient, Update, DriveUpdate };
+enum class Staging : std::uint8_t { Fetch, Gradient, Update, DriveUpdate, Activations };
 
 /// Numbers operations, finds their dependencies, and hands them to the runtime. It touches no
 /// memory.
@@ -44,7 +44,7 @@ class Schedule {
   Runtime& runtime_;
   Hazards hazards_;
   Ring device_ring_;
-  std::array<Ring, 4> host_rings_;  // By `Staging`.
+  std::array<Ring, 5> host_rings_;  // By `Staging`.
   Stream caller_;
   OpId next_id_ = 0;
 };

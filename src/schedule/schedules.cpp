@@ -15,6 +15,7 @@ Schedules::Schedules(const Layout& layout, const MemoryMap& map, Runtime& runtim
       gradients(map.replicated[Role::Gradients]
                     ? make_replicated_gradients(schedule, updates, agreement)
                     : make_sharded_gradients(schedule, updates, agreement)),
+      activations(schedule),
       order(layout.units()) {}
 
 void Schedules::on_host(const Access& access,

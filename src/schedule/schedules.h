@@ -1,5 +1,6 @@
 #pragma once
 
+#include "src/schedule/activation_schedule.h"
 #include "src/schedule/fetch_order.h"
 #include "src/schedule/gradient_schedule.h"
 #include "src/schedule/update_queue.h"
@@ -28,6 +29,7 @@ struct Schedules {
   UpdateQueue update_queue;
   WeightSchedule weights;
   const std::unique_ptr<GradientSchedule> gradients;
+  ActivationSchedule activations;
   FetchOrder order;
 };
 

@@ -68,14 +68,14 @@ void StateAccess::load(const WeightSource& source, std::span<const TensorId> fro
   has_weights_ = true;
 }
 
-std::vector<Extent> StateAccess::aligned_tiles(const Extent& part) const {
-  const std::uint64_t first = part.first / Layout::kShardAlignment * Layout::kShardAlignment;
-  return Extent{first, round_up(part.end(), Layout::kShardAlignment) - first}.pieces(
-      s_.map.tile_elements);
+std::vector<Extent> StateAccess::aligned_tiles(const Array& plane, const Extent& part) const {
+  const std::uint64_t alignment = Layout::scaled(Layout::kShardAlignment, plane.width());
+  const std::uint64_t first = part.first / alignment * alignment;
+  return Extent{first, round_up(part.end(), alignment) - first}.pieces(s_.map.tile_elements);
 }
 
 void StateAccess::scan(const Array& plane, const Extent& part, const TileUse& use) {
-  const std::vector<Extent> tiles = aligned_tiles(part);
+  const std::vector<Extent> tiles = aligned_tiles(plane, part);
   std::deque<Workspace> near;
   for (std::size_t next = 0; next < tiles.size(); ++next, near.pop_front()) {
     while (near.size() < std::min(tiles.size() - next, s_.map.fetch_buffers.count)) {
@@ -89,7 +89,7 @@ void StateAccess::scan(const Array& plane, const Extent& part, const TileUse& us
 }
 
 void StateAccess::overwrite(const Array& plane, const TileUse& fill) {
-  for (const Extent& tile : aligned_tiles({0, plane.size()})) {
+  for (const Extent& tile : aligned_tiles(plane, {0, plane.size()})) {
     const Workspace near = s_.schedule.workspace(plane[tile], Side::Host, Staging::Fetch);
     s_.on_host({near->region, true}, [&](auto out) { fill(tile, out); });
     s_.schedule.move(*near, plane[tile], Staging::Fetch);
@@ -98,19 +98,19 @@ void StateAccess::overwrite(const Array& plane, const TileUse& fill) {
 
 void StateAccess::download(const Array& plane, const Extent& part, void* out) {
   scan(plane, part, [&](const Extent& tile, std::span<std::byte> bytes) {
-    const std::uint64_t offset = (tile.first - part.first) * plane.width();
+    const std::uint64_t offset = plane.bytes_of(tile.first - part.first);
     std::memcpy(static_cast<std::byte*>(out) + offset, bytes.data(), bytes.size());
   });
 }
 
 void StateAccess::upload(const Array& plane, const Extent& part, const void* values) {
-  for (const Extent& tile : aligned_tiles(part)) {
+  for (const Extent& tile : aligned_tiles(plane, part)) {
     const Extent given = part.overlap(tile);
     const Workspace near = given.count == tile.count
                                ? s_.schedule.workspace(plane[tile], Side::Host, Staging::Fetch)
                                : s_.schedule.bring(plane[tile], Side::Host, Staging::Fetch);
     s_.on_host({(*near)[relative_to(tile, given)].region, true}, [&](auto bytes) {
-      const std::uint64_t offset = (given.first - part.first) * plane.width();
+      const std::uint64_t offset = plane.bytes_of(given.first - part.first);
       std::memcpy(bytes.data(), static_cast<const std::byte*>(values) + offset, bytes.size());
     });
     s_.schedule.move(*near, plane[tile], Staging::Fetch);
@@ -133,7 +133,8 @@ void StateAccess::read(TensorId id, Field field, DType dtype, std::span<std::byt
   };
   const Extent shard = s_.map.cells[flat].shard;
   if (const Extent mine = wanted.overlap(shard); mine.count > 0) {
-    read_field(field, s_.layout.flat(flat).dtype, s_.updates.has_moments(flat),
+    read_field(field,
+               {s_.layout.flat(flat).dtype, s_.updates.has_moments(flat), {}, s_.map.moments},
                relative_to(shard, mine), dtype, place_of(mine).data(),
                [&, flat = flat](Plane plane, const Extent& chunk, void* values) {
                  download(s_.map.cells[flat].shard_of(plane), chunk, values);

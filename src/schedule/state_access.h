@@ -38,7 +38,7 @@ class StateAccess {
   void write_shard(std::size_t flat, const Extent& part, const std::byte* values);
   void download(const Array& plane, const Extent& part, void* out);
   void upload(const Array& plane, const Extent& part, const void* values);
-  std::vector<Extent> aligned_tiles(const Extent& part) const;
+  std::vector<Extent> aligned_tiles(const Array& plane, const Extent& part) const;
 
   Schedules& s_;
   Control* control_;

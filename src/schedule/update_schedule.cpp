@@ -16,7 +16,8 @@ std::vector<AdamSegment> within(const std::vector<AdamSegment>& segments, const 
   });
   for (; segment != segments.end() && segment->first < tile.end(); ++segment) {
     const Extent part = tile.overlap({segment->first, segment->count});
-    inside.push_back({part.first - tile.first, part.count, segment->scalars});
+    inside.push_back(segment->part(part.first - segment->first, part.count));
+    inside.back().first -= tile.first;
   }
   return inside;
 }
@@ -52,8 +53,12 @@ bool UpdateSchedule::record(std::size_t flat, const StepSettings& settings,
     if (!used[member] || !setting) continue;
     state.counted.push_back(member);
     const auto scalars = kernels::adam_scalars(*setting, ++state.steps[member], gradient_scale);
-    const Extent part = shard.overlap(schedule_.layout().flat(flat).members[member].extent);
-    if (part.count > 0) segments.push_back({part.first - shard.first, part.count, scalars});
+    const auto& [id, extent] = schedule_.layout().flat(flat).members[member];
+    const Extent part = shard.overlap(extent);
+    if (part.count == 0) continue;
+    segments.push_back({part.first - shard.first, part.count, scalars,
+                        rounding_seed(schedule_.layout().tensor(id), state.steps[member],
+                                      part.first - extent.first)});
   }
   if (state.counted.empty()) return false;
   state.segments = std::move(segments);

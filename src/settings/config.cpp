@@ -78,6 +78,12 @@ WriteMoments write_moments_of(std::string_view value) {
                                       {"backward", WriteMoments::Backward}});
 }
 
+MomentType moments_of(std::string_view value) {
+  return choose<MomentType>(
+      value,
+      {{"fp32", MomentType::Float32}, {"bf16", MomentType::BFloat16}, {"int8", MomentType::Int8}});
+}
+
 std::optional<int> count_of(std::string_view value) {
   if (detail::folded(value) == "auto") return std::nullopt;
   const double count = detail::number_in(value).value_or(0);
@@ -120,6 +126,8 @@ const std::map<std::string_view, Setter>& setters() {
       {"timeout", assign<&Config::timeout, seconds_of>},
       {"update", assign<&Config::update, update_of>},
       {"write_moments", assign<&Config::write_moments, write_moments_of>},
+      {"moments", assign<&Config::moments, moments_of>},
+      {"activations", assign<&Config::activations, tier_of>},
       {"tokens", assign<&Config::tokens, count_of>},
       {"accumulate", assign<&Config::accumulate, count_of>},
       {"machine", [](Config& c, std::string_view value) { c.machine = value; }},
@@ -170,6 +178,7 @@ void Config::validate() const {
     throw ConfigError(fmt::format("Setting stage: {} is not one of auto, 0, 1, 2, 3.", *stage));
   }
   if (gpu && *gpu < 0) throw ConfigError(fmt::format("Setting gpu: {} is not 0 or more.", *gpu));
+  if (moments > MomentType::Int8) throw ConfigError("Setting moments is not fp32, bf16 or int8.");
   if (tokens.value_or(1) < 1 || accumulate.value_or(1) < 1) {
     throw ConfigError("The settings tokens and accumulate must be 1 or more, or be left out.");
   }
@@ -177,8 +186,10 @@ void Config::validate() const {
     throw ConfigError(fmt::format("Setting timeout: {} is not between 0 and {} seconds.", timeout,
                                   kLongestTimeout));
   }
-  for (const auto& [name, tier] :
-       {std::pair{"weights", weights}, {"gradients", gradients}, {"optimizer", optimizer}}) {
+  for (const auto& [name, tier] : {std::pair{"weights", weights},
+                                   {"gradients", gradients},
+                                   {"optimizer", optimizer},
+                                   {"activations", activations}}) {
     if (tier == Tier::Nvme && nvme_dirs.empty()) {
       throw ConfigError(fmt::format(
           "{}=nvme needs scratch space. Set nvme_dirs to a directory on each drive.", name));

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/element.h"
+#include "kernels/compact.h"
 #include "overspill/error.h"
 
 namespace overspill::detail {
@@ -31,6 +31,8 @@ std::vector<float> read_widened(Plane plane, ElementType stored, bool has_moment
     case DType::Float32:
       source(plane, part, values.data());
       break;
+    case DType::Bytes:
+      throw Error("Internal error: bytes have no value.");
     case DType::BFloat16:
       std::vector<BFloat16> halves(part.count);
       std::vector<std::int16_t> remainders(part.count);
@@ -42,11 +44,33 @@ std::vector<float> read_widened(Plane plane, ElementType stored, bool has_moment
   return values;
 }
 
+std::vector<float> read_decoded(Field field, const Extent& part, const PlaneSource& source) {
+  constexpr std::uint64_t kBlock = kernels::kMomentBlock;
+  const std::uint64_t skipped = part.first % kBlock;
+  std::vector<std::uint16_t> codes(part.count);
+  std::vector<kernels::BlockScale> scales(round_up(skipped + part.count, kBlock) / kBlock);
+  source(Plane::MomentCodes, part, codes.data());
+  source(Plane::MomentScales, {part.first - skipped, skipped + part.count}, scales.data());
+  std::vector<float> values(part.count);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    float exp_avg = 0;
+    float exp_avg_sq = 0;
+    kernels::decode(codes[i], scales[(skipped + i) / kBlock], exp_avg, exp_avg_sq);
+    values[i] = field == Field::ExpAvg ? exp_avg : exp_avg_sq;
+  }
+  return values;
+}
+
 }  // namespace
 
 Extent part_to_read(const TensorSpec& tensor, DType dtype, std::size_t bytes, std::uint64_t first) {
   const std::uint64_t elements = tensor.elements();
   const std::size_t width = spec_of(element_type(dtype)).width;
+  if ((dtype == DType::Bytes) != (tensor.dtype == DType::Bytes)) {
+    throw ConfigError(
+        fmt::format("'{0}' is held as {1}, and cannot be read as {2}. Read it as {1}.", tensor.name,
+                    name_of(tensor.dtype), name_of(dtype)));
+  }
   if (bytes % width != 0 || first > elements || bytes / width > elements - first) {
     throw ConfigError(fmt::format("'{}' has {} elements: {} bytes of {} from {} on are not in it.",
                                   tensor.name, elements, bytes, name_of(dtype), first));
@@ -54,18 +78,20 @@ Extent part_to_read(const TensorSpec& tensor, DType dtype, std::size_t bytes, st
   return {first, bytes / width};
 }
 
-void read_field(Field field, DType weights, bool has_moments, const Extent& part, DType dtype,
+void read_field(Field field, const FlatKind& stored, const Extent& part, DType dtype,
                 std::byte* out, const PlaneSource& source) {
-  if (field != Field::Weight && !has_moments) {
+  if (field != Field::Weight && !stored.trainable) {
     std::fill_n(out, part.count * size_of(dtype), std::byte{0});
     return;
   }
   const Plane plane = plane_of(field);
-  const ElementType stored = spec_of(plane).type({weights}).value();
-  if (stored == element_type(dtype)) return source(plane, part, out);
+  const std::optional<ElementType> type = spec_of(plane).type(stored);
+  if (type == element_type(dtype)) return source(plane, part, out);
 
   for (const Extent& chunk : part.pieces(kChunkElements)) {
-    const std::vector<float> values = read_widened(plane, stored, has_moments, chunk, source);
+    const std::vector<float> values =
+        type ? read_widened(plane, *type, stored.trainable, chunk, source)
+             : read_decoded(field, chunk, source);
     kernels::with_type(dtype, [&](auto element) {
       for (const float value : values) {
         kernels::narrow(value, element);

@@ -16,8 +16,9 @@ using PlaneSource = std::function<void(Plane plane, const Extent& part, void* ou
 /// The elements that a caller's buffer asks for. Throws ConfigError if they are not in the tensor.
 Extent part_to_read(const TensorSpec& tensor, DType dtype, std::size_t bytes, std::uint64_t first);
 
-/// Makes a field, in any dtype, from the planes that hold it.
-void read_field(Field field, DType weights, bool has_moments, const Extent& part, DType dtype,
+/// Makes a field, in any dtype, from the planes that hold it. `stored` counts as trainable once it
+/// has moments.
+void read_field(Field field, const FlatKind& stored, const Extent& part, DType dtype,
                 std::byte* out, const PlaneSource& source);
 
 }  // namespace overspill::detail

@@ -54,8 +54,9 @@ Layout::Layout(ModelSpec model, int ranks)
     }
   }
   for (Flat& flat : flats_) {
-    flat.elements = round_up(std::max<std::uint64_t>(flat.elements, 1),
-                             kShardAlignment * static_cast<std::uint64_t>(ranks));
+    flat.elements =
+        round_up(std::max<std::uint64_t>(flat.elements, 1),
+                 scaled(kShardAlignment, size_of(flat.dtype)) * static_cast<std::uint64_t>(ranks));
   }
 }
 
@@ -63,7 +64,12 @@ void Layout::place(TensorId id) {
   const TensorSpec& spec = tensor(id);
   if (size_of(spec.dtype) == 0) {
     throw ConfigError(
-        fmt::format("Tensor '{}' has an unknown dtype. Use fp32 or bf16.", spec.name));
+        fmt::format("Tensor '{}' has an unknown dtype. Use fp32, bf16 or bytes.", spec.name));
+  }
+  if (spec.dtype == DType::Bytes && spec.trainable) {
+    throw ConfigError(fmt::format(
+        "Tensor '{}' is held as bytes, which cannot be trained. Freeze it, or use fp32 or bf16.",
+        spec.name));
   }
   std::vector<std::size_t>& siblings = unit_flats_[id.unit];
   const auto found = std::find_if(siblings.begin(), siblings.end(), [&](std::size_t other) {
@@ -78,7 +84,7 @@ void Layout::place(TensorId id) {
   Flat& flat = flats_[index];
   positions_[id.unit].push_back({index, flat.members.size()});
   flat.members.push_back({id, {flat.elements, spec.elements()}});
-  flat.elements += round_up(spec.elements(), kTensorAlignment);
+  flat.elements += round_up(spec.elements(), scaled(kTensorAlignment, size_of(spec.dtype)));
 }
 
 const UnitSpec& Layout::unit(std::size_t index) const {

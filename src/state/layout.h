@@ -52,9 +52,14 @@ struct Position {
 
 class Layout {
  public:
-  /// In elements: 256 bytes of bf16 for matrix kernels, and 4096 bytes for direct I/O.
+  /// In elements: at least 256 bytes for matrix kernels, and 4096 bytes for direct I/O. A tensor of
+  /// bytes takes twice as many.
   static constexpr std::uint64_t kTensorAlignment = 128;
   static constexpr std::uint64_t kShardAlignment = 2048;
+
+  static constexpr std::uint64_t scaled(std::uint64_t alignment, std::size_t width) {
+    return width == 1 ? 2 * alignment : alignment;
+  }
 
   Layout(ModelSpec model, int ranks);
 

@@ -23,6 +23,7 @@ class LiveState {
 
   virtual const Layout& layout() const = 0;
   virtual int rank() const = 0;
+  virtual MomentType moments() const = 0;
   virtual Extent shard(std::size_t flat) const = 0;
 
   /// Returns every rank's payload. Throws if the engine itself has failed.

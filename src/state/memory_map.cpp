@@ -33,6 +33,7 @@ MemoryMap::MemoryMap(const Layout& layout, const Config& config, int rank, int s
     : rank(rank),
       replicated(replicated_at(stage, layout.ranks())),
       shards(replicated[Role::Optimizer] ? 1 : layout.ranks()),
+      moments(config.moments),
       tile_elements(sizes.tile_elements),
       cells(layout.flats().size()) {
   std::uint64_t weight_slot_bytes = 0;
@@ -66,6 +67,12 @@ MemoryMap::MemoryMap(const Layout& layout, const Config& config, int rank, int s
     cell.total = totals.slice(index * sizeof(double), sizeof(double));
   }
 
+  const ActivationPages& pages = sizes.activations;
+  activation_window = take_pool(Tier::Device, pages.window, pages.page_bytes);
+  for (const Tier tier : kTiers) {
+    activation_homes[tier] = take_pool(tier, pages.homes[tier], pages.page_bytes);
+  }
+
   const std::uint64_t buffer_bytes = tile_elements * sizeof(float);
   weight_slots = take_pool(Tier::Device, sizes.weight_slots, weight_slot_bytes);
   gradient_slots = take_pool(Tier::Device, sizes.gradient_slots, gradient_slot_bytes);
@@ -75,6 +82,7 @@ MemoryMap::MemoryMap(const Layout& layout, const Config& config, int rank, int s
   update_buffers = take_pool(Tier::Host, sizes.update_buffers, buffer_bytes);
   drive_update_buffers = take_pool(Tier::Host, sizes.drive_update_buffers, buffer_bytes);
   ahead_buffers = take_pool(Tier::Host, sizes.ahead_buffers, buffer_bytes);
+  activation_buffers = take_pool(Tier::Host, pages.buffers, pages.page_bytes);
   const std::uint64_t start = fetch_buffers.whole.offset;
   staging = {Tier::Host, start, total_bytes[Tier::Host] - start};
 }
@@ -96,11 +104,11 @@ Cells MemoryMap::place_flat(const Flat& flat, const Placement& placement, Precis
   cell.accumulate_on = placement.accumulate_on;
   cell.update_on = placement.update_on;
   cell.uses_drives = placement.uses_drives();
-  for (const TypedPlane& typed : planes_of({flat.dtype, flat.trainable, gradients})) {
-    const Tier home = placement.homes[typed.role];
+  for (const TypedPlane& typed : planes_of({flat.dtype, flat.trainable, gradients, moments})) {
+    const Tier home = spec_of(typed.plane).home(placement.homes[typed.role]);
     const std::uint64_t elements = replicated[typed.role] ? flat.elements : part;
-    const Array& array = cell[typed.plane] = {take(home, elements * typed.width()), typed.type};
-    take(home, footprint(array) - array.region.bytes);
+    const Array& array = cell[typed.plane] = {take(home, typed.bytes_of(elements)), typed.type};
+    take(home, footprint(array) - round_up(array.region.bytes, nvme::kAlignment));
     state_bytes[typed.role][home] += footprint(array);
   }
   if (!flat.trainable) return cell;

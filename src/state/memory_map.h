@@ -6,6 +6,16 @@
 
 namespace overspill::detail {
 
+/// The room for activations that are put away, in pages. See `ActivationSchedule`.
+struct ActivationPages {
+  std::uint64_t page_bytes = 0;
+  ByTier<std::size_t> homes;  ///< None is on the device.
+  std::size_t window = 0;
+  std::size_t buffers = 0;  ///< In RAM, between the window and the drives.
+
+  bool operator==(const ActivationPages&) const = default;
+};
+
 /// How much is set aside for data on the move. A buffer holds one tile of one plane.
 struct PoolSizes {
   std::uint64_t tile_elements = 0;
@@ -17,6 +27,7 @@ struct PoolSizes {
   std::size_t update_buffers = 0;
   std::size_t drive_update_buffers = 0;
   std::size_t ahead_buffers = 0;
+  ActivationPages activations;
 
   bool operator==(const PoolSizes&) const = default;
 };
@@ -57,10 +68,11 @@ struct Cells : PlaneArrays {
   }
 };
 
-/// What a plane takes. Arrays that lie a large power of two apart evict each other from the
-/// caches, which makes Adam three times slower on Zen 3, so a plane of such a size gets a gap.
+/// What a plane takes, in whole pages. Arrays that lie a large power of two apart evict each other
+/// from the caches, which makes Adam three times slower on Zen 3, so a plane of such a size gets a
+/// gap.
 inline std::uint64_t footprint(const Array& plane) {
-  const std::uint64_t bytes = plane.region.bytes;
+  const std::uint64_t bytes = round_up(plane.region.bytes, 4096);
   return bytes + (bytes > 0 && bytes % (std::uint64_t{1} << 26) == 0 ? 3 * 4096 : 0);
 }
 
@@ -76,6 +88,7 @@ struct MemoryMap {
   int rank;
   ByRole<bool> replicated;
   int shards;  ///< How many ranks update different parts of a flat: all of them, or one at stage 0.
+  MomentType moments;
   std::uint64_t tile_elements;
   std::vector<Cells> cells;    ///< By flat.
   std::vector<bool> resident;  ///< By unit: its weights are used where they live, with no slot.
@@ -88,6 +101,9 @@ struct MemoryMap {
   Pool update_buffers;
   Pool drive_update_buffers;
   Pool ahead_buffers;
+  Pool activation_buffers;
+  Pool activation_window;
+  ByTier<Pool> activation_homes;
   Region staging;  ///< All the host buffers.
   Region totals;   ///< Every flat's `total`, in order.
 

@@ -2,13 +2,19 @@
 
 #include <fmt/format.h>
 
-#include "overspill/error.h"
+#include "src/state/array.h"
 
 namespace overspill {
 
 std::uint64_t TensorSpec::elements() const {
   constexpr std::uint64_t kMost = std::uint64_t{1} << 44;
-  std::uint64_t product = 1;
+  std::uint64_t product = dtype == DType::Bytes ? detail::width_of_type(element_type) : 1;
+  if (product == 0) {
+    throw ConfigError(
+        fmt::format("Tensor '{}' has the unknown element type '{:.40}'. Spell it as safetensors "
+                    "does, or use U8.",
+                    name, element_type));
+  }
   for (const std::uint64_t extent : shape) {
     if (__builtin_mul_overflow(product, extent, &product) || product > kMost) {
       throw ConfigError(fmt::format("Tensor '{}' of shape [{}] has more than 2^44 elements.", name,

@@ -26,7 +26,7 @@ void RingNeeds::include(const FlatKind& flat, const Placement& placement) {
   // An update reads it from its home, inside backward straight from that slot, or from its copy.
   ByTier<std::size_t> lasting;
   for (const PlaneSpec& spec : kPlanes) {
-    if (spec.lasts() && spec.type(flat)) ++lasting[placement.homes[spec.role]];
+    if (spec.lasts() && spec.type(flat)) ++lasting[spec.home(placement.homes[spec.role])];
   }
   const bool kept = placement.moments_due == MomentsDue::BeforeNextStep;
   for (const Tier source :

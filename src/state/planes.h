@@ -3,6 +3,7 @@
 // The table of planes. Byte counts, the memory map, the update, checkpoints and the forecast all
 // read it, and none of them lists the planes again.
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -47,7 +48,18 @@ struct ByRole {
 /// Which roles every rank holds whole.
 ByRole<bool> replicated_at(int stage, int ranks);
 
-enum class Plane : std::uint8_t { Weight, Gradient, Remainder, ExpAvg, ExpAvgSq };
+enum class Plane : std::uint8_t {
+  Weight,
+  Gradient,
+  Remainder,
+  ExpAvg,
+  ExpAvgSq,
+  MomentCodes,
+  MomentScales
+};
+
+static_assert(Layout::kTensorAlignment % kernels::kMomentBlock == 0,
+              "A block of moments must lie within one tensor, one shard and one tile.");
 
 /// An array for each plane. That of a plane which a flat lacks is empty.
 struct PlaneArrays {
@@ -56,6 +68,10 @@ struct PlaneArrays {
   Array remainder;
   Array exp_avg;
   Array exp_avg_sq;
+  Array moment_codes;
+  Array moment_scales;
+
+  MomentType moment_type() const;
 
   Array& operator[](Plane plane);
   const Array& operator[](Plane plane) const;
@@ -66,12 +82,21 @@ struct FlatKind {
   DType dtype = DType::Float32;
   bool trainable = true;
   Precision gradients = Precision::Same;
+  MomentType moments = MomentType::Float32;
 };
 
 DType widened(DType dtype, Precision precision);
 
 /// The low half of the fp32 master, for weights that are only its high half.
 std::optional<ElementType> remainder_type(const FlatKind& flat);
+
+/// Of each of the two moments, unless they are int8.
+std::optional<ElementType> float_moment_type(const FlatKind& flat);
+
+template <ElementType Type>
+std::optional<ElementType> with_int8_moments(const FlatKind& flat) {
+  return flat.moments == MomentType::Int8 ? std::optional(Type) : std::nullopt;
+}
 
 struct PlaneSpec {
   Plane plane;
@@ -80,6 +105,9 @@ struct PlaneSpec {
   std::optional<ElementType> (*type)(const FlatKind&);  ///< None if such a flat lacks the plane.
   Array PlaneArrays::*array;
   bool is_moment = false;
+  Tier slowest = Tier::Nvme;  ///< It stays there when the rest of its role lives further away.
+
+  constexpr Tier home(Tier of_role) const { return std::min(of_role, slowest); }
 
   /// An update only reads a gradient, and a checkpoint leaves it out.
   constexpr bool lasts() const { return role != Role::Gradients; }
@@ -104,12 +132,16 @@ inline constexpr std::array kPlanes{
               &PlaneArrays::gradient},
     PlaneSpec{Plane::Remainder, "remainder", Role::Optimizer, remainder_type,
               &PlaneArrays::remainder},
-    PlaneSpec{Plane::ExpAvg, "exp_avg", Role::Optimizer,
-              [](const FlatKind&) { return std::optional(ElementType::Float32); },
-              &PlaneArrays::exp_avg, true},
-    PlaneSpec{Plane::ExpAvgSq, "exp_avg_sq", Role::Optimizer,
-              [](const FlatKind&) { return std::optional(ElementType::Float32); },
+    PlaneSpec{Plane::ExpAvg, "exp_avg", Role::Optimizer, float_moment_type, &PlaneArrays::exp_avg,
+              true},
+    PlaneSpec{Plane::ExpAvgSq, "exp_avg_sq", Role::Optimizer, float_moment_type,
               &PlaneArrays::exp_avg_sq, true},
+    PlaneSpec{Plane::MomentCodes, "moment_codes", Role::Optimizer,
+              with_int8_moments<ElementType::UInt16>, &PlaneArrays::moment_codes, true},
+    // A tile's scales are too few for direct I/O.
+    PlaneSpec{Plane::MomentScales, "moment_scales", Role::Optimizer,
+              with_int8_moments<ElementType::BlockScale>, &PlaneArrays::moment_scales, true,
+              Tier::Host},
 };
 
 constexpr const PlaneSpec& spec_of(Plane plane) {
@@ -123,18 +155,24 @@ struct TypedPlane {
   ElementType type;
 
   std::size_t width() const { return spec_of(type).width; }
+  std::uint64_t bytes_of(std::uint64_t elements) const { return spec_of(type).bytes(elements); }
 };
 
 /// A frozen flat has only its weights.
 std::vector<TypedPlane> planes_of(const FlatKind& flat);
 
 /// Those that a checkpoint holds. Until its first update, a tensor has only its weights there.
-std::vector<TypedPlane> saved_planes_of(DType dtype, bool has_moments);
+std::vector<TypedPlane> saved_planes_of(DType dtype, bool has_moments, MomentType moments);
 
-/// For one parameter.
-std::uint64_t bytes_in(const std::vector<TypedPlane>& planes);
+std::uint64_t bytes_in(const std::vector<TypedPlane>& planes, std::uint64_t parameters = 1);
 
-/// What an update reads and writes for one parameter.
+/// What an update with fp32 moments reads and writes for one parameter.
 std::uint64_t update_traffic(DType dtype);
+
+/// How many more bytes this pass would read and write if the moments were in fp32.
+std::uint64_t traffic_saved(const PlaneArrays& planes, kernels::AdamPass pass);
+
+/// For `AdamSegment::seed`, at that element of a tensor in its update number `step`.
+std::uint32_t rounding_seed(const TensorSpec& tensor, std::uint64_t step, std::uint64_t element);
 
 }  // namespace overspill::detail

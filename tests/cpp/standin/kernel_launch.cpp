@@ -1,8 +1,9 @@
 // In place of launch.cu: runs each CUDA thread's own code, one thread after another.
 
 #include <array>
+#include <vector>
 
-#include "kernels/cuda/work.h"
+#include "kernels/cuda/int8_work.h"
 #include "tests/cpp/standin/pretend_gpu.h"
 
 namespace overspill::kernels::cuda {
@@ -21,6 +22,20 @@ int over_pieces(const Work& work, Grid grid, void* stream) {
   });
 }
 
+void adamw_int8(const AdamArrays& arrays, const AdamSegment& segment) {
+  for (std::size_t start = 0; start < segment.count; start += kThreads * kVector) {
+    Int8Board board{};
+    std::vector<Int8Thread> threads;
+    threads.reserve(kThreads);
+    for (std::size_t thread = 0; thread < kThreads; ++thread) {
+      threads.emplace_back(arrays, segment, start, thread).decode_and_advance(board);
+    }
+    if (arrays.pass == AdamPass::Weights) continue;
+    for (Int8Thread& thread : threads) thread.take_rungs(board);
+    for (Int8Thread& thread : threads) thread.write_codes(board);
+  }
+}
+
 }  // namespace
 
 int launch(const AdamWork& work, Grid grid, void* stream) {
@@ -30,10 +45,19 @@ int launch(const AdamWork& work, Grid grid, void* stream) {
   AdamArrays& arrays = reached.arrays;
   arrays.weight = reach(arrays.weight, end * size_of(arrays.weight_dtype));
   arrays.remainder = reach(arrays.remainder, end * sizeof(std::int16_t));
-  arrays.exp_avg = reach(arrays.exp_avg, end * sizeof(float));
-  arrays.exp_avg_sq = reach(arrays.exp_avg_sq, end * sizeof(float));
+  const std::size_t width = arrays.moments == MomentType::Float32 ? 4 : 2;
+  arrays.exp_avg = reach(arrays.exp_avg, end * width);
+  arrays.exp_avg_sq = reach(arrays.exp_avg_sq, end * width);
+  arrays.codes = reach(arrays.codes, end * width);
+  arrays.scales =
+      reach(arrays.scales, (end + kMomentBlock - 1) / kMomentBlock * sizeof(BlockScale));
   arrays.gradient = reach(arrays.gradient, end * size_of(arrays.gradient_dtype));
-  return over_pieces(reached, grid, stream);
+  if (arrays.moments != MomentType::Int8) return over_pieces(reached, grid, stream);
+  return standin::enqueue("kernel", static_cast<cudaStream_t>(stream), [reached, grid] {
+    for (const AdamSegment& segment : std::span(reached.pieces, grid.pieces)) {
+      adamw_int8(reached.arrays, segment);
+    }
+  });
 }
 
 int launch(const AccumulateWork& work, Grid grid, void* stream) {

@@ -123,7 +123,9 @@ ncclResult_t issue(const char* name, Kind kind, const void* in, void* out, std::
                    ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
   require(comm->gpu == current_gpu(), "the communicator is not one of the current device");
   require(!comm->in_progress, "a call while the one before it is in progress");
-  const DType dtype = type == ncclFloat32 ? DType::Float32 : DType::BFloat16;
+  require(type != ncclUint8 || kind == Kind::AllGather, "a sum of bytes");
+  DType dtype = type == ncclFloat32 ? DType::Float32 : DType::BFloat16;
+  if (type == ncclUint8) dtype = DType::Bytes;
   const std::size_t part = count * size_of(dtype);
   const std::size_t in_bytes = kind == Kind::ReduceScatter ? part * comm->size : part;
   const std::size_t out_bytes = kind == Kind::AllGather ? part * comm->size : part;

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+namespace overspill {
+
+namespace detail {
+struct StashTicket;
+}
+
+/// A buffer that `Engine::put_away` holds. Its room is free again when the last copy of this is
+/// released or destroyed. That never waits for the engine, and may come after its end.
+class Stash {
+ public:
+  std::size_t bytes() const { return bytes_; }
+  void release() noexcept { ticket_.reset(); }
+
+ private:
+  friend class Engine;
+  Stash(std::shared_ptr<const detail::StashTicket> ticket, std::size_t bytes)
+      : ticket_(std::move(ticket)), bytes_(bytes) {}
+
+  std::shared_ptr<const detail::StashTicket> ticket_;
+  std::size_t bytes_;
+};
+
+}  // namespace overspill
