@@ -31,9 +31,16 @@ void serve(const std::map<std::string, std::function<double()>>& measurements,
 
 void adam(const Arguments& arguments) {
   const DType dtype = arguments.at(1) == "fp32" ? DType::Float32 : DType::BFloat16;
-  detail::AdamLoad load(parse_size(arguments.at(0)), dtype, std::stoi(arguments.at(2)));
-  serve({{"adam", [&] { return load.adam(); }},
-         {"stream", [&] { return load.stream() / load.bytes_per_parameter(); }}});
+  Config config;
+  if (arguments.size() > 3) config.set("moments", arguments[3]);
+  detail::AdamLoad load(parse_size(arguments.at(0)), dtype, std::stoi(arguments.at(2)), {}, -1,
+                        config.moments);
+  std::map<std::string, std::function<double()>> measurements{
+      {"adam", [&] { return load.adam(); }}};
+  if (config.moments == MomentType::Float32) {
+    measurements["stream"] = [&] { return load.stream() / load.bytes_per_parameter(); };
+  }
+  serve(measurements);
   load.verify();
 }
 
@@ -48,7 +55,8 @@ void nvme(const Arguments& arguments) {
 }
 
 /// Takes `key=value`: the engine's settings, and `unit` (once for each), `link`, `duplex`,
-/// `forward`, `backward`, `clips`, `threads`, `checkpoint`, and the host's rates to plan with.
+/// `forward`, `backward`, `clips`, `kept`, `threads`, `checkpoint`, and the host's rates to plan
+/// with.
 void paced(const Arguments& arguments) {
   PacedJob job;
   std::filesystem::path checkpoint;
@@ -69,6 +77,7 @@ void paced(const Arguments& arguments) {
     const std::string value = argument.substr(argument.find('=') + 1);
     const std::map<std::string, std::function<void()>> own{
         {"unit", [&] { job.units.push_back(parse_size(value)); }},
+        {"kept", [&] { job.kept_bytes = parse_size(value); }},
         {"threads", [&] { job.threads = std::stoi(value); }},
         {"accumulate", [&] { job.accumulate = std::stoi(value); }},
         {"clips", [&] { job.clips = value == "1"; }},
@@ -108,9 +117,10 @@ int main(int count, char** words) {
   const std::map<std::string, void (*)(const Arguments&)> benchmarks{
       {"adam", adam}, {"nvme", nvme}, {"paced", paced}};
   if (count < 2 || !benchmarks.contains(words[1])) {
-    fmt::print(stderr,
-               "Usage: overspill_bench adam PARAMETERS DTYPE THREADS | nvme SIZE DIR | paced "
-               "KEY=VALUE...\n");
+    fmt::print(
+        stderr,
+        "Usage: overspill_bench adam PARAMETERS DTYPE THREADS [MOMENTS] | nvme SIZE DIR | paced "
+        "KEY=VALUE...\n");
     return 2;
   }
   try {

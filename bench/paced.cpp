@@ -142,7 +142,8 @@ Workload workload_of(const PacedJob& job) {
   Workload workload{{}, job.accumulate, job.clips};
   for (const std::uint64_t count : job.units) {
     const double flops = job.forward_seconds * kFlopsPerSecond * static_cast<double>(count) / total;
-    workload.calls.push_back({workload.calls.size(), flops, job.backward * flops});
+    workload.calls.push_back(
+        {workload.calls.size(), flops, job.backward * flops, true, job.kept_bytes});
   }
   return workload;
 }
@@ -175,6 +176,7 @@ PacedTrainer::PacedTrainer(PacedJob job)
                                .threads = job_.threads,
                                .machine = machine_of(job_, job_.assumed)}
                   .open(model_, job_.config)),
+      activations_(job_.kept_bytes),
       stream_(*device_) {
   engine_.load_weights([](TensorId, std::uint64_t, std::span<std::byte> out) {
     std::fill(out.begin(), out.end(), std::byte{0});
@@ -195,12 +197,16 @@ void PacedTrainer::step() {
   const std::array groups{
       Group{.tensors = trainable_tensors(model_), .lr = kLearningRate, .weight_decay = 0}};
   for (int micro = 1; micro <= job_.accumulate; ++micro) {
+    std::vector<std::optional<Stash>> stashes;
     for (const UnitCall& call : calls) {
+      stashes.push_back(engine_.put_away(activations_, stream));
       const Weights weights = engine_.fetch(call.unit, stream);
       compute(call.forward_flops);
     }
     if (!job_.clips && micro == job_.accumulate) engine_.begin_step(groups);
     for (auto call = calls.rbegin(); call != calls.rend(); ++call) {
+      if (const auto& stash = stashes.back()) engine_.get_back(*stash, activations_, stream);
+      stashes.pop_back();
       Weights weights = engine_.fetch(call->unit, stream);
       Gradients gradients = engine_.gradients(call->unit, stream);
       compute(call->backward_flops, gradients.get<BFloat16>(0).data());

@@ -18,9 +18,10 @@ struct PacedJob {
   double duplex = 0;           ///< Both ways together. Zero means no such limit.
   int accumulate = 1;
   bool clips = true;
-  bool synchronises = false;  ///< With its stream after each unit, as a bad trainer would.
-  int threads = 0;            ///< Of the host's Adam. Zero means every core.
-  Machine assumed;            ///< The host's rates that the engine plans with.
+  bool synchronises = false;     ///< With its stream after each unit, as a bad trainer would.
+  int threads = 0;               ///< Of the host's Adam. Zero means every core.
+  Machine assumed;               ///< The host's rates that the engine plans with.
+  std::uint64_t kept_bytes = 0;  ///< Of activations, in each unit.
 };
 
 class PacedTrainer {
@@ -48,6 +49,7 @@ class PacedTrainer {
   ModelSpec model_;
   std::shared_ptr<offload::Device> device_;
   Engine engine_;
+  std::vector<std::byte> activations_;
   offload::OwnedStream stream_;
 };
 

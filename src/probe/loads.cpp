@@ -26,16 +26,16 @@ unsigned depth_of(const Config& config) {
 }  // namespace
 
 AdamLoad::AdamLoad(std::size_t parameters, DType dtype, int threads, const std::vector<int>& cores,
-                   int numa_node)
+                   int numa_node, MomentType moments)
     : parameters_(parameters),
       dtype_(dtype),
-      pool_(parameters * bytes_in(planes_of({dtype})), numa_node),
+      pool_(bytes_in(planes_of({dtype, true, {}, moments}), parameters), numa_node),
       table_(kernels::make_host_kernels(threads, cores)) {
   std::array<void*, kPlanes.size()> starts{};
   std::byte* next = pool_.memory().data();
-  for (const TypedPlane& typed : planes_of({dtype})) {
+  for (const TypedPlane& typed : planes_of({dtype, true, {}, moments})) {
     starts.at(static_cast<std::size_t>(typed.plane)) =
-        std::exchange(next, next + parameters * typed.width());
+        std::exchange(next, next + typed.bytes_of(parameters));
   }
   const auto start_of = [&](Plane plane) { return starts.at(static_cast<std::size_t>(plane)); };
   void* const gradient = start_of(Plane::Gradient);
@@ -45,7 +45,11 @@ AdamLoad::AdamLoad(std::size_t parameters, DType dtype, int threads, const std::
              start_of(Plane::ExpAvgSq),
              gradient,
              dtype,
-             dtype};
+             dtype,
+             kernels::AdamPass::Whole,
+             moments,
+             static_cast<std::uint16_t*>(start_of(Plane::MomentCodes)),
+             static_cast<kernels::BlockScale*>(start_of(Plane::MomentScales))};
   kernels::with_type(dtype, [&]<typename T>(T value) {
     kernels::narrow(0.25F, value);
     std::fill_n(static_cast<T*>(gradient), parameters, value);
@@ -53,8 +57,9 @@ AdamLoad::AdamLoad(std::size_t parameters, DType dtype, int threads, const std::
 }
 
 double AdamLoad::adam() {
-  const kernels::AdamSegment all{0, parameters_,
-                                 kernels::adam_scalars({kRate, 0.9, 0.999, 1e-8, 0}, ++steps_, 1)};
+  const kernels::AdamScalars scalars =
+      kernels::adam_scalars({kRate, 0.9, 0.999, 1e-8, 0}, ++steps_, 1);
+  const kernels::AdamSegment all{0, parameters_, scalars, rounding_seed({}, steps_, 0)};
   return static_cast<double>(parameters_) / seconds_of([&] {
            table_->adamw(arrays_, {&all, 1}, nullptr);
          });
@@ -71,12 +76,13 @@ double AdamLoad::stream() {
 
 void AdamLoad::verify() const {
   const double expected = -kRate * static_cast<double>(steps_);
+  const double tolerance = arrays_.moments == MomentType::Float32 ? 1e-4 : 0.1;
   for (std::size_t i = 0; i < parameters_; ++i) {
     const float weight =
         arrays_.remainder == nullptr
             ? static_cast<float*>(arrays_.weight)[i]
             : kernels::join(static_cast<BFloat16*>(arrays_.weight)[i], arrays_.remainder[i]);
-    if (!(std::abs(weight - expected) <= -1e-4 * expected)) {
+    if (!(std::abs(weight - expected) <= -tolerance * expected)) {
       throw Error("Adam gave a wrong weight on this machine. Check its memory.");
     }
   }

@@ -24,12 +24,12 @@ class AdamLoad {
  public:
   /// Without `cores` and `numa_node`, it runs and lives anywhere.
   AdamLoad(std::size_t parameters, DType dtype, int threads, const std::vector<int>& cores = {},
-           int numa_node = -1);
+           int numa_node = -1, MomentType moments = MomentType::Float32);
 
   /// Takes a step, and returns parameters per second.
   double adam();
 
-  /// Scales as much memory in place, and returns bytes read and written per second.
+  /// Scales the fp32 moments in place, and returns bytes read and written per second.
   double stream();
 
   /// What a step reads and writes for one parameter.

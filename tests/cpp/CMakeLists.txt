@@ -16,7 +16,10 @@ add_library(
   support/toy_job.cpp
   support/toy_reference.cpp
   support/toy_trainer.cpp
+  activations_test.cpp
+  frozen_bytes_test.cpp
   kernels_test.cpp
+  moments_test.cpp
   ranks_test.cpp
   resume_test.cpp
   routes_test.cpp

@@ -273,8 +273,8 @@ TEST_F(Saves, TheLatestIsTheNewestCompleteOneButNeverOneBeforeANewerFormat) {
   EXPECT_NE(warning.find("/a/state-"), std::string::npos);
   Checkpoint::remove(root / "z");
   EXPECT_FALSE(fs::exists(root / "z"));
-  rewrite_manifest("\"version\": 1", "\"version\": 2");
-  EXPECT_TRUE(throws<CheckpointError>([&] { Checkpoint::latest(root); }, {"version 2", "Upgrade"}));
+  rewrite_manifest("\"version\": 1", "\"version\": 3");
+  EXPECT_TRUE(throws<CheckpointError>([&] { Checkpoint::latest(root); }, {"version 3", "Upgrade"}));
 }
 
 TEST_F(Saves, NamesCannotLeaveTheirDirectoryAndAbsurdFilesAreRefused) {

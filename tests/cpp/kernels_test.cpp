@@ -3,7 +3,7 @@
 #include <cmath>
 #include <random>
 
-#include "kernels/element.h"
+#include "kernels/compact.h"
 #include "kernels/host/host_kernels.h"
 #include "kernels/host/simd.h"
 #include "tests/cpp/support/rig.h"
@@ -204,6 +204,90 @@ TEST_P(Kernel, AdamWGivesTheBitsOfTheScalarCodeInOnePassOrTwo) {
       EXPECT_TRUE(bits(w) == bits(pass == AdamPass::Moments ? w0 : w1));
       EXPECT_TRUE(bits(m) == bits(pass == AdamPass::Weights ? m0 : m1));
       EXPECT_TRUE(bits(v) == bits(pass == AdamPass::Weights ? v0 : v1));
+    }
+  }
+}
+
+/// A tensor's state with compact moments, in the scalar code.
+struct CompactState {
+  CompactState(MomentType type, std::size_t count)
+      : type(type),
+        weight(random_values(count, 2)),
+        m(count),
+        v(count),
+        codes(count),
+        scales(count / kernels::kMomentBlock + 1) {}
+
+  void update(const AdamSegment& segment, const std::vector<float>& g) {
+    for (std::size_t start = 0; start < segment.count; start += kernels::kMomentBlock) {
+      const AdamSegment block =
+          segment.part(start, std::min(kernels::kMomentBlock, segment.count - start));
+      kernels::BlockScale& scale = scales[block.first / kernels::kMomentBlock];
+      std::array<float, kernels::kMomentBlock> first{};
+      std::array<float, kernels::kMomentBlock> second{};
+      for (std::size_t j = 0, i = block.first; j < block.count; ++j, ++i) {
+        first[j] = kernels::widen(m[i]);
+        second[j] = kernels::widen(v[i]);
+        if (type == MomentType::Int8) kernels::decode(codes[i], scale, first[j], second[j]);
+        kernels::advance_moments(block.scalars, g[i], first[j], second[j]);
+        weight[i] = kernels::advance_weight(block.scalars, weight[i], first[j], second[j]);
+        if (type == MomentType::Int8) continue;
+        kernels::round_moments(first[j], second[j], kernels::noise_at(block.seed, j), m[i], v[i]);
+      }
+      if (type != MomentType::Int8) continue;
+      scale = kernels::encode_block(first.data(), second.data(), block.count, block.seed,
+                                    &codes[block.first]);
+    }
+  }
+
+  MomentType type;
+  std::vector<float> weight;
+  std::vector<BFloat16> m, v;
+  std::vector<std::uint16_t> codes;
+  std::vector<kernels::BlockScale> scales;
+};
+
+TEST_P(Kernel, CompactMomentsGiveTheBitsOfTheScalarCodeInOnePassOrTwo) {
+  using kernels::AdamPass;
+  std::vector<AdamSegment> segments;
+  std::size_t count = 0;
+  for (const std::size_t length : {1, 7, 8, 9, 127, 128, 129, 511, 513, 2049, 70'001}) {
+    segments.push_back({count, length, {}});
+    count += (length / kernels::kMomentBlock + 1) * kernels::kMomentBlock;
+  }
+  const auto same = []<typename T>(OnDevice& actual, const std::vector<T>& expected) {
+    return std::memcmp(actual.read<T>().data(), expected.data(), sizeof(T) * expected.size()) == 0;
+  };
+  for (const MomentType type : {MomentType::BFloat16, MomentType::Int8}) {
+    CompactState state(type, count);
+    OnDevice weight = upload(state.weight);
+    OnDevice m = upload(state.m);
+    OnDevice v = upload(state.v);
+    OnDevice codes = upload(state.codes);
+    OnDevice scales = upload(state.scales);
+    for (unsigned step = 1; step <= 4; ++step) {
+      SCOPED_TRACE(testing::Message() << name_of(type) << ", step " << step);
+      std::vector<float> g = step < 3 ? awkward_values(count, step) : random_values(count, step);
+      std::fill_n(g.end() - 1000, 400, 0.0F);  // Whole blocks stay at zero.
+      for (AdamSegment& segment : segments) {
+        segment.scalars = kernels::adam_scalars({0.1, 0.9, 0.99, 1e-8, 0.3}, step, 0.7);
+        segment.seed = step * 0x12345679U + static_cast<std::uint32_t>(segment.first);
+        state.update(segment, g);
+      }
+      const OnDevice gradient = upload(g);
+      for (const AdamPass pass : step % 2 == 1
+                                     ? std::vector{AdamPass::Whole}
+                                     : std::vector{AdamPass::Weights, AdamPass::Moments}) {
+        run([&](void* stream) {
+          table_->adamw({weight.data(), nullptr, m.data(), v.data(), gradient.data(),
+                         DType::Float32, DType::Float32, pass, type, codes.data<std::uint16_t>(),
+                         scales.data<kernels::BlockScale>()},
+                        segments, stream);
+        });
+      }
+      ASSERT_TRUE(same(weight, state.weight));
+      ASSERT_TRUE(same(m, state.m) && same(v, state.v));
+      ASSERT_TRUE(same(codes, state.codes) && same(scales, state.scales));
     }
   }
 }
