@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from overspill import _core
+from overspill._autograd.activations import Activations
 from overspill._autograd.gradients import Gradients
 from overspill._autograd.hooks import Hooks
 from overspill._autograd.last_uses import LastUses
@@ -17,11 +19,16 @@ from overspill._autograd.passes import Passes
 from overspill._autograd.steps import Steps
 from overspill._autograd.turns import Turns
 from overspill._engine import Engine
-from overspill._models.arithmetic import Arithmetic, Usage
+from overspill._models.arithmetic import Arithmetic, Usage, checkpoints_blocks
 from overspill._parameters.copies import KernelCopies
 from overspill._parameters.guard import Guard, become
-from overspill._parameters.handover import Named, load_weights, require_supported, share_buffers
-from overspill._parameters.handover import spec_of as spec_of
+from overspill._parameters.handover import (
+    Named,
+    load_weights,
+    require_supported,
+    share_buffers,
+    spec_of,
+)
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
 from overspill._parameters.pending import Pending
@@ -33,6 +40,7 @@ from overspill._support.world import find_world
 
 #: What is planned for without the setting `tokens`, as in C++.
 _USUAL_TOKENS = 4096
+_OFF_DEVICE = ("host", "nvme")
 
 
 def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engine:
@@ -41,15 +49,23 @@ def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engi
     `units` lists the modules, or classes of them, that are fetched whole. The default finds the
     repeated blocks. Rank 0's weights and buffers win. See docs/settings.md for the settings.
     """
-    return offload_with(model, units, config_of(settings), Usage())
+    config = config_of(settings)
+    recomputes = checkpoints_blocks(model)
+    if recomputes is None:  # A home that the user has named gets room for either case.
+        recomputes = config.activations not in _OFF_DEVICE
+    return offload_with(model, units, config, Usage(recomputes_blocks=recomputes))
 
 
-def with_workload(config: _core.Config, arithmetic: Arithmetic) -> _core.Config:
+def with_workload(
+    config: _core.Config, arithmetic: Arithmetic, working_bytes: int, *, keeps: bool = True
+) -> _core.Config:
     """Without this the engine would take embeddings for products, and every expert for active."""
     result = _core.Config(config)
-    if calls := arithmetic.calls(config.tokens or _USUAL_TOKENS):
+    tokens = config.tokens or _USUAL_TOKENS
+    keeps = keeps and (config.tokens is not None or config.activations in _OFF_DEVICE)
+    if calls := arithmetic.calls(tokens, (arithmetic.usage.tokens or tokens) * keeps):
         clips = arithmetic.usage.updates_after_backward
-        _core.set_workload(result, calls, config.accumulate or 1, clips)
+        _core.set_workload(result, calls, config.accumulate or 1, clips, working_bytes)
     return result
 
 
@@ -59,10 +75,14 @@ def offload_with(
     config: _core.Config,
     usage: Usage,
     *,
+    working_bytes: int = 0,
     read_weights: bool = True,
     saved: SavedStage | None = None,
 ) -> Engine:
-    """Without `read_weights`, the engine is of no use until it has loaded a checkpoint."""
+    """Without `read_weights`, the engine is of no use until it has loaded a checkpoint.
+
+    `working_bytes` is what the trainer needs on the device besides what forward keeps, if known.
+    """
     require_supported(model)
     units = divide(model, choice)
     owners = [unit for unit in units if unit.parameters]
@@ -74,10 +94,10 @@ def offload_with(
     automatic = config.device == "auto"
     if config.device != "cpu":
         config = changed(config, device=prepare_gpu(config.device))
-    config = with_workload(config, Arithmetic(model, units, usage))
+    arithmetic = Arithmetic(model, units, usage)
 
     def build(chosen: _core.Config) -> _core.Engine:
-        return _core.Engine(spec_of(owners), chosen, find_world(config.timeout))
+        return _build(owners, chosen, arithmetic, working_bytes)
 
     core = saved.build(config, build) if saved else build(config)
     device = torch.device(core.plan.device)
@@ -100,6 +120,31 @@ def take_back(model: nn.Module, engine: Engine) -> None:
         become(parameter, Guard(Pending(name, like)))
 
 
+def _build(
+    owners: list[Unit], config: _core.Config, arithmetic: Arithmetic, working_bytes: int
+) -> _core.Engine:
+    def build(*, keeps: bool) -> _core.Engine:
+        planned = with_workload(config, arithmetic, working_bytes, keeps=keeps)
+        return _core.Engine(spec_of(owners), planned, find_world(config.timeout))
+
+    try:
+        return build(keeps=True)
+    except _core.CapacityError:
+        # A hint limits nothing, and the real batches may be smaller.
+        if arithmetic.usage.tokens or not config.tokens or config.activations in _OFF_DEVICE:
+            raise
+    core = build(keeps=False)
+    if core.rank == 0:
+        logging.getLogger("overspill").warning(
+            "Forward is estimated to keep %s for %d tokens, and the plan has no room for that. If "
+            "the device runs out of memory, checkpoint the blocks, use a smaller micro-batch, or "
+            "give nvme_dirs.",
+            _core.format_size(arithmetic.kept_bytes(config.tokens)),
+            config.tokens,
+        )
+    return core
+
+
 def _attach(
     model: nn.Module, units: list[Unit], named: Named, core: _core.Engine, timeout: float
 ) -> Engine:
@@ -116,7 +161,8 @@ def _attach(
     passes = Passes(
         core, leases=leases, copies=copies, gradients=gradients, turns=turns, last_uses=last_uses
     )
-    hooks = Hooks(passes)
+    moves = any(plan.kept_activation_bytes[tier] for tier in _OFF_DEVICE)
+    hooks = Hooks(passes, Activations(core, passes) if moves else None)
     steps = Steps(
         core,
         weights,

@@ -19,6 +19,7 @@ from overspill._support.text_files import open_text
 
 _Path = str | os.PathLike[str]
 _LONGEST_FILE = 1_000_000
+_DTYPE_NAMES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.int8": "int8"}
 
 
 class Config(dict[str, Any]):
@@ -55,9 +56,11 @@ def _settings_file(path: Path) -> Iterator[str]:
         raise _core.ConfigError(f"'{path}': {error}") from error
 
 
-def read_settings(path: Path) -> tuple[_core.Config, Mapping[str, Any]]:
-    """A file of Overspill's settings or of DeepSpeed's, and its values for training."""
-    config, training = _core.Config(), Config.training
+def read_settings(
+    path: Path, base: _core.Config | None = None
+) -> tuple[_core.Config, Mapping[str, Any]]:
+    """A file of Overspill's or DeepSpeed's settings over `base`, and its values for training."""
+    config, training = _core.Config(base or _core.Config()), Config.training
     with _settings_file(path) as text:
         if _core.DeepSpeedTranslation.applies_to(text):
             translated = _translate(text)
@@ -98,4 +101,4 @@ def _as_text(value: object) -> str:
         return os.fsdecode(value)
     if isinstance(value, torch.device) and value.type == "cpu":
         return "cpu"  # It may have a number too.
-    return "fp32" if value is torch.float32 else str(value)
+    return _DTYPE_NAMES.get(str(value), str(value))

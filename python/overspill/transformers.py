@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -20,13 +22,13 @@ from overspill._core import CheckpointError, ConfigError
 _private.require("torch")  # The modules below use PyTorch's private names as they are imported.
 
 from overspill._engine import Engine
-from overspill._models.arithmetic import Usage
+from overspill._models.arithmetic import Usage, checkpoints_blocks
 from overspill._models.loading import from_pretrained
 from overspill._offload import offload_with, take_back
 from overspill._optimizer import AdamW
 from overspill._parameters.held import Held
 from overspill._parameters.units import UnitChoice
-from overspill._settings import config_of
+from overspill._settings import changed, config_of
 from overspill._storage.checkpoints import latest_checkpoint
 from overspill._storage.saved_stage import SavedStage
 from overspill._training.batches import padded_length
@@ -41,6 +43,10 @@ _UNSUPPORTED = {
     "fp16": "Use bf16",
     "torch_compile": "Leave it out",
 }
+
+#: Values of `optim` that are AdamW with 8-bit moments. The engine has those, and pages nothing.
+_ADAMW_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
+_OTHER_ADAMWS = (*_ADAMW_8BIT, "paged_adamw_32bit")
 
 
 class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
@@ -101,6 +107,13 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             self.optimizer = self._replace_optimizer(super().create_optimizer(*args, **kwargs))
         return self.optimizer
 
+    @classmethod
+    def get_optimizer_cls_and_kwargs(cls, args: Any, *more: Any, **kwargs: Any) -> Any:
+        if args.optim in _OTHER_ADAMWS:  # The stock class would import their libraries.
+            args = copy.copy(args)
+            args.optim = transformers.training_args.OptimizerNames.ADAMW_TORCH
+        return super().get_optimizer_cls_and_kwargs(args, *more, **kwargs)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls it."""
         directory = output_dir or self.args.output_dir
@@ -138,6 +151,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _offload(self) -> Engine:
         if self._engine is not None:
             return self._engine
+        self._follow_optim()
         settings = self._settings
         reference = getattr(self, "ref_model", None)
         if reference is not None and not any(Held.of(p) for p in reference.parameters()):
@@ -146,10 +160,29 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             placement = {"stage": 3, "weights": settings.get("weights", "auto")}
             if placement["weights"] == "auto":
                 placement["weights"] = slowest
+            placement["activations"] = "auto"  # It has no backward pass, so it needs no room.
             reference.requires_grad_(False)
             self.reference_engine = offload_with(reference, *self._job(placement))
         self._engine = offload_with(self.model, *self._job({}))
         return self._engine
+
+    def _follow_optim(self) -> None:
+        """An 8-bit `optim` selects the moments, unless the user has brought an optimizer."""
+        brought = (getattr(self, name, None) for name in ("optimizer", "optimizer_cls_and_kwargs"))
+        if self.args.optim not in _ADAMW_8BIT or any(brought):
+            return
+        name = getattr(self.args.optim, "value", self.args.optim)
+        moments = changed(_core.Config(), moments=self._settings.get("moments", "int8")).moments
+        if moments != "int8":
+            raise ConfigError(
+                f"optim='{name}' has 8-bit moments, but offload sets moments={moments}. Leave "
+                "moments out, or use optim='adamw_torch'."
+            )
+        self._settings["moments"] = moments
+        if self.args.process_index == 0:
+            logging.getLogger("overspill").warning(
+                "optim='%s' selects moments=int8: Overspill's own AdamW, with 8-bit moments.", name
+            )
 
     def _job(self, placement: Mapping[str, Any]) -> tuple[UnitChoice, _core.Config, Usage]:
         """What to offload with. The user's settings win over what the arguments imply."""
@@ -164,9 +197,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             **self._settings,
             **placement,
         }
-        recomputes = args.gradient_checkpointing or getattr(
-            self.model, "is_gradient_checkpointing", False
-        )
+        recomputes = args.gradient_checkpointing or checkpoints_blocks(self.model)
         # The Trainer calls `step` after backward, so even without clipping the update is late.
         usage = Usage(length, bool(recomputes), updates_after_backward=True)
         return settings.pop("units", None), config_of(settings), usage

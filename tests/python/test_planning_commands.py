@@ -33,6 +33,7 @@ def machine_with(scratch, **changes):
 def test_70b_on_eight_gpus(scratch):
     text = succeed("plan", *job("llama-70b"), "--optimizer", "host").out
     assert all(part in text for part in ("above 282 GB", "above 141 GB", "706 GB", "Predicted"))
+    assert "Activations kept for backward: 5.37 GB on each device" in text
     result = plan(*job("llama-70b", machine_with(scratch, host_memory="256GB")))
     count = result["parameters"]
     assert (result["fits"], result["stage"]) == (True, 3)
@@ -114,6 +115,38 @@ def test_train_makes_the_plan_that_plan_prints(rates, clip, text, scratch):
         rows = [re.search(rf"^(?:each )? *{tier}  .*", t, re.M)[0] for t in (said, table)]
         ours, theirs = (row.split(tier)[1].split() for row in rows)
         assert ours == theirs
+
+
+def test_70b_takes_a_long_sequence_by_moving_its_activations(scratch):
+    config = json.loads((ROOT / "models/llama-70b/config.json").read_text())
+    (scratch / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**17}))
+    words = ["--model", scratch, "--machine", H100, "--seq-len", 32768]
+    result = plan(*words)
+    kept = result["kept_activation_bytes"]
+    assert result["step_seconds"] <= 1.25 * result["compute_seconds"]
+    assert kept["host"] > 0 and kept["device"] + (kept["host"] + kept["nvme"]) / 8 == 80 * 2**29
+    assert result["pytorch_bytes"]["activations"] + result["total_bytes"]["device"] < 80 * GB
+    refused = command("plan", *words, "--activations", "device", "--json")
+    assert refused.status == 2
+    assert json.loads(refused.out)["longest_sequence"] < 32768 < result["longest_sequence"]
+
+
+def test_plan_names_the_longest_sequence_and_the_largest_batch_that_fit(scratch):
+    llama_config(max_position_embeddings=10**7).save_pretrained(scratch)
+    small = machine_with(scratch, gpus=1, device_memory="2GB", nvme_capacity=0)
+
+    def run(length, rows, *more):
+        words = ["--model", scratch, "--machine", small, "--seq-len", length, "--batch-size", rows]
+        return command("plan", *words, *more)
+
+    result = json.loads(run(64, 3, "--json").out)
+    length, rows = result["longest_sequence"], result["largest_batch"]
+    assert f"{rows:,}.\n" in run(64, 3, "--device-memory", "100MB").out
+    assert run(length, 3).status == run(64, rows).status == 0
+    too_long, too_many = run(length + 1, 3), run(64, rows + 1)
+    assert too_long.status == too_many.status == 2
+    assert f"at --batch-size 3: {length:,} tokens.\n" in too_long.out
+    assert f"at --seq-len 64: {rows:,}.\n" in too_many.out
 
 
 def test_what_does_not_fit_exits_with_2_and_says_what_is_short(scratch):

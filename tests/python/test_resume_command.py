@@ -94,6 +94,24 @@ def test_a_signal_saves_and_the_run_goes_on_without_the_first_weights(
     assert (scratch / "exported/tokenizer.json").exists()
 
 
+def test_a_resumed_run_keeps_its_moments_unless_told_otherwise(dropping, text, scratch):
+    def train(out, steps, *flags):
+        words = [*job(dropping, text, scratch / out), "--save-every", 9, "--resume"]
+        said = succeed(*words, "--steps", steps, *flags).err
+        latest = overspill.latest_checkpoint(scratch / out / "checkpoints")
+        return overspill._core.Checkpoint(latest).moments, "converted" in said
+
+    assert train("whole", 4, "--moments", "int8") == ("int8", False)
+    train("parts", 2, "--moments", "int8")
+    (scratch / "settings.json").write_text(json.dumps({"nvme_dirs": [str(scratch)]}))
+    flags = ["--config", scratch / "settings.json"]
+    assert train("parts", 4, *flags, "--activations", "nvme") == ("int8", False)
+    assert_same_bits(outcome(scratch / "parts"), outcome(scratch / "whole"))
+    (scratch / "settings.json").write_text(json.dumps({"moments": "fp32"}))
+    assert train("parts", 5, *flags) == ("fp32", True)
+    assert train("parts", 6, *flags, "--moments", "bf16") == ("bf16", True)
+
+
 def run_on_a_rank(words, log):
     with open(f"{log}{os.environ['RANK']}", "w") as file, contextlib.redirect_stderr(file):
         assert main([str(word) for word in words]) == 0

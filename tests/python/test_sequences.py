@@ -19,8 +19,11 @@ from processes import on_ranks
 from twins import Twins, assert_same_bits, device_of, whole_state
 
 SEEDS = int(os.environ.get("OVERSPILL_TEST_SEEDS", 24))
+#: Enough for the wider models' activations to be moved.
+ROWS = 16
 CALLS = ["forward", "backward", "backward", "evaluate", "clip", "step", "fused", "zero_grad"]
 RESIDENT = {"weights": "device", "gradients": "device", "optimizer": "device"}
+RESIDENT |= {"activations": "device"}
 
 
 class Drawn(nn.Module):
@@ -42,13 +45,31 @@ class Drawn(nn.Module):
                 draw.choice([block, block[0]]).requires_grad_(False)
 
     def forward(self, path, reentrant, outside):
-        x = torch.randn(4, self.width).to(device_of(self)).requires_grad_()
+        x = torch.randn(ROWS, self.width).to(device_of(self)).requires_grad_()
         for block in (self.blocks[index] for index in path):
             plain = reentrant is None or not torch.is_grad_enabled()
             x = x + (block(x) if plain else checkpoint(block, x, use_reentrant=reentrant))
         return (
             (x @ self.head.weight.T + self.head.bias if outside else self.head(x)).square().mean()
         )
+
+
+class Alone(Twins):
+    """Compact moments part from PyTorch's, so their runs are compared only with each other."""
+
+    def losses(self, loss_of):
+        self.calls += 1
+        torch.manual_seed(self.calls * 8 + self.engine.rank)
+        return (loss_of(self.model, self.engine.rank),)
+
+    def clip(self, max_norm):
+        self.engine.clip_grad_norm_(max_norm)
+
+    def step(self):
+        self.optimizer.step()
+
+    def backward_and_step(self, loss_of):
+        self.optimizer.backward_and_step(*self.losses(loss_of))
 
 
 def draw_settings(draw, scratch):
@@ -65,6 +86,8 @@ def draw_settings(draw, scratch):
         "io": draw.choice(["auto", "threads"]),
         "update": draw.choice(["auto", "host", "device"]),
         "write_moments": draw.choice(["auto", "forward", "backward"]),
+        "activations": draw.choice(["auto", "host", "nvme"]),
+        "tokens": draw.choice([ROWS // 4, ROWS, 4 * ROWS]),
     }
 
 
@@ -93,7 +116,8 @@ def saved_state(engine, directory):
 def run_sequence(seed, scratch, changes, *, checks):
     """Returns what it read. A check after each step leaves no update pending for the next."""
     draw, looks = random.Random(seed), random.Random(-seed - 1)
-    twins = Twins(Drawn(draw), **draw_settings(draw, scratch) | changes)
+    kind = Twins if changes.get("moments", "fp32") == "fp32" else Alone
+    twins = kind(Drawn(draw), **draw_settings(draw, scratch) | changes)
     waiting, seen = [], []
     for _ in range(24):
         if (chance := looks.random()) < 0.06:
@@ -146,15 +170,17 @@ def test_random_sequences_of_calls_match(ranks, scratch):
     on_ranks(ranks, run_sequences, range(ranks * 10000, ranks * 10000 + SEEDS // ranks), scratch)
 
 
-def run_every_route(seed, scratch):
-    resident = run_sequence(seed, scratch, RESIDENT | {"stage": 3}, checks=False)
+def run_every_route(seed, scratch, kind):
+    common = {"stage": 3, "moments": kind}
+    resident = run_sequence(seed, scratch, RESIDENT | common, checks=False)
     for tier, update, moments in itertools.product(
         ["host", "nvme"], ["host", "device"], ["forward", "backward"]
     ):
-        route = {"stage": 3, "optimizer": tier, "update": update, "write_moments": moments}
+        route = common | {"optimizer": tier, "update": update, "write_moments": moments}
         assert_same_bits(run_sequence(seed, scratch, route, checks=False), resident)
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-def test_sequences_give_the_same_bits_on_every_route(ranks, scratch):
-    on_ranks(ranks, run_every_route, ranks, scratch)
+@pytest.mark.parametrize("moments", ["fp32", "bf16", "int8"])
+def test_sequences_give_the_same_bits_on_every_route(moments, ranks, scratch):
+    on_ranks(ranks, run_every_route, ranks, scratch, moments)

@@ -1,7 +1,9 @@
 """transformers' and TRL's trainers, beside the stock ones."""
 
+import logging
 import math
 import os
+import sys
 from pydoc_data.topics import topics
 from unittest import mock
 
@@ -181,6 +183,52 @@ def test_a_users_adamw_is_taken_over_and_other_optimizers_are_refused(tiny, scra
     launched(1, bring_an_optimizer, tiny, scratch)
 
 
+def choose_an_8_bit_adamw(tiny, out):
+    sys.modules.update(bitsandbytes=None, torchao=None)  # Importing either would now fail.
+
+    def train(optim, **settings):
+        args = arguments(out, optim=optim, max_steps=2, eval_strategy="no", warmup_steps=0)
+        model = overspill.from_pretrained(tiny)
+        with mock.patch.object(logging.getLogger("overspill"), "warning") as warned:
+            trainer = Trainer(model, args, **plain_job(tiny), offload=settings)
+        trainer.train()
+        assert trainer.args.optim == optim
+        said = [call.args[0] % call.args[1:] for call in warned.call_args_list]
+        return whole_state(trainer.engine, model), any(f"'{optim}' selects" in s for s in said)
+
+    exact, compact = (train("adamw_torch", moments=kind)[0] for kind in ("fp32", "int8"))
+    with pytest.raises(AssertionError):
+        assert_same_bits(compact, exact)
+    for name in ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"):
+        assert_same_bits(train(name), (compact, True))
+    assert_same_bits(train("adamw_8bit", moments="int8"), (compact, True))
+    assert_same_bits(train("paged_adamw_32bit"), (exact, False))
+    with pytest.raises(overspill.ConfigError, match=r"adamw_8bit.*moments=fp32"):
+        train("adamw_8bit", moments="fp32")
+
+
+def test_the_8_bit_adamws_select_int8_moments(tiny, scratch):
+    launched(1, choose_an_8_bit_adamw, tiny, scratch)
+
+
+def move_the_activations(tiny, out):
+    def train(home):
+        args = arguments(out, gradient_checkpointing=True, max_steps=2)
+        settings = {"activations": home, "nvme_dirs": [out]}
+        trainer = Trainer(
+            overspill.from_pretrained(tiny), args, **plain_job(tiny), offload=settings
+        )
+        trainer.train()
+        assert (trainer.engine.stats()["nvme_written_bytes"] > 0) == (home == "nvme")
+        return whole_state(trainer.engine, trainer.model)
+
+    assert_same_bits(train("nvme"), train("device"))
+
+
+def test_the_trainer_moves_activations_of_batches_that_differ_in_length(tiny, scratch):
+    launched(1, move_the_activations, tiny, scratch)
+
+
 def resume_trainer(tiny, nvme, out):
     def trainer():
         model = overspill.from_pretrained(tiny, attention_dropout=0.2)
@@ -247,7 +295,7 @@ def plan_for_the_batches(tiny, out):
         with mock.patch("overspill._core.set_workload") as told:
             args = arguments(out, eval_strategy="no")
             Trainer(model, args, train_dataset=dataset, offload=settings)
-        _, calls, accumulate, _ = told.call_args.args
+        _, calls, accumulate, *_ = told.call_args.args
         assert (calls[-1][1] / head, accumulate) == expected
 
 

@@ -10,6 +10,8 @@ from torch import nn
 
 import overspill
 from overspill._cli.arguments import parse
+from overspill._models.arithmetic import Arithmetic, Usage
+from overspill._parameters.units import divide
 from overspill._planning.machine import job_and_machine
 from overspill._training.workload import Workload
 from processes import command, succeed
@@ -95,8 +97,17 @@ def test_offload_takes_a_table_for_a_lookup_and_a_frozen_weight_for_less_work():
     model.config = {"not": "transformers'"}
     with mock.patch("overspill._core.set_workload") as told:
         overspill.offload(model, tokens=10, accumulate=3).close()
-    calls = [(0, 0, 0, False), (1, 400, 800, True), (2, 600, 600, True)]
-    assert told.call_args.args[1:] == (calls, 3, True)
+    calls = [(0, 0, 0, False, 0), (1, 400, 800, True, 160), (2, 600, 600, True, 200)]
+    assert told.call_args.args[1:] == (calls, 3, True, 0)
+
+
+def test_a_packed_weight_counts_as_the_matrix_that_it_holds():
+    plain, packed = (nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 6)) for _ in range(2))
+    plain[0].weight.requires_grad_(False)
+    packed[0].weight = nn.Parameter(torch.zeros(24, 1, dtype=torch.uint8), requires_grad=False)
+    usage = Usage(recomputes_blocks=False)
+    calls = [Arithmetic(model, divide(model, None), usage).calls(1, 1) for model in (plain, packed)]
+    assert calls[0] == calls[1]
 
 
 @pytest.mark.parametrize(("update", "moments"), [("device", "forward"), ("host", "backward")])
@@ -114,6 +125,8 @@ def test_the_routes_are_keywords_and_show_in_the_plan(update, moments):
         {"update": "gpu"},
         {"write_moments": 1},
         {"tokens": 0},
+        {"moments": "fp16"},
+        {"activations": "disk"},
         {"accumulate": 1.5},
         {"machine": "no"},
     ],

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from overspill._autograd.activations import Activations
 from overspill._autograd.passes import Passes, Places
 from overspill._core import UsageError
 from overspill._hooks import _RefuseStateDict
@@ -25,16 +26,28 @@ _Result = TypeVar("_Result")
 class _Forward:
     """Replaces `forward`, since hooks miss direct calls of it and some exceptions."""
 
-    def __init__(self, forward: Callable[..., Any], passes: Passes, places: Places) -> None:
+    def __init__(
+        self,
+        forward: Callable[..., Any],
+        passes: Passes,
+        places: Places,
+        activations: Activations | None,
+    ) -> None:
         functools.update_wrapper(self, forward, updated=())
         self.inner = forward
         self.passes: Passes | None = passes
         self.places = places
+        self.activations = activations
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.passes is None:
+        passes = self.passes
+        if passes is None:
             return self.inner(*args, **kwargs)
-        return self.passes.run_module(self.places, self.inner, args, kwargs)
+        if self.activations is None:
+            return passes.run_module(self.places, self.inner, args, kwargs)
+        return self.activations.during(
+            lambda: passes.run_module(self.places, self.inner, args, kwargs)
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.inner, memo)  # The copy's weights are ordinary tensors.
@@ -62,8 +75,10 @@ class _Uncompiled:
 
 
 class Hooks:
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: Passes, activations: Activations | None) -> None:
+        """Without `activations`, autograd keeps what it saves."""
         self._passes = passes
+        self._activations = activations
         self._refusal = _RefuseStateDict(enabled=True)
         self._forwards: dict[nn.Module, _Forward] = {}
 
@@ -79,7 +94,7 @@ class Hooks:
             if (held := Held.of(parameter))
         ]
         for unit in units:
-            forward = _Forward(unit.module.forward, passes, _places_in(unit))
+            forward = _Forward(unit.module.forward, passes, _places_in(unit), self._activations)
             unit.module.forward = self._forwards[unit.module] = forward
             if ranks > 1:
                 self._handles.append(unit.module.register_state_dict_pre_hook(self._refusal))

@@ -9,8 +9,10 @@ from typing import Any
 
 from overspill import _core
 from overspill._cli.table import size, table
+from overspill._planning.limits import limits
 from overspill._planning.machine import job_and_machine
 from overspill._planning.prediction import (
+    activations_on_device,
     by_tier,
     figures,
     forecast_both,
@@ -19,11 +21,17 @@ from overspill._planning.prediction import (
     tokens_per_second,
 )
 from overspill._planning.resident import interpreter_bytes
+from overspill._training.job import sequence_limit
 from overspill._training.workload import Workload
 
 _TEXTBOOK = {
     "bf16": ["16P", "4P + 12P/N", "2P + 14P/N", "16P/N"],
     "fp32": ["16P", "8P + 8P/N", "4P + 12P/N", "16P/N"],
+}
+_KEPT_IN = {
+    "device": "on each device",
+    "host": "in the host's buffers",
+    "nvme": "in the drives' buffers",
 }
 
 
@@ -31,19 +39,20 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     interpreter = interpreter_bytes()
     job, machine = job_and_machine(arguments)
     workload = Workload(job)
-    result = needs(workload, interpreter)
+    result: dict[str, Any] = needs(workload, interpreter) | limits(workload, machine)
     parts = [_introduction(workload, machine), _stages(result, arguments.dtype)]
     try:
         forecasts = forecast_both(workload, machine)
         chosen = forecasts[arguments.max_grad_norm > 0]
         result |= figures(workload, forecasts)
+        result["pytorch_bytes"]["activations"] = activations_on_device(workload, chosen.plan)
         result["resident_bytes"] = resident_bytes(result, machine)
         parts += [_placement(chosen.plan, result), _predictions(workload, result, forecasts)]
     except _core.CapacityError as error:
         result["problem"] = str(error)
-        _show(arguments, result, parts)
+        _show(arguments, result, [*parts, _limits(workload, result)])
         raise
-    _show(arguments, result, parts)
+    _show(arguments, result, [*parts, _limits(workload, result)])
     return 0
 
 
@@ -85,8 +94,12 @@ def _placement(plan: _core.Plan, result: dict[str, Any]) -> str:
         f"{size(own['gradients_in_flight'])} of gradients in flight, for which "
         f"{size(plan.activation_bytes)} are left free. RAM in all: at most {size(resident)}."
     )
+    kept = result["kept_activation_bytes"]
+    homes = [f"{size(kept[tier])} {home}" for tier, home in _KEPT_IN.items() if kept[tier]]
+    activations = f"Activations kept for backward: {', '.join(homes) or 'none'}."
     choice = f"Stage {plan.stage}. {plan.reason}"
-    return f"{textwrap.fill(choice, 100)}\n{table(rows)}\n{textwrap.fill(share, 100)}"
+    notes = (textwrap.fill(note, 100) for note in (activations, share))
+    return "\n".join([textwrap.fill(choice, 100), table(rows), *notes])
 
 
 def _predictions(
@@ -112,4 +125,17 @@ def _predictions(
         f"{table(rows, words_last=True)}\n{note}Written to the drives, predicted: "
         f"{size(wear) if wear else 'nothing'} a day. A checkpoint takes "
         f"{size(result['checkpoint_bytes'])}."
+    )
+
+
+def _limits(workload: Workload, result: dict[str, Any]) -> str:
+    arguments = workload.job.arguments
+    length, rows = result["longest_sequence"], result["largest_batch"]
+    capped = ", the model's limit" * (length == sequence_limit(workload.job.model_config))
+    longest = f"{length:,} tokens{capped}" if length else "none"
+    largest = f"{rows:,}" if rows else "none"
+    return (
+        "With the device's memory divided automatically:\n"
+        f"The longest sequence that fits, at --batch-size {arguments.batch_size}: {longest}.\n"
+        f"The largest batch that fits, at --seq-len {arguments.seq_len}: {largest}."
     )

@@ -1,9 +1,10 @@
-"""Estimates the arithmetic of a model's units from its layers, for the planner."""
+"""Estimates what a model's units compute and keep for backward, from its layers."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +17,15 @@ if TYPE_CHECKING:
     from overspill._core import _Call
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _HEADS = ("num_attention_heads", "num_heads", "n_heads", "n_head", "num_query_heads")
 _HEAD_SIZE = ("qk_head_dim", "head_dim", "attention_head_size", "head_size")
 _ATTENTION = re.compile("Attention|Attn|MLA$")
 #: These keep a state of fixed size, so their work does not grow with the sequence.
 _RECURRENT = re.compile("Linear|Lightning|Delta|Rwkv")
+#: Norms and activation functions save tensors too, and pages are not filled to the brim.
+_KEPT_PER_WIDTH = 1.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Usage:
     recomputed_head: nn.Module | None = None
     #: Modules that no batch reaches.
     idle: Collection[nn.Module] = ()
+    #: Those of a real micro-batch, if known. They set what is kept, whatever the hint `tokens` is.
+    tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Product:
     weights: float
     #: Of its input and its output together.
     widths: float
+    input_width: int
     trainable: bool
 
 
@@ -57,28 +64,54 @@ class Arithmetic:
         self._owner = {p: i for i, unit in enumerate(owners) for p in unit.parameters.values()}
         self._chances = _chances_of_experts(model, self._text)
         self._used = [(u, self._products(u)) for u in units if u.module not in usage.idle]
+        self._attends = [sum(map(self._attention_widths, _attentions(u))) for u, _ in self._used]
+        self._kept = self._kept_by_a_token(model)
 
     def blocks(self) -> list[list[Product]]:
         """The products of each block."""
         return [products for unit, products in self._used if _is_block(unit, products)]
 
-    def calls(self, tokens: float) -> list[_Call]:
-        """Each unit's arithmetic in forward and in backward, for one micro-batch."""
+    def kept_bytes(self, tokens: int) -> int:
+        """What forward keeps for backward, in all calls together."""
+        return tokens * sum(self._kept)
+
+    def calls(self, tokens: float, kept_tokens: int = 0) -> list[_Call]:
+        """Each unit's arithmetic in both passes for `tokens`, and its bytes for `kept_tokens`."""
         calls = []
-        for unit, products in self._used:
+        for (unit, products), attends, kept in zip(
+            self._used, self._attends, self._kept, strict=True
+        ):
             weights = (p for member in unit.members for p in member.parameters(recurse=False))
             if (first := next(weights, None)) is None:
                 continue
             # Causal attention looks at half of the sequence, at two operations for each pair.
-            pairs = self.usage.seq_len * sum(map(self._attention_widths, _attentions(unit)))
+            pairs = self.usage.seq_len * attends
             forward = 2 * sum(product.weights for product in products) + pairs
             # Backward has a product for the input's gradient, and one for a trained weight's.
             backward = forward + 2 * sum(p.weights for p in products if p.trainable) + pairs
             again = self.usage.recomputes_blocks and _is_block(unit, products)
             backward += forward * (again or unit.module is self.usage.recomputed_head)
             reads = not isinstance(unit.module, _TABLES)
-            calls.append((self._owner[first], forward * tokens, backward * tokens, reads))
+            flops = forward * tokens, backward * tokens
+            calls.append((self._owner[first], *flops, reads, kept * kept_tokens))
         return calls
+
+    def _kept_by_a_token(self, model: nn.Module) -> list[int]:
+        """Bytes in each unit: its input if it is recomputed, or else its products' operands."""
+        trains = any(parameter.requires_grad for parameter in self._owner)
+        width = next((p.dtype.itemsize for p in self._owner if p.is_floating_point()), 4)
+        hidden = hidden_size(self._text)
+        # Backward starts with the head, so there is no time to move what that keeps.
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+
+        def elements(unit: Unit, products: list[Product]) -> int:
+            if not (trains and products) or head in unit.members:
+                return 0
+            if self.usage.recomputes_blocks:
+                return hidden or products[0].input_width
+            return math.ceil(_KEPT_PER_WIDTH * sum(product.widths for product in products))
+
+        return [width * elements(unit, products) for unit, products in self._used]
 
     def _products(self, unit: Unit) -> list[Product]:
         found = []
@@ -89,10 +122,16 @@ class Arithmetic:
             for name, weight in member.named_parameters(recurse=False):
                 if weight.dim() < 2 or "bias" in name:
                     continue
-                stacked = weight.shape[0] if chance and weight.dim() == 3 else 1
-                widths = stacked * (weight.shape[-1] + weight.shape[-2])
+                shape: Sequence[int] = weight.shape
+                if isinstance(member, nn.Linear) and name == "weight" and shape[-1] == 1:
+                    shape = member.out_features, member.in_features  # A quantised one is packed.
+                outputs, inputs = shape[-2:]
+                if isinstance(member, _CONVOLUTIONS):
+                    outputs, inputs = member.out_channels, member.in_channels
+                stacked = shape[0] if chance and len(shape) == 3 else 1
                 share = chance or 1
-                found.append(Product(share * weight.numel(), share * widths, weight.requires_grad))
+                weights, widths = share * math.prod(shape), share * stacked * (inputs + outputs)
+                found.append(Product(weights, widths, inputs, weight.requires_grad))
         return found
 
     def _attention_widths(self, attention: nn.Module) -> float:
@@ -105,6 +144,13 @@ class Arithmetic:
         if not (heads and size):
             return 2 * hidden_size(self._text)
         return float(heads * (size + (largest(attention, "v_head_dim") or size)))
+
+
+def checkpoints_blocks(model: nn.Module) -> bool | None:
+    """Whether transformers' activation checkpointing is on. Other models cannot tell."""
+    flags = [getattr(module, "gradient_checkpointing", None) for module in model.modules()]
+    known = [flag for flag in flags if isinstance(flag, bool)]
+    return any(known) if known else None
 
 
 def _is_block(unit: Unit, products: list[Product]) -> bool:

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from overspill import _core
-from overspill._offload import with_workload
 from overspill._planning.machine import job_and_machine
 from overspill._planning.prediction import by_tier
 from overspill._settings import changed
@@ -63,8 +62,7 @@ class Comparison:
         return row
 
     def _measured(self, row: Row) -> Row:
-        config = self.workload.with_activations(changed(self.job.config, **row["settings"]))
-        config = with_workload(config, self.workload.arithmetic)
+        config = self.workload.given_to(changed(self.job.config, **row["settings"]))
         _core.plan_for(self.workload.spec, config, self.machine, self.job.ranks)
         result = self._run_trial(self.job.ranks, row)
         return result | {"total_bytes": by_tier(result["total_bytes"], self.job.ranks)}

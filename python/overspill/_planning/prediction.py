@@ -19,7 +19,7 @@ def needs(workload: Workload, interpreter: int) -> dict[str, Any]:
         "ranks": job.ranks,
         "fits": False,
         **dict.fromkeys(["stage", "step_seconds", "tokens_per_second"]),
-        **dict.fromkeys(["state_bytes", "total_bytes"]),
+        **dict.fromkeys(["state_bytes", "total_bytes", "kept_activation_bytes"]),
         "stages": _core.bytes_by_stage(workload.spec, job.config, job.ranks),
         "pytorch_bytes": {
             "interpreter": interpreter,
@@ -58,6 +58,7 @@ def figures(workload: Workload, forecasts: dict[bool, _core.Forecast]) -> dict[s
         "reason": plan.reason,
         "state_bytes": by_tier(plan.state_bytes, plan.ranks),
         "total_bytes": by_tier(plan.total_bytes, plan.ranks),
+        "kept_activation_bytes": by_tier(plan.kept_activation_bytes, plan.ranks),
         "device_updated_bytes": plan.device_updated_bytes * plan.ranks,
         "late_moment_bytes": plan.late_moment_bytes * plan.ranks,
         "predicted": True,
@@ -72,6 +73,10 @@ def figures(workload: Workload, forecasts: dict[bool, _core.Forecast]) -> dict[s
         ),
         "checkpoint_bytes": chosen.checkpoint_bytes,
     }
+
+
+def activations_on_device(workload: Workload, plan: _core.Plan) -> int:
+    return workload.activation_bytes - workload.kept_bytes + plan.kept_activation_bytes["device"]
 
 
 def resident_bytes(result: dict[str, Any], machine: _core.Machine) -> int:

@@ -29,8 +29,8 @@ def run_trial(arguments: argparse.Namespace) -> int:
     model = from_config(job.model_config, job.dtype, job.model_class)
     loop.prepare(model)
     workload = Workload(job, model)
-    config = workload.with_activations(changed(job.config, **json.loads(settings)))
-    with offload_with(model, None, config, workload.usage) as engine:
+    config, working = changed(job.config, **json.loads(settings)), workload.working_bytes
+    with offload_with(model, None, config, workload.usage, working_bytes=working) as engine:
         optimizer = AdamW(model.parameters(), lr=1e-5)
         torch.manual_seed(engine.rank)
         vocabulary = job.model_config.get_text_config().vocab_size

@@ -34,19 +34,25 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in SETTINGS if (value := vars(arguments).get(name)) is not None}
 
 
+def sequence_limit(model_config: Any) -> int:
+    return int(largest(model_config.get_text_config(), "max_position_embeddings") or 1 << 30)
+
+
 def read_job(
     arguments: argparse.Namespace,
     ranks: int,
     *,
     machine: _core.Machine | None = None,
     earlier: Mapping[str, Any] | None = None,
+    earlier_settings: Mapping[str, Any] | None = None,
 ) -> Job:
     """Fills in the flags that were left out: from --config, an `earlier` run, or the defaults."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config, training = read_settings(arguments.config) if arguments.config else (_core.Config(), {})
+    config = changed(_core.Config(), **earlier_settings or {})
+    config, training = read_settings(arguments.config, config) if arguments.config else (config, {})
     config = changed(config, **given_settings(arguments))
     if machine is None:
         if (arguments.nproc or 1) > 1 and ":" in config.device:
@@ -59,7 +65,7 @@ def read_job(
 
     model_config = read_config(arguments.model)
     model_class = _class_to_build(model_config, arguments)
-    limit = largest(model_config.get_text_config(), "max_position_embeddings") or 1 << 30
+    limit = sequence_limit(model_config)
     _split_batch(arguments, training, ranks)
     fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
     for source in (training, earlier or {}, fitting, DEFAULTS):

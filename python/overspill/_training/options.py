@@ -11,6 +11,8 @@ SETTINGS = {
     "weights": (_TIERS, "home of the weights"),
     "gradients": (_TIERS, "home of the gradients"),
     "optimizer": (_TIERS, "home of the optimizer's state"),
+    "activations": (_TIERS, "home of what forward keeps for backward"),
+    "moments": ("fp32|bf16|int8", "how AdamW's moments are stored (fp32, or the resumed run's)"),
     "device": ("auto|cuda|cuda:N|cpu", "where the model computes"),
     "device_memory": ("SIZE", "the engine's budget on each device, such as 60GiB"),
     "activation_memory": ("SIZE", "left on each device for activations; estimated if not given"),
@@ -47,7 +49,7 @@ DEFAULTS: dict[str, Any] = {
 }
 
 PLACEMENTS = {
-    "none": {"weights": "device", "gradients": "device", "optimizer": "device"},
+    "none": dict.fromkeys(["weights", "gradients", "optimizer", "activations"], "device"),
     "optimizer-host": {"weights": "device", "gradients": "auto", "optimizer": "host"},
     "all-host": {"weights": "host", "gradients": "auto", "optimizer": "host"},
     "weights-nvme": {"weights": "nvme", "gradients": "auto", "optimizer": "host"},

@@ -31,7 +31,8 @@ from overspill._training.workload import Workload
 def start(arguments: argparse.Namespace, ranks: int, say: Callable[[str], None]) -> Iterator[Run]:
     """Reads the data, offloads the model and resumes if asked. `say` gets notes for the user."""
     checkpoint, position = resume.find_start(arguments.out, resume=arguments.resume)
-    job = read_job(arguments, ranks, earlier=position.flags)
+    inherited = {"moments": _core.Checkpoint(checkpoint).moments} if checkpoint else {}
+    job = read_job(arguments, ranks, earlier=position.flags, earlier_settings=inherited)
     if max(arguments.betas) >= 1:
         raise _core.ConfigError("AdamW's beta1 and beta2 must be below 1. Lower --betas.")
     tokenizer = open_tokenizer(arguments.model, optional=arguments.random_init)
@@ -53,10 +54,14 @@ def start(arguments: argparse.Namespace, ranks: int, say: Callable[[str], None])
     model = _open_model(job, resuming=checkpoint is not None)
     loop.prepare(model)
     workload = Workload(job, model)
-    config = workload.with_activations(job.config)
-    saved = SavedStage.of(checkpoint, config, ranks) if checkpoint else None
     with offload_with(
-        model, None, config, workload.usage, read_weights=checkpoint is None, saved=saved
+        model,
+        None,
+        job.config,
+        workload.usage,
+        working_bytes=workload.working_bytes,
+        read_weights=checkpoint is None,
+        saved=SavedStage.of(checkpoint, job.config, ranks) if checkpoint else None,
     ) as engine:
         run = Run(arguments, engine, model, corpus, position, tokenizer, say)
         kind = "tokens" if tokenizer else "bytes, for want of a tokenizer"

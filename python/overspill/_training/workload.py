@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import logging
 import math
 from typing import Any
@@ -13,7 +15,8 @@ from overspill import _core
 from overspill._models.arithmetic import Arithmetic, Usage
 from overspill._models.loading import build_empty
 from overspill._models.sizes import hidden_size, largest
-from overspill._offload import spec_of
+from overspill._offload import with_workload
+from overspill._parameters.handover import spec_of
 from overspill._parameters.units import divide
 from overspill._training.job import Job
 from overspill._training.loss import CHUNK_LOGITS, chunk_tokens
@@ -23,7 +26,6 @@ class Workload:
     def __init__(self, job: Job, model: Any = None) -> None:
         model = model or _model_to_plan(job)
         self.job = job
-        self.tokens: int = job.arguments.batch_size * job.arguments.seq_len
         self._text = model.config.get_text_config()
         if not (largest(self._text, "vocab_size") and hidden_size(self._text)):
             raise _core.ConfigError(
@@ -31,20 +33,35 @@ class Workload:
                 "cannot be estimated. Offload it from Python, and print the engine's plan."
             )
         self._head = model.get_output_embeddings()
-        chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
-        self._chunk = min(self.tokens, chunk)
-        self.usage = Usage(
-            seq_len=job.arguments.seq_len,
+        self._longest_chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
+        usage = Usage(
             recomputes_blocks=bool(model.supports_gradient_checkpointing),
             updates_after_backward=job.arguments.max_grad_norm > 0,
-            recomputed_head=self._head if self._chunked else None,
             idle=_beside_the_text(model),
         )
         units = divide(model, None)
         self._owners = [unit for unit in units if unit.parameters]
-        self.arithmetic = Arithmetic(model, units, self.usage)
+        self.arithmetic = Arithmetic(model, units, usage)
+        self._set_batch(job.arguments.batch_size, job.arguments.seq_len)
         self.spec = spec_of(self._owners)
         self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
+
+    def _set_batch(self, batch_size: int, seq_len: int) -> None:
+        self.tokens = batch_size * seq_len
+        self._chunk = min(self.tokens, self._longest_chunk)
+        self.usage = self.arithmetic.usage = dataclasses.replace(
+            self.arithmetic.usage,
+            seq_len=seq_len,
+            recomputed_head=self._head if self._chunked else None,
+            tokens=self.tokens,
+        )
+
+    def with_batch(self, batch_size: int, seq_len: int) -> Workload:
+        """For the memory that another micro-batch would take."""
+        other = copy.copy(self)
+        other.arithmetic = copy.copy(self.arithmetic)
+        other._set_batch(batch_size, seq_len)
+        return other
 
     @property
     def _planned(self) -> tuple[int, int]:
@@ -65,8 +82,8 @@ class Workload:
 
     def _attention_bytes(self) -> tuple[int, int]:
         """What grows with the length squared: kept by a block's forward, and at its peak."""
-        arguments, width = self.job.arguments, self.job.dtype.itemsize
-        pairs = self.tokens * arguments.seq_len
+        seq_len, width = self.usage.seq_len, self.job.dtype.itemsize
+        pairs = self.tokens * seq_len
         drops = self._has("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
         # A CPU's fused kernel has no dropout. A GPU's for fp32 cannot share keys between heads.
         heads = largest(self._text, "num_attention_heads", "num_query_heads")
@@ -74,7 +91,7 @@ class Workload:
         falls_back = drops if self.job.on_cpu else width == 4 and shares
         if self._text._attn_implementation != "eager" and not falls_back:
             window = largest(self._text, "sliding_window") or math.inf
-            masked = bool(heads) and window <= arguments.seq_len
+            masked = bool(heads) and window <= seq_len
             return masked * pairs * width, masked * pairs * (1 + 2 * width)
         # Softmax works in fp32, and its backward holds its result and two gradients.
         extra = 4 * drops + width * self._has("attn_logit_softcapping")
@@ -93,17 +110,19 @@ class Workload:
         return int(peak)
 
     @property
+    def kept_bytes(self) -> int:
+        """The part of `activation_bytes` that may leave the device."""
+        return self.arithmetic.kept_bytes(self.tokens)
+
+    @property
     def activation_bytes(self) -> int:
         """Each block's input, one block's insides and their gradients, and a chunk of logits."""
-        width = self.job.dtype.itemsize
-        recomputes = self.usage.recomputes_blocks
         insides = [sum(product.widths for product in block) for block in self.arithmetic.blocks()]
-        kept = len(insides) * hidden_size(self._text) if recomputes else sum(insides)
         scores_kept, scores = self._attention_bytes()
-        if not recomputes:
+        if not self.usage.recomputes_blocks:
             scores += scores_kept * max(0, len(insides) - 1)
-        linear = self.tokens * width * (kept + 2 * max(insides, default=0))
-        return int(linear + scores + self._logit_bytes())
+        block = self.tokens * self.job.dtype.itemsize * 2 * max(insides, default=0)
+        return int(self.kept_bytes + block + scores + self._logit_bytes())
 
     @property
     def gradient_bytes(self) -> int:
@@ -112,14 +131,14 @@ class Workload:
         head = [] if self._head is None else self._head.parameters()
         return int(max(*sizes, sum(p.nbytes + 4 * p.numel() * self._chunked for p in head)))
 
-    def with_activations(self, config: _core.Config) -> _core.Config:
-        """Leaves room for the estimate, and a quarter more for the allocator and CUDA itself."""
-        result = _core.Config(config)
-        if result.activation_memory is None:
-            result.activation_memory = (
-                self.activation_bytes + self.gradient_bytes
-            ) * 5 // 4 + 2**30
-        return result
+    @property
+    def working_bytes(self) -> int:
+        """The estimate, with a margin for the allocator and CUDA itself, less what is kept."""
+        return (self.activation_bytes + self.gradient_bytes) * 5 // 4 + 2**30 - self.kept_bytes
+
+    def given_to(self, config: _core.Config) -> _core.Config:
+        """The settings with this workload, as `train` hands them to the engine."""
+        return with_workload(config, self.arithmetic, self.working_bytes)
 
     def forecast(
         self, config: _core.Config, machine: _core.Machine, *, clips: bool, scale: float = 1
@@ -128,13 +147,14 @@ class Workload:
         tokens, accumulate = self._planned
         return _core.forecast(
             self.spec,
-            self.with_activations(config),
+            config,
             machine,
             self.job.ranks,
-            self.arithmetic.calls(tokens * scale),
+            self.arithmetic.calls(tokens * scale, self.tokens),
             accumulate,
             clips,
             machine if self.job.arguments.machine else _core.assumed_machine(config),
+            self.working_bytes,
         )
 
     def describe(self) -> str:

@@ -1,0 +1,93 @@
+"""Takes over the tensors that a forward pass saves for backward, so that they can be put away."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from overspill import _core
+from overspill._autograd.backward import graph_task
+from overspill._autograd.passes import Passes
+from overspill._autograd.stashes import Memory, Stashes
+from overspill._parameters.guard import Geometry
+from overspill._support.interrupts import with_cleanup
+
+_Result = TypeVar("_Result")
+
+#: A smaller storage takes less memory than its bookkeeping would.
+_LEAST_BYTES = 512
+
+
+class _Saved(NamedTuple):
+    #: It shares the saved tensor's version counter. With `memory`, it is empty.
+    alias: Tensor
+    version: int
+    geometry: Geometry | None = None
+    memory: Memory | None = None
+
+
+def _current_pack_hook() -> object | None:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+class Activations:
+    def __init__(self, core: _core.Engine, passes: Passes) -> None:
+        self._device = torch.device(core.plan.device)
+        self._stashes = Stashes(core, passes)
+
+    def during(self, forward: Callable[[], _Result]) -> _Result:
+        """Hooks that are in place win. What backward recomputes is needed at once, so it stays."""
+        if _current_pack_hook() is not None or graph_task() != -1:
+            return forward()
+        hooks = saved_tensors_hooks(self._pack, self._unpack)
+
+        def hooked() -> _Result:
+            with suppress(RuntimeError):  # torch.func's transforms forbid hooks.
+                hooks.__enter__()
+            return forward()
+
+        def unhook() -> None:
+            if _current_pack_hook() is hooks.pack_hook:  # See Note [Ctrl-C].
+                hooks.__exit__()
+
+        return with_cleanup(hooked, unhook)
+
+    def _can_move(self, tensor: Tensor) -> bool:
+        """Whether a storage and a geometry describe it fully. Guards are a subclass."""
+        if type(tensor) is not Tensor or tensor.device != self._device:
+            return False
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            return False
+        if tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr():
+            return False
+        storage = tensor.untyped_storage()
+        # Memory that PyTorch does not own, such as the engine's or NumPy's, cannot be resized.
+        return storage.resizable() and storage.nbytes() >= _LEAST_BYTES
+
+    def _pack(self, tensor: Tensor) -> _Saved:
+        alias = tensor.detach()  # An output would refer to the node that saves it, in a cycle.
+        if not self._can_move(tensor):
+            return _Saved(alias, tensor._version)
+        alias.data = alias.new_empty(0)
+        memory = self._stashes.add(tensor.untyped_storage())
+        return _Saved(alias, tensor._version, Geometry.of(tensor), memory)
+
+    def _unpack(self, saved: _Saved) -> Tensor:
+        alias, version, geometry, memory = saved
+        if alias._version != version:  # Autograd does not check what hooks have packed.
+            shape = geometry.shape if geometry else alias.shape
+            raise _core.UsageError(
+                f"A tensor of {alias.dtype} {list(shape)} that backward needs has been modified "
+                "by an inplace operation since forward saved it. Change a clone of it instead. "
+                "If it is a weight, run backward before the step, the load or the edit."
+            )
+        if memory is None or geometry is None:
+            return alias
+        storage = self._stashes.storage_of(memory)
+        return alias.new_empty(0).set_(storage, geometry.offset, geometry.shape, geometry.strides)
