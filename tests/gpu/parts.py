@@ -7,7 +7,7 @@ from pathlib import Path
 
 from suites import HERE, Native, Python, Suite
 
-NAMES = ("first", "native", "pytorch", "delays", "ranks", "jobs", "timings", "routes")
+NAMES = ("first", "native", "pytorch", "delays", "ranks", "jobs", "timings", "routes", "memory")
 
 #: A missing wait shows when one side of it is held up.
 _DELAYS = {
@@ -21,6 +21,8 @@ _LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
 _LEFT_OUT |= {"planning_commands", "resume_command"}
 #: These check the source with scripts that are not packed.
 _LEFT_OUT |= {"cpp_layers", "python_layers"}
+#: This needs bitsandbytes, so it has a suite and a verdict of its own.
+_LEFT_OUT |= {"quantized"}
 #: Delays would add minutes to these, and little evidence.
 _UNDELAYED = {"device", "interrupts", "loading", "machine", "refusals", "train_command"}
 
@@ -33,6 +35,14 @@ _QUICK = "not (ctrl_c or sequences or processes or forked or train_command or tr
 _SHARED_UPDATE = "*Routes.HostAndDeviceShare*"
 
 LIKELIEST = ("every_placement", "tied_weights", "side_output", "autocast", "triton", "recurrent")
+LIKELIEST += ("moved_activations", "wherever_they_live")
+
+#: By what they save memory with: the suites in C++, the file in Python, and what that needs.
+SAVINGS = {
+    "compact moments": ("Moments", "moments", []),
+    "activation offload": ("Activations", "activations", []),
+    "QLoRA": ("FrozenBytes", "quantized", ["bitsandbytes", "peft"]),
+}
 
 
 def _files(leaving: set[str]) -> list[Path]:
@@ -58,6 +68,13 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
 
     def jobs(name: str, *files: str, choice: str = "") -> Python:
         return Python(name, [HERE / f"jobs/test_{file}.py" for file in files], choice)
+
+    def saving(name: str, group: str, file: str, needs: Sequence[str]) -> list[Suite]:
+        files = [HERE.parent / f"python/test_{file}.py"]
+        return [
+            Native(f"{name}, C++", program, [f"*/{group}*.*/{kind}"], libraries, both_delays),
+            Python(f"{name}, PyTorch", files, variables=both_delays, sample=not gpus, needs=needs),
+        ]
 
     # What most of the rest builds on, and what has never met CUDA's libraries.
     likeliest = f"({' or '.join(LIKELIEST)}) and {one_rank}"
@@ -87,4 +104,5 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         "routes": [
             jobs("updates on each route beside their predictions", "timings", choice="route")
         ],
+        "memory": [suite for name, row in SAVINGS.items() for suite in saving(name, *row)],
     }

@@ -146,6 +146,7 @@ def run_suite(suite: Suite, outcome: Outcome, log: Path, scratch: Path, limits: 
     if start > limits.last_start:
         return
     outcome.tests = dict.fromkeys(suite.listed(), Verdict.NOT_STARTED)
+    outcome.tests |= {f"(install {name})": Verdict.LIBRARY_MISSING for name in suite.missing()}
     outcome.started = True
     try:
         while _run_once(suite, outcome, log, scratch, limits):

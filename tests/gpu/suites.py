@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -37,6 +38,9 @@ class Native:
         words = [str(self.program), choice, "--gtest_color=no", "--gtest_brief=0"]
         return words, variables | dict(self.variables)
 
+    def missing(self) -> list[str]:
+        return []
+
     def listed(self) -> list[str]:
         words, variables = self.command([])
         try:
@@ -65,6 +69,8 @@ class Python:
     #: Whether to run only the first test of each file.
     sample: bool = False
     marks: str = "not slow"
+    #: Modules without which its tests would skip, and the rest of them would pass for it.
+    needs: Sequence[str] = ()
 
     def command(self, done: Collection[str]) -> Command:
         words = [sys.executable, "-m", "pytest", "-q", "--capture=no", "--tb=short", "-rN"]
@@ -75,6 +81,9 @@ class Python:
         variables["OVERSPILL_CHECK_DONE"] = json.dumps(list(done))
         variables["OVERSPILL_CHECK_SAMPLE"] = "1" * self.sample
         return words, variables | dict(self.variables)
+
+    def missing(self) -> list[str]:
+        return [module for module in self.needs if importlib.util.find_spec(module) is None]
 
     def listed(self) -> list[str]:
         """Collecting takes seconds, so the run itself lists them."""

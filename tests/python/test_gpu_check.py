@@ -11,7 +11,7 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[1] / "gpu"))
 from check import check
-from parts import LIKELIEST, NAMES, parts
+from parts import LIKELIEST, NAMES, SAVINGS, parts
 from running import Limits
 from suites import Native, Python
 
@@ -161,6 +161,14 @@ def test_a_suite_that_shows_nothing_or_ends_badly_is_no_pass(run, python, native
     assert "test_broken.py`" in report
 
 
+def test_a_suite_that_lacks_its_library_says_so_and_is_no_pass(run, python):
+    suite = python("passes or skips")
+    suite.needs = ["json", "no_such_module"]
+    status, report = run(a=suite)
+    assert (status, faults(report)) == (1, {"(install no_such_module)": "LIBRARY MISSING"})
+    assert "| a: toy | LIBRARY MISSING | 1 | 1 | 1 | 0 |" in report
+
+
 def test_what_time_did_not_allow_is_not_started_and_not_a_pass(run, python):
     deadline = time.monotonic() + 2
     late = python("deadline or late", DEADLINE=str(deadline))
@@ -191,3 +199,12 @@ def test_the_first_part_names_tests_that_exist():
     (_, suite, _) = parts(Path("program"), [], 1)["first"]
     source = "".join(file.read_text() for file in suite.files)
     assert [word for word in LIKELIEST if not re.search(rf"def test_\w*{word}", source)] == []
+
+
+def test_the_memory_part_names_suites_that_exist_and_only_it_runs_qlora():
+    source = "".join(file.read_text() for file in Path(__file__).parents[1].glob("cpp/*.cpp"))
+    for group, *_ in SAVINGS.values():
+        assert re.search(rf"INSTANTIATE_TEST_SUITE_P\(\w+, {group}\w*, kEveryKind", source), group
+    suites = [suite for part in parts(Path("program"), [], 2).values() for suite in part]
+    (qlora,) = (s for s in suites if "test_quantized.py" in str(getattr(s, "files", "")))
+    assert "bitsandbytes" in qlora.needs
