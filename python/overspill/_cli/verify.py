@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     with byte_progress("verifying") as progress:
         checkpoint.verify(progress)
     tensors = checkpoint.tensors()
-    parameters = sum(math.prod(shape) for _, shape, _, _ in tensors)
+    parameters = sum(math.prod(shape) for _, shape, *_ in tensors)
     steps = max((checkpoint.step_count(name) for name, *_ in tensors), default=0)
     print(
         f"'{directory}' is whole: {_core.format_size(checkpoint.size)} in {checkpoint.ranks} "
