@@ -11,9 +11,12 @@ from harness import ROOT
 
 NAMES = [
     "adam",
+    "moments",
+    "quality",
     "nvme",
     "overlap",
     "levers",
+    "activations",
     "prediction",
     "checkpoint",
     "overhead",

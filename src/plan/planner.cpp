@@ -54,8 +54,9 @@ std::vector<Recipe> feasible_starts(const Problem& problem, const Workload& work
   try {
     return starts_with(problem, kept);
   } catch (const CapacityError&) {
-    if (problem.config.activations || kept.may_take_budget || kept.excess == 0) throw;
-    // The user has set the trainer's room, and the excess is only an estimate.
+    // Hints limit nothing, and neither does an estimate where the user has set the trainer's room.
+    const bool certain = kept.may_take_budget && workload.working_bytes > 0;
+    if (problem.config.activations || certain || kept.excess == 0) throw;
     kept.excess = 0;
     return starts_with(problem, kept);
   }

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 #include <rapidjson/encodedstream.h>
 #include <rapidjson/memorystream.h>
-#include <rapidjson/stringbuffer.h>
 
 #include <algorithm>
 #include <cctype>
@@ -19,17 +18,24 @@
 namespace overspill::detail {
 namespace {
 
+/// A stream for RapidJSON to write to. Its own does arithmetic on a null pointer at the first byte.
+struct Utf8Text {
+  using Ch = char;
+  void Put(char byte) { text += byte; }  // NOLINT(readability-identifier-naming)
+  std::string text;
+};
+
 /// nlohmann-json must be told a file's encoding. RapidJSON's stream finds it by JSON's own rules.
 std::string as_utf8(std::string_view text) {
   rapidjson::MemoryStream bytes(text.data(), text.size());
   rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> characters(bytes);
   if (characters.GetType() == rapidjson::kUTF8) return std::string(text);
   using Transcoder = rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>;
-  rapidjson::StringBuffer utf8;
+  Utf8Text utf8;
   while (characters.Peek() != 0 || bytes.Tell() < text.size()) {
     if (!Transcoder::Transcode(characters, utf8)) throw Error("it is not valid Unicode");
   }
-  return {utf8.GetString(), utf8.GetSize()};
+  return std::move(utf8.text);
 }
 
 /// Refuses deep nesting before anything recursive sees it, and keys that would hide each other.

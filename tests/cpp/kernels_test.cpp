@@ -352,7 +352,7 @@ TEST_P(Kernel, AccumulateAgreesWithFloat64AtEveryLength) {
     OnDevice sum = upload(stored_as(dtype, before));
     const OnDevice addend = upload(stored_as(addend_dtype, more));
     std::vector<kernels::Accumulation> pieces;
-    for (const auto& [first, count, ignored] : segments_.all) {
+    for (const auto& [first, count, ignored, seed] : segments_.all) {
       pieces.push_back({sum.data<std::byte>() + first * size_of(dtype),
                         adds ? addend.data<std::byte>() + first * size_of(addend_dtype) : nullptr,
                         count, keep, dtype, addend_dtype});

@@ -18,11 +18,11 @@ TEST(Planes, HaveTheBytesThatTheManualGives) {
 }
 
 TEST(Planes, ANumberThatIsNoDtypeIsRefused) {
-  const auto third = static_cast<DType>(2);
+  const auto unknown = static_cast<DType>(detail::kEveryDType.size());
   const Config config{.device = DeviceKind::Cpu};
   EXPECT_TRUE(throws<ConfigError>(
       [&] {
-        Engine({{"u", {{"t", {4}, third}}}}, config);
+        Engine({{"u", {{"t", {4}, unknown}}}}, config);
       },
       {"dtype"}));
   Engine engine({{"u", {{"t", {4}}}}}, config);
@@ -30,10 +30,10 @@ TEST(Planes, ANumberThatIsNoDtypeIsRefused) {
   std::array<std::byte, 8> out{};
   EXPECT_TRUE(throws<ConfigError>(
       [&] {
-        engine.read({0, 0}, Field::Weight, third, out);
+        engine.read({0, 0}, Field::Weight, unknown, out);
       },
       {"dtype"}));
-  EXPECT_TRUE(throws<ConfigError>([&] { engine.export_weights("unwritten", third); }, {"dtype"}));
+  EXPECT_TRUE(throws<ConfigError>([&] { engine.export_weights("unwritten", unknown); }, {"dtype"}));
 }
 
 TEST(Ring, NeverGivesOutABufferThatIsHeld) {

@@ -49,8 +49,10 @@ void carry_out(const std::map<int, Call>& calls) {
       continue;
     }
     // As in a ring, each addition is rounded.
-    for (std::size_t i = 0; i < result.size(); ++i) {
-      kernels::narrow(kernels::widen(result[i]) + kernels::widen(values[i]), result[i]);
+    if constexpr (!std::is_same_v<T, std::byte>) {
+      for (std::size_t i = 0; i < result.size(); ++i) {
+        kernels::narrow(kernels::widen(result[i]) + kernels::widen(values[i]), result[i]);
+      }
     }
   }
   const bool scatter = kind == Kind::ReduceScatter;
@@ -108,7 +110,8 @@ void take_part(const ncclComm& comm, const Call& call, bool runs) {
   const std::uint64_t turn = clique.finished;
   if (runs) clique.arrived[comm.rank] = call;
   if (clique.arrived.size() == comm.size) {
-    kernels::with_type(call.dtype, [&]<typename T>(T) { carry_out<T>(clique.arrived); });
+    const auto run = [&]<typename T>(T) { carry_out<T>(clique.arrived); };
+    call.dtype == DType::Bytes ? run(std::byte{}) : kernels::with_type(call.dtype, run);
     clique.arrived.clear();
     ++clique.finished;
     clique.changed.notify_all();
