@@ -23,6 +23,7 @@ from overspill._settings import read_machine
 from overspill._storage import checkpoints
 from overspill._storage.export_model import export_model
 from overspill._support.progress import byte_progress
+from overspill._support.tensors import DTYPES
 
 _Result = TypeVar("_Result")
 
@@ -78,7 +79,10 @@ class Engine:
         return torch.tensor(norm, dtype=torch.float64).float().to(self.device, non_blocking=True)
 
     def full_state(self, param: Tensor, keys: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Copies of `weight`, `exp_avg`, `exp_avg_sq` and `step`: whole, fp32 and on the CPU."""
+        """Copies of `weight`, `exp_avg`, `exp_avg_sq` and `step`: whole, fp32 and on the CPU.
+
+        A frozen weight that is neither fp32 nor bf16 keeps its dtype.
+        """
         held = Held.of(param)
         if held is None or held.core is not self._core:
             raise ConfigError("full_state takes one of the parameters of this engine's model.")
@@ -89,7 +93,11 @@ class Engine:
                 return torch.tensor(float(self._core.step_count(held.id)), device="cpu")
             if key not in _FIELDS:
                 raise ConfigError(f"There is no '{key}'. Ask for {', '.join(_FIELDS)} or step.")
-            return held.read_field(_FIELDS[key], torch.float32)
+            if held.dtype in DTYPES:
+                return held.read_field(_FIELDS[key], torch.float32)
+            if key == "weight":
+                return held.read_field(Field.WEIGHT, held.dtype)
+            return torch.zeros(held.meta.shape, dtype=torch.float32, device="cpu")
 
         return self._passes.with_all_ranks("full_state", lambda: {key: read(key) for key in names})
 

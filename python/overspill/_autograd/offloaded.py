@@ -18,7 +18,7 @@ from overspill._parameters.copies import KernelCopies
 from overspill._parameters.guard import Geometry, Guard, Loan, no_memory
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
-from overspill._support.tensors import DTYPES, bytes_of
+from overspill._support.tensors import bytes_of, held_as
 
 
 class Offloaded(Held):
@@ -66,7 +66,7 @@ class Offloaded(Held):
         values = torch.empty(self.meta.shape, dtype=dtype, device="cpu")
         self._passes.with_all_ranks(
             f"a read of '{self.name}'",
-            lambda: self.core.read(self.id, field, DTYPES[dtype], bytes_of(values)),
+            lambda: self.core.read(self.id, field, held_as(dtype), bytes_of(values)),
         )
         return values
 

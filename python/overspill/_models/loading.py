@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from overspill import _private
 from overspill._core import CheckpointError, ConfigError
+from overspill._models import quantization
+from overspill._models.loader import forget_quantization
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.pending import Pending, realise
 
@@ -41,23 +43,33 @@ def from_pretrained(
 ) -> Any:
     """As transformers' `from_pretrained`, but `offload` reads the weights, a piece at a time.
 
-    The dtype and the class default to the config's. A new head is the same in every run.
+    The dtype and the class default to the config's. A new head is the same in every run. See
+    docs/quantized.md for `quantization_config` and for quantised files.
     """
     import transformers
 
-    for name in ("device_map", "quantization_config"):
-        if kwargs.get(name) is not None:
-            raise ConfigError(f"{name} cannot be combined with offload. Leave it out.")
+    if kwargs.get("device_map") is not None:
+        raise ConfigError("device_map cannot be combined with offload. Leave it out.")
     source = os.fspath(name_or_dir)
-    saved = read_config(source, **{key: kwargs[key] for key in _LOOKUP_KEYWORDS if key in kwargs})
+    saved = _config_at(source, **{key: kwargs[key] for key in _LOOKUP_KEYWORDS if key in kwargs})
     model_class = model_class or _class_of(saved)
+    given = kwargs.get("config")
+    loader = quantization.loader_for(
+        source,
+        given if isinstance(given, transformers.PreTrainedConfig) else saved,
+        kwargs.pop("quantization_config", None),
+        dequantize=kwargs.pop("dequantize", False),
+    )
+    kwargs["dtype"] = _checked(dtype or saved.dtype, allows_fp16=loader.is_frozen)
     load = transformers.PreTrainedModel._load_pretrained_model
+    stored: dict[str, Tensor] = {}
 
     def load_later(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any
     ) -> Any:
-        stored = state_dict or {k: v for file in checkpoint_files for k, v in _open(file).items()}
-        result = load(model, stored, None, load_config, **rest)
+        for tensors in [state_dict] if state_dict else map(_open, checkpoint_files):
+            stored.update(tensors)
+        result = load(model, dict(stored), None, load_config, **rest)
         if not load_config.ignore_mismatched_sizes:
             _require_shapes(source, result[0].mismatched_keys)
         return result
@@ -66,13 +78,14 @@ def from_pretrained(
         transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(load_later)
     )
     try:
-        with patch, _seeded(0), _without_progress_bars():
+        with patch, _seeded(0), _without_progress_bars(), loader.deferring() as options:
             model, report = model_class.from_pretrained(
-                source, dtype=_checked(dtype or saved.dtype), output_loading_info=True, **kwargs
+                source, output_loading_info=True, **options, **kwargs
             )
     except OSError as error:
         raise ConfigError(f"Cannot open the weights of '{source}': {error}") from error
     _require_stored(model, saved, source, set(report["missing_keys"]))
+    loader.finish(model, stored)
     _finish(model, source)
     return model
 
@@ -85,7 +98,7 @@ def from_config(
     `config` is a transformers config, or the name or path of one.
     """
     _private.require("transformers")
-    config = read_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
+    config = _config_at(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
     with _seeded(seed):
         model = build_empty(
             model_class or _class_of(config), config, _checked(dtype or config.dtype)
@@ -102,6 +115,13 @@ def from_config(
 
 
 def read_config(source: str, **kwargs: Any) -> Any:
+    """The config of a model that a command plans for or trains, with all its weights unpacked."""
+    config = _config_at(source, **kwargs)
+    quantization.require_trainable(source, config)
+    return config
+
+
+def _config_at(source: str, **kwargs: Any) -> Any:
     import transformers
 
     _private.require("transformers")
@@ -123,8 +143,10 @@ def read_config(source: str, **kwargs: Any) -> Any:
         ) from error
 
 
-def _checked(dtype: torch.dtype | str | None) -> torch.dtype:
+def _checked(dtype: torch.dtype | str | None, *, allows_fp16: bool = False) -> torch.dtype:
     names = {"fp32": "float32", "bf16": "bfloat16", "None": "float32"}
+    if allows_fp16:
+        names["fp16"] = "float16"
     name = str(dtype).removeprefix("torch.")
     if names.get(name, name) not in names.values():
         raise ConfigError(
@@ -152,9 +174,11 @@ def _class_of(config: Any) -> Any:
 def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     build = getattr(model_class, "_from_config", None) or model_class.from_config
     _require_sizes(config.get_text_config())
+    config = copy.deepcopy(config)
+    forget_quantization(config)
     try:
         with torch.device("meta"):
-            return build(copy.deepcopy(config), dtype=dtype)
+            return build(config, dtype=dtype)
     except ImportError as error:
         cause = " ".join(str(error).split())
         raise ConfigError(f"'{config.name_or_path}' needs a missing library. {cause}") from error

@@ -232,10 +232,10 @@ class Guard(Tensor):
         return self.backing.storage()
 
     def tolist(self) -> Any:
-        return self._in_memory().tolist()
+        return self.in_memory().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._in_memory().numpy(force=force)
+        array = self.in_memory().numpy(force=force)
         array.flags.writeable = False  # Writing to a copy would be lost.
         return array
 
@@ -250,7 +250,7 @@ class Guard(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._like_self(self.backing.copy_to_save(self)).__reduce_ex__(protocol)
 
-    def _in_memory(self) -> Tensor:
+    def in_memory(self) -> Tensor:
         """An ordinary copy. Before offload, `clone` would return another guard."""
         return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
 
@@ -274,7 +274,8 @@ def become(parameter: Tensor, value: Tensor) -> None:
     hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     # torch.utils.swap_tensors refuses tensors with weak references, as recurrent layers keep.
     torch._C._swap_tensor_impl(parameter, new)
-    parameter.__class__, new.__class__ = new.__class__, parameter.__class__
+    if not (isinstance(parameter, Guard) and isinstance(new, Guard)):  # A subclass of Guard stays.
+        parameter.__class__, new.__class__ = new.__class__, parameter.__class__
     parameter.__dict__ = attributes
     if hooks[0] is not None:
         parameter._backward_hooks = hooks[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +15,7 @@ from overspill._parameters.guard import Guard
 from overspill._parameters.held import Held
 from overspill._parameters.pending import Pending
 from overspill._parameters.units import Unit
-from overspill._support.tensors import DTYPES, bytes_of, tensor_at
+from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as, tensor_at
 from overspill._support.world import broadcast_json
 
 if TYPE_CHECKING:
@@ -28,7 +29,10 @@ def spec_of(units: list[Unit]) -> list[_Unit]:
     return [
         (
             u.name,
-            [(n, [*p.shape], DTYPES[p.dtype], p.requires_grad) for n, p in u.parameters.items()],
+            [
+                (name, [*p.shape], held_as(p.dtype), p.requires_grad, ELEMENT_TYPES[p.dtype])
+                for name, p in u.parameters.items()
+            ],
         )
         for u in units
     ]
@@ -54,9 +58,24 @@ def _problem_with(parameter: Tensor) -> str | None:
         return "is offloaded already. Use its engine, or load the model again"
     if isinstance(parameter, nn.UninitializedParameter):
         return "has no shape yet. Run one batch through the model before offload"
-    if parameter.dtype not in DTYPES:
-        return f"is {parameter.dtype}. Convert the model to torch.bfloat16 or torch.float32"
-    if type(parameter.data) not in (Tensor, Guard) or parameter.layout != torch.strided:
+    if type(parameter).__module__.startswith("bitsandbytes."):
+        return (
+            f"is bitsandbytes' own {type(parameter).__name__}, whose scales cannot be offloaded. "
+            "Open the model with overspill.from_pretrained, and pass it quantization_config="
+            "BitsAndBytesConfig(load_in_4bit=True) unless it was saved in 4 bits"
+        )
+    if parameter.dtype not in DTYPES and parameter.requires_grad:
+        return (
+            f"is {parameter.dtype}, which cannot be trained. Convert the model to torch.bfloat16 "
+            "or torch.float32, or freeze it"
+        )
+    if parameter.dtype not in ELEMENT_TYPES:
+        return f"is {parameter.dtype}, which safetensors cannot store. Hold a view of another dtype"
+    # A library's own class of parameter knows what its codes mean, and a guard would not.
+    coded = parameter.dtype not in DTYPES and not (
+        type(parameter) is nn.Parameter or isinstance(parameter, Guard)
+    )
+    if coded or type(parameter.data) not in (Tensor, Guard) or parameter.layout != torch.strided:
         return "is sparse, quantised or distributed. Give offload the plain model"
     if parameter.grad is not None:
         return "has a gradient, which would be lost. Call zero_grad() before offload"
@@ -93,9 +112,7 @@ def load_weights(core: _core.Engine, named: Named) -> None:
     ]
     latest: dict[str, Tensor] = {}
 
-    def fill(key: tuple[int, int], first: int, address: int, size: int) -> None:
-        name, parameter = named[key]
-        out = tensor_at(address, size, parameter.dtype)
+    def read(name: str, parameter: Tensor, first: int, out: Tensor) -> None:
         pending = _pending(parameter)
         if pending and pending.read_range and parameter.geometry == pending.whole:  # type: ignore[attr-defined]
             out.copy_(pending.read_range(first, len(out)))
@@ -104,6 +121,18 @@ def load_weights(core: _core.Engine, named: Named) -> None:
             latest.clear()
             latest[name] = _values(name, parameter)
         out.copy_(latest[name][first : first + len(out)])
+
+    def fill(key: tuple[int, int], first: int, address: int, size: int) -> None:
+        name, parameter = named[key]
+        if parameter.dtype in DTYPES:
+            read(name, parameter, first, tensor_at(address, size, parameter.dtype))
+            return
+        # This range counts bytes, and a shard may begin or end inside an element.
+        first, skipped = divmod(first, parameter.itemsize)
+        count = math.ceil((skipped + size) / parameter.itemsize)
+        elements = torch.empty(count, dtype=parameter.dtype, device="cpu")
+        read(name, parameter, first, elements)
+        tensor_at(address, size, torch.uint8).copy_(bytes_of(elements)[skipped:][:size])
 
     core.load_weights(fill, from_rank_0)
 

@@ -11,7 +11,7 @@ from torch.utils.dlpack import from_dlpack
 from overspill import _core
 from overspill._parameters.guard import Geometry, Guard, Loan
 from overspill._parameters.held import Held
-from overspill._support.tensors import DTYPES
+from overspill._support.tensors import ELEMENT_TYPES
 
 _REMEMBERED_VIEWS = 1 << 14
 
@@ -31,7 +31,8 @@ class Leases:
         self._limit = core.plan._weight_leases
         with torch.inference_mode(False):
             memory = from_dlpack(core.device_memory())
-            typed = {dtype: memory.view(dtype) for dtype in DTYPES}
+            size = len(memory)
+            typed = {t: memory[: size - size % t.itemsize].view(t) for t in ELEMENT_TYPES}
         start = self._start = memory.data_ptr()
 
         def view(address: int, dtype: torch.dtype, geometry: Geometry) -> Tensor:

@@ -25,6 +25,7 @@ from overspill._parameters.guard import (
     map_tensors,
     written_arguments,
 )
+from overspill._support.tensors import DTYPES
 
 _aten = torch.ops.aten
 _COPIES = (_aten._to_copy.default, _aten.clone.default)
@@ -83,14 +84,17 @@ class Pending(Backing):
             elif self._make:
                 values = self._make().cpu().contiguous()
             else:
-                values = torch.full_like(self.meta, torch.nan, device="cpu")
+                unset = torch.nan if self.dtype.is_floating_point else 0
+                values = torch.full_like(self.meta, unset, device="cpu")
             for edit in self._edits:
                 edit.apply(values)
             return values.to(self.device)
 
     def read_checked(self, name: str) -> Tensor:
         values = self.read()
-        if not (self._read_range or self._make) and values.numel() and values.max().isnan():
+        if self._read_range or self._make or not values.numel():
+            return values
+        if not self._edits or (values.max() if self.dtype in DTYPES else values).isnan().any():
             raise ConfigError(
                 f"'{name}' has no value: the model's _init_weights does not set all of it. "
                 "Initialise it before offload."
@@ -179,6 +183,16 @@ def _keeps_order(view: Geometry) -> bool:
 def realise(tensor: Tensor) -> Tensor:
     """The tensor's values, in memory."""
     return tensor.geometry.within(tensor.backing.read()) if isinstance(tensor, Guard) else tensor
+
+
+def deferred(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Guard:
+    """The function's result, computed only when it is read. It must run on the meta device too."""
+    like = function(*map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs))
+
+    def make() -> Tensor:
+        return function(*map_tensors(realise, args), **map_tensors(realise, kwargs)).detach()
+
+    return Guard(Pending(function.__name__, like, make=make))
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

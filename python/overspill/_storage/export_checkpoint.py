@@ -14,8 +14,8 @@ from torch import Tensor
 from overspill import _core
 from overspill._models.stored_form import as_stored, model_of_config
 from overspill._storage.checkpoints import read_shared
-from overspill._storage.exporter import WEIGHTS, dtype_to_read, unread, write_export
-from overspill._support.tensors import DTYPES, bytes_of
+from overspill._storage.exporter import WEIGHTS, dtype_to_read, dtype_to_write, unread, write_export
+from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as
 
 
 def export_checkpoint(
@@ -43,14 +43,30 @@ def _require_inside(name: str) -> None:
 
 
 def _weight(
-    checkpoint: _core.Checkpoint, name: str, shape: list[int], dtype: torch.dtype
+    checkpoint: _core.Checkpoint,
+    name: str,
+    shape: list[int],
+    held: torch.dtype,
+    wanted: torch.dtype | None,
 ) -> Tensor:
+    dtype = dtype_to_write(held, wanted)
+    width = 1 if held in DTYPES else held.itemsize  # A tensor of bytes is read by the byte.
+
     def read(first: int, count: int) -> Tensor:
-        values = torch.empty(count, dtype=dtype_to_read(dtype), device="cpu")
-        checkpoint.read(name, DTYPES[values.dtype], bytes_of(values), first)
+        values = torch.empty(count, dtype=dtype_to_read(held, dtype), device="cpu")
+        checkpoint.read(name, held_as(values.dtype), bytes_of(values), first * width)
         return values
 
     return unread(name, shape, dtype, read)
+
+
+def _torch_dtype(name: str, stored: _core.DType, element_type: str) -> torch.dtype:
+    for dtype, spelling in ELEMENT_TYPES.items():
+        if held_as(dtype) == stored and (dtype in DTYPES or spelling == element_type):
+            return dtype
+    raise _core.CheckpointError(
+        f"'{name}' holds {element_type} as bytes, which only the C++ exporter can write."
+    )
 
 
 def _as_stored(config: bytes, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -72,10 +88,12 @@ def _contents(
     except _core.CheckpointError:
         checkpoint.shared_extra()  # Raises again for damage, but not for a C++ trainer's bytes.
         shared = {"buffers": {}, "export": None}
-    torch_dtypes = {ours: theirs for theirs, ours in DTYPES.items()}
+    if refusal := (shared["export"] or {}).get("refusal"):
+        raise _core.ConfigError(refusal)
     sources = dict(shared["buffers"])
-    for name, shape, stored, _ in checkpoint.tensors():
-        sources[name] = _weight(checkpoint, name, shape, dtype or torch_dtypes[stored])
+    for name, shape, stored, _, element_type in checkpoint.tensors():
+        held = _torch_dtype(name, stored, element_type)
+        sources[name] = _weight(checkpoint, name, shape, held, dtype)
     recipe = shared["export"] or {"tensors": {WEIGHTS: {n: n for n in sources}}, "files": {}}
     files = {
         file: {key: sources[name] for key, name in keys.items()}

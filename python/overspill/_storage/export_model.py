@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from overspill import _core
+from overspill._models.quantization import has_4_bit_layers
 from overspill._models.stored_form import (
     as_stored,
     is_from_transformers,
@@ -20,7 +21,7 @@ from overspill._models.stored_form import (
     write_configs,
 )
 from overspill._parameters.held import Held
-from overspill._storage.exporter import WEIGHTS, dtype_to_read, unread, write_export
+from overspill._storage.exporter import WEIGHTS, dtype_to_read, dtype_to_write, unread, write_export
 
 
 def export_model(
@@ -34,6 +35,8 @@ def export_model(
         savers.append(
             functools.partial(model.save_pretrained, state_dict=_with_adapters_read(model, dtype))
         )
+    elif refusal := _refusal(model):
+        raise _core.ConfigError(refusal)
     else:
         files[WEIGHTS] = _unread_state(model, dtype)
         if is_from_transformers(model):
@@ -46,6 +49,8 @@ def export_model(
 
 def describe_export(model: Any) -> dict[str, Any]:
     """What a checkpoint carries for `overspill export`: configs, and the tensor for each key."""
+    if refusal := _refusal(model):
+        return {"refusal": refusal}
     state = model.state_dict(keep_vars=True)
     names = {id(v): held.name if (held := Held.of(v)) else k for k, v in state.items()}
     tensors = {WEIGHTS: _untied_state(model)}
@@ -74,22 +79,33 @@ def describe_export(model: Any) -> dict[str, Any]:
     return {"tensors": keys, "files": files, "stored_differently": differently}
 
 
+def _refusal(model: Any) -> str | None:
+    """4-bit layers keep their scales in a form of ours, which transformers could not load."""
+    if getattr(model, "peft_config", None) or not has_4_bit_layers(model):
+        return None
+    return (
+        "A model with 4-bit layers is exported only as a PEFT adapter. Wrap it with "
+        "peft.get_peft_model, and list other layers to train in modules_to_save."
+    )
+
+
 def _read(held: Held, dtype: torch.dtype | None) -> Tensor:
-    dtype = dtype or held.dtype
-    return held.read_field(_core.Field.WEIGHT, dtype_to_read(dtype)).to(dtype)
+    dtype = dtype_to_write(held.dtype, dtype)
+    return held.read_field(_core.Field.WEIGHT, dtype_to_read(held.dtype, dtype)).to(dtype)
 
 
 def _unread_state(model: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
     """The model's tensors. Only the weight that was read last stays in memory."""
     whole = functools.lru_cache(maxsize=1)(lambda held: _read(held, dtype).view(-1))
 
-    def read(held: Held, first: int, count: int) -> Tensor:
-        return whole(held)[first : first + count]
+    def weight(key: str, held: Held) -> Tensor:
+        def read(first: int, count: int) -> Tensor:
+            return whole(held)[first : first + count]
+
+        return unread(key, held.meta.shape, dtype_to_write(held.dtype, dtype), read)
 
     return {
-        key: unread(key, held.meta.shape, dtype or held.dtype, functools.partial(read, held))
-        if (held := Held.of(tensor))
-        else tensor.detach().cpu().contiguous()
+        key: weight(key, held) if (held := Held.of(tensor)) else tensor.detach().cpu().contiguous()
         for key, tensor in _untied_state(model).items()
     }
 

@@ -16,31 +16,10 @@ from torch import Tensor
 from overspill import _core
 from overspill._parameters.guard import Backing, Guard
 from overspill._parameters.pending import Pending, RangeReader, read_view
-from overspill._support.tensors import tensor_at
+from overspill._support.tensors import DTYPES, ELEMENT_TYPES, tensor_at
 
 WEIGHTS = "model.safetensors"
 _FILE_BYTES = 5_000_000_000
-_STORED_AS = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-    torch.complex64: "C64",
-}
 
 
 def unread(name: str, shape: Sequence[int], dtype: torch.dtype, read: RangeReader) -> Tensor:
@@ -49,8 +28,15 @@ def unread(name: str, shape: Sequence[int], dtype: torch.dtype, read: RangeReade
     return Guard(Pending(name, like, read_range=lambda *span: read(*span).to(dtype, copy=True)))
 
 
-def dtype_to_read(wanted: torch.dtype) -> torch.dtype:
-    """The engine has no fp16, so that is rounded from the fp32 master."""
+def dtype_to_write(held: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """Integers and 8-bit floats are codes that the model interprets, so they are not converted."""
+    return wanted if wanted and held.is_floating_point and held.itemsize > 1 else held
+
+
+def dtype_to_read(held: torch.dtype, wanted: torch.dtype) -> torch.dtype:
+    """The engine converts only to bf16 and fp32, so fp16 is rounded from the fp32 master."""
+    if held not in DTYPES:
+        return held
     return torch.bfloat16 if wanted == torch.bfloat16 else torch.float32
 
 
@@ -109,6 +95,6 @@ def write_export(
 
 
 def _stored_type(key: str, tensor: Tensor) -> str:
-    if tensor.dtype not in _STORED_AS:
+    if tensor.dtype not in ELEMENT_TYPES:
         raise _core.IoError(f"Cannot export '{key}': safetensors has no {tensor.dtype}.")
-    return _STORED_AS[tensor.dtype]
+    return ELEMENT_TYPES[tensor.dtype]

@@ -1,0 +1,64 @@
+"""Opens FP8 and MXFP4 files with transformers' own dequantisation, put off until offload."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+
+from overspill import _private
+from overspill._core import CheckpointError, ConfigError
+from overspill._models.loader import Loader, forget_quantization
+from overspill._parameters.guard import Guard
+from overspill._parameters.pending import deferred
+
+_UNPACK_MXFP4 = "convert_moe_packed_tensors"
+
+
+class DequantizingLoader(Loader):
+    def __init__(self, source: str, settings: dict[str, Any]) -> None:
+        self._source = source
+        self._settings = settings
+
+    @contextmanager
+    def deferring(self) -> Iterator[dict[str, Any]]:
+        _private.require("transformers.integrations")
+        from transformers.integrations import finegrained_fp8, mxfp4
+        from transformers.quantizers.auto import AutoQuantizationConfig
+
+        try:
+            config = AutoQuantizationConfig.from_dict(self._settings | {"dequantize": True})
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"transformers cannot dequantise '{self._source}': {str(error).rstrip('.')}. Open "
+                "the model's plain weights."
+            ) from error
+        with (
+            _deferring(finegrained_fp8.Fp8Dequantize, "_dequantize_one"),
+            _deferring(mxfp4, _UNPACK_MXFP4),
+        ):
+            yield {"quantization_config": config}
+
+    def finish(self, model: Any, stored: Mapping[str, Tensor]) -> None:
+        forget_quantization(model.config)
+        # Older transformers keep the conversions, whose reverse would quantise an export again.
+        vars(model).pop("_weight_conversions", None)
+        for parameter in model.parameters():
+            # It is named after its deferred function, or if it was only cast, its stored tensor.
+            key = parameter.backing.name if isinstance(parameter, Guard) else ""
+            if key == _UNPACK_MXFP4:  # Older transformers give bf16, whatever the dtype.
+                parameter.data = parameter.data.to(model.config.dtype)
+            if key in stored and stored[key].itemsize == 1 and parameter.itemsize > 1:
+                raise CheckpointError(
+                    f"'{self._source}' holds '{key}' as {stored[key].dtype}, without scales that "
+                    "transformers can read, such as a weight_scale_inv. Open the model's plain "
+                    "weights."
+                )
+
+
+def _deferring(owner: Any, name: str) -> Any:
+    function = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **kw: deferred(function, *args, **kw))
