@@ -44,7 +44,7 @@ def compare(ask: Ask, adam: Ask, disk: Ask | None) -> tuple[list[float], float]:
         return ask("predict")
 
     ask("step")  # Blocks of a new file are slow the first time that they are written.
-    times = alternate({"step": step, "predict": predict}, 3 if disk else 1, warm_up=False)
+    times = alternate({"step": step, "predict": predict}, 3, warm_up=False)
     return times["step"], statistics.median(times["predict"])
 
 

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <numeric>
+#include <utility>
 
 #include "src/checkpoint/block_ring.h"
 #include "src/checkpoint/safetensors.h"
@@ -120,6 +121,8 @@ class Draft {
         fs::rename(folder_ / name, directory_ / name);
       }
     });
+    // Now, since the other ranks may look at the directory as soon as they hear of the end.
+    if (!folder_.empty()) discard(std::exchange(folder_, {}));
   }
 
   /// Every rank calls it, and throws if rank 0 has failed.
