@@ -16,4 +16,4 @@ if __name__ == "__main__":
         sys.path.insert(0, folder)
         sys.meta_path.insert(0, PathFinder)  # Or an editable install would be found first.
         config = str(Path(__file__).parents[1] / "pyproject.toml")
-        sys.exit(lint_imports(config, no_cache=True))
+        sys.exit(lint_imports(config, no_cache=True, no_logo=True))

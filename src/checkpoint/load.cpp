@@ -29,7 +29,8 @@ class Loader {
     require_nothing_left_over();
     planes_ = planes_in_file_order(state_, moments_);
     // Converting takes over the reader, so those planes come after all that are copied.
-    std::ranges::stable_partition(planes_, [&](const FlatPlane& at) { return !converts(at); });
+    std::stable_partition(planes_.begin(), planes_.end(),
+                          [&](const FlatPlane& at) { return !converts(at); });
     for (const FlatPlane& at : planes_) {
       for_each_part(at, state_.shard(at.flat),
                     [&](const SavedTensor& saved, const Extent& part, std::uint64_t) {
