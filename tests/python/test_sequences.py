@@ -181,6 +181,15 @@ def run_every_route(seed, scratch, kind):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("moments", ["fp32", "bf16", "int8"])
-def test_sequences_give_the_same_bits_on_every_route(moments, ranks, scratch):
-    on_ranks(ranks, run_every_route, ranks, scratch, moments)
+def test_sequences_give_the_same_bits_on_every_route(ranks, scratch):
+    on_ranks(ranks, run_every_route, ranks, scratch, "fp32")
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("moments", ["bf16", "int8"])
+@pytest.mark.parametrize(
+    "ranks", [1, pytest.param(3, marks=pytest.mark.slow)], ids="{}ranks".format
+)
+def test_sequences_with_compact_moments_give_the_same_bits_on_every_route(moments, ranks, scratch):
+    for seed in range(3):
+        on_ranks(ranks, run_every_route, seed, scratch, moments)
