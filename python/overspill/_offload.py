@@ -138,7 +138,7 @@ def _build(
         logging.getLogger("overspill").warning(
             "Forward is estimated to keep %s for %d tokens, and the plan has no room for that. If "
             "the device runs out of memory, checkpoint the blocks, use a smaller micro-batch, or "
-            "give nvme_dirs.",
+            "give nvme_dirs and leave activations on auto.",
             _core.format_size(arithmetic.kept_bytes(config.tokens)),
             config.tokens,
         )

@@ -129,6 +129,16 @@ def test_a_tensor_leaves_the_device_once_however_often_it_is_saved(away):
         loss.backward()
 
 
+def test_on_the_cpu_freed_memory_goes_back_to_the_system_in_both_passes(away):
+    model, rows = Deep(), 2**20 // (4 * WIDTH)
+    trim = mock.patch("overspill._autograd.stashes.release_free_pages")
+    with overspill.offload(model, **away | {"tokens": rows // 4, "device": "cpu"}), trim as trimmed:
+        loss = model(rows)
+        in_forward = trimmed.call_count
+        loss.backward()
+    assert 0 < in_forward < trimmed.call_count
+
+
 def test_small_tensors_share_pages(away):
     model = Deep()
     with overspill.offload(model, **away | {"tokens": 6 * ROWS}) as engine:

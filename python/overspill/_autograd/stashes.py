@@ -17,9 +17,13 @@ from torch import Tensor, UntypedStorage
 from overspill import _core
 from overspill._autograd.passes import Passes
 from overspill._parameters.leases import current_stream
+from overspill._support.heap import release_free_pages
 
 #: Parcels that stay fetched, by whether they are bundles. Several operations may need each.
 _FETCHED_AT_ONCE = {False: 2, True: 4}
+#: On the CPU, the heap is trimmed after about one block's pages, but not for a tiny model.
+_PAGES_BETWEEN_TRIMS = 8
+_LEAST_BYTES_BETWEEN_TRIMS = 1 << 20
 
 
 def _references(storage: UntypedStorage) -> int:
@@ -60,6 +64,7 @@ class Stashes:
         self._waiting: dict[int, weakref.ref[Memory]] = {}
         self._bundle: list[weakref.ref[Memory]] = []
         self._bundle_bytes = 0
+        self._moved_since_trim = 0
         self._fetched: dict[bool, deque[weakref.ref[_Parcel]]] = {False: deque(), True: deque()}
 
     def add(self, storage: UntypedStorage) -> Memory:
@@ -118,6 +123,7 @@ class Stashes:
         for member, part in zip(members, parts, strict=True):
             member.place = parcel, slice(start, start + len(part))
             start += len(part)
+        self._count_moved(size)
 
     def _fetch(self, parcel: _Parcel) -> Tensor:
         stream = current_stream(self._device)
@@ -133,7 +139,16 @@ class Stashes:
             lambda: self._core.get_back(parcel.stash, whole.data_ptr(), parcel.size, stream)
         )
         parcel.fetched = whole, stream
+        self._count_moved(parcel.size)
         return whole
+
+    def _count_moved(self, size: int) -> None:
+        """Without trimming, resident memory would grow with the model's depth all the same."""
+        self._moved_since_trim += size
+        enough = max(_PAGES_BETWEEN_TRIMS * self._page, _LEAST_BYTES_BETWEEN_TRIMS)
+        if self._device.type == "cpu" and self._moved_since_trim >= enough:
+            self._moved_since_trim = 0
+            release_free_pages()
 
     def _bytes_of(self, storage: UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
