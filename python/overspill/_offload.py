@@ -128,19 +128,21 @@ def _build(
         return _core.Engine(spec_of(owners), planned, find_world(config.timeout))
 
     try:
-        return build(keeps=True)
+        core = build(keeps=True)
+        has_room = core.plan.kept_activation_bytes["device"] <= core.plan.activation_bytes
     except _core.CapacityError:
-        # A hint limits nothing, and the real batches may be smaller.
-        if arithmetic.usage.tokens or not config.tokens or config.activations in _OFF_DEVICE:
+        # A hint limits nothing, and the real batches may be smaller. For `auto`, C++ sees to that.
+        if working_bytes or not config.tokens or config.activations != "device":
             raise
-    core = build(keeps=False)
-    if core.rank == 0:
+        core, has_room = build(keeps=False), False
+    if not has_room and config.tokens and core.rank == 0:
+        tokens = arithmetic.usage.tokens or config.tokens
         logging.getLogger("overspill").warning(
             "Forward is estimated to keep %s for %d tokens, and the plan has no room for that. If "
             "the device runs out of memory, checkpoint the blocks, use a smaller micro-batch, or "
             "give nvme_dirs and leave activations on auto.",
-            _core.format_size(arithmetic.kept_bytes(config.tokens)),
-            config.tokens,
+            _core.format_size(arithmetic.kept_bytes(tokens)),
+            tokens,
         )
     return core
 

@@ -401,8 +401,11 @@ def test_nothing_is_hooked_unless_something_moves():
 
 
 def test_a_hint_that_cannot_be_met_warns_but_a_named_home_is_refused(caplog):
-    assert not any(kept_by(Deep(), tokens=10**9, host_memory="50MB").values())
-    assert "1000000000 tokens" in caplog.text
+    for home, tokens_hinted in itertools.product(["auto", "device"], [ROWS, 10**9]):
+        caplog.clear()
+        kept = kept_by(Deep(), tokens=tokens_hinted, host_memory="50MB", activations=home)
+        assert kept["host"] == kept["nvme"] == 0
+        assert ("has no room for that" in caplog.text) == (tokens_hinted > ROWS)
     with pytest.raises(overspill.CapacityError, match="host"):
         kept_by(Deep(), tokens=10**9, host_memory="50MB", activations="host")
 
