@@ -9,9 +9,9 @@ from pathlib import Path
 
 from harness import UNITS, alternate, header, paced, ratio, row, spread
 
-#: The blocks of llama-382m, at 4,096 tokens of 1,024 values in bf16.
-BLOCKS = UNITS[1:-1]
-JOB = {"kept": 4096 * 1024 * 2, "forward": 0.4, "backward": 3, "link": 4e9}
+#: Twelve blocks of llama-382m, at 4,096 tokens of 1,024 values in bf16.
+BLOCKS = UNITS[1:13]
+JOB = {"kept": 4096 * 1024 * 2, "forward": 0.2, "backward": 3, "link": 4e9, "host_memory": "3GB"}
 HOMES = ("device", "host", "nvme")
 
 

@@ -1,6 +1,7 @@
 #pragma once
 
 // How moments are rounded to bf16 and to int8, for CUDA threads and host code off the hot path.
+// Moments are always finite, since a step whose norm is not finite changes nothing.
 
 #include "kernels/element.h"
 

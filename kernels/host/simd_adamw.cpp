@@ -72,8 +72,8 @@ struct FloatMoments {
       store(v, exp_avg_sq);
     } else if constexpr (std::is_same_v<Moment, BFloat16>) {
       const Bits noise = noise_from(seed, done);
-      store_top_half(hn::Add(canonical(m), hn::ShiftRight<16>(noise)), exp_avg);
-      store_top_half(hn::Add(canonical(v), hn::And(noise, word(0xffff))), exp_avg_sq);
+      store_top_half(hn::Add(hn::BitCast(Words(), m), hn::ShiftRight<16>(noise)), exp_avg);
+      store_top_half(hn::Add(hn::BitCast(Words(), v), hn::And(noise, word(0xffff))), exp_avg_sq);
       done += hn::Lanes(Floats());
     }
     advance_weight(s, m, v, weight...);
@@ -173,9 +173,9 @@ struct WriteCodes {
     const Bits noise = hn::ShiftRight<16>(hn::Load(Words(), &block.noise[done]));
     const Bits offset = hn::Or(word(kRatioOffset), hn::And(noise, word(0xfff0)));
     const Vector level = fused(hn::Load(Floats(), &block.m[done]), splat(steps), as_floats(offset));
-    const auto high = hn::ShiftLeft<8>(hn::Sub(hn::ConvertTo(Ints(), level), hn::Set(Ints(), 128)));
-    const auto code = hn::Or(high, hn::BitCast(Ints(), hn::Load(Words(), &block.v[done])));
-    hn::StoreU(hn::DemoteTo(Shorts(), code), Shorts(), reinterpret_cast<std::int16_t*>(codes));
+    const Bits whole = hn::BitCast(Words(), hn::ConvertTo(Ints(), level));
+    const Bits code = hn::Or(hn::ShiftLeft<8>(whole), hn::Load(Words(), &block.v[done]));
+    store_low_half(hn::Xor(code, word(0x8000)), codes);
     done += hn::Lanes(Floats());
   }
 };

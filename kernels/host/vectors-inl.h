@@ -65,9 +65,14 @@ HWY_INLINE Vector load(const BFloat16* from) {
   return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), halves)));
 }
 
+template <typename T>
+HWY_INLINE void store_low_half(Bits bits, T* to) {
+  static_assert(sizeof(T) == 2);
+  hn::StoreU(hn::TruncateTo(Halves(), bits), Halves(), reinterpret_cast<std::uint16_t*>(to));
+}
+
 HWY_INLINE void store_top_half(Bits bits, BFloat16* to) {
-  const auto top = hn::BitCast(Ints(), hn::ShiftRight<16>(bits));
-  hn::StoreU(hn::DemoteTo(Halves(), top), Halves(), reinterpret_cast<std::uint16_t*>(to));
+  store_low_half(hn::ShiftRight<16>(bits), to);
 }
 
 HWY_INLINE void store(Vector value, float* to) {
@@ -89,8 +94,7 @@ HWY_INLINE Vector load_master(const BFloat16* weight, const std::int16_t* remain
 HWY_INLINE void store_master(Vector master, BFloat16* weight, std::int16_t* remainder) {
   const Bits bits = canonical(master);
   store_top_half(hn::Add(bits, hn::Set(Words(), 0x8000)), weight);
-  const auto rest = hn::ShiftRight<16>(hn::ShiftLeft<16>(hn::BitCast(Ints(), bits)));
-  hn::StoreU(hn::DemoteTo(Shorts(), rest), Shorts(), remainder);
+  store_low_half(bits, remainder);
 }
 
 /// The end of an array, padded with zeros to a whole vector and written back when done.
