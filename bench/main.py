@@ -21,6 +21,7 @@ NAMES = [
     "checkpoint",
     "overhead",
     "memory",
+    "activations_memory",
     "step",
     "oversized",
 ]

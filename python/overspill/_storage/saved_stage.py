@@ -49,4 +49,6 @@ class SavedStage:
             return [changed(config, stage=self.stage)]
         # Below stage 3, that release offloaded only what the settings told it to.
         resident = changed(config, **dict.fromkeys(config.homes_on_auto, "device"))
+        if config.activations == "auto":
+            resident = changed(resident, activations="device")
         return [*(changed(resident, stage=stage) for stage in range(3)), changed(config, stage=3)]
