@@ -36,7 +36,8 @@ std::string remedy(const Problem& problem, const Attempt& attempt, Tier tier,
   if (tier == Tier::Nvme) return "Free some space, or add drives to nvme_dirs";
   const MemoryMap map = problem.map_of(attempt);
   const bool holds_state = map.state_bytes_on(tier) > 0;
-  if (tier == Tier::Device && attempt.given_to_trainer > 0 && problem.config.activations) {
+  const bool activations_decide = attempt.given_to_trainer >= problem.shortfall(attempt, tier);
+  if (tier == Tier::Device && activations_decide && problem.config.activations) {
     return fmt::format("Activations take {} of it. Leave activations on auto, or use fewer tokens",
                        format_size(attempt.given_to_trainer));
   }
