@@ -110,7 +110,7 @@ import sys, torch, overspill
 from overspill._cli import main
 kept = torch._C._current_graph_task_id
 del torch._C._current_graph_task_id
-assert main(["verify", "nothing"]) == 2
+assert main(["export", "nothing", "nowhere"]) == 2
 torch._C._current_graph_task_id = kept
 overspill.offload(torch.nn.Linear(2, 2)).close()
 assert "transformers" not in sys.modules

@@ -21,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     def run() -> int:
         arguments = parse(words)
         gc.disable()  # Collecting among PyTorch's imports takes seconds, and finds nothing.
-        _private.require("torch")
+        if arguments.command != "verify":
+            _private.require("torch")
         command = importlib.import_module(f"overspill._cli.{arguments.command}")
         gc.freeze()
         gc.enable()

@@ -7,8 +7,8 @@ import argparse
 import torch
 
 from overspill._core import format_size
-from overspill._storage.checkpoints import find_checkpoint
 from overspill._storage.export_checkpoint import export_checkpoint
+from overspill._storage.latest import find_checkpoint
 from overspill._support.progress import byte_progress
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -6,7 +6,7 @@ import argparse
 import math
 
 from overspill import _core
-from overspill._storage.checkpoints import find_checkpoint
+from overspill._storage.latest import find_checkpoint
 from overspill._support.progress import byte_progress
 
 

@@ -69,7 +69,11 @@ class Arithmetic:
 
     def blocks(self) -> list[list[Product]]:
         """The products of each block."""
-        return [products for unit, products in self._used if _is_block(unit, products)]
+        blocks: dict[nn.Module, list[Product]] = {}
+        for unit, products in self._used:
+            if _is_block(unit, products):
+                blocks.setdefault(_block_of(unit), []).extend(products)
+        return list(blocks.values())
 
     def kept_bytes(self, tokens: int) -> int:
         """What forward keeps for backward, in all calls together."""
@@ -104,10 +108,15 @@ class Arithmetic:
         # Backward starts with the head, so there is no time to move what that keeps.
         head = getattr(model, "get_output_embeddings", lambda: None)()
 
+        counted: set[nn.Module] = set()
+
         def elements(unit: Unit, products: list[Product]) -> int:
             if not (trains and products) or head in unit.members:
                 return 0
             if self.usage.recomputes_blocks:
+                if _block_of(unit) in counted:
+                    return 0
+                counted.add(_block_of(unit))
                 return hidden or products[0].input_width
             return math.ceil(_KEPT_PER_WIDTH * sum(product.widths for product in products))
 
@@ -154,7 +163,11 @@ def checkpoints_blocks(model: nn.Module) -> bool | None:
 
 
 def _is_block(unit: Unit, products: list[Product]) -> bool:
-    return bool(products) and len(unit.members) > 1
+    return bool(products) and (len(unit.members) > 1 or unit.part_of is not None)
+
+
+def _block_of(unit: Unit) -> nn.Module:
+    return unit.module if unit.part_of is None else unit.part_of
 
 
 def _attentions(unit: Unit) -> list[nn.Module]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from overspill._core import CheckpointError, ConfigError
 from overspill._models.loader import Loader, forget_quantization
 from overspill._parameters.guard import Guard
 from overspill._parameters.pending import deferred
+from overspill._support.patches import replaced
 
 _UNPACK_MXFP4 = "convert_moe_packed_tensors"
 
@@ -61,4 +61,4 @@ class DequantizingLoader(Loader):
 
 def _deferring(owner: Any, name: str) -> Any:
     function = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *args, **kw: deferred(function, *args, **kw))
+    return replaced(owner, name, lambda *args, **kw: deferred(function, *args, **kw))

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import bitsandbytes as bnb
 import torch
@@ -17,6 +16,7 @@ from overspill._models.four_bit_layer import Format, Linear4bit
 from overspill._models.loader import Loader
 from overspill._parameters.guard import Guard
 from overspill._parameters.pending import Pending, realise
+from overspill._support.patches import replaced
 from overspill._support.tensors import bytes_of
 
 #: bitsandbytes' quantiser has no setting for the second, and transformers none for the first.
@@ -54,10 +54,10 @@ class FourBitLoader(Loader):
             return {key: tensor for key, tensor in tensors.items() if key == "weight"}
 
         with (
-            mock.patch.object(Bnb4bitQuantize, "convert", plain),
-            mock.patch.object(Bnb4bitDeserialize, "convert", saved),
+            replaced(Bnb4bitQuantize, "convert", plain),
+            replaced(Bnb4bitDeserialize, "convert", saved),
             # With a map, transformers would reserve room for the whole model on a GPU.
-            mock.patch.object(Bnb4BitHfQuantizer, "update_device_map", lambda *_: None),
+            replaced(Bnb4BitHfQuantizer, "update_device_map", lambda *_: None),
         ):
             yield {"quantization_config": self._config}
 

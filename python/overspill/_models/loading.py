@@ -10,7 +10,6 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import safetensors
 import torch
@@ -22,6 +21,7 @@ from overspill._models import quantization
 from overspill._models.loader import forget_quantization
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.pending import Pending, realise
+from overspill._support.patches import replaced
 
 _log = logging.getLogger("overspill")
 
@@ -74,9 +74,7 @@ def from_pretrained(
             _require_shapes(source, result[0].mismatched_keys)
         return result
 
-    patch = mock.patch.object(
-        transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(load_later)
-    )
+    patch = replaced(transformers.PreTrainedModel, "_load_pretrained_model", load_later)
     try:
         with patch, _seeded(0), _without_progress_bars(), loader.deferring() as options:
             model, report = model_class.from_pretrained(
@@ -217,7 +215,9 @@ def _seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def _without_progress_bars() -> Iterator[None]:
     """Hides transformers' bar for loading weights, since none are read yet."""
-    with mock.patch("transformers.core_model_loading.tqdm", lambda items, **_: items, create=True):
+    from transformers import core_model_loading
+
+    with replaced(core_model_loading, "tqdm", lambda items, **_: items):
         yield
 
 

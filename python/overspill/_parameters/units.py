@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -12,6 +14,9 @@ from overspill._core import ConfigError
 UnitChoice = Iterable[nn.Module | type[nn.Module]] | type[nn.Module] | None
 
 _SEQUENCES = (nn.ModuleList, nn.Sequential)
+_EXPERTS = re.compile("expert|moe", re.IGNORECASE)
+#: Fewer plain layers in a row are the insides of a block, such as its MLP.
+_LAYERS_IN_A_STAGE = 4
 
 
 @dataclass
@@ -22,10 +27,17 @@ class Unit:
     members: list[nn.Module] = field(default_factory=list)
     #: Those of their parameters that no earlier unit has, by name.
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+    #: The block that it is a part of, if that was too large for one unit.
+    part_of: nn.Module | None = None
 
 
-def divide(model: nn.Module, choice: UnitChoice) -> list[Unit]:
-    """Makes a unit of each chosen module, each largest subtree without one, and each parent."""
+def divide(
+    model: nn.Module, choice: UnitChoice, too_large: Callable[[nn.Module], bool] = lambda _: False
+) -> list[Unit]:
+    """Makes a unit of each chosen module, each largest subtree without one, and each parent.
+
+    A module that is `too_large` is split along its children.
+    """
     blocks = set(_repeated_blocks(model) if choice is None else _chosen(model, choice))
     units: dict[nn.Module, Unit] = {}
 
@@ -33,8 +45,11 @@ def divide(model: nn.Module, choice: UnitChoice) -> list[Unit]:
         if module in units:
             return
         if unit is None or module in blocks or (not inside and _is_callable(module)):
-            unit = units[module] = Unit(name or type(module).__name__, module)
+            block = unit.part_of if unit else None
             inside = module in blocks or blocks.isdisjoint(module.modules())
+            if inside and too_large(module):
+                inside, block = False, module if module in blocks else block
+            unit = units[module] = Unit(name or type(module).__name__, module, part_of=block)
         unit.members.append(module)
         for child_name, child in module.named_children():
             if _has_parameters(child):
@@ -61,10 +76,32 @@ def _is_callable(module: nn.Module) -> bool:
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     for child in filter(_has_parameters, module.children()):
         in_sequence = isinstance(module, _SEQUENCES) and not isinstance(child, _SEQUENCES)
-        if in_sequence and _is_callable(child):
+        if in_sequence and _is_callable(child) and not _is_stage(child):
             yield child
         else:
             yield from _repeated_blocks(child)
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """Whether most of its weights are in blocks that it repeats."""
+    repeated = {parameter for block in _runs(module) for parameter in block.parameters()}
+    return 2 * sum(p.numel() for p in repeated) > sum(p.numel() for p in module.parameters())
+
+
+def _runs(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules that a sequence holds several of. Experts are side by side, so they are none."""
+    children = {name: child for name, child in module.named_children() if _has_parameters(child)}
+    counts = Counter(map(type, children.values()))
+    for name, child in children.items():
+        if _EXPERTS.search(name) or type(child).__name__.endswith(("Expert", "Experts")):
+            continue
+        # An adapter's wrapper has children, and is still one layer.
+        is_layer = hasattr(child, "weight") or not any(map(_has_parameters, child.children()))
+        least = _LAYERS_IN_A_STAGE if is_layer else 2
+        if isinstance(module, _SEQUENCES) and _is_callable(child) and counts[type(child)] >= least:
+            yield child
+        else:
+            yield from _runs(child)
 
 
 def _chosen(model: nn.Module, choice: UnitChoice) -> Iterator[nn.Module]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import os
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +14,7 @@ from overspill._core import CheckpointError
 from overspill._parameters.held import Held
 from overspill._storage.export_model import describe_export
 from overspill._storage.extras import pack, unpack
+from overspill._storage.latest import latest_checkpoint as latest_checkpoint
 
 if TYPE_CHECKING:
     from overspill._core import _Progress
@@ -24,18 +23,6 @@ if TYPE_CHECKING:
 OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
 
 _Group = dict[str, Any]
-
-
-def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
-    """The complete checkpoint that was saved last, among `root` and the directories in it."""
-    return _core.Checkpoint.latest(Path(root), logging.getLogger("overspill").warning)
-
-
-def find_checkpoint(path: Path) -> Path:
-    """The directory itself, or else the newest checkpoint of the run that it names."""
-    if (path / "manifest.json").exists() or not path.is_dir():
-        return path
-    return latest_checkpoint(path) or latest_checkpoint(path / "checkpoints") or path
 
 
 def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:

@@ -1,0 +1,21 @@
+"""Finds checkpoints. It needs no PyTorch, so neither does `overspill verify`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+
+from overspill import _core
+
+
+def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
+    """The complete checkpoint that was saved last, among `root` and the directories in it."""
+    return _core.Checkpoint.latest(Path(root), logging.getLogger("overspill").warning)
+
+
+def find_checkpoint(path: Path) -> Path:
+    """The directory itself, or else the newest checkpoint of the run that it names."""
+    if (path / "manifest.json").exists() or not path.is_dir():
+        return path
+    return latest_checkpoint(path) or latest_checkpoint(path / "checkpoints") or path
