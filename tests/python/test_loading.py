@@ -12,7 +12,8 @@ import transformers
 import overspill
 from overspill._models import loading
 from overspill._storage import exporter
-from processes import on_ranks
+from overspill._storage.export_checkpoint import export_checkpoint
+from processes import in_processes, on_ranks
 from test_architectures import build, logits
 from test_models import lora, shared_everywhere
 from twins import Stack, Twins, assert_same_bits, language_loss, llama, llama_config, whole_state
@@ -259,3 +260,93 @@ def test_a_plain_module_exports_its_state_dict(scratch):
     assert_same_bits(
         safetensors.torch.load_file(scratch / "model.safetensors"), Stack().state_dict()
     )
+
+
+def test_stored_weights_that_go_unused_are_named_once(saved, caplog):
+    rewrite(
+        saved, lambda old: old | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)}
+    )
+    overspill.from_pretrained(saved)
+    assert "not used" not in caplog.text
+    overspill.from_pretrained(saved, num_hidden_layers=3)
+    (said,) = (record.getMessage() for record in caplog.records if record.name == "overspill")
+    assert said.endswith("not used by the model: model.layers.3.* (9 tensors)")
+
+
+def test_a_bad_index_file_or_path_is_one_line_with_the_remedy(scratch):
+    llama().save_pretrained(model := scratch / "model", max_shard_size="50KB")
+    index, shard = model / "model.safetensors.index.json", min(model.glob("*.safetensors"))
+    whole = index.read_bytes()
+    maps = (b"{}", b"[]", b'{"a": 1}')
+    indexes = [b'{"metadata": {}, "weight_map": %s}' % weights for weights in maps]
+    for content in (whole[:99], b"", b"[]", b"{}", b"\xff\xfe", *indexes):
+        index.write_bytes(content)
+        with pytest.raises(overspill.ConfigError, match=r"^Cannot read .*index\.json.* again\.$"):
+            overspill.from_pretrained(model)
+    index.write_bytes(whole)
+    for size in (shard.stat().st_size - 1, 20, 0):
+        os.truncate(shard, size)
+        with pytest.raises(overspill.ConfigError, match=rf"^Cannot read .*{shard.name}.* again\.$"):
+            overspill.from_pretrained(model)
+    latin = model.rename(scratch / os.fsdecode(b"mod\xe8le"))
+    with pytest.raises(overspill.ConfigError, match=r"mod\\xe8le' is not UTF-8.*Rename"):
+        overspill.from_pretrained(latin)
+
+
+def test_attention_is_chosen_by_name(saved):
+    for open_model in (overspill.from_pretrained, overspill.from_config):
+        assert open_model(saved, attn_implementation=None).config._attn_implementation == "sdpa"
+        assert open_model(saved, attn_implementation="eager").config._attn_implementation == "eager"
+        with pytest.raises(overspill.ConfigError, match="attention 'quick' cannot be used"):
+            open_model(saved, attn_implementation="quick")
+
+
+REMOTE_CODE = {
+    "settings.py": """
+from transformers import LlamaConfig
+
+class HalvedConfig(LlamaConfig):
+    model_type = "halved"
+""",
+    "network.py": """
+from transformers import LlamaForCausalLM
+
+from .settings import HalvedConfig
+
+class Halved(LlamaForCausalLM):
+    config_class = HalvedConfig
+
+    def forward(self, *args, **kwargs):
+        result = super().forward(*args, **kwargs)
+        result.logits = result.logits / 2
+        return result
+""",
+}
+
+
+def use_remote_code(saved, scratch):
+    transformers.dynamic_module_utils.HF_MODULES_CACHE = str(scratch / "modules")
+    for open_model in (overspill.from_pretrained, overspill.from_config, loading.read_config):
+        with pytest.raises(overspill.ConfigError, match="--trust-remote-code"):
+            open_model(str(saved))
+    assert type(overspill.from_config(saved, trust_remote_code=True)).__name__ == "Halved"
+    model = overspill.from_pretrained(saved, trust_remote_code=True)
+    with overspill.offload(model) as engine:
+        overspill.AdamW(model.parameters(), lr=0.1).backward_and_step(language_loss(model))
+        engine.export(scratch / "live")
+        engine.save(scratch / "checkpoint")
+        export_checkpoint(scratch / "checkpoint", scratch / "stored", None, lambda *_: None)
+        for out in (scratch / "live", scratch / "stored"):
+            assert REMOTE_CODE.keys() < set(os.listdir(out))
+            loaded = AUTO.from_pretrained(out, trust_remote_code=True)
+            torch.testing.assert_close(logits(loaded.to(engine.device)), logits(model))
+
+
+def test_remote_code_runs_only_if_trusted_and_is_exported(saved, scratch):
+    for name, code in REMOTE_CODE.items():
+        (saved / name).write_text(code)
+    classes = {"AutoConfig": "settings.HalvedConfig", "AutoModelForCausalLM": "network.Halved"}
+    changes = {"model_type": "halved", "architectures": ["Halved"], "auto_map": classes}
+    config = json.loads((saved / "config.json").read_text()) | changes
+    (saved / "config.json").write_text(json.dumps(config))
+    in_processes(1, use_remote_code, saved, scratch)

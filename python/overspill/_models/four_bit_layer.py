@@ -172,5 +172,12 @@ class Linear4bit(bnb.nn.Linear4bit):  # type: ignore[misc]
             nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
 
 
+def dequantize(layer: Linear4bit) -> Tensor:
+    """The matrix, also once PEFT has merged an adapter and so put bitsandbytes' weight there."""
+    weight = layer.weight
+    matrix: Tensor = bnb.functional.dequantize_4bit(_in_memory(weight.data), weight.quant_state)
+    return matrix
+
+
 def _in_memory(tensor: Tensor) -> Tensor:
     return tensor.in_memory() if isinstance(tensor, Guard) else tensor

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import logging
 import os
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import safetensors
@@ -18,6 +20,13 @@ from torch import Tensor, nn
 from overspill import _private
 from overspill._core import CheckpointError, ConfigError
 from overspill._models import quantization
+from overspill._models.classes import (
+    borrows,
+    class_of,
+    config_at,
+    explaining_remote_code,
+    saved_class,
+)
 from overspill._models.loader import forget_quantization
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.pending import Pending, realise
@@ -25,6 +34,7 @@ from overspill._support.patches import replaced
 
 _log = logging.getLogger("overspill")
 
+_MOST_NAMES = 8
 _LOOKUP_KEYWORDS = (
     "cache_dir",
     "local_files_only",
@@ -33,6 +43,14 @@ _LOOKUP_KEYWORDS = (
     "token",
     "trust_remote_code",
 )
+
+
+class DamagedFileError(ConfigError, CheckpointError):
+    """A model's file is bad input, and is also what a caller would catch for a checkpoint's."""
+
+    @classmethod
+    def of(cls, file: str, cause: str) -> DamagedFileError:
+        return cls(f"Cannot read '{file}': {cause}. Copy or download it again.")
 
 
 def from_pretrained(
@@ -51,8 +69,12 @@ def from_pretrained(
     if kwargs.get("device_map") is not None:
         raise ConfigError("device_map cannot be combined with offload. Leave it out.")
     source = os.fspath(name_or_dir)
-    saved = _config_at(source, **{key: kwargs[key] for key in _LOOKUP_KEYWORDS if key in kwargs})
-    model_class = model_class or _class_of(saved)
+    trusted = kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
+    if kwargs.get("attn_implementation") is None:
+        kwargs.pop("attn_implementation", None)
+    lookup = {key: kwargs[key] for key in _LOOKUP_KEYWORDS if key in kwargs}
+    saved = config_at(source, **lookup)
+    model_class = model_class or class_of(saved, trust_remote_code=trusted)
     given = kwargs.get("config")
     loader = quantization.loader_for(
         source,
@@ -60,6 +82,9 @@ def from_pretrained(
         kwargs.pop("quantization_config", None),
         dequantize=kwargs.pop("dequantize", False),
     )
+    if given is None and borrows(saved, model_class):
+        config, rest = type(saved).from_pretrained(source, return_unused_kwargs=True, **kwargs)
+        kwargs = rest | lookup | {"config": config}
     kwargs["dtype"] = _checked(dtype or saved.dtype, allows_fp16=loader.is_frozen)
     load = transformers.PreTrainedModel._load_pretrained_model
     stored: dict[str, Tensor] = {}
@@ -74,32 +99,49 @@ def from_pretrained(
             _require_shapes(source, result[0].mismatched_keys)
         return result
 
-    patch = replaced(transformers.PreTrainedModel, "_load_pretrained_model", load_later)
     try:
-        with patch, _seeded(0), _without_progress_bars(), loader.deferring() as options:
+        with (
+            _loading_with(load_later),
+            _explaining_indexes(),
+            _explaining_attention(kwargs.get("attn_implementation")),
+            explaining_remote_code(source),
+            loader.deferring() as options,
+        ):
             model, report = model_class.from_pretrained(
                 source, output_loading_info=True, **options, **kwargs
             )
     except OSError as error:
-        raise ConfigError(f"Cannot open the weights of '{source}': {error}") from error
+        raise ConfigError(f"Cannot open the weights of '{source}': {_line(error)}.") from error
     _require_stored(model, saved, source, set(report["missing_keys"]))
     loader.finish(model, stored)
+    _report_unused(model, source, report["unexpected_keys"])
     _finish(model, source)
     return model
 
 
 def from_config(
-    config: Any, dtype: torch.dtype | str | None = None, model_class: Any = None, seed: int = 0
+    config: Any,
+    dtype: torch.dtype | str | None = None,
+    model_class: Any = None,
+    seed: int = 0,
+    *,
+    trust_remote_code: bool | None = False,
+    attn_implementation: str | None = None,
 ) -> Any:
     """A transformers model that `offload` initialises from the seed, a tensor at a time.
 
     `config` is a transformers config, or the name or path of one.
     """
     _private.require("transformers")
-    config = _config_at(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
+    if isinstance(config, str | os.PathLike):
+        config = config_at(os.fspath(config), trust_remote_code=trust_remote_code)
     with _seeded(seed):
         model = build_empty(
-            model_class or _class_of(config), config, _checked(dtype or config.dtype)
+            model_class or class_of(config, trust_remote_code=trust_remote_code),
+            config,
+            _checked(dtype or config.dtype),
+            trust_remote_code=trust_remote_code,
+            attn_implementation=attn_implementation,
         )
         for name, parameter in model.named_parameters():
             become(parameter, Guard(Pending(name, parameter)))
@@ -114,31 +156,9 @@ def from_config(
 
 def read_config(source: str, **kwargs: Any) -> Any:
     """The config of a model that a command plans for or trains, with all its weights unpacked."""
-    config = _config_at(source, **kwargs)
+    config = config_at(source, **kwargs)
     quantization.require_trainable(source, config)
     return config
-
-
-def _config_at(source: str, **kwargs: Any) -> Any:
-    import transformers
-
-    _private.require("transformers")
-    if not os.path.exists(source) and source.startswith(("/", ".", "~")):
-        raise ConfigError(f"There is no model at '{source}'. Give a directory with a config.json.")
-    adapter = os.path.join(source, "adapter_config.json")
-    if os.path.exists(adapter) and not os.path.exists(os.path.join(source, "config.json")):
-        raise ConfigError(
-            f"'{source}' holds an adapter. Open its base model with from_pretrained, and then the "
-            "adapter with peft.PeftModel.from_pretrained."
-        )
-    try:
-        return transformers.AutoConfig.from_pretrained(source, **kwargs)
-    except Exception as error:  # Its checks of a config raise many types.
-        cause = " ".join(str(error).split("\n")[:2])
-        raise ConfigError(
-            f"Cannot open the model '{source}': {cause} Give a model's name on the hub, or a "
-            "directory with its config.json."
-        ) from error
 
 
 def _checked(dtype: torch.dtype | str | None, *, allows_fp16: bool = False) -> torch.dtype:
@@ -155,28 +175,30 @@ def _checked(dtype: torch.dtype | str | None, *, allows_fp16: bool = False) -> t
     return result
 
 
-def _saved_class(config: Any) -> Any:
-    import transformers
-
-    return getattr(transformers, (config.architectures or [""])[0], None)
-
-
-def _class_of(config: Any) -> Any:
-    import transformers
-
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map"):
-        return _saved_class(config) or transformers.AutoModelForCausalLM
-    return _saved_class(config) or transformers.AutoModel
-
-
-def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    build = getattr(model_class, "_from_config", None) or model_class.from_config
+def build_empty(
+    model_class: Any,
+    config: Any,
+    dtype: torch.dtype,
+    *,
+    trust_remote_code: bool | None = False,
+    attn_implementation: str | None = None,
+) -> Any:
+    build = getattr(model_class, "_from_config", None) or functools.partial(
+        model_class.from_config, trust_remote_code=bool(trust_remote_code)
+    )
     _require_sizes(config.get_text_config())
     config = copy.deepcopy(config)
     forget_quantization(config)
+    options = {"attn_implementation": attn_implementation} if attn_implementation else {}
     try:
-        with torch.device("meta"):
-            return build(config, dtype=dtype)
+        with (
+            _explaining_attention(attn_implementation),
+            explaining_remote_code(config.name_or_path),
+            torch.device("meta"),
+        ):
+            return build(config, dtype=dtype, **options)
+    except ConfigError:
+        raise
     except ImportError as error:
         cause = " ".join(str(error).split())
         raise ConfigError(f"'{config.name_or_path}' needs a missing library. {cause}") from error
@@ -213,12 +235,71 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """Hides transformers' bar for loading weights, since none are read yet."""
-    from transformers import core_model_loading
+def _loading_with(load: Callable[..., Any]) -> Iterator[None]:
+    """Takes over where transformers would read the weights, and hides its bar for that."""
+    from transformers import PreTrainedModel, core_model_loading
 
-    with replaced(core_model_loading, "tqdm", lambda items, **_: items):
+    with (
+        replaced(PreTrainedModel, "_load_pretrained_model", load),
+        replaced(core_model_loading, "tqdm", lambda items, **_: items),
+        _seeded(0),
+    ):
         yield
+
+
+def load_report(model_class: Any, config: Any, tensors: dict[str, Guard]) -> tuple[Any, Any]:
+    """An empty model for the config, and what transformers finds on giving it these tensors."""
+    import transformers
+
+    load = transformers.PreTrainedModel._load_pretrained_model
+
+    class Stop(Exception):
+        """Ends the load before it allocates and initialises what is missing."""
+
+    def load_and_stop(model: Any, *args: Any, **kwargs: Any) -> None:
+        raise Stop(model, load(model, *args, **kwargs)[0])
+
+    try:
+        with _loading_with(load_and_stop):
+            model_class.from_pretrained(None, config=config, state_dict=tensors)
+    except Stop as stop:
+        return stop.args[0], stop.args[1]
+    raise ConfigError(f"{model_class.__name__} does not load its weights through transformers.")
+
+
+def _line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or "it ends too early"
+
+
+def _explaining_indexes() -> AbstractContextManager[None]:
+    from transformers import modeling_utils
+
+    find = modeling_utils.get_checkpoint_shard_files
+
+    def find_files(source: str, index: str, **options: Any) -> Any:
+        try:
+            files, metadata = find(source, index, **options)
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            cause = f"it is not an index of weight files ({type(error).__name__}: {_line(error)})"
+            raise DamagedFileError.of(index, cause) from error
+        if not files:
+            raise DamagedFileError.of(index, "it lists no weights")
+        return files, metadata
+
+    return replaced(modeling_utils, "get_checkpoint_shard_files", find_files)
+
+
+@contextmanager
+def _explaining_attention(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, ValueError) as error:
+        if not name or not re.search("attention|attn", str(error), re.IGNORECASE):
+            raise
+        raise ConfigError(
+            f"The attention '{name}' cannot be used: {_line(error)}. Choose another, such as sdpa "
+            "or eager."
+        ) from error
 
 
 def _map_file(file: str, keys: list[str] | None = None) -> dict[str, Tensor]:
@@ -229,10 +310,14 @@ def _map_file(file: str, keys: list[str] | None = None) -> dict[str, Tensor]:
             return tensors
         with safetensors.safe_open(file, "pt") as opened:
             return {key: opened.get_tensor(key) for key in keys or opened.keys()}
-    except (OSError, RuntimeError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
-        raise CheckpointError(
-            f"Cannot read '{file}': {error}. Copy or download it again."
-        ) from error
+    except (
+        EOFError,
+        OSError,
+        RuntimeError,
+        pickle.UnpicklingError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise DamagedFileError.of(file, _line(error)) from error
 
 
 def _identity(file: str) -> tuple[int, int] | None:
@@ -269,10 +354,11 @@ def _require_stored(model: Any, saved_config: Any, source: str, missing: set[str
     if not missing:
         return
     prefix = f"{model.base_model_prefix}."
-    saved_class = _saved_class(saved_config)
-    writer = (
-        build_empty(saved_class, saved_config, torch.float32) if saved_class else model.base_model
-    )
+    if writer_class := saved_class(saved_config):
+        writer = build_empty(writer_class, saved_config, torch.float32)
+    else:
+        wrote = type(model).__name__ in (saved_config.architectures or ())
+        writer = model if wrote else model.base_model
     expected = {name.removeprefix(prefix) for name in writer.state_dict()}
     if lost := sorted(name for name in missing if name.removeprefix(prefix) in expected):
         raise CheckpointError(
@@ -280,6 +366,22 @@ def _require_stored(model: Any, saved_config: Any, source: str, missing: set[str
             "that the files are complete and belong to this config."
         )
     _log.warning("Not in '%s', so newly initialised: %s", source, ", ".join(sorted(missing)))
+
+
+def _report_unused(model: nn.Module, source: str, keys: Collection[str]) -> None:
+    """Names each outermost module that the model lacks, or the tensor if it is the only one."""
+    if not keys or os.environ.get("RANK", "0") != "0":
+        return
+    modules = dict(model.named_modules(remove_duplicate=False))
+    groups: dict[str, list[str]] = {}
+    for key in sorted(keys):
+        parents = itertools.accumulate(key.split("."), "{}.{}".format)
+        groups.setdefault(next((p for p in parents if p not in modules), key), []).append(key)
+    names = [f"{name}.* ({len(g)} tensors)" if g[1:] else g[0] for name, g in groups.items()]
+    more = f", and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    _log.warning(
+        "In '%s', but not used by the model: %s%s", source, ", ".join(names[:_MOST_NAMES]), more
+    )
 
 
 def _finish(model: nn.Module, origin: str) -> None:

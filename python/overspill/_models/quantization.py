@@ -69,9 +69,13 @@ def require_trainable(source: str, config: Any) -> None:
         )
 
 
-def has_4_bit_layers(model: nn.Module) -> bool:
+def is_4_bit_layer(module: nn.Module) -> bool:
     layers = sys.modules.get("overspill._models.four_bit_layer")  # It needs bitsandbytes.
-    return layers is not None and any(isinstance(m, layers.Linear4bit) for m in model.modules())
+    return layers is not None and isinstance(module, layers.Linear4bit)
+
+
+def has_4_bit_layers(model: nn.Module) -> bool:
+    return any(map(is_4_bit_layer, model.modules()))
 
 
 def _stored(source: str, config: Any) -> Any:

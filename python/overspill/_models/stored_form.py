@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from overspill import _private
+from overspill._models.loader import forget_quantization
 from overspill._models.loading import build_empty
+from overspill._models.quantization import has_4_bit_layers
 
 
 def is_from_transformers(model: Any) -> bool:
@@ -23,18 +25,18 @@ def is_from_transformers(model: Any) -> bool:
     return True
 
 
+def is_from_diffusers(model: Any) -> bool:
+    models = sys.modules.get("diffusers.models.modeling_utils")
+    return models is not None and isinstance(model, models.ModelMixin)
+
+
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """What `save_pretrained` would write. It splits Mixtral's fused experts, for example."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    return dict(revert_weight_conversion(model, tensors))
-
-
-def is_stored_differently(model: Any, tensors: dict[str, Tensor]) -> bool:
-    """Whether `as_stored` would rename or change any of the tensors."""
-    shapes = {k: torch.empty(v.shape, dtype=v.dtype, device="meta") for k, v in tensors.items()}
-    stored = as_stored(model, dict(shapes))
-    return any(stored.get(key) is not shape for key, shape in shapes.items())
+    if has_4_bit_layers(model):  # It remembers how it was quantised, and these tensors are plain.
+        model = build_empty(type(model), model.config, torch.float32)
+    return dict(revert_weight_conversion(model, dict(tensors)))
 
 
 def model_of_config(text: bytes) -> Any:
@@ -46,17 +48,29 @@ def model_of_config(text: bytes) -> Any:
     model_class = getattr(transformers, (values.get("architectures") or [""])[0], None)
     if model_class is None or not hasattr(model_class, "config_class") or "auto_map" in values:
         return None
-    return build_empty(model_class, model_class.config_class.from_dict(values), torch.float32)
+    config_class = model_class.config_class
+    if values.get("model_type") in transformers.CONFIG_MAPPING:  # It may borrow the model's class.
+        config_class = transformers.CONFIG_MAPPING[values["model_type"]]
+    return build_empty(model_class, config_class.from_dict(values), torch.float32)
 
 
-def write_configs(model: Any, path: Path, dtype: torch.dtype) -> None:
+def config_to_store(model: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(model.config)
-    config.dtype = dtype
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
     config.architectures = [type(model).__name__]
-    config.save_pretrained(path)
-    if model.can_generate():
-        model.generation_config.save_pretrained(path)
+    forget_quantization(config)
+    if model._auto_class is None and type(model).__module__.startswith("transformers."):
+        vars(config).pop("auto_map", None)  # It names code that the export does not have.
+    return config
+
+
+def write_configs(model: Any, config: Any, path: Path) -> None:
     if model._auto_class is not None:
         from transformers.dynamic_module_utils import custom_object_save
 
         custom_object_save(model, path, config=config)
+    config.save_pretrained(path)
+    if model.can_generate():
+        model.generation_config.save_pretrained(path)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from overspill import _core
 from overspill._core import CheckpointError
+from overspill._models.adapters import merge_status
 from overspill._parameters.held import Held
 from overspill._storage.export_model import describe_export
 from overspill._storage.extras import pack, unpack
@@ -26,7 +27,7 @@ _Group = dict[str, Any]
 
 
 def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
-    empty: dict[str, Any] = dict.fromkeys(["extra", "export", "stage"])
+    empty: dict[str, Any] = dict.fromkeys(["extra", "export", "stage", "adapters"])
     empty |= {"buffers": {}, "groups": []}
     data = checkpoint.shared_extra()
     return empty | (unpack(data, directory) if data else {})
@@ -40,13 +41,15 @@ def save(
     progress: _Progress,
 ) -> None:
     buffers = _buffers(model)
+    export = describe_export(model)  # On every rank, so that all fail if one does.
     shared = b""
     if core.rank == 0:
         groups = [
             {"params": _names_in(group, core), "settings": _settings_of(group)}
             for group in _groups(core)
         ]
-        contents = {"buffers": buffers, "groups": groups, "export": describe_export(model)}
+        contents: dict[str, Any] = {"buffers": buffers, "groups": groups, "export": export}
+        contents["adapters"] = merge_status(model)
         shared = pack(contents | {"stage": core.plan.stage, "extra": extras[0]}, "The checkpoint")
     # Running statistics differ between ranks.
     own = {"rank_extra": extras[1], "buffers": buffers if core.rank > 0 else None}
@@ -58,6 +61,7 @@ def load(
 ) -> tuple[Any, Any]:
     shared = read_shared(_core.Checkpoint(directory), directory)
     buffers, groups = _buffers(model), _groups(core)
+    _require_same_merge(directory, shared["adapters"], merge_status(model))
     _require_same_buffers(directory, shared["buffers"], buffers)
     _require_same_groups(directory, shared["groups"], [_names_in(g, core) for g in groups])
     data = core.load(directory, progress)
@@ -95,6 +99,15 @@ def _groups(core: _core.Engine) -> list[_Group]:
             groups[:0] = optimizer.param_groups
             taken |= names
     return groups
+
+
+def _require_same_merge(directory: Path, saved: str | None, live: str) -> None:
+    """Otherwise an adapter would count twice, or not at all. Release 0.1.0 did not save this."""
+    if saved not in (None, live):
+        raise CheckpointError(
+            f"The adapters are {saved} in '{directory}', and {live} in the model. Bring the model "
+            "to that state before load."
+        )
 
 
 def _require_same_buffers(

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from overspill import _core
-from overspill._models.stored_form import as_stored, model_of_config
+from overspill._models.loader_check import loadable
+from overspill._models.stored_form import model_of_config
 from overspill._storage.checkpoints import read_shared
 from overspill._storage.exporter import WEIGHTS, dtype_to_read, dtype_to_write, unread, write_export
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as
@@ -75,7 +76,7 @@ def _as_stored(config: bytes, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     except Exception as error:  # The model's class may need a library that this machine lacks.
         logging.getLogger("overspill").warning("The tensors are not renamed: %s", error)
         return tensors
-    return tensors if model is None else as_stored(model, tensors)
+    return tensors if model is None else loadable(model, model.config, tensors)
 
 
 def _contents(
@@ -96,11 +97,11 @@ def _contents(
         sources[name] = _weight(checkpoint, name, shape, held, dtype)
     recipe = shared["export"] or {"tensors": {WEIGHTS: {n: n for n in sources}}, "files": {}}
     files = {
-        file: {key: sources[name] for key, name in keys.items()}
+        file: {key: sources[name] if isinstance(name, str) else name for key, name in keys.items()}
         for file, keys in recipe["tensors"].items()
     }
     others = dict(recipe["files"])
-    if "config.json" not in others:
+    if "config.json" not in others or WEIGHTS not in files:
         return files, others
     # Checkpoints of release 0.1.0 do not say whether transformers stores the model differently.
     if recipe.get("stored_differently", True):

@@ -1,11 +1,11 @@
-"""Exports a live model as files that stock transformers, or PEFT, loads."""
+"""Exports a live model as files that stock transformers, diffusers or PEFT loads."""
 
 from __future__ import annotations
 
+import errno
 import functools
 import logging
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,127 +13,130 @@ import torch
 from torch import Tensor
 
 from overspill import _core
-from overspill._models.quantization import has_4_bit_layers
-from overspill._models.stored_form import (
-    as_stored,
-    is_from_transformers,
-    is_stored_differently,
-    write_configs,
-)
+from overspill._models.loader_check import loadable
+from overspill._models.plain_state import Computed, Source
 from overspill._parameters.held import Held
-from overspill._storage.exporter import WEIGHTS, dtype_to_read, dtype_to_write, unread, write_export
+from overspill._storage.contents import Contents, contents_of
+from overspill._storage.exporter import dtype_to_read, dtype_to_write, unread, write_export
+from overspill._storage.folders import failure_in
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def export_model(
-    core: _core.Engine, model: Any, directory: Path, dtype: torch.dtype | None, tokenizer: Any
+    core: _core.Engine,
+    model: Any,
+    directory: Path,
+    dtype: torch.dtype | None,
+    tokenizer: Any,
+    *,
+    merge: bool = False,
 ) -> None:
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise _core.ConfigError(f"Cannot export as {dtype!r}. Pass a dtype such as torch.bfloat16.")
-    files: dict[str, dict[str, Tensor]] = {}
-    savers: list[Callable[[Path], object]] = []
-    if getattr(model, "peft_config", None):
-        savers.append(
-            functools.partial(model.save_pretrained, state_dict=_with_adapters_read(model, dtype))
-        )
-    elif refusal := _refusal(model):
-        raise _core.ConfigError(refusal)
-    else:
-        files[WEIGHTS] = _unread_state(model, dtype)
-        if is_from_transformers(model):
-            files[WEIGHTS] = as_stored(model, files[WEIGHTS])
-            savers.append(lambda folder: write_configs(model, folder, dtype or model.dtype))
-    if tokenizer is not None:
-        savers.append(tokenizer.save_pretrained)
-    write_export(core, directory, files, lambda folder: [save(folder) for save in savers])
+    contents = contents_of(model, dtype, merge=merge)
+    files = _as_loaded(contents, _unread(contents, dtype), warns=core.rank == 0)
+
+    def add_files(folder: Path) -> None:
+        contents.write_configs(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+
+    write_export(core, directory, files, add_files)
 
 
 def describe_export(model: Any) -> dict[str, Any]:
     """What a checkpoint carries for `overspill export`: configs, and the tensor for each key."""
-    if refusal := _refusal(model):
-        return {"refusal": refusal}
-    state = model.state_dict(keep_vars=True)
-    names = {id(v): held.name if (held := Held.of(v)) else k for k, v in state.items()}
-    tensors = {WEIGHTS: _untied_state(model)}
-    differently = False
+    try:
+        return _recipe(model)
+    except _core.ConfigError as error:
+        return {"refusal": str(error)}
+    except _core.Error:
+        raise
+    except Exception as error:  # The state matters more than the means to export it.
+        cause = " ".join(str(error).split()).rstrip(".")
+        logging.getLogger("overspill").warning("The checkpoint cannot be exported: %s.", cause)
+        return {
+            "refusal": f"The checkpoint has no config: {cause}. Load it, and use Engine.export."
+        }
+
+
+def _recipe(model: Any) -> dict[str, Any]:
+    contents = contents_of(model)
+    buffers = {id(tensor): key for key, tensor in model.state_dict(keep_vars=True).items()}
+
+    def origin(source: Source) -> Any:
+        """A name in the checkpoint, or else the values themselves, as of a learned prompt."""
+        if isinstance(source, Computed):
+            raise _core.ConfigError(
+                "A 4-bit model that an adapter was merged into is exported only by Engine.export."
+            )
+        return held.name if (held := Held.of(source)) else buffers.get(id(source), source)
+
+    unstored = _unread(contents, None)
+    origins = {
+        id(unstored[file][key]): origin(source)
+        for file, state in contents.tensors.items()
+        for key, source in state.items()
+    }
+    stored = _as_loaded(contents, unstored, warns=False)
+    # New names are recorded. Tensors that transformers splits or joins need it again.
+    reshaped = any(id(t) not in origins for state in stored.values() for t in state.values())
+    keys = {
+        file: {key: origins[id(tensor)] for key, tensor in state.items()}
+        for file, state in (unstored if reshaped else stored).items()
+    }
+    return {"tensors": keys, "files": _configs(contents), "stored_differently": reshaped}
+
+
+def _configs(contents: Contents) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as temporary:
         path = Path(temporary)
         try:
-            if adapters := getattr(model, "peft_config", None):
-                tensors = {}
-                for adapter, config in adapters.items():
-                    folder = "" if adapter == "default" else f"{adapter}/"
-                    tensors[f"{folder}adapter_{WEIGHTS}"] = _adapter_state(model, state, adapter)
-                    config.save_pretrained(path / folder)
-            elif is_from_transformers(model):
-                write_configs(model, path, model.dtype)
-                differently = is_stored_differently(model, tensors[WEIGHTS])
-        except Exception as error:  # A missing config must not stop the save.
-            logging.getLogger("overspill").warning("The checkpoint lacks a config: %s", error)
-        files = {str(f.relative_to(path)): f.read_bytes() for f in path.rglob("*") if f.is_file()}
-    keys = {
-        file: {
-            key: held.name if (held := Held.of(v)) else names.get(id(v)) for key, v in state.items()
-        }
-        for file, state in tensors.items()
-    }
-    return {"tensors": keys, "files": files, "stored_differently": differently}
+            contents.write_configs(path)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise _core.IoError(
+                f"Cannot write the checkpoint's config in '{path.parent}': "
+                f"{failure_in(path, error)}. Make room there, or set TMPDIR to another directory."
+            ) from error
+        return {str(f.relative_to(path)): f.read_bytes() for f in path.rglob("*") if f.is_file()}
 
 
-def _refusal(model: Any) -> str | None:
-    """4-bit layers keep their scales in a form of ours, which transformers could not load."""
-    if getattr(model, "peft_config", None) or not has_4_bit_layers(model):
-        return None
-    return (
-        "A model with 4-bit layers is exported only as a PEFT adapter. Wrap it with "
-        "peft.get_peft_model, and list other layers to train in modules_to_save."
-    )
+def _as_loaded(
+    contents: Contents, files: dict[str, dict[str, Tensor]], *, warns: bool
+) -> dict[str, dict[str, Tensor]]:
+    if contents.model is None:
+        return files
+    return {f: loadable(contents.model, contents.config, t, warns=warns) for f, t in files.items()}
 
 
-def _read(held: Held, dtype: torch.dtype | None) -> Tensor:
-    dtype = dtype_to_write(held.dtype, dtype)
-    return held.read_field(_core.Field.WEIGHT, dtype_to_read(held.dtype, dtype)).to(dtype)
+def _unread(contents: Contents, dtype: torch.dtype | None) -> dict[str, dict[str, Tensor]]:
+    """Only the weight that was read last stays in memory."""
 
+    @functools.lru_cache(maxsize=1)
+    def whole(source: Held | Computed) -> Tensor:
+        wanted = dtype_to_write(source.dtype, dtype)
+        if isinstance(source, Computed):
+            with torch.no_grad():
+                values = source.make()
+        else:
+            values = source.read_field(_core.Field.WEIGHT, dtype_to_read(source.dtype, wanted))
+        return values.to("cpu", wanted).contiguous().view(-1)
 
-def _unread_state(model: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """The model's tensors. Only the weight that was read last stays in memory."""
-    whole = functools.lru_cache(maxsize=1)(lambda held: _read(held, dtype).view(-1))
+    def tensor(key: str, source: Source) -> Tensor:
+        lazy = source if isinstance(source, Computed) else Held.of(source)
+        if isinstance(source, Tensor) and (not lazy or source.geometry != lazy.whole):  # type: ignore[attr-defined,union-attr]
+            wanted = dtype if isinstance(source, torch.nn.Parameter) else None
+            return source.detach().clone().to("cpu", dtype_to_write(source.dtype, wanted))
 
-    def weight(key: str, held: Held) -> Tensor:
         def read(first: int, count: int) -> Tensor:
-            return whole(held)[first : first + count]
+            return whole(lazy)[first : first + count]
 
-        return unread(key, held.meta.shape, dtype_to_write(held.dtype, dtype), read)
+        return unread(key, source.shape, dtype_to_write(source.dtype, dtype), read)
 
     return {
-        key: weight(key, held) if (held := Held.of(tensor)) else tensor.detach().cpu().contiguous()
-        for key, tensor in _untied_state(model).items()
-    }
-
-
-def _untied_state(model: Any) -> dict[str, Tensor]:
-    state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
-    # transformers ties these again on loading. Other tied weights are written under each name.
-    for name, source in dict(getattr(model, "all_tied_weights_keys", {})).items():
-        if name in state and state[name] is state.get(source):
-            del state[name]
-    return state
-
-
-def _adapter_state(model: Any, state: dict[str, Tensor], adapter: str) -> dict[str, Tensor]:
-    import peft
-
-    return dict(peft.get_peft_model_state_dict(model, dict(state), adapter))
-
-
-def _with_adapters_read(model: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """The state dict, with real values for the tensors that PEFT saves."""
-    state = model.state_dict()
-    needed = {
-        Held.of(tensor)
-        for adapter in model.peft_config
-        for tensor in _adapter_state(model, state, adapter).values()
-    }
-    return {
-        key: _read(held, dtype) if (held := Held.of(tensor)) and held in needed else tensor
-        for key, tensor in state.items()
+        file: {key: tensor(key, source) for key, source in state.items()}
+        for file, state in contents.tensors.items()
     }

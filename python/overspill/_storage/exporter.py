@@ -16,6 +16,7 @@ from torch import Tensor
 from overspill import _core
 from overspill._parameters.guard import Backing, Guard
 from overspill._parameters.pending import Pending, RangeReader, read_view
+from overspill._storage.folders import failure_in, retire_earlier_export
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, tensor_at
 
 WEIGHTS = "model.safetensors"
@@ -80,7 +81,7 @@ def write_export(
         except _core.CheckpointError:
             raise
         except Exception as error:  # Libraries wrap a full disk in types of their own.
-            return str(error) or repr(error)
+            return failure_in(folder, error)
         return None
 
     rows = {
@@ -91,6 +92,12 @@ def write_export(
         for file, tensors in files.items()
     }
     _core.write_export(directory, rows, _FILE_BYTES, try_to_add_files, core)
+    try:
+        if core is None or core.rank == 0:
+            retire_earlier_export(directory, files)
+    finally:
+        if core is not None:  # The other ranks may load the export as soon as they return.
+            core.mean(0)
     return total
 
 

@@ -1,0 +1,101 @@
+"""What a PEFT model is at this moment, and the files in which PEFT loads its adapters."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+#: Of the keys of a `PeftModel`. Adapters that were added to a model in place are stored with it.
+_PREFIX = "base_model.model."
+
+
+def adapter_layers(model: nn.Module) -> Iterator[Any]:
+    """The modules that PEFT has put in the place of the model's own."""
+    if "peft" not in sys.modules:
+        return iter(())
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    return (m for m in model.modules() if isinstance(m, BaseTunerLayer | AuxiliaryTrainingWrapper))
+
+
+def _is_wrapper(model: nn.Module) -> bool:
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(
+        model, peft.PeftModel | peft.PeftMixedModel | peft.tuners.tuners_utils.BaseTuner
+    )
+
+
+def base_of(model: Any) -> Any:
+    """The model whose layers PEFT replaces. With learned prompts there is none, so `model`."""
+    if not _is_wrapper(model):
+        return model
+    from peft.tuners.tuners_utils import BaseTuner
+
+    tuner = model if isinstance(model, BaseTuner) else model.base_model
+    return tuner.model if isinstance(tuner, BaseTuner) else model
+
+
+def is_unloaded(model: Any) -> bool:
+    """After `merge_and_unload` or `unload`, PEFT's wrapper still lists the adapters."""
+    return base_of(model) is not model and not any(True for _ in adapter_layers(model))
+
+
+def has_adapters(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None)) and not is_unloaded(model)
+
+
+def merged_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in adapter_layers(model) if getattr(layer, "merged_adapters", None)]
+
+
+def merge_status(model: Any) -> str:
+    """PEFT keeps it outside the tensors, though it decides what the base's weights mean."""
+    if is_unloaded(model):
+        return "unloaded"
+    names = {name for layer in merged_layers(model) for name in layer.merged_adapters}
+    return f"merged ({', '.join(sorted(names))})" if names else "not merged"
+
+
+def folder_of(adapter: str) -> str:
+    return "" if adapter == "default" else f"{adapter}/"
+
+
+def belongs_to_an_adapter(model: Any, key: str) -> bool:
+    return not model.peft_config.keys().isdisjoint(key.split("."))
+
+
+def adapter_state(
+    model: Any, adapter: str, state: dict[str, Tensor], more: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """What PEFT would save. It loads `more`, which are weights of the base, from there too."""
+    import peft
+
+    tensors = dict(peft.get_peft_model_state_dict(model, dict(state), adapter))
+    saved = set(map(id, tensors.values()))
+    tensors |= {key: tensor for key, tensor in more.items() if id(tensor) not in saved}
+    prefix = "" if isinstance(model, peft.PeftModel) else _PREFIX
+    if _is_wrapper(model) and prefix:  # A tuner by itself, which calls its base `model`.
+        prefix = "base_model."
+    return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def write_adapter_configs(model: Any, path: Path) -> None:
+    base = model.get_base_model() if hasattr(type(model), "get_base_model") else base_of(model)
+    for adapter, live in model.peft_config.items():
+        config = copy.copy(live)
+        config.inference_mode = True
+        config.base_model_name_or_path = (
+            config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+        )
+        origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        config.save_pretrained(
+            path / folder_of(adapter), auto_mapping_dict=None if config.task_type else origin
+        )
+    if hasattr(type(model), "create_or_update_model_card"):
+        model.create_or_update_model_card(path)

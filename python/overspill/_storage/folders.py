@@ -1,0 +1,78 @@
+"""The files that lie beside an export's tensors: writing them, and those of earlier exports."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from overspill import _core
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+def failure_in(folder: Path, error: Exception) -> str:
+    """The file and the cause, in one line. The error of a failed write names no file."""
+    file = getattr(error, "filename2", None) or getattr(error, "filename", None)
+    if file is None:
+        with suppress(OSError, ValueError):
+            written = (path for path in folder.rglob("*") if path.is_file())
+            file = max(written, key=lambda path: (_is_cut(path), path.stat().st_mtime_ns))
+    cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or repr(error)
+    line = f"'{os.path.basename(file)}': {cause}" if isinstance(file, str | Path) else cause
+    return line.rstrip(".").encode(errors="backslashreplace").decode()
+
+
+def _is_cut(file: Path) -> bool:
+    """Times of change are too coarse to order files that are written one after the other."""
+    if file.suffix != ".json":
+        return file.stat().st_size == 0
+    try:
+        json.loads(file.read_bytes())
+    except ValueError:
+        return True
+    return False
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """For a library's `save_pretrained`, which reports a full disk in a type of its own."""
+    try:
+        yield
+    except _core.Error:
+        raise
+    except Exception as error:
+        raise _core.IoError(
+            f"Cannot write in '{folder}': {failure_in(folder, error)}. Make room there, or use "
+            "another directory."
+        ) from error
+
+
+def retire_earlier_export(directory: Path, files: Collection[str]) -> None:
+    """Loaders would mix an export of another kind with this one, whose tensors are in `files`."""
+    if all("/" in file for file in files):  # Adapters with names have folders of their own.
+        return
+    if ADAPTER_WEIGHTS not in files:
+        # transformers would add that adapter to these weights, which may hold it already.
+        stale = [directory / ADAPTER_CONFIG, directory / ADAPTER_WEIGHTS]
+        if DIFFUSERS_WEIGHTS in files:  # diffusers prefers an index to a single file.
+            stale.append(directory / f"{DIFFUSERS_WEIGHTS}.index.json")
+            stale += directory.glob(DIFFUSERS_WEIGHTS.replace(".", "-*-of-*."))
+        for file in stale:
+            file.unlink(missing_ok=True)
+        return
+    config = directory / "config.json"
+    base = json.loads((directory / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
+    is_base = base and os.path.isdir(base) and directory.samefile(base)
+    if config.exists() and any(directory.glob("model*.safetensors")) and not is_base:
+        config.replace(config.with_name("config.json.earlier"))
+        logging.getLogger("overspill").warning(
+            "'%s' holds an earlier model, which transformers would take for the adapter's base. "
+            "Its config.json is now config.json.earlier.",
+            directory,
+        )

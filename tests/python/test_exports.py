@@ -1,0 +1,256 @@
+"""An export holds the model as it is now, under names that its loader knows."""
+
+import json
+import os
+import resource
+import signal
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+from torch.nn.utils import prune
+
+import overspill
+from overspill._storage.export_checkpoint import export_checkpoint
+from processes import in_processes, on_ranks
+from test_architectures import DECODER, build, logits
+from test_quantized import adapted, four_bits
+from twins import assert_same_bits, language_loss, llama
+
+AUTO = transformers.AutoModelForCausalLM
+
+
+@pytest.fixture
+def base(scratch):
+    llama(num_hidden_layers=2, tie_word_embeddings=True).save_pretrained(scratch / "base")
+    return scratch / "base"
+
+
+def trained(model, loss=language_loss, **settings):
+    engine = overspill.offload(model.train(), **settings)
+    overspill.AdamW(model.parameters(), lr=0.02).backward_and_step(loss(model))
+    return engine
+
+
+def export_both_ways(engine, scratch):
+    engine.export(scratch / "live")
+    engine.save(scratch / "checkpoint")
+    export_checkpoint(scratch / "checkpoint", scratch / "stored", None, lambda *_: None)
+    assert sorted(os.listdir(scratch / "live")) == sorted(os.listdir(scratch / "stored"))
+    for file in (scratch / "live").glob("*.safetensors"):
+        assert_same_bits(*map(safetensors.torch.load_file, (file, scratch / "stored" / file.name)))
+    return scratch / "stored"
+
+
+def assert_reloads_as(directory, model, **tolerance):
+    loaded, report = AUTO.from_pretrained(directory, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(logits(loaded.to(model.device)), logits(model), **tolerance)
+    return loaded
+
+
+def merge_and_export(base, scratch, nvme):
+    for saved in (None, ["lm_head"]):
+        model = adapted(overspill.from_pretrained(base), modules_to_save=saved)
+        with trained(model, **nvme) as engine:
+            expected = logits(model)
+            engine.export(out := scratch / "out")
+            assert not (out / "config.json").exists()
+            engine.export(scratch / "merged", merge=True)
+            assert_reloads_as(scratch / "merged", model)
+            model.merge_and_unload()
+            engine.export(out)
+            assert not list(out.glob("adapter*"))
+            loaded = assert_reloads_as(out, model)
+            assert loaded.config.tie_word_embeddings == (saved is None)
+            torch.testing.assert_close(logits(loaded), expected)
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids="{}ranks".format)
+def test_a_merged_model_and_its_adapter_replace_each_other(ranks, base, scratch, nvme):
+    on_ranks(ranks, merge_and_export, base, scratch, nvme)
+
+
+@pytest.mark.parametrize("call", ["merge_and_unload", "unload", "merge_adapter"])
+def test_both_exports_follow_a_merge_and_a_load_cannot_undo_half_of_it(call, base, scratch):
+    model = adapted(overspill.from_pretrained(base))
+    with trained(model) as engine:
+        engine.save(scratch / "before")
+        getattr(model, call)()
+        out = export_both_ways(engine, scratch)
+        assert (out / "config.json").exists() == (call != "merge_adapter")
+        assert_reloads_as(out, model)
+        with pytest.raises(overspill.CheckpointError, match="adapters are not merged in"):
+            engine.load(scratch / "before")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True},
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ],
+    ids=["dora", "tied embedding", "experts"],
+)
+def test_merging_in_the_export_leaves_the_model_as_it_is(options, base, scratch):
+    experts = "target_parameters" in options
+    model = adapted(
+        build("MixtralForCausalLM") if experts else AUTO.from_pretrained(base), **options
+    )
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_embedding" in name:
+                parameter.mul_(0.1)
+    expected = logits(model)
+    with overspill.offload(model) as engine:
+        engine.export(scratch / "out", merge=True)
+        loaded = AUTO.from_pretrained(scratch / "out")
+        torch.testing.assert_close(logits(loaded), expected)
+        if not experts:
+            torch.testing.assert_close(logits(model).cpu(), expected)
+
+
+def merge_into_4_bits(base, scratch):
+    model = adapted(overspill.from_pretrained(base, quantization_config=four_bits()))
+    with trained(model) as engine:
+        engine.export(scratch / "exact", merge=True)
+        assert "quantization_config" not in (scratch / "exact/config.json").read_text()
+        assert_reloads_as(scratch / "exact", model, rtol=0, atol=1e-4)
+        model.merge_and_unload()
+        engine.export(scratch / "rounded")
+        loaded = AUTO.from_pretrained(scratch / "rounded").to(model.device)
+        ids = torch.arange(9, device=model.device)[None]
+        torch.testing.assert_close(loaded(ids).logits, model.train()(ids).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids="{}ranks".format)
+def test_an_adapter_is_merged_into_a_dequantised_base(ranks, scratch):
+    pytest.importorskip("bitsandbytes")
+    llama(hidden_size=96, intermediate_size=128, num_hidden_layers=1).save_pretrained(scratch / "b")
+    on_ranks(ranks, merge_into_4_bits, scratch / "b", scratch)
+
+
+@pytest.mark.parametrize("kind", ["trained norm", "added in place", "prompt"])
+def test_an_adapter_holds_all_that_was_trained(kind, base, scratch):
+    model = overspill.from_pretrained(base)
+    if kind == "trained norm":
+        model = adapted(model)
+        model.get_base_model().model.norm.requires_grad_()
+    elif kind == "prompt":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        model = peft.get_peft_model(model, config)
+    else:
+        model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    with trained(model) as engine:
+        out = export_both_ways(engine, scratch)
+        loaded = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), out)
+        torch.testing.assert_close(logits(loaded.to(engine.device)), logits(model))
+
+
+@pytest.mark.skipif("exaone" not in transformers.CONFIG_MAPPING, reason="needs EXAONE")
+def test_a_type_that_borrows_a_class_keeps_its_type_and_names(scratch):
+    AUTO.from_config(transformers.AutoConfig.for_model("exaone", **DECODER)).save_pretrained(
+        scratch
+    )
+    model = overspill.from_pretrained(scratch, attn_implementation="eager", rms_norm_eps=0.1)
+    assert (model.config._attn_implementation, model.config.rms_norm_eps) == ("eager", 0.1)
+    with trained(model) as engine:
+        out = export_both_ways(engine, scratch)
+        assert assert_reloads_as(out, model).config.model_type == "exaone"
+    names = (safetensors.torch.load_file(d / "model.safetensors").keys() for d in (scratch, out))
+    assert next(names) == next(names)
+
+
+def test_a_diffusers_model_reloads(scratch):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.UNet2DModel(
+        8,
+        block_out_channels=(8,),
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        norm_num_groups=2,
+    )
+    model.save_pretrained(scratch / "live", max_shard_size="20KB")
+    images = torch.randn(2, 3, 8, 8)
+    with trained(model, lambda m: m(images.to(m.device), 3).sample.square().mean()) as engine:
+        out = export_both_ways(engine, scratch)
+        loaded = diffusers.AutoModel.from_pretrained(str(out))
+        expected = model.eval()(images.to(engine.device), 3).sample.cpu()
+        torch.testing.assert_close(loaded(images, 3).sample, expected)
+        model.conv_out = nn.Conv2d(8, 5, 1)
+        with pytest.raises(overspill.ConfigError, match=r"'conv_out.bias' is \[5\]"):
+            engine.export(scratch / "live")
+
+
+def test_swapped_and_compiled_modules_are_exported_as_they_are_now(base, scratch, caplog):
+    model = overspill.from_pretrained(base)
+    model.value_head = nn.Linear(36, 1)
+    with trained(model) as engine:
+        model.lm_head = nn.Linear(36, 257, bias=False).to(engine.device)
+        expected = logits(model)
+        model.model.layers[1] = torch.compile(model.model.layers[1])
+        out = export_both_ways(engine, scratch)
+    assert not json.loads((out / "config.json").read_text())["tie_word_embeddings"]
+    torch.testing.assert_close(logits(AUTO.from_pretrained(out)), expected.cpu())
+    assert "value_head.weight" in safetensors.torch.load_file(out / "model.safetensors")
+    assert caplog.text.count("holds value_head, which its config's loader ignores") == 1
+
+
+def hide_the_norm(module, state, prefix, _):
+    del state["model.norm.weight"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda m: m.model.layers.pop(1), "would miss 9 tensors, such as 'model.layers.1"),
+        (lambda m: setattr(m.config, "num_hidden_layers", 1), "would drop 9 tensors"),
+        (lambda m: setattr(m.config, "intermediate_size", 50), r"config makes it \[36, 50\]"),
+        (lambda m: prune.identity(m.model.norm, "weight"), "would miss 1 tensor.*pruning"),
+        (lambda m: m.register_state_dict_post_hook(hide_the_norm), "norm.weight' is trained"),
+    ],
+    ids=["lost layer", "extra layer", "shape", "pruned", "hidden"],
+)
+def test_what_would_load_as_another_model_is_refused(change, cause, scratch):
+    model = llama(num_hidden_layers=2)
+    model.save_pretrained(scratch / "out")
+    before = (scratch / "out/model.safetensors").stat().st_ino
+    with torch.no_grad():
+        change(model)
+    with overspill.offload(model) as engine:
+        with pytest.raises(overspill.ConfigError, match=cause):
+            engine.export(scratch / "out")
+        engine.save(scratch / "checkpoint")
+    with pytest.raises(overspill.ConfigError, match=cause):
+        export_checkpoint(scratch / "checkpoint", scratch / "out", None, lambda *_: None)
+    assert (scratch / "out/model.safetensors").stat().st_ino == before
+
+
+def run_out_of_room(tiny, scratch):
+    """A limit on the size of files stands in for a full disk."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    engine = overspill.offload(overspill.from_pretrained(tiny))
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    for size, work, file in (
+        (100, lambda: engine.export(scratch), "'config.json'"),
+        (100, lambda: engine.save(scratch), "'config.json'"),
+        (3000, lambda: engine.export(scratch, tokenizer=tokenizer), "'tokenizer.json'"),
+        (30_000, lambda: engine.export(scratch), "'model.safetensors'"),
+        (30_000, lambda: engine.save(scratch), r"state-\w+-0.safetensors"),
+    ):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        try:
+            with pytest.raises(overspill.Error) as raised:
+                work()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        raised.match(f"^[^\n]*{file}[^\n]*too large[^\n]*\\. [A-Z][^\n]*$")
+    assert not list(scratch.iterdir())
+
+
+def test_a_full_disk_is_one_line_with_the_file_and_the_remedy(tiny, scratch):
+    in_processes(1, run_out_of_room, tiny, scratch)
