@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -10,6 +12,18 @@ from delays import delay_the_trainer
 
 torch.set_num_threads(1)
 delay_the_trainer()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import stays for good, so collecting garbage among it only takes time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Or Triton reports its types as leaked.
 
 
 @pytest.fixture

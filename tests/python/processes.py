@@ -1,7 +1,6 @@
 """Runs a test's body on several ranks, or the command line, in processes that start quickly."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import socket
@@ -21,20 +20,20 @@ GPUS = torch.cuda.device_count()
 DEADLINE = 240
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    [
-        "pytest",
-        "overspill.transformers",
-        "overspill._cli.train",
-        "overspill._cli.compare",
-        "peft",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+context.set_forkserver_preload(["preload"])
+
+
+def _start(target, *args):
+    # The server ignores our sys.path, and says nothing if it cannot import what it should preload.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        process = context.Process(target=target, args=args)
+        process.start()
+    return process
 
 
 def _settle(variables):
-    gc.freeze()  # Or a collection would copy every page of what was preloaded.
+    assert "preload" in sys.modules, "The fork server could not import preload.py."
     os.environ.update(variables)
     torch.set_num_threads(1)
     delay_the_trainer()
@@ -62,10 +61,7 @@ def start_ranks(count, directory, body, *args, **kwargs):
         }
         variables = os.environ | {name: str(value) for name, value in variables.items()}
         report = f"{directory}/{rank}.failure"
-        processes.append(
-            context.Process(target=_rank_main, args=(variables, report, body, args, kwargs))
-        )
-        processes[-1].start()
+        processes.append(_start(_rank_main, variables, report, body, args, kwargs))
     return processes
 
 
@@ -119,9 +115,7 @@ def _command_main(words, directory, variables):
 def started_command(*words):
     """Gives the process, and a function that waits for its result."""
     with tempfile.TemporaryDirectory() as directory:
-        arguments = ([str(word) for word in words], directory, dict(os.environ))
-        process = context.Process(target=_command_main, args=arguments)
-        process.start()
+        process = _start(_command_main, [str(word) for word in words], directory, dict(os.environ))
 
         def finish():
             status = join([process])[0]

@@ -1,0 +1,26 @@
+"""What the fork server does once, so that the processes which it starts need not."""
+
+import atexit
+import gc
+import importlib
+
+# Collecting among these imports takes seconds, and finds nothing.
+gc.disable()
+for name in (
+    "pytest",
+    "overspill.transformers",
+    "overspill._cli.compare",
+    "overspill._cli.plan",
+    "overspill._cli.train",
+    "peft",
+    "transformers.models.llama.modeling_llama",
+):
+    importlib.import_module(name)
+
+# Each of these builds tables at its first call, in about a tenth of a second.
+importlib.import_module("chardet").detect(b"{}")
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("")
+
+gc.freeze()  # Or a collection in a child would copy every page.
+gc.enable()
+atexit.register(gc.unfreeze)  # Or Triton reports its types as leaked.
