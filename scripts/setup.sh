@@ -13,6 +13,44 @@ say() {
   printf '\n== %s\n' "$*" >&2
 }
 
+# Usage: show_progress LABEL LOG OWNER
+# One line that is redrawn on a terminal, and a line now and then anywhere else.
+show_progress() {
+  local start=$SECONDS due=20 seconds line
+  while sleep 1 2>/dev/null && kill -0 "$3" 2>/dev/null; do
+    seconds=$((SECONDS - start))
+    line=$(tail -n 20 "$2" | awk 'NF && !/^ *Start +[0-9]+:/ { $1 = $1; last = $0 } END { print last }')
+    printf -v line '%s, %d:%02d  %s' "$1" $((seconds / 60)) $((seconds % 60)) "$line"
+    if [[ -t 2 ]]; then
+      printf '\e[K%.79s\r' "$line" >&2
+    elif ((seconds >= due)); then
+      printf '%.120s\n' "$line" >&2
+      due=$((seconds + 20))
+    fi
+  done
+}
+
+# Usage: with_progress LABEL COMMAND...
+# Of a command that succeeds, only the warnings and CTest's summary are shown.
+with_progress() {
+  local log status=0 owner=$BASHPID ticker
+  log=$(mktemp)
+  show_progress "$1" "$log" "$owner" >/dev/null &
+  ticker=$!
+  "${@:2}" >"$log" 2>&1 || status=$?
+  kill "$ticker" 2>/dev/null || true
+  wait "$ticker" 2>/dev/null || true
+  [[ ! -t 2 ]] || printf '\e[K' >&2
+  if ((status)); then
+    cat "$log" >&2
+  else
+    grep -E -A 2 ': warning:|^ *CMake Warning|^WARNING:' "$log" >&2 || true
+    sed -n '/% tests passed/,$p' "$log"
+  fi
+  rm "$log"
+  return "$status"
+}
+
 need_packages() {
   local package missing=() as_root=()
   if ! command -v apt-get >/dev/null; then
@@ -27,17 +65,18 @@ need_packages() {
   ((EUID == 0)) || as_root=(sudo)
   say "Installing system packages: ${missing[*]}"
   "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+  with_progress Installing "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -q --no-install-recommends "${missing[@]}"
 }
 
-# Usage: requirements PYTHON [EXTRA...]
+# Usage: requirements PYTHON [EXTRA...]    Building a wheel needs none of the package's own.
 requirements() {
   "$1" - "${@:2}" <<'END'
 import sys, tomllib
 file = tomllib.load(open("pyproject.toml", "rb"))
 extras = [r for extra in sys.argv[1:] for r in file["project"]["optional-dependencies"][extra]]
-print(*file["build-system"]["requires"], *file["project"]["dependencies"], *extras)
+own = [] if sys.argv[1:] == ["wheel"] else file["project"]["dependencies"]
+print(*file["build-system"]["requires"], *own, *extras)
 END
 }
 
@@ -46,8 +85,9 @@ install_requirements() {
   local words
   grep -qsxF -- "$2" "$1/installed" && return
   read -ra words <<<"$2"
-  say "Installing Python packages in $1 (PyTorch is a few GB): $2"
-  "$1/bin/pip" install --quiet --disable-pip-version-check "${words[@]}"
+  say "Installing Python packages in $1: $2"
+  [[ $2 != *torch* ]] || echo "PyTorch is a few GB, unless it is already there." >&2
+  with_progress Installing "$1/bin/pip" install --disable-pip-version-check "${words[@]}"
   echo "$2" >>"$1/installed"
 }
 
@@ -68,12 +108,25 @@ need_python() {
   install_requirements .venv "$wanted"
 }
 
+# Usage: install_overspill PYTHON BUILD_DIRECTORY
+# After a release build, ccache has everything but the bindings.
+install_overspill() {
+  with_progress Building "$1" -m pip install --verbose --disable-pip-version-check \
+    --no-build-isolation --no-deps --config-settings build-dir="$2" --editable .
+}
+
+# Usage: run_pytest PYTHON [WORD...]
+run_pytest() {
+  # Hundreds of processes import the tests, and each would compile them again without bytecode.
+  env -u PYTHONDONTWRITEBYTECODE "$1" -m pytest --quiet --numprocesses "$TEST_PROCESSES" \
+    --dist worksteal "${@:2}"
+}
+
 need_overspill() {
   need_packages "${BUILD_PACKAGES[@]}"
   need_python "$@"
   say "Building Overspill into .venv"
-  .venv/bin/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
-    --config-settings build-dir=build/python --editable .
+  install_overspill .venv/bin/python build/python
 }
 
 configure() {
@@ -84,5 +137,5 @@ build() {
   need_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
   say "Building the preset $1"
   configure "$1"
-  cmake --build --preset "$@" -- --quiet
+  with_progress Building cmake --build --preset "$@"
 }
