@@ -56,6 +56,8 @@ NAMES = {
         "transformers.PreTrainedConfig._attn_implementation",
         "transformers.PreTrainedModel._auto_class",
         "transformers.PreTrainedModel._from_config",
+        "transformers.PreTrainedModel._keep_in_fp32_modules",
+        "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
         "transformers.PreTrainedModel._load_pretrained_model",
         "transformers.core_model_loading.revert_weight_conversion",
         "_is_hf_initialized in transformers.modeling_utils",

@@ -350,3 +350,14 @@ def test_remote_code_runs_only_if_trusted_and_is_exported(saved, scratch):
     config = json.loads((saved / "config.json").read_text()) | changes
     (saved / "config.json").write_text(json.dumps(config))
     in_processes(1, use_remote_code, saved, scratch)
+
+
+def test_what_loading_keeps_in_fp32_is_so_without_files_too(saved, monkeypatch):
+    monkeypatch.setattr(
+        transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["post_*norm"]
+    )
+    loaded, built = (
+        {name: p.dtype for name, p in open_model(saved, torch.bfloat16).named_parameters()}
+        for open_model in (overspill.from_pretrained, overspill.from_config)
+    )
+    assert built == loaded and set(built.values()) == {torch.float32, torch.bfloat16}

@@ -17,6 +17,7 @@ from overspill._models import loading
 from overspill._planning.resident import peak_resident_bytes
 from overspill.transformers import Trainer
 from processes import GPUS, command, in_processes, on_ranks, succeed
+from test_architectures import logits
 from test_loading import rewrite
 from test_machine import resident_bytes
 from test_planning_commands import H100
@@ -440,3 +441,23 @@ def test_a_quantisation_is_not_changed_into_another(plain, scratch):
     fp8_files(scratch / "fp8")
     with pytest.raises(overspill.ConfigError, match=r"with fp8, and .* bitsandbytes 4-bit"):
         overspill.from_pretrained(scratch / "fp8", quantization_config={"load_in_4bit": True})
+
+
+def test_a_4_bit_base_is_built_without_its_files_and_resumes(bnb, plain, scratch):
+    def layout(model):
+        kinds = {name: type(module) for name, module in model.named_modules()}
+        return kinds, [(n, p.shape, p.dtype, p.requires_grad) for n, p in model.named_parameters()]
+
+    options = {"quantization_config": four_bits()}
+    loaded = adapted(overspill.from_pretrained(plain, torch.bfloat16, **options))
+    stored = loading.read_config(str(saved_in_4_bits(plain)), frozen=True)
+    for config, given in ((stored, {}), (loading.read_config(str(plain)), options)):
+        empty = adapted(loading.build_empty(AUTO, config, torch.bfloat16, **given))
+        built = adapted(overspill.from_config(config, torch.bfloat16, **given))
+        assert layout(empty) == layout(built) == layout(loaded)
+    with overspill.offload(loaded) as first, overspill.offload(built) as second:
+        overspill.AdamW(built.parameters()).backward_and_step(loss := language_loss(built))
+        assert 5 < loss < 7
+        first.save(scratch / "checkpoint")
+        second.load(scratch / "checkpoint")
+        assert_same_bits(logits(built), logits(loaded))

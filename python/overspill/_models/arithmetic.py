@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from overspill._models.expert_groups import ExpertGroups
 from overspill._models.sizes import hidden_size, largest, text_config
 from overspill._parameters.units import Unit
 
@@ -191,6 +192,8 @@ def _chances_of_experts(model: nn.Module, text: Any) -> dict[nn.Module, float]:
         for name, experts in parent.named_children():
             if name != "experts" and not type(experts).__name__.endswith("Experts"):
                 continue
+            if experts in chances:  # A group of a larger stack.
+                continue
             sources = (parent, *parent.children(), getattr(text, "ffn_config", text))
             chosen = next(filter(None, (largest(s, "top_k", *_CHOSEN) for s in sources)), 0)
             if chosen and (count := _count_of(experts)):
@@ -201,5 +204,7 @@ def _chances_of_experts(model: nn.Module, text: Any) -> dict[nn.Module, float]:
 def _count_of(experts: nn.Module) -> int:
     if isinstance(experts, nn.ModuleList | nn.ModuleDict):
         return len(experts)
+    if isinstance(experts, ExpertGroups):
+        return experts.num_experts
     stacks = [weight.shape[0] for weight in experts.parameters() if weight.dim() == 3]
     return int(stacks[0] if stacks else largest(experts, "num_experts"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -59,6 +60,23 @@ def explaining_remote_code(source: str) -> Iterator[None]:
             f"'{source}' comes with its own code, which opening it would run. If you trust that "
             "code, pass --trust-remote-code, or trust_remote_code=True in Python."
         ) from error
+
+
+@contextmanager
+def explaining_attention(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, ValueError) as error:
+        if not name or not re.search("attention|attn", str(error), re.IGNORECASE):
+            raise
+        raise ConfigError(
+            f"The attention '{name}' cannot be used: {one_line(error)}. Choose another, such as "
+            "sdpa or eager."
+        ) from error
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or "it ends too early"
 
 
 def saved_class(config: Any) -> Any:

@@ -6,7 +6,11 @@ import torch
 from torch import nn
 
 from overspill import _core
+from overspill._models.expert_groups import group_experts
 from overspill._parameters.units import Unit, UnitChoice, divide
+
+#: Of a GPU, for the units in use. The rest is for activations and staging.
+_SHARE = 0.75
 
 
 def units_for(
@@ -18,20 +22,24 @@ def units_for(
 ) -> list[Unit]:
     """The chosen units, or else the blocks, split where they are too large for the device.
 
-    `machine` is the one that is planned for, if it is not this one.
+    `machine` is the one that is planned for, if it is not this one. It may regroup experts in
+    place, which gives them new parameters.
     """
+    shared = True  # Whether PyTorch's own needs come out of the same room.
     room = _device_bytes(config, ranks, machine)
     if choice is not None or room is None:
         return divide(model, choice)
 
-    def too_large(module: nn.Module) -> bool:
+    def needs(module: nn.Module) -> int:
+        """The fewest slots that a plan can have, and on a GPU the gradient that autograd holds."""
         weights = sum(p.nbytes for p in module.parameters())
         gradients = sum(p.nbytes for p in module.parameters() if p.requires_grad)
-        # The fewest slots that a plan can have, and the gradient that autograd holds.
         spare = ranks > 1
-        return (2 + spare) * weights + (2 + spare) * gradients > room
+        return (2 + spare) * weights + (1 + spare + shared) * gradients
 
-    return divide(model, None, too_large)
+    # Groups rename parameters, so they are made only where nothing else could fit.
+    group_experts(model, lambda stack: needs(stack) > room)
+    return divide(model, None, lambda module: needs(module) > room * (_SHARE if shared else 1))
 
 
 def _device_bytes(config: _core.Config, ranks: int, machine: _core.Machine | None) -> int | None:

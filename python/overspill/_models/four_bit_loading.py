@@ -86,9 +86,23 @@ class FourBitLoader(Loader):
                     f"'{self._source}' holds '{name}.weight' as {list(form.shape)}, and the model "
                     f"needs {list(needed)}. Fix the config."
                 )
+            unread = functools.partial(_unread, tensors["weight"].device)
             Linear4bit.adopt(
-                layer, form, _unread(codes, form.code_bytes, 1), _unread(scales, form.scale_bytes)
+                layer, form, unread(codes, form.code_bytes, 1), unread(scales, form.scale_bytes)
             )
+
+    def convert(self, model: Any) -> None:
+        from transformers.quantizers.auto import AutoHfQuantizer
+
+        plain = dict(model.named_modules())
+        model.hf_quantizer = AutoHfQuantizer.from_config(self._config, pre_quantized=False)
+        model.hf_quantizer.preprocess_model(model, dtype=model.dtype, device_map=None)
+        for name, layer in model.named_modules():
+            if isinstance(layer, bnb.nn.Linear4bit):
+                layer.bias = plain[name].bias
+                self._found[layer] = {"weight": plain[name].weight.detach()}
+        model.hf_quantizer.postprocess_model(model)
+        self.finish(model, {})
 
     def _record(self, model: Any, name: str, tensors: dict[str, Any]) -> None:
         layer = model.get_submodule(name.rpartition(".")[0])
@@ -140,9 +154,9 @@ class FourBitLoader(Loader):
         )
 
 
-def _unread(make: Callable[[], Tensor], *shape: int) -> Guard:
+def _unread(device: torch.device, make: Callable[[], Tensor], *shape: int) -> Guard:
     like = torch.empty(shape, dtype=torch.uint8, device="meta")
-    return Guard(Pending("a 4-bit weight", like, make=make))
+    return Guard(Pending("a 4-bit weight", like, make=make, device=device))
 
 
 def _quantize(read: Callable[[], Tensor], form: Format) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,9 @@ class Loader:
     def finish(self, model: Any, stored: Mapping[str, Tensor]) -> None:
         """Completes and checks the loaded model. `stored` has the files' tensors, unread."""
 
+    def convert(self, model: Any) -> None:
+        """Gives a model that was built without files the layers that loading would give it."""
+
 
 def forget_quantization(config: Any) -> None:
     """Or an export's config would describe its plain weights as quantised."""

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import logging
 import os
 import pickle
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -24,10 +22,13 @@ from overspill._models.classes import (
     borrows,
     class_of,
     config_at,
+    explaining_attention,
     explaining_remote_code,
+    one_line,
     saved_class,
 )
-from overspill._models.loader import forget_quantization
+from overspill._models.empty import build_empty as build_empty
+from overspill._models.empty import build_plain
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.pending import Pending, realise
 from overspill._support.patches import replaced
@@ -103,7 +104,7 @@ def from_pretrained(
         with (
             _loading_with(load_later),
             _explaining_indexes(),
-            _explaining_attention(kwargs.get("attn_implementation")),
+            explaining_attention(kwargs.get("attn_implementation")),
             explaining_remote_code(source),
             loader.deferring() as options,
         ):
@@ -111,7 +112,7 @@ def from_pretrained(
                 source, output_loading_info=True, **options, **kwargs
             )
     except OSError as error:
-        raise ConfigError(f"Cannot open the weights of '{source}': {_line(error)}.") from error
+        raise ConfigError(f"Cannot open the weights of '{source}': {one_line(error)}.") from error
     _require_stored(model, saved, source, set(report["missing_keys"]))
     loader.finish(model, stored)
     _report_unused(model, source, report["unexpected_keys"])
@@ -127,6 +128,7 @@ def from_config(
     *,
     trust_remote_code: bool | None = False,
     attn_implementation: str | None = None,
+    quantization_config: Any = None,
 ) -> Any:
     """A transformers model that `offload` initialises from the seed, a tensor at a time.
 
@@ -135,11 +137,12 @@ def from_config(
     _private.require("transformers")
     if isinstance(config, str | os.PathLike):
         config = config_at(os.fspath(config), trust_remote_code=trust_remote_code)
+    loader = quantization.loader_without_files(config, quantization_config)
     with _seeded(seed):
-        model = build_empty(
+        model = build_plain(
             model_class or class_of(config, trust_remote_code=trust_remote_code),
             config,
-            _checked(dtype or config.dtype),
+            _checked(dtype or config.dtype, allows_fp16=loader.is_frozen),
             trust_remote_code=trust_remote_code,
             attn_implementation=attn_implementation,
         )
@@ -150,14 +153,15 @@ def from_config(
                 setattr(module, name, torch.zeros_like(buffer, device="cpu"))
             module.__dict__.pop("_is_hf_initialized", None)
         model.initialize_weights()
+        loader.convert(model)
     _finish(model, f"seed {seed}")
     return model
 
 
-def read_config(source: str, **kwargs: Any) -> Any:
-    """The config of a model that a command plans for or trains, with all its weights unpacked."""
+def read_config(source: str, *, frozen: bool = False, **kwargs: Any) -> Any:
+    """The config of a model that a command plans for or trains. A base for adapters is `frozen`."""
     config = config_at(source, **kwargs)
-    quantization.require_trainable(source, config)
+    quantization.require_trainable(source, config, frozen=frozen)
     return config
 
 
@@ -173,58 +177,6 @@ def _checked(dtype: torch.dtype | str | None, *, allows_fp16: bool = False) -> t
         )
     result: torch.dtype = getattr(torch, names.get(name, name))
     return result
-
-
-def build_empty(
-    model_class: Any,
-    config: Any,
-    dtype: torch.dtype,
-    *,
-    trust_remote_code: bool | None = False,
-    attn_implementation: str | None = None,
-) -> Any:
-    build = getattr(model_class, "_from_config", None) or functools.partial(
-        model_class.from_config, trust_remote_code=bool(trust_remote_code)
-    )
-    _require_sizes(config.get_text_config())
-    config = copy.deepcopy(config)
-    forget_quantization(config)
-    options = {"attn_implementation": attn_implementation} if attn_implementation else {}
-    try:
-        with (
-            _explaining_attention(attn_implementation),
-            explaining_remote_code(config.name_or_path),
-            torch.device("meta"),
-        ):
-            return build(config, dtype=dtype, **options)
-    except ConfigError:
-        raise
-    except ImportError as error:
-        cause = " ".join(str(error).split())
-        raise ConfigError(f"'{config.name_or_path}' needs a missing library. {cause}") from error
-    except Exception as error:  # A model's constructor meets a bad config in many ways.
-        raise ConfigError(
-            f"No model can be built from the config of '{config.name_or_path}': "
-            f"{str(error).rstrip('.')}. Fix its config.json."
-        ) from error
-
-
-def _require_sizes(config: Any) -> None:
-    for name in (
-        "vocab_size",
-        "hidden_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "intermediate_size",
-    ):
-        varies = name in (getattr(config, "per_layer_attributes", None) or ())
-        value = None if varies else getattr(config, name, None)
-        if isinstance(value, int) and not 0 < value <= (10_000 if "num" in name else 1 << 30):
-            key = config.attribute_map.get(name, name)
-            raise ConfigError(
-                f"'{config.name_or_path}' has {value} for '{key}', which no model can have. Fix "
-                "its config.json."
-            )
 
 
 @contextmanager
@@ -267,10 +219,6 @@ def load_report(model_class: Any, config: Any, tensors: dict[str, Guard]) -> tup
     raise ConfigError(f"{model_class.__name__} does not load its weights through transformers.")
 
 
-def _line(error: Exception) -> str:
-    return " ".join(str(error).split()).rstrip(".") or "it ends too early"
-
-
 def _explaining_indexes() -> AbstractContextManager[None]:
     from transformers import modeling_utils
 
@@ -280,26 +228,15 @@ def _explaining_indexes() -> AbstractContextManager[None]:
         try:
             files, metadata = find(source, index, **options)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-            cause = f"it is not an index of weight files ({type(error).__name__}: {_line(error)})"
+            cause = (
+                f"it is not an index of weight files ({type(error).__name__}: {one_line(error)})"
+            )
             raise DamagedFileError.of(index, cause) from error
         if not files:
             raise DamagedFileError.of(index, "it lists no weights")
         return files, metadata
 
     return replaced(modeling_utils, "get_checkpoint_shard_files", find_files)
-
-
-@contextmanager
-def _explaining_attention(name: str | None) -> Iterator[None]:
-    try:
-        yield
-    except (ImportError, ValueError) as error:
-        if not name or not re.search("attention|attn", str(error), re.IGNORECASE):
-            raise
-        raise ConfigError(
-            f"The attention '{name}' cannot be used: {_line(error)}. Choose another, such as sdpa "
-            "or eager."
-        ) from error
 
 
 def _map_file(file: str, keys: list[str] | None = None) -> dict[str, Tensor]:
@@ -317,7 +254,7 @@ def _map_file(file: str, keys: list[str] | None = None) -> dict[str, Tensor]:
         pickle.UnpicklingError,
         safetensors.SafetensorError,
     ) as error:
-        raise DamagedFileError.of(file, _line(error)) from error
+        raise DamagedFileError.of(file, one_line(error)) from error
 
 
 def _identity(file: str) -> tuple[int, int] | None:
@@ -355,7 +292,7 @@ def _require_stored(model: Any, saved_config: Any, source: str, missing: set[str
         return
     prefix = f"{model.base_model_prefix}."
     if writer_class := saved_class(saved_config):
-        writer = build_empty(writer_class, saved_config, torch.float32)
+        writer = build_plain(writer_class, saved_config, torch.float32)
     else:
         wrote = type(model).__name__ in (saved_config.architectures or ())
         writer = model if wrote else model.base_model

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from overspill._core import ConfigError, Field
 from overspill._models.adapters import adapter_layers
+from overspill._models.expert_groups import ExpertGroups
 from overspill._models.quantization import is_4_bit_layer
 from overspill._parameters.held import Held
 
@@ -25,7 +26,14 @@ class Computed:
     make: Callable[[], Tensor]
 
 
-Source = Tensor | Computed
+@dataclass(eq=False)
+class Joined:
+    """A weight that the model holds as several runs of its rows."""
+
+    parts: list[Tensor]
+
+
+Source = Tensor | Computed | Joined
 State = dict[str, Source]
 
 
@@ -45,6 +53,8 @@ def plain_state(model: nn.Module, state: dict[str, Tensor], *, merge: bool) -> S
         rewrite: Callable[[State], State]
         if is_compiled(module):
             rewrite = functools.partial(_within, next(module.named_children())[0])
+        elif isinstance(module, ExpertGroups):
+            rewrite = functools.partial(_joined, module)
         elif module in adapted:
             rewrite = functools.partial(_merged, name, module)
         elif is_4_bit_layer(module):
@@ -59,6 +69,11 @@ def plain_state(model: nn.Module, state: dict[str, Tensor], *, merge: bool) -> S
 
 def _within(child: str, state: State) -> State:
     return {k.removeprefix(f"{child}."): v for k, v in state.items() if k.startswith(f"{child}.")}
+
+
+def _joined(experts: ExpertGroups, _: State) -> State:
+    names = dict(experts.groups[0].named_parameters())
+    return {name: Joined([group.get_parameter(name) for group in experts.groups]) for name in names}
 
 
 def _dequantized(layer: Any, dtype: torch.dtype, state: State) -> State:
@@ -76,7 +91,7 @@ def _dequantized(layer: Any, dtype: torch.dtype, state: State) -> State:
     return weight | {key: source for key, source in state.items() if key == "bias"}
 
 
-def _in_fp32(source: Source) -> Tensor:
+def _in_fp32(source: Tensor | Computed) -> Tensor:
     if isinstance(source, Computed):
         return source.make()
     held = Held.of(source)
@@ -86,6 +101,7 @@ def _in_fp32(source: Source) -> Tensor:
 
 
 def _changed(source: Source, change: Callable[[Tensor], Tensor]) -> Computed:
+    assert not isinstance(source, Joined)  # Experts that have an adapter are never grouped.
     return Computed(source.shape, source.dtype, lambda: change(_in_fp32(source)))
 
 

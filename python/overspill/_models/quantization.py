@@ -53,15 +53,23 @@ def loader_for(source: str, config: Any, wanted: Any, *, dequantize: bool) -> Lo
     return Loader()
 
 
-def require_trainable(source: str, config: Any) -> None:
-    """Refuses files whose weights cannot all be trained, and says if they will be dequantised."""
+def loader_without_files(config: Any, wanted: Any) -> Loader:
+    """For a model that is built from its config, where only 4 bits change the layers."""
+    stored = _settings_in(config)
+    if _kind(stored) == _FOUR_BIT:
+        return _four_bit_loader(config.name_or_path, stored)
+    return loader_for(config.name_or_path, config, wanted, dequantize=False) if wanted else Loader()
+
+
+def require_trainable(source: str, config: Any, *, frozen: bool) -> None:
+    """Refuses 4-bit files unless they stay frozen, and says if others will be dequantised."""
     kind = _kind(_stored(source, config))
-    if kind == _FOUR_BIT:
+    if kind == _FOUR_BIT and not frozen:
         raise ConfigError(
-            f"'{source}' is quantised with {kind}, so only adapters can be trained on it. Give the "
-            "model's plain weights, or use overspill.from_pretrained and PEFT from Python."
+            f"'{source}' is quantised with {kind}, so only adapters can be trained on it. Pass "
+            "--lora-rank, or give the model's plain weights."
         )
-    if kind and os.environ.get("RANK", "0") == "0":
+    if kind in _DEQUANTIZED and os.environ.get("RANK", "0") == "0":
         logging.getLogger("overspill").warning(
             "'%s' is stored in %s. Its weights are counted and trained dequantised.",
             source,
@@ -78,10 +86,14 @@ def has_4_bit_layers(model: nn.Module) -> bool:
     return any(map(is_4_bit_layer, model.modules()))
 
 
+def _settings_in(config: Any) -> Any:
+    parts = (config, config.get_text_config(decoder=True))
+    return next(filter(None, (getattr(p, "quantization_config", None) for p in parts)), None)
+
+
 def _stored(source: str, config: Any) -> Any:
     """The files' quantisation settings, or None for plain weights."""
-    parts = (config, config.get_text_config(decoder=True))
-    stored = next(filter(None, (getattr(p, "quantization_config", None) for p in parts)), None)
+    stored = _settings_in(config)
     if (kind := _kind(stored)) not in (None, _FOUR_BIT, *_DEQUANTIZED):
         raise ConfigError(
             f"'{source}' is quantised with {kind}, which cannot be offloaded. Open the model's "

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from overspill import _private
+from overspill._models.empty import build_plain
 from overspill._models.loader import forget_quantization
-from overspill._models.loading import build_empty
 from overspill._models.quantization import has_4_bit_layers
 
 
@@ -35,7 +35,7 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     if has_4_bit_layers(model):  # It remembers how it was quantised, and these tensors are plain.
-        model = build_empty(type(model), model.config, torch.float32)
+        model = build_plain(type(model), model.config, torch.float32)
     return dict(revert_weight_conversion(model, dict(tensors)))
 
 
@@ -51,7 +51,7 @@ def model_of_config(text: bytes) -> Any:
     config_class = model_class.config_class
     if values.get("model_type") in transformers.CONFIG_MAPPING:  # It may borrow the model's class.
         config_class = transformers.CONFIG_MAPPING[values["model_type"]]
-    return build_empty(model_class, config_class.from_dict(values), torch.float32)
+    return build_plain(model_class, config_class.from_dict(values), torch.float32)
 
 
 def config_to_store(model: Any, dtype: torch.dtype) -> Any:

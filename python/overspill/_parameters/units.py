@@ -70,7 +70,8 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    """The wrapper that `torch.compile` returns has its `forward` on the instance."""
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -84,6 +85,8 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _is_stage(module: nn.Module) -> bool:
     """Whether most of its weights are in blocks that it repeats."""
+    if type(module).forward is nn.Module.forward:  # It was compiled as a whole.
+        return False
     repeated = {parameter for block in _runs(module) for parameter in block.parameters()}
     return 2 * sum(p.numel() for p in repeated) > sum(p.numel() for p in module.parameters())
 

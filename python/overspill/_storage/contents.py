@@ -105,10 +105,7 @@ def _adapters(model: Any) -> Contents:
 
 
 def _whole_model(model: Any, dtype: torch.dtype | None, *, merge: bool) -> Contents:
-    live = _state_of(model)
-    if not (merge or is_from_transformers(model) or is_from_diffusers(model)):
-        return Contents({WEIGHTS: dict(live)})
-    state = plain_state(model, live, merge=merge)
+    state = plain_state(model, _state_of(model), merge=merge)
     if is_from_diffusers(model):
         return Contents({DIFFUSERS_WEIGHTS: state}, model.save_config, model, model.config)
     if not is_from_transformers(model):

@@ -15,7 +15,14 @@ from overspill import _core
 from overspill._models.loader_check import loadable
 from overspill._models.stored_form import model_of_config
 from overspill._storage.checkpoints import read_shared
-from overspill._storage.exporter import WEIGHTS, dtype_to_read, dtype_to_write, unread, write_export
+from overspill._storage.exporter import (
+    WEIGHTS,
+    dtype_to_read,
+    dtype_to_write,
+    joined,
+    unread,
+    write_export,
+)
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as
 
 
@@ -96,8 +103,14 @@ def _contents(
         held = _torch_dtype(name, stored, element_type)
         sources[name] = _weight(checkpoint, name, shape, held, dtype)
     recipe = shared["export"] or {"tensors": {WEIGHTS: {n: n for n in sources}}, "files": {}}
+
+    def tensor(key: str, origin: str | list[str] | Tensor) -> Tensor:
+        if isinstance(origin, list):
+            return joined(key, [sources[name] for name in origin])
+        return sources[origin] if isinstance(origin, str) else origin
+
     files = {
-        file: {key: sources[name] if isinstance(name, str) else name for key, name in keys.items()}
+        file: {key: tensor(key, origin) for key, origin in keys.items()}
         for file, keys in recipe["tensors"].items()
     }
     others = dict(recipe["files"])

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from overspill import _core
 from overspill._models.loader_check import loadable
-from overspill._models.plain_state import Computed, Source
+from overspill._models.plain_state import Computed, Joined, Source
 from overspill._parameters.held import Held
 from overspill._storage.contents import Contents, contents_of
-from overspill._storage.exporter import dtype_to_read, dtype_to_write, unread, write_export
+from overspill._storage.exporter import dtype_to_read, dtype_to_write, joined, unread, write_export
 from overspill._storage.folders import failure_in
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -71,6 +71,8 @@ def _recipe(model: Any) -> dict[str, Any]:
             raise _core.ConfigError(
                 "A 4-bit model that an adapter was merged into is exported only by Engine.export."
             )
+        if isinstance(source, Joined):
+            return list(map(origin, source.parts))
         return held.name if (held := Held.of(source)) else buffers.get(id(source), source)
 
     unstored = _unread(contents, None)
@@ -126,6 +128,8 @@ def _unread(contents: Contents, dtype: torch.dtype | None) -> dict[str, dict[str
         return values.to("cpu", wanted).contiguous().view(-1)
 
     def tensor(key: str, source: Source) -> Tensor:
+        if isinstance(source, Joined):
+            return joined(key, [tensor(key, part) for part in source.parts])
         lazy = source if isinstance(source, Computed) else Held.of(source)
         if isinstance(source, Tensor) and (not lazy or source.geometry != lazy.whole):  # type: ignore[attr-defined,union-attr]
             wanted = dtype if isinstance(source, torch.nn.Parameter) else None

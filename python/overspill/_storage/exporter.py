@@ -7,6 +7,7 @@ before any is read, and the exporter then takes a piece at a time.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from overspill import _core
 from overspill._parameters.guard import Backing, Guard
-from overspill._parameters.pending import Pending, RangeReader, read_view
+from overspill._parameters.pending import Pending, RangeReader, read_view, realise
 from overspill._storage.folders import failure_in, retire_earlier_export
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, tensor_at
 
@@ -27,6 +28,20 @@ def unread(name: str, shape: Sequence[int], dtype: torch.dtype, read: RangeReade
     """A tensor of this dtype that gets its values from `read` when they are needed."""
     like = torch.empty(shape, dtype=dtype, device="meta")
     return Guard(Pending(name, like, read_range=lambda *span: read(*span).to(dtype, copy=True)))
+
+
+def joined(name: str, parts: Sequence[Tensor]) -> Tensor:
+    """As `torch.cat`, but a range is read only from the parts that it touches."""
+    starts = [0, *itertools.accumulate(part.numel() for part in parts)]
+
+    def read(first: int, count: int) -> Tensor:
+        pieces = [torch.empty(0, dtype=parts[0].dtype, device="cpu")]
+        for part, start, end in zip(parts, starts, starts[1:], strict=False):
+            if (begin := max(first, start)) < (stop := min(first + count, end)):
+                pieces.append(realise(part.view(-1)[begin - start : stop - start].clone()))
+        return torch.cat(pieces)
+
+    return unread(name, (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype, read)
 
 
 def dtype_to_write(held: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
