@@ -11,16 +11,18 @@ from torch import nn
 
 from overspill import _core
 from overspill._autograd.activations import Activations
+from overspill._autograd.compiling import without_compiler
+from overspill._autograd.forwards import Parts
 from overspill._autograd.gradients import Gradients
 from overspill._autograd.hooks import Hooks
 from overspill._autograd.last_uses import LastUses
+from overspill._autograd.lending import Lender
 from overspill._autograd.offloaded import Offloaded
 from overspill._autograd.passes import Passes
 from overspill._autograd.steps import Steps
 from overspill._autograd.turns import Turns
 from overspill._engine import Engine
 from overspill._models.arithmetic import Arithmetic, Usage, checkpoints_blocks
-from overspill._parameters.copies import KernelCopies
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.handover import (
     Named,
@@ -31,8 +33,10 @@ from overspill._parameters.handover import (
 )
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
+from overspill._parameters.lent import LentWeights
 from overspill._parameters.pending import Pending
 from overspill._parameters.units import Unit, UnitChoice, divide
+from overspill._parameters.wrappers import require_unwrapped
 from overspill._settings import changed, config_of
 from overspill._storage.saved_stage import SavedStage
 from overspill._support.device import prepare_gpu
@@ -50,6 +54,7 @@ def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engi
     repeated blocks. Rank 0's weights and buffers win. See docs/settings.md for the settings.
     """
     config = config_of(settings)
+    model = without_compiler(model)
     recomputes = checkpoints_blocks(model)
     if recomputes is None:  # A home that the user has named gets room for either case.
         recomputes = config.activations not in _OFF_DEVICE
@@ -83,6 +88,8 @@ def offload_with(
 
     `working_bytes` is what the trainer needs on the device besides what forward keeps, if known.
     """
+    model = without_compiler(model)
+    require_unwrapped(model)
     require_supported(model)
     units = divide(model, choice)
     owners = [unit for unit in units if unit.parameters]
@@ -155,16 +162,17 @@ def _attach(
     device = torch.device(plan.device)
     weights: list[Held] = []
     unit_sizes = [len(unit.parameters) for unit in units if unit.parameters]
-    leases = Leases(core, device)
-    copies = KernelCopies()
+    leases = Leases(core, device, len(unit_sizes))
+    lent = LentWeights(leases)
     gradients = Gradients(core, device, unit_sizes, weights)
     turns = Turns(timeout, lambda: leases.operations)
     last_uses = LastUses(core)
     passes = Passes(
-        core, leases=leases, copies=copies, gradients=gradients, turns=turns, last_uses=last_uses
+        core, leases=leases, lent=lent, gradients=gradients, turns=turns, last_uses=last_uses
     )
     moves = any(plan.kept_activation_bytes[tier] for tier in _OFF_DEVICE)
-    hooks = Hooks(passes, Activations(core, passes) if moves else None)
+    activations = Activations(core, passes) if moves else None
+    hooks = Hooks(Parts(passes, Lender(passes, lent), activations, leases.most_pins))
     steps = Steps(
         core,
         weights,
@@ -182,7 +190,7 @@ def _attach(
             core,
             plan,
             leases=leases,
-            copies=copies,
+            lent=lent,
             gradients=gradients,
             passes=passes,
             steps=steps,

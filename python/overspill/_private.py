@@ -22,11 +22,17 @@ NAMES = {
     "torch": (
         "torch._C.DispatchKey",
         "torch._C.TensorBase",
+        "torch._C._are_functorch_transforms_active",
         "torch._C._autograd._top_saved_tensors_default_hooks",
         "torch._C._cuda_getCurrentRawStream",
         "torch._C._current_autograd_node",
         "torch._C._current_graph_task_id",
         "torch._C._disabled_torch_function_impl",
+        "torch._C._dynamo.eval_frame._FrameAction",
+        "torch._C._dynamo.eval_frame._FrameExecStrategy",
+        "torch._C._dynamo.eval_frame.get_eval_frame_callback",
+        "torch._C._dynamo.eval_frame.set_code_exec_strategy",
+        "torch._C._dynamo.eval_frame.set_eval_frame",
         "torch._C._is_fwd_grad_enabled",
         "torch._C._set_throw_on_mutable_data_ptr",
         "torch._C._storage_Use_Count",
@@ -42,6 +48,7 @@ NAMES = {
         "torch.autograd._engine_run_backward",
         "torch.autograd._is_checkpoint_valid",
         "torch.distributed.distributed_c10d._get_default_store",
+        "torch.nn.Module._compiled_call_impl",
         "torch.nn.Module._save_to_state_dict",
         "torch.nn.Module()._buffers",
         "torch.nn.Module()._parameters",
@@ -51,6 +58,12 @@ NAMES = {
         "torch.utils._pytree.tree_leaves",
         "_is_param in torch.nn.parameter",
         "_opt_called in torch.optim.lr_scheduler",
+    ),
+    "torch._dynamo": (
+        "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint",
+        "_orig_mod in torch._dynamo.eval_frame",
+        "_torchdynamo_disable in torch._dynamo.eval_frame",
+        "_torchdynamo_orig_callable in torch._dynamo.eval_frame",
     ),
     "transformers": (
         "transformers.PreTrainedConfig._attn_implementation",
@@ -76,6 +89,9 @@ NAMES = {
         "transformers.Trainer._save_optimizer_and_scheduler",
     ),
 }
+
+#: Names that the package uses only where the library has them.
+OPTIONAL = ("torch.UntypedStorage._swap_data_ptr_", "_is_fsdp_managed_module")
 
 
 def _exists(name: str) -> bool:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import overspill
+from overspill._parameters import leases
 from processes import GPUS, in_processes, on_ranks
 from twins import (
     WIDTH,
@@ -198,7 +199,7 @@ def use_tables(nvme):
         loss = model()
         assert not any(copy() for copy in copies.alive)
         loss.backward()
-    assert copies.most == Experts.COUNT
+    assert copies.most == (0 if leases._SWAP else Experts.COUNT)
     assert not any(copy() for copy in copies.alive)
     twins.engine.close()
 

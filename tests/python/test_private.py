@@ -58,7 +58,8 @@ def foreign_names():
 
 
 def test_the_list_has_every_private_name_in_the_source_and_no_other():
-    entries = " ".join(name for names in _private.NAMES.values() for name in names)
+    lists = (*_private.NAMES.values(), _private.OPTIONAL)
+    entries = " ".join(name for names in lists for name in names)
     used = foreign_names()
     assert used - set(re.findall(r"\w+", entries)) == set(), "Add these to overspill/_private.py"
     assert set(PRIVATE.findall(entries)) - used == set(), "Take these out of overspill/_private.py"

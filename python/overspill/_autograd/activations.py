@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from overspill import _core
 from overspill._autograd.backward import graph_task
 from overspill._autograd.passes import Passes
+from overspill._autograd.saving import current_hooks, modified_in_place, with_hooks
 from overspill._autograd.stashes import Memory, Stashes
 from overspill._parameters.guard import Geometry
-from overspill._support.interrupts import with_cleanup
 
 _Result = TypeVar("_Result")
 
@@ -31,11 +29,6 @@ class _Saved(NamedTuple):
     memory: Memory | None = None
 
 
-def _current_pack_hook() -> object | None:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks[0] if hooks else None
-
-
 class Activations:
     def __init__(self, core: _core.Engine, passes: Passes) -> None:
         self._device = torch.device(core.plan.device)
@@ -43,20 +36,9 @@ class Activations:
 
     def during(self, forward: Callable[[], _Result]) -> _Result:
         """Hooks that are in place win. What backward recomputes is needed at once, so it stays."""
-        if _current_pack_hook() is not None or graph_task() != -1:
+        if current_hooks() is not None or graph_task() != -1:
             return forward()
-        hooks = saved_tensors_hooks(self._pack, self._unpack)
-
-        def hooked() -> _Result:
-            with suppress(RuntimeError):  # torch.func's transforms forbid hooks.
-                hooks.__enter__()
-            return forward()
-
-        def unhook() -> None:
-            if _current_pack_hook() is hooks.pack_hook:  # See Note [Ctrl-C].
-                hooks.__exit__()
-
-        return with_cleanup(hooked, unhook)
+        return with_hooks(self._pack, self._unpack, forward)
 
     def _can_move(self, tensor: Tensor) -> bool:
         """Whether a storage and a geometry describe it fully. Guards are a subclass."""
@@ -80,13 +62,8 @@ class Activations:
 
     def _unpack(self, saved: _Saved) -> Tensor:
         alias, version, geometry, memory = saved
-        if alias._version != version:  # Autograd does not check what hooks have packed.
-            shape = geometry.shape if geometry else alias.shape
-            raise _core.UsageError(
-                f"A tensor of {alias.dtype} {list(shape)} that backward needs has been modified "
-                "by an inplace operation since forward saved it. Change a clone of it instead. "
-                "If it is a weight, run backward before the step, the load or the edit."
-            )
+        if alias._version != version:
+            raise modified_in_place(alias.dtype, geometry.shape if geometry else alias.shape)
         if memory is None or geometry is None:
             return alias
         storage = self._stashes.storage_of(memory)

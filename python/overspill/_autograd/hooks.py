@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from threading import get_ident
@@ -12,48 +11,17 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from overspill._autograd.activations import Activations
-from overspill._autograd.passes import Passes, Places
+from overspill._autograd.compiling import units_inside
+from overspill._autograd.forwards import Parts, UnitForward
+from overspill._autograd.passes import Places
 from overspill._core import UsageError
 from overspill._hooks import _RefuseStateDict
 from overspill._parameters.held import Held
 from overspill._parameters.units import Unit
+from overspill._parameters.wrappers import refuse_wrappers
 from overspill._support.interrupts import with_cleanup
 
 _Result = TypeVar("_Result")
-
-
-class _Forward:
-    """Replaces `forward`, since hooks miss direct calls of it and some exceptions."""
-
-    def __init__(
-        self,
-        forward: Callable[..., Any],
-        passes: Passes,
-        places: Places,
-        activations: Activations | None,
-    ) -> None:
-        functools.update_wrapper(self, forward, updated=())
-        self.inner = forward
-        self.passes: Passes | None = passes
-        self.places = places
-        self.activations = activations
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        passes = self.passes
-        if passes is None:
-            return self.inner(*args, **kwargs)
-        if self.activations is None:
-            return passes.run_module(self.places, self.inner, args, kwargs)
-        return self.activations.during(
-            lambda: passes.run_module(self.places, self.inner, args, kwargs)
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.inner, memo)  # The copy's weights are ordinary tensors.
-
-    def __reduce__(self) -> Any:
-        raise UsageError("An offloaded model cannot be pickled. To save it, call Engine.export.")
 
 
 class _Uncompiled:
@@ -75,26 +43,27 @@ class _Uncompiled:
 
 
 class Hooks:
-    def __init__(self, passes: Passes, activations: Activations | None) -> None:
-        """Without `activations`, autograd keeps what it saves."""
-        self._passes = passes
-        self._activations = activations
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._passes = parts.passes
         self._refusal = _RefuseStateDict(enabled=True)
-        self._forwards: dict[nn.Module, _Forward] = {}
+        self._forwards: dict[nn.Module, UnitForward] = {}
 
     def attach(self, model: nn.Module, units: list[Unit], weights: list[Held], ranks: int) -> None:
         """Call it once the model's parameters are guards."""
         passes = self._passes
         self._had_own = {unit.module for unit in units if "forward" in unit.module.__dict__}
-        self._handles: list[RemovableHandle] = []
+        self._handles: list[RemovableHandle] = [refuse_wrappers()]
         self._places = [
             (module._parameters, name, held)
             for module in model.modules()
             for name, parameter in module._parameters.items()
             if (held := Held.of(parameter))
         ]
-        for unit in units:
-            forward = _Forward(unit.module.forward, passes, _places_in(unit), self._activations)
+        inside = units_inside(units)
+        for unit in sorted(units, key=lambda unit: len(inside[unit.module])):
+            within = [self._forwards[module] for module in inside[unit.module]]
+            forward = UnitForward(self._parts, unit, _places_in(unit), within)
             unit.module.forward = self._forwards[unit.module] = forward
             if ranks > 1:
                 self._handles.append(unit.module.register_state_dict_pre_hook(self._refusal))
@@ -132,12 +101,13 @@ class Hooks:
                 )
 
     def remove(self) -> None:
+        self._parts.attached = False
         for handle in self._handles:
             handle.remove()
         for module in self._compilers:
             vars(module).pop("get_compiled_call", None)
         for module, forward in self._forwards.items():
-            forward.passes = None  # It stays in use if something else has wrapped it since.
+            forward.detach()
             if module.__dict__.get("forward") is forward:
                 del module.forward
                 if module in self._had_own:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +13,10 @@ from overspill._autograd.gradients import Gradients
 from overspill._autograd.passes import Passes
 from overspill._autograd.steps import Steps
 from overspill._core import Field, UsageError
-from overspill._parameters.copies import KernelCopies
 from overspill._parameters.guard import Geometry, Guard, Loan, no_memory
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
+from overspill._parameters.lent import LentWeights
 from overspill._support.tensors import bytes_of, held_as
 
 
@@ -31,7 +30,7 @@ class Offloaded(Held):
         plan: _core.Plan,
         *,
         leases: Leases,
-        copies: KernelCopies,
+        lent: LentWeights,
         gradients: Gradients,
         passes: Passes,
         steps: Steps,
@@ -39,7 +38,7 @@ class Offloaded(Held):
         super().__init__(name, parameter, tensor_id, core, torch.device(plan.device))
         self._ranks = plan.ranks
         self._leases = leases
-        self._copies = copies
+        self._lent = lent
         self._gradients = gradients
         self._passes = passes
         #: An optimizer has only parameters, and finds their engine's steps here.
@@ -71,20 +70,18 @@ class Offloaded(Held):
         return values
 
     def read(self) -> Tensor:
-        return self.read_field(Field.WEIGHT, self.dtype).to(self.device)
+        def read() -> Tensor:
+            newer = self._lent.newer_values(self)
+            return self.read_field(Field.WEIGHT, self.dtype) if newer is None else newer
+
+        return self._passes.with_all_ranks(f"a read of '{self.name}'", read).to(self.device)
 
     def exclusively(self, edit: Callable[[], Any]) -> Any:
         return self._passes.with_all_ranks(f"an edit of '{self.name}'", edit)
 
     def check_edit(self, values: Tensor) -> None:
         """Refuses an edit that differs between ranks, since the engine keeps only rank 0's."""
-        core = self.core
-        if self._ranks == 1:
-            return
-        mine = hashlib.sha256(bytes_of(values.cpu()).numpy().data).digest()
-        rank_0 = bytearray(mine)
-        core.broadcast(torch.frombuffer(rank_0, dtype=torch.uint8))
-        if core.mean(rank_0 != mine) > 0:
+        if not self.agrees_with_rank_0(values):
             raise UsageError(
                 f"An edit in place gives '{self.name}' other values on some ranks than on rank 0, "
                 "so it was not made. Make the same edit on every rank, with the same seed if it "
@@ -94,9 +91,9 @@ class Offloaded(Held):
 
     def write(self, values: Tensor) -> None:
         def write() -> None:
-            self._leases.release()
-            self.core.write(self.id, bytes_of(values.cpu()))
-            self._copies.refresh(self, values)
+            if not self._lent.show_edit(self, values):
+                self._leases.release()
+                self.store(values)
 
         self.exclusively(write)
 
@@ -109,11 +106,11 @@ class Offloaded(Held):
             )
         guard.data.copy_(value.detach())
 
-    def copy_for_kernel(self, geometry: Geometry) -> Tensor:
-        return self._passes.copy_for_kernel(self, geometry)
+    def real_view(self, geometry: Geometry) -> Tensor:
+        return self._passes.real_view(self, geometry)
 
     def storage(self) -> torch.UntypedStorage:
-        return self.copy_for_kernel(self.whole).untyped_storage()
+        return self.real_view(self.whole).untyped_storage()
 
     def copy_to_save(self, guard: Guard) -> Tensor:
         if self._ranks > 1:

@@ -17,10 +17,10 @@ from overspill._autograd.backward import Backward, graph_task
 from overspill._autograd.gradients import Gradients
 from overspill._autograd.last_uses import LastUses
 from overspill._autograd.turns import Turn, Turns
-from overspill._parameters.copies import KernelCopies
 from overspill._parameters.guard import Args, Geometry, Guard, Kwargs, Loan, no_memory
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases, current_stream
+from overspill._parameters.lent import LentWeights
 from overspill._support.interrupts import with_cleanup
 
 #: Each unit's parameters within a module, with the places where the module keeps them.
@@ -31,6 +31,11 @@ _Result = TypeVar("_Result")
 
 def _in_backward() -> bool:
     return graph_task() != -1
+
+
+def in_transform() -> bool:
+    """Whether one of `torch.func`'s transforms is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def _in_function_forward() -> bool:
@@ -93,7 +98,7 @@ class Passes:
         core: _core.Engine,
         *,
         leases: Leases,
-        copies: KernelCopies,
+        lent: LentWeights,
         gradients: Gradients,
         turns: Turns,
         last_uses: LastUses,
@@ -102,7 +107,7 @@ class Passes:
         self._ranks = core.plan.ranks
         self._device = torch.device(core.plan.device)
         self._leases = leases
-        self._copies = copies
+        self._lent = lent
         self._gradients = gradients
         self._turns = turns
         self._last_uses = last_uses
@@ -142,13 +147,25 @@ class Passes:
                     self._last_uses.unpredictable.add(held.unit)
         self._leases.lend(guards, loan)
 
-    def copy_for_kernel(self, held: Held, geometry: Geometry) -> Tensor:
+    def holds(self, guard: Guard) -> bool:
+        """Whether it is one of this engine's weights, or a view of one."""
+        return isinstance(guard.backing, Held) and guard.backing.core is self._core
+
+    def real_view(self, held: Held, geometry: Geometry) -> Tensor:
+        """See Note [Lent weights]."""
         if not self.active:
             raise no_memory(held)
         if _in_backward():
             self._join_backward()
+        elif self._call_of(held.unit) is None:
+            self._last_uses.unpredictable.add(held.unit)
         owner = self._call_of(held.unit) or self._backward or self._calls[-1]
-        return self._copies.get(held, geometry, owner)
+        return self._lent.view(held, geometry, owner, in_backward=owner is self._backward)
+
+    def swap(self, table: dict[str, Any], name: str, value: object) -> None:
+        """Replaces a module's parameter or attribute until the running call ends."""
+        self._calls[-1].swapped.append((table, name, table[name]))
+        table[name] = value
 
     def run_module(
         self, places: Places, forward: Callable[..., Any], args: Args, kwargs: Kwargs
@@ -218,14 +235,14 @@ class Passes:
         self.exclusively("the end of a step", lambda: None)
 
     def release_memory(self) -> None:
-        """Gives up all leases and copies, before the engine closes."""
+        """Gives up all leases, before the engine closes."""
+        self._lent.clear()
         self._leases.release()
-        self._copies.clear()
 
     def finish_call(self, unit: int, gradients: dict[Held, Tensor], *, recomputed: bool) -> None:
         self._join_backward()
         last = self._last_uses.finish_call(unit, recomputed=recomputed)
-        self._copies.free(self._backward, unit)
+        self._lent.take_back(self._backward, unit)
         if gradients:
             # A gradient may be a view of a weight.
             real = {held: g.clone() if isinstance(g, Guard) else g for held, g in gradients.items()}
@@ -277,8 +294,8 @@ class Passes:
         if calls and self._calls:
             self._undo_calls(0)
         if self._backward is not None:
+            self._lent.take_back(self._backward)
             self._leases.release()
-            self._copies.free(self._backward)
             self._gradients.mark_incomplete()
             self._backward = None
 
@@ -303,38 +320,44 @@ class Passes:
 
     def _complete_call(self, call: _Call) -> None:
         if call.is_pass:
+            self._undo_calls(self._calls.index(call))
             self._leases.release()
             self._core.end_forward(current_stream(self._device))
         self._end_call(call)
 
     def _end_call(self, call: _Call) -> None:
         if call in self._calls:
-            if call.is_pass and self._has_turn():
-                self._leases.release()
             self._undo_calls(self._calls.index(call))
+        if call.is_pass and not self._calls and self._has_turn():
+            self._leases.release()
         self._close(call)
 
     def _undo_calls(self, depth: int) -> None:
         while len(self._calls) > depth:
             call = self._calls[-1]
-            for parameters, name, original in call.swapped:
+            for parameters, name, original in reversed(call.swapped):
                 parameters[name] = original
             if call.uncached is not None and call.uncached == get_ident():
                 torch.set_autocast_cache_enabled(True)
-            self._copies.free(call)
+            if self._backward is None:
+                self._lent.take_back(call)
+            else:
+                self._lent.hand_over(call, self._backward)
             self._calls.pop()
 
     def _take(
         self, unit: int, places: dict[Held, list[tuple[dict[str, Any], str]]]
     ) -> dict[Held, Tensor]:
         weights = []
+        usual = not in_transform()
         for held, spots in places.items():
             parameter = held.parameter
-            # Skip one that is frozen or replaced. One with a user's hook needs autograd's route.
+            # Skip one that is frozen or replaced. A user's hook needs autograd's own route,
+            # and so does a transform, which would wrap what `_Take` returns.
             if not parameter.requires_grad or any(p.get(n) is not parameter for p, n in spots):
                 continue
             only_ours = len(parameter._post_accumulate_grad_hooks or ()) == 1
-            if held.trainable and only_ours and not parameter._backward_hooks:
+            if held.trainable and only_ours and not parameter._backward_hooks and usual:
                 weights.append(held)
             else:
                 self._last_uses.unpredictable.add(unit)
@@ -378,8 +401,8 @@ class Passes:
 
     def _finish_backward(self) -> None:
         self._gradients.submit_loose()
+        self._lent.take_back(self._backward)
         self._leases.release()
-        self._copies.free(self._backward)
         self._core.end_backward(current_stream(self._device))
         self._backward = None
 

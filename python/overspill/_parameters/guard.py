@@ -21,6 +21,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from overspill._core import UsageError
+from overspill._support.frames import hide_from_compiler
 from overspill._support.interrupts import with_cleanup
 
 Args = tuple[Any, ...]
@@ -85,8 +86,8 @@ class Backing(abc.ABC):
         """Does `guard.data = value`."""
 
     @abc.abstractmethod
-    def copy_for_kernel(self, geometry: Geometry) -> Tensor:
-        """The values, in memory that outlives the caller's use of its address."""
+    def real_view(self, geometry: Geometry) -> Tensor:
+        """The values, at an address that holds until the running call of their unit ends."""
 
     def storage(self) -> torch.UntypedStorage:
         raise no_memory(self)
@@ -118,8 +119,7 @@ class Loan:
 
     def __init__(self, func: OpOverload) -> None:
         self.values: dict[int, Tensor] = {}
-        #: Whether the operation may keep its arguments, or write to them without saying so.
-        self.needs_copies = _may_keep_arguments(func)
+        self.may_keep_arguments = _may_keep_arguments(func)
         self.borrowed_storages: list[int] = []
         #: Cleanups. They run last to first, and perhaps twice. See Note [Ctrl-C].
         self.afterwards: list[Callable[[], None]] = []
@@ -138,6 +138,7 @@ class Loan:
 
     def _end(self) -> None:
         self.frame = None
+        self.values.clear()
         while self.afterwards:
             try:
                 self.afterwards[-1]()
@@ -218,7 +219,7 @@ class Guard(Tensor):
         self.backing.set_gradient(self, value)
 
     def data_ptr(self) -> int:
-        return self.backing.copy_for_kernel(self.geometry).data_ptr()
+        return self.backing.real_view(self.geometry).data_ptr()
 
     def const_data_ptr(self) -> int:
         return self.data_ptr()
@@ -226,7 +227,8 @@ class Guard(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         if self.requires_grad:
             raise BufferError("Cannot export a tensor that requires a gradient. Use its detach().")
-        return self.backing.copy_for_kernel(self.geometry).__dlpack__(**options)
+        # A copy, since its owner may keep the address for good.
+        return self.backing.real_view(self.geometry).clone().__dlpack__(**options)
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.backing.storage()
@@ -258,6 +260,9 @@ class Guard(Tensor):
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(values, self.requires_grad)
         return values.requires_grad_(self.requires_grad)
+
+
+hide_from_compiler(Guard.__torch_dispatch__.__func__, callees=True)  # type: ignore[attr-defined]
 
 
 def no_memory(backing: Backing) -> UsageError:
@@ -345,9 +350,10 @@ def _edit(
     for guard in guards:
         if guard.backing in wholes:
             loan.values[id(guard)] = guard.geometry.within(wholes[guard.backing])
+    targets = [(guard, loan.value_of(guard)) for guard in edited]
     result = loan.run(func, args, kwargs, guards)
-    for guard in edited:
-        if loan.value_of(guard).shape != guard.shape:
+    for guard, target in targets:
+        if target.shape != guard.shape:
             raise UsageError(
                 f"{func} would resize the offloaded '{guard.backing.name}'. Give it a result of "
                 "the same shape, or do this before offload."
@@ -356,7 +362,7 @@ def _edit(
         backing.check_edit(values)
     for backing, values in wholes.items():
         backing.write(values)
-    originals = {id(loan.value_of(guard)): guard for guard in edited}
+    originals = {id(target): guard for guard, target in targets}
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import hashlib
 from typing import Self
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from overspill import _core
 from overspill._parameters.guard import Backing, Guard
+from overspill._support.tensors import bytes_of
 
 
 class Held(Backing):
@@ -38,6 +40,19 @@ class Held(Backing):
     @abc.abstractmethod
     def read_field(self, field: _core.Field, dtype: torch.dtype) -> Tensor:
         """A whole copy on the CPU. Every rank calls it."""
+
+    def agrees_with_rank_0(self, values: Tensor) -> bool:
+        """Whether all ranks have these values. Every rank calls it."""
+        if self.core.plan.ranks == 1:
+            return True
+        mine = hashlib.sha256(bytes_of(values.cpu()).numpy().data).digest()
+        rank_0 = bytearray(mine)
+        self.core.broadcast(torch.frombuffer(rank_0, dtype=torch.uint8))
+        return self.core.mean(rank_0 != mine) == 0
+
+    def store(self, values: Tensor) -> None:
+        """Gives the engine rank 0's values. Every rank calls it, with no lease on the unit."""
+        self.core.write(self.id, bytes_of(values.cpu()))
 
     def take_accumulated(self) -> Tensor | None:
         """Removes and returns what autograd has put in the parameter's own `grad`."""

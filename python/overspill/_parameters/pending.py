@@ -112,7 +112,7 @@ class Pending(Backing):
     def assign(self, guard: Guard, value: Tensor) -> None:
         become(guard, value.detach())
 
-    def copy_for_kernel(self, geometry: Geometry) -> Tensor:
+    def real_view(self, geometry: Geometry) -> Tensor:
         with torch.inference_mode(False):
             values = self.read()
             self.addressed = values if self.addressed is None else self.addressed.copy_(values)

@@ -1,0 +1,91 @@
+"""Runs a module on real tensors, which the compiler can trace. See Note [Lent weights]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from overspill._autograd.backward import graph_task
+from overspill._autograd.passes import Passes
+from overspill._autograd.saving import current_hooks, modified_in_place, with_hooks
+from overspill._parameters.guard import Geometry, Guard
+from overspill._parameters.held import Held
+from overspill._parameters.lent import LentWeights
+
+_Result = TypeVar("_Result")
+
+
+class _Lend(torch.autograd.Function):
+    """Passes the gradients of real tensors on to the guards that they stand for."""
+
+    @staticmethod
+    def forward(ctx: Any, view_of: Callable[[Guard], Tensor], *guards: Guard) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(map(view_of, guards))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *gradients
+
+
+class _SavedWeight(NamedTuple):
+    held: Held
+    geometry: Geometry
+    version: int
+
+
+class Lender:
+    def __init__(self, passes: Passes, lent: LentWeights) -> None:
+        self._passes = passes
+        self._lent = lent
+
+    def during(self, module: nn.Module, forward: Callable[[], _Result]) -> _Result:
+        """Call it inside `Passes.run_module`, whose end puts the guards back."""
+        self._replace_guards(module)
+        outer = current_hooks()
+
+        def pack(tensor: Tensor) -> Any:
+            if held := self._lent.weight_behind(tensor):
+                return _SavedWeight(held, Geometry.of(tensor), held.parameter._version)
+            # An output would refer to the node that saves it, in a cycle.
+            return outer[0](tensor) if outer else (tensor.detach(), tensor._version)
+
+        def unpack(saved: Any) -> Tensor:
+            if type(saved) is _SavedWeight:
+                return self._unpack_weight(saved)
+            if outer:
+                return outer[1](saved)
+            tensor: Tensor = saved[0]
+            if tensor._version != saved[1]:
+                raise modified_in_place(tensor.dtype, tensor.shape)
+            return tensor
+
+        return with_hooks(pack, unpack, forward) if torch.is_grad_enabled() else forward()
+
+    def _replace_guards(self, module: nn.Module) -> None:
+        # A subclass of Guard stays, since its layer knows more about it than a view would show.
+        spots = [
+            (member._parameters, name, guard)
+            for member in module.modules()
+            for name, guard in member._parameters.items()
+            if type(guard) is Guard and self._passes.holds(guard)
+        ]
+        guards = {id(guard): guard for _, _, guard in spots}
+        trained = [g for g in guards.values() if g.requires_grad and torch.is_grad_enabled()]
+        views = _Lend.apply(self._view_of, *trained) if trained else ()
+        real = dict(zip(map(id, trained), views, strict=True))
+        real |= {key: self._view_of(g) for key, g in guards.items() if key not in real}
+        for parameters, name, guard in spots:
+            self._passes.swap(parameters, name, real[id(guard)])
+
+    def _view_of(self, guard: Guard) -> Tensor:
+        return guard.backing.real_view(guard.geometry)
+
+    def _unpack_weight(self, saved: _SavedWeight) -> Tensor:
+        held, geometry, version = saved
+        if held.parameter._version != version:
+            raise modified_in_place(held.dtype, geometry.shape)
+        return Guard(held, geometry) if graph_task() == -1 else held.real_view(geometry)
