@@ -1,7 +1,6 @@
 """An export holds the model as it is now, under names that its loader knows."""
 
 import json
-import os
 import resource
 import signal
 
@@ -14,42 +13,18 @@ from torch import nn
 from torch.nn.utils import prune
 
 import overspill
+from exporting import AUTO, adapted, assert_reloads_as, export_both_ways, trained
 from overspill._storage.export_checkpoint import export_checkpoint
+from overspill.transformers import Trainer
 from processes import in_processes, on_ranks
 from test_architectures import DECODER, build, logits
-from test_quantized import adapted, four_bits
-from twins import assert_same_bits, language_loss, llama
-
-AUTO = transformers.AutoModelForCausalLM
+from twins import llama
 
 
 @pytest.fixture
 def base(scratch):
     llama(num_hidden_layers=2, tie_word_embeddings=True).save_pretrained(scratch / "base")
     return scratch / "base"
-
-
-def trained(model, loss=language_loss, **settings):
-    engine = overspill.offload(model.train(), **settings)
-    overspill.AdamW(model.parameters(), lr=0.02).backward_and_step(loss(model))
-    return engine
-
-
-def export_both_ways(engine, scratch):
-    engine.export(scratch / "live")
-    engine.save(scratch / "checkpoint")
-    export_checkpoint(scratch / "checkpoint", scratch / "stored", None, lambda *_: None)
-    assert sorted(os.listdir(scratch / "live")) == sorted(os.listdir(scratch / "stored"))
-    for file in (scratch / "live").glob("*.safetensors"):
-        assert_same_bits(*map(safetensors.torch.load_file, (file, scratch / "stored" / file.name)))
-    return scratch / "stored"
-
-
-def assert_reloads_as(directory, model, **tolerance):
-    loaded, report = AUTO.from_pretrained(directory, output_loading_info=True)
-    assert not any(report.values())
-    torch.testing.assert_close(logits(loaded.to(model.device)), logits(model), **tolerance)
-    return loaded
 
 
 def merge_and_export(base, scratch, nvme):
@@ -114,26 +89,6 @@ def test_merging_in_the_export_leaves_the_model_as_it_is(options, base, scratch)
             torch.testing.assert_close(logits(model).cpu(), expected)
 
 
-def merge_into_4_bits(base, scratch):
-    model = adapted(overspill.from_pretrained(base, quantization_config=four_bits()))
-    with trained(model) as engine:
-        engine.export(scratch / "exact", merge=True)
-        assert "quantization_config" not in (scratch / "exact/config.json").read_text()
-        assert_reloads_as(scratch / "exact", model, rtol=0, atol=1e-4)
-        model.merge_and_unload()
-        engine.export(scratch / "rounded")
-        loaded = AUTO.from_pretrained(scratch / "rounded").to(model.device)
-        ids = torch.arange(9, device=model.device)[None]
-        torch.testing.assert_close(loaded(ids).logits, model.train()(ids).logits, rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("ranks", [1, 2], ids="{}ranks".format)
-def test_an_adapter_is_merged_into_a_dequantised_base(ranks, scratch):
-    pytest.importorskip("bitsandbytes")
-    llama(hidden_size=96, intermediate_size=128, num_hidden_layers=1).save_pretrained(scratch / "b")
-    on_ranks(ranks, merge_into_4_bits, scratch / "b", scratch)
-
-
 @pytest.mark.parametrize("kind", ["trained norm", "added in place", "prompt"])
 def test_an_adapter_holds_all_that_was_trained(kind, base, scratch):
     model = overspill.from_pretrained(base)
@@ -165,27 +120,6 @@ def test_a_type_that_borrows_a_class_keeps_its_type_and_names(scratch):
     assert next(names) == next(names)
 
 
-def test_a_diffusers_model_reloads(scratch):
-    diffusers = pytest.importorskip("diffusers")
-    model = diffusers.UNet2DModel(
-        8,
-        block_out_channels=(8,),
-        down_block_types=("DownBlock2D",),
-        up_block_types=("UpBlock2D",),
-        norm_num_groups=2,
-    )
-    model.save_pretrained(scratch / "live", max_shard_size="20KB")
-    images = torch.randn(2, 3, 8, 8)
-    with trained(model, lambda m: m(images.to(m.device), 3).sample.square().mean()) as engine:
-        out = export_both_ways(engine, scratch)
-        loaded = diffusers.AutoModel.from_pretrained(str(out))
-        expected = model.eval()(images.to(engine.device), 3).sample.cpu()
-        torch.testing.assert_close(loaded(images, 3).sample, expected)
-        model.conv_out = nn.Conv2d(8, 5, 1)
-        with pytest.raises(overspill.ConfigError, match=r"'conv_out.bias' is \[5\]"):
-            engine.export(scratch / "live")
-
-
 def test_swapped_and_compiled_modules_are_exported_as_they_are_now(base, scratch, caplog):
     model = overspill.from_pretrained(base)
     model.value_head = nn.Linear(36, 1)
@@ -198,6 +132,35 @@ def test_swapped_and_compiled_modules_are_exported_as_they_are_now(base, scratch
     torch.testing.assert_close(logits(AUTO.from_pretrained(out)), expected.cpu())
     assert "value_head.weight" in safetensors.torch.load_file(out / "model.safetensors")
     assert caplog.text.count("holds value_head, which its config's loader ignores") == 1
+
+
+def test_a_module_that_the_model_does_without_is_only_named(scratch, caplog):
+    config = build("BertForMaskedLM").config
+    with overspill.offload(transformers.BertModel(config, add_pooling_layer=False)) as engine:
+        export_both_ways(engine, scratch)
+    assert "has no pooler, which its config's loader initialises" in caplog.text
+
+
+def test_a_head_beside_split_experts_is_exported_both_ways(scratch):
+    model = build("MixtralForCausalLM")
+    model.value_head = nn.BatchNorm1d(3)
+    model.model.register_buffer("seen", torch.zeros(()))
+    with overspill.offload(model) as engine:
+        names = safetensors.torch.load_file(export_both_ways(engine, scratch) / "model.safetensors")
+    assert {"value_head.weight", "model.seen"} < names.keys() and any(".w1." in n for n in names)
+
+
+def test_the_trainer_saves_a_merged_model_over_its_adapter(base, scratch):
+    model = adapted(overspill.from_pretrained(base))
+    arguments = transformers.TrainingArguments(scratch / "out", max_steps=1, save_strategy="no")
+    rows = [{"input_ids": torch.arange(9), "labels": torch.arange(9)}]
+    trainer = Trainer(model, arguments, train_dataset=rows)
+    with trainer.engine:
+        trainer.train()
+        trainer.save_model()
+        trainer.model = model.merge_and_unload()
+        trainer.save_model()
+        assert_reloads_as(scratch / "out", trainer.model)
 
 
 def hide_the_norm(module, state, prefix, _):

@@ -13,6 +13,7 @@ import transformers
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 import overspill
+from exporting import adapted, assert_reloads_as, trained
 from overspill._models import loading
 from overspill._planning.resident import peak_resident_bytes
 from overspill.transformers import Trainer
@@ -61,14 +62,6 @@ def saved_in_4_bits(plain, config=None):
     path = plain.with_name("4 bits")
     AUTO.from_pretrained(plain, quantization_config=config or four_bits()).save_pretrained(path)
     return path
-
-
-def adapted(model, **options):
-    torch.manual_seed(1)
-    config = peft.LoraConfig(
-        **{"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options
-    )
-    return peft.get_peft_model(model, config).train()
 
 
 def twins_of(directory, adapt=adapted, settings=None, **options):
@@ -217,6 +210,25 @@ def test_a_merged_adapter_is_used_with_its_new_scales(bnb, plain):
         torch.manual_seed(0)
         losses.append(language_loss(merged))
     torch.testing.assert_close(*losses, rtol=1e-4, atol=0)
+
+
+def merge_into_4_bits(base, scratch):
+    model = adapted(overspill.from_pretrained(base, quantization_config=four_bits()))
+    with trained(model) as engine:
+        engine.export(scratch / "exact", merge=True)
+        assert "quantization_config" not in (scratch / "exact/config.json").read_text()
+        assert_reloads_as(scratch / "exact", model, rtol=0, atol=1e-4)
+        model.merge_and_unload()
+        engine.export(scratch / "rounded")
+        loaded = AUTO.from_pretrained(scratch / "rounded").to(model.device)
+        ids = torch.arange(9, device=model.device)[None]
+        torch.testing.assert_close(loaded(ids).logits, model.train()(ids).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids="{}ranks".format)
+def test_an_adapter_is_merged_into_a_dequantised_base(ranks, bnb, scratch):
+    llama(hidden_size=96, intermediate_size=128, num_hidden_layers=1).save_pretrained(scratch / "b")
+    on_ranks(ranks, merge_into_4_bits, scratch / "b", scratch)
 
 
 def test_the_trainer_trains_a_4_bit_base(bnb, plain, scratch):

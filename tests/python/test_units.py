@@ -9,13 +9,13 @@ import transformers
 from torch import nn
 
 import overspill
+from exporting import AUTO, assert_reloads_as, export_both_ways
 from overspill._models.arithmetic import Arithmetic, Usage
 from overspill._models.division import units_for
 from overspill._parameters.units import divide
 from overspill._settings import config_of
 from processes import on_ranks, succeed
 from test_architectures import DECODER, build
-from test_exports import AUTO, assert_reloads_as, export_both_ways
 from test_models import lora
 from test_planning_commands import H100
 from twins import Twins, assert_same_bits, checkpointed, language_loss, llama, whole_state

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from overspill._core import ConfigError
 from overspill._models.loading import load_report
@@ -29,13 +29,22 @@ class _Report(NamedTuple):
 
 
 def loadable(
-    model: Any, config: Any, tensors: dict[str, Tensor], *, warns: bool = True
+    model: Any,
+    config: Any,
+    tensors: dict[str, Tensor],
+    *,
+    buffers: Collection[str] = (),
+    warns: bool = True,
 ) -> dict[str, Tensor]:
-    """Takes tensors by the model's names. Gives them as they are to be stored, or raises."""
+    """Takes tensors by the model's names. Gives them as they are to be stored, or raises.
+
+    The loader may drop the model's buffers, and those named in `buffers`.
+    """
     forms = [tensors]
     if not is_from_diffusers(model):
         # The published form, unless transformers cannot read back what it makes of this model.
         forms.insert(0, as_stored(model, tensors))
+    droppable = {*buffers, *dict(model.named_buffers(remove_duplicate=False))}
     for form in forms:
         try:
             report = _report(model, config, form)
@@ -43,11 +52,19 @@ def loadable(
             if warns:
                 _warn(f"The export's names are not checked, since its config gives {error!r}.")
             return form
-        beside = _beside_the_model(model, report)
-        if not (problem := _problem(model, report, beside)):
-            if beside and warns:
-                _warn(f"The export holds {', '.join(beside)}, which its config's loader ignores.")
-            return form
+        dropped = set(report.unexpected) - droppable
+        added = _added_at_the_top(tensors, report, dropped)
+        removed = {key: _removed_module(model, key) for key in report.missing}
+        dropped = {key for key in dropped if _top(key) not in added}
+        missed = [key for key, module in removed.items() if not module]
+        if problem := _problem(_Report(missed, dropped, report.mismatched)):
+            continue
+        if added and warns:
+            _warn(f"The export holds {', '.join(added)}, which its config's loader ignores.")
+        if removed and warns:
+            names = ", ".join(sorted(set(removed.values())))
+            _warn(f"The model has no {names}, which its config's loader initialises afresh.")
+        return form
     raise ConfigError(
         f"The export would not load as this model: {problem}. Make the model's config agree with "
         "its layers, and undo wrappers, pruning and weight norms. Engine.save keeps any model."
@@ -75,21 +92,33 @@ def _report(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> _Report:
     return _Report(missing, found.unexpected_keys, found.mismatched_keys)
 
 
-def _beside_the_model(model: Any, report: _Report) -> list[str]:
+def _top(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def _added_at_the_top(keys: Collection[str], report: _Report, dropped: set[str]) -> list[str]:
     """What the user has hung on the model, such as a value head. Its forward does not use that."""
-    unexpected, names = set(report.unexpected), dict(model.named_parameters())
-    known = {name.partition(".")[0] for name in (*(names.keys() - unexpected), *report.missing)}
-    return sorted({name.partition(".")[0] for name in unexpected & names.keys()} - known)
+    known = {*(set(keys) - set(report.unexpected)), *report.missing}
+    return sorted(set(map(_top, dropped & set(keys))) - set(map(_top, known)))
 
 
-def _problem(model: Any, report: _Report, beside: Collection[str]) -> str | None:
+def _removed_module(model: nn.Module, key: str) -> str:
+    """The module above this tensor that the model does without, such as BERT's pooler, or ""."""
+    path = key.split(".")[:-1]
+    for depth, name in enumerate(path):
+        if (child := getattr(model, name, None)) is None:
+            # It must be None. Otherwise a list has lost a member, or a module was replaced.
+            return ".".join(path[: depth + 1]) if hasattr(model, name) else ""
+        model = child
+    return ""
+
+
+def _problem(report: _Report) -> str | None:
     for name, stored, needed in sorted(report.mismatched):
         return f"'{name}' is {list(stored)}, and the config makes it {list(needed)}"
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    dropped = [k for k in report.unexpected if k not in buffers and k.split(".")[0] not in beside]
     problems = [
         f"{verb} {len(names)} tensor{'s' * (len(names) > 1)}, such as '{min(names)}'"
-        for verb, names in (("would miss", report.missing), ("would drop", dropped))
+        for verb, names in (("would miss", report.missing), ("would drop", report.unexpected))
         if names
     ]
     return f"its loader {', and '.join(problems)}" if problems else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
 import torch
@@ -77,13 +77,15 @@ def _torch_dtype(name: str, stored: _core.DType, element_type: str) -> torch.dty
     )
 
 
-def _as_stored(config: bytes, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _as_stored(
+    config: bytes, tensors: dict[str, Tensor], buffers: Collection[str]
+) -> dict[str, Tensor]:
     try:
         model = model_of_config(config)
     except Exception as error:  # The model's class may need a library that this machine lacks.
         logging.getLogger("overspill").warning("The tensors are not renamed: %s", error)
         return tensors
-    return tensors if model is None else loadable(model, model.config, tensors)
+    return tensors if model is None else loadable(model, model.config, tensors, buffers=buffers)
 
 
 def _contents(
@@ -113,12 +115,17 @@ def _contents(
         file: {key: tensor(key, origin) for key, origin in keys.items()}
         for file, keys in recipe["tensors"].items()
     }
+    if not all(files.values()):
+        raise _core.ConfigError(
+            f"'{directory}' lists no tensors to export, as release 0.1.0 did after a merge. Load "
+            "it with Engine.load, call the model's unload(), and use Engine.export."
+        )
     others = dict(recipe["files"])
     if "config.json" not in others or WEIGHTS not in files:
         return files, others
     # Checkpoints of release 0.1.0 do not say whether transformers stores the model differently.
     if recipe.get("stored_differently", True):
-        files[WEIGHTS] = _as_stored(others["config.json"], files[WEIGHTS])
+        files[WEIGHTS] = _as_stored(others["config.json"], files[WEIGHTS], shared["buffers"])
     if dtype:
         config = json.loads(others["config.json"]) | {"dtype": str(dtype).removeprefix("torch.")}
         others["config.json"] = json.dumps(config, indent=2).encode()

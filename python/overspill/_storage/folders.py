@@ -57,6 +57,9 @@ def retire_earlier_export(directory: Path, files: Collection[str]) -> None:
     """Loaders would mix an export of another kind with this one, whose tensors are in `files`."""
     if all("/" in file for file in files):  # Adapters with names have folders of their own.
         return
+    config = directory / "config.json"
+    if not config.exists():
+        return
     if ADAPTER_WEIGHTS not in files:
         # transformers would add that adapter to these weights, which may hold it already.
         stale = [directory / ADAPTER_CONFIG, directory / ADAPTER_WEIGHTS]
@@ -66,10 +69,9 @@ def retire_earlier_export(directory: Path, files: Collection[str]) -> None:
         for file in stale:
             file.unlink(missing_ok=True)
         return
-    config = directory / "config.json"
     base = json.loads((directory / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
     is_base = base and os.path.isdir(base) and directory.samefile(base)
-    if config.exists() and any(directory.glob("model*.safetensors")) and not is_base:
+    if any(directory.glob("model*.safetensors")) and not is_base:
         config.replace(config.with_name("config.json.earlier"))
         logging.getLogger("overspill").warning(
             "'%s' holds an earlier model, which transformers would take for the adapter's base. "
