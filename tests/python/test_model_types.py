@@ -1,4 +1,4 @@
-"""Every causal model type in transformers, shrunk: trained beside PyTorch, exported and reloaded."""
+"""Every causal model type, shrunk: trained beside PyTorch, exported and reloaded."""
 
 import contextlib
 import copy
