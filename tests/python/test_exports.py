@@ -14,6 +14,7 @@ from torch.nn.utils import prune
 
 import overspill
 from exporting import AUTO, adapted, assert_reloads_as, export_both_ways, trained
+from overspill._models.stored_form import model_of_config
 from overspill._storage.export_checkpoint import export_checkpoint
 from overspill.transformers import Trainer
 from processes import in_processes, on_ranks
@@ -143,11 +144,13 @@ def test_a_module_that_the_model_does_without_is_only_named(scratch, caplog):
 
 def test_a_head_beside_split_experts_is_exported_both_ways(scratch):
     model = build("MixtralForCausalLM")
+    model.config.limit = float("inf")
     model.value_head = nn.BatchNorm1d(3)
     model.model.register_buffer("seen", torch.zeros(()))
     with overspill.offload(model) as engine:
         names = safetensors.torch.load_file(export_both_ways(engine, scratch) / "model.safetensors")
     assert {"value_head.weight", "model.seen"} < names.keys() and any(".w1." in n for n in names)
+    assert model_of_config((scratch / "stored/config.json").read_bytes()).config.limit > 1e308
 
 
 def test_the_trainer_saves_a_merged_model_over_its_adapter(base, scratch):

@@ -23,9 +23,10 @@ MOST_ELEMENTS = 3_000_000
 
 #: Configs name the same size in many ways. Each gets the value if it has a number there.
 SIZES = {
-    128: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions max_seq_len",
+    128: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions max_seq_len "
+    "decoder_vocab_size unpadded_vocab_size padded_vocab_size shape_vocab_size",
     64: "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim "
-    "attention_hidden_size lru_width d_ssm mamba_d_ssm",
+    "embedding_dim attention_hidden_size lru_width d_ssm mamba_d_ssm",
     32: "intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_dim d_ff dff "
     "n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim shared_intermediate_size d_inner "
     "expert_ffn_hidden_size intermediate_size_mlp dense_intermediate_size dim_ff "
@@ -40,17 +41,23 @@ SIZES = {
     "moe_num_experts linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads "
     "num_global_key_value_heads mamba_n_heads mamba_num_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
-    "num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
+    "num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts",
+    1: "num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
     0: "num_kv_shared_layers",
 }
 VALUES = {name: value for value, names in SIZES.items() for name in names.split()}
+
+#: In a variant, it also sets the sizes that a config leaves at None.
+UNSET_TOO = "unset too"
 
 #: Sizes that depend on each other differ between families, so these are tried in turn.
 VARIANTS = [
     {},
     {"head_dim": 8},
     {"mamba_d_head": 32, "mamba_head_dim": 32, "head_dim": 32, "mamba_d_ssm": 128},
+    {"head_dim": 16, "qk_head_dim": 16, UNSET_TOO: True},
+    {"head_dim": 8, "qk_head_dim": 16, "num_experts_per_tok": 1},
+    {"num_key_value_heads": 2},
     dict.fromkeys(["num_hidden_layers", "num_layers", "n_layer"]),
 ]
 
@@ -64,6 +71,8 @@ def shrunk(values, sizes):
             value = shrunk(value, sizes)
         elif type(value) is int and sizes.get(name) is not None:
             value = sizes[name]
+        elif value is None and UNSET_TOO in sizes:
+            value = sizes.get(name)
         elif type(value) is int and name.endswith(("token_id", "token_index")):
             value = min(value, 2)
         elif isinstance(value, list) and len(value) == layers and sizes["num_hidden_layers"]:
@@ -132,7 +141,7 @@ def train_export_and_reload(folder, expected, nvme):
 
 
 @pytest.mark.slow
-def test_every_causal_model_type_that_can_be_shrunk(scratch, nvme, capsys):
+def test_every_causal_model_type_that_can_be_shrunk(scratch, nvme, capsys, caplog):
     """OVERSPILL_TEST_TYPES picks some, with spaces between them."""
     kinds = os.environ.get("OVERSPILL_TEST_TYPES", "").split() or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     left_out, failures = [], {}
@@ -143,7 +152,9 @@ def test_every_causal_model_type_that_can_be_shrunk(scratch, nvme, capsys):
             left_out.append(kind)
         else:
             try:
+                caplog.clear()
                 train_export_and_reload(folder, expected, nvme)
+                assert not [r.getMessage() for r in caplog.records if r.name == "overspill"]
             except Exception:
                 failures[kind] = traceback.format_exc(limit=-3)
         shutil.rmtree(folder, ignore_errors=True)

@@ -6,7 +6,6 @@ know, with at most a warning.
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from overspill._core import ConfigError
 from overspill._models.loading import load_report
-from overspill._models.stored_form import as_stored, is_from_diffusers
+from overspill._models.stored_form import as_stored, config_values, is_from_diffusers
 from overspill._parameters.guard import Guard
 from overspill._parameters.pending import Pending
 
@@ -82,7 +81,7 @@ def _report(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> _Report:
         shapes = [(k, tensors[k].shape, v.shape) for k, v in needed.items() if k in tensors]
         mismatched = [row for row in shapes if row[1] != row[2]]
         return _Report(needed.keys() - tensors, tensors.keys() - needed, mismatched)
-    read_back = type(config).from_dict(json.loads(config.to_json_string()))
+    read_back = type(config).from_dict(config_values(config.to_json_string()))
     unread = {key: Guard(Pending(key, tensor)) for key, tensor in tensors.items()}
     built, found = load_report(type(model), read_back, unread)
     missing = set(found.missing_keys)

@@ -39,12 +39,21 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return dict(revert_weight_conversion(model, dict(tensors)))
 
 
+def config_values(text: str | bytes) -> dict[str, Any]:
+    """JSON has no infinity, so transformers writes it as `{"__float__": "Infinity"}`."""
+
+    def decode(item: dict[str, Any]) -> Any:
+        return float(item["__float__"]) if item.keys() == {"__float__"} else item
+
+    return dict(json.loads(text, object_hook=decode))
+
+
 def model_of_config(text: bytes) -> Any:
     """An empty model for a config.json, or None if its class is not one of transformers' own."""
     import transformers
 
     _private.require("transformers")
-    values = json.loads(text)
+    values = config_values(text)
     model_class = getattr(transformers, (values.get("architectures") or [""])[0], None)
     if model_class is None or not hasattr(model_class, "config_class") or "auto_map" in values:
         return None
