@@ -23,6 +23,7 @@ from overspill._autograd.steps import Steps
 from overspill._autograd.turns import Turns
 from overspill._engine import Engine
 from overspill._models.arithmetic import Arithmetic, Usage, checkpoints_blocks
+from overspill._models.division import units_for
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.handover import (
     Named,
@@ -30,12 +31,13 @@ from overspill._parameters.handover import (
     require_supported,
     share_buffers,
     spec_of,
+    transposed_pairs,
 )
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
 from overspill._parameters.lent import LentWeights
 from overspill._parameters.pending import Pending
-from overspill._parameters.units import Unit, UnitChoice, divide
+from overspill._parameters.units import Unit, UnitChoice
 from overspill._parameters.wrappers import require_unwrapped
 from overspill._settings import changed, config_of
 from overspill._storage.saved_stage import SavedStage
@@ -91,16 +93,16 @@ def offload_with(
     model = without_compiler(model)
     require_unwrapped(model)
     require_supported(model)
-    units = divide(model, choice)
+    automatic = config.device == "auto"
+    if config.device != "cpu":
+        config = changed(config, device=prepare_gpu(config.device))
+    units = units_for(model, choice, config, find_world(config.timeout).size)
     owners = [unit for unit in units if unit.parameters]
     named: Named = {
         (place, index): item
         for place, unit in enumerate(owners)
         for index, item in enumerate(unit.parameters.items())
     }
-    automatic = config.device == "auto"
-    if config.device != "cpu":
-        config = changed(config, device=prepare_gpu(config.device))
     arithmetic = Arithmetic(model, units, usage)
 
     def build(chosen: _core.Config) -> _core.Engine:
@@ -182,6 +184,7 @@ def _attach(
         passes=passes,
         hooks=hooks,
     )
+    pairs = transposed_pairs(model)
     for tensor_id, (name, parameter) in named.items():
         held = Offloaded(
             name,
@@ -197,5 +200,8 @@ def _attach(
         )
         weights.append(held)
         become(parameter, Guard(held))
+    by_name = {held.name: held for held in weights}
+    for name, other in pairs.items():
+        by_name[name].transpose = by_name[other]
     hooks.attach(model, units, weights, plan.ranks)
     return Engine(model, core, gradients=gradients, passes=passes, hooks=hooks, steps=steps)

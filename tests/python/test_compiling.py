@@ -239,6 +239,16 @@ def test_an_edit_in_compiled_code_reaches_the_engine(nvme):
     odd_stack(edits, nvme).train(stack_loss)
 
 
+def test_an_edit_that_changes_nothing_is_written_only_the_first_time(nvme):
+    twins = odd_stack(lambda layer, x: x + layer.bias.data.clamp_(-9, 9), nvme)
+    written = []
+    for _ in range(2):
+        twins.losses(stack_loss)
+        twins.engine.synchronize()
+        written.append(twins.engine.stats()["nvme_written_bytes"])
+    assert written[0] == written[1]
+
+
 def edit_by_rank(nvme):
     twins = odd_stack(lambda layer, x: x + layer.bias.data.add_(x[0]), nvme)
     torch.manual_seed(twins.engine.rank)

@@ -116,10 +116,18 @@ class UnitForward:
         return with_cleanup(hand_down, lambda: setattr(parts, "compiler", outer))
 
     def _run_as_one(self, compiler: object, args: Args, kwargs: Kwargs) -> Any:
-        for forward in self._inside:
-            if forward._module.forward is forward:
-                self._parts.passes.swap(forward._module.__dict__, "forward", forward.inner)
-        return _run_lent(self._parts, self._module, compiler, self.inner, args, kwargs)
+        inside = [forward for forward in self._inside if forward._module.forward is forward]
+
+        def run() -> Any:
+            for forward in inside:
+                forward._module.forward = forward.inner
+            return _run_lent(self._parts, self._module, compiler, self.inner, args, kwargs)
+
+        def restore() -> None:
+            for forward in inside:
+                forward._module.forward = forward
+
+        return with_cleanup(run, restore)
 
     def _adopt_compiled_layers(self) -> None:
         """At each call, since a layer may be compiled at any time."""

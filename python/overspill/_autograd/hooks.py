@@ -92,7 +92,8 @@ class Hooks:
             if parameters.get(name) is not held.parameter:
                 raise UsageError(
                     f"'{held.name}' was replaced after offload, so the engine would train a "
-                    "weight that the model no longer uses. Change it in place, with copy_."
+                    "weight that the model no longer uses. Change it in place, with copy_. Add "
+                    "or remove pruning, weight norm and parametrizations before offload."
                 )
             if held.parameter.requires_grad and not held.trainable:
                 raise UsageError(
@@ -120,5 +121,5 @@ def _places_in(unit: Unit) -> Places:
         for name, parameter in member._parameters.items():
             if held := Held.of(parameter):
                 spots = places.setdefault(held.unit, {}).setdefault(held, [])
-                spots.append((member._parameters, name))
+                spots.append((member, name))
     return places

@@ -68,7 +68,7 @@ class Lender:
     def _replace_guards(self, module: nn.Module) -> None:
         # A subclass of Guard stays, since its layer knows more about it than a view would show.
         spots = [
-            (member._parameters, name, guard)
+            (member, name, guard)
             for member in module.modules()
             for name, guard in member._parameters.items()
             if type(guard) is Guard and self._passes.holds(guard)
@@ -77,9 +77,11 @@ class Lender:
         trained = [g for g in guards.values() if g.requires_grad and torch.is_grad_enabled()]
         views = _Lend.apply(self._view_of, *trained) if trained else ()
         real = dict(zip(map(id, trained), views, strict=True))
-        real |= {key: self._view_of(g) for key, g in guards.items() if key not in real}
-        for parameters, name, guard in spots:
-            self._passes.swap(parameters, name, real[id(guard)])
+        for key, guard in guards.items():
+            if key not in real:
+                real[key] = nn.Parameter(self._view_of(guard), requires_grad=False)
+        for member, name, guard in spots:
+            self._passes.swap(member, name, real[id(guard)])
 
     def _view_of(self, guard: Guard) -> Tensor:
         return guard.backing.real_view(guard.geometry)

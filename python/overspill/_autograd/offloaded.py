@@ -125,7 +125,9 @@ class Offloaded(Held):
             if waiting is not None:
                 return waiting
         exists = self._passes.query(lambda: self._gradients.exists(self))
-        return HeldGradient(self) if exists else None
+        if exists or self._gradients.was_consumed(self):
+            return HeldGradient(self, consumed=not exists)
+        return None
 
     def set_gradient(self, guard: Guard, value: Tensor | None) -> None:
         if not self._is_trained(guard):
@@ -134,7 +136,7 @@ class Offloaded(Held):
             super().set_gradient(guard, None)
             self.zero_grad(drop=True)
         elif not (isinstance(value, HeldGradient) and value.backing is self):
-            raise _out_of_reach(self)
+            raise _out_of_reach(self, consumed=False)
 
     def _is_trained(self, guard: Guard) -> bool:
         """Whether it is the trainable parameter, or the guard that replaces it during a call."""
@@ -142,10 +144,17 @@ class Offloaded(Held):
         return self.trainable and is_parameter
 
 
-def _out_of_reach(held: Held) -> UsageError:
+def _out_of_reach(held: Held, *, consumed: bool) -> UsageError:
+    state = (
+        "was in the engine, and the step has consumed it. Methods that read .grad after a step, "
+        "such as AdaLoRA, are not supported"
+        if consumed
+        else "is in the engine, where only zero_grad, Engine.clip_grad_norm_ and overspill.AdamW "
+        "can work on it. Use those"
+    )
     return UsageError(
-        f"The gradient of '{held.name}' is in the engine, where only zero_grad, "
-        "Engine.clip_grad_norm_ and overspill.AdamW can work on it. Use those."
+        f"The gradient of '{held.name}' {state}. To read it, call "
+        "Engine.full_state(param, 'grad') between backward and step."
     )
 
 
@@ -153,16 +162,17 @@ class HeldGradient(Tensor):
     """What `.grad` shows. It can be zeroed, and any other use raises."""
 
     backing: Offloaded
+    consumed: bool
 
     _HARMLESS = ("shape", "dtype", "device", "grad_fn", "requires_grad", "size", "numel", "dim")
 
     @staticmethod
-    def __new__(cls: type[HeldGradient], held: Offloaded) -> HeldGradient:
+    def __new__(cls: type[HeldGradient], held: Offloaded, *, consumed: bool) -> HeldGradient:
         gradient = Tensor._make_wrapper_subclass(
             cls, held.meta.shape, dtype=held.dtype, device=held.device
         )
         torch._C._set_throw_on_mutable_data_ptr(gradient)
-        gradient.backing = held
+        gradient.backing, gradient.consumed = held, consumed
         return gradient
 
     @classmethod
@@ -179,7 +189,8 @@ class HeldGradient(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        raise _out_of_reach(next(leaf.backing for leaf in leaves if isinstance(leaf, HeldGradient)))
+        first = next(leaf for leaf in leaves if isinstance(leaf, HeldGradient))
+        raise _out_of_reach(first.backing, consumed=first.consumed)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<gradient of {self.backing.name}, in the engine>"

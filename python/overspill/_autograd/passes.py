@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from overspill import _core
 from overspill._autograd.backward import Backward, graph_task
@@ -23,8 +23,10 @@ from overspill._parameters.leases import Leases, current_stream
 from overspill._parameters.lent import LentWeights
 from overspill._support.interrupts import with_cleanup
 
-#: Each unit's parameters within a module, with the places where the module keeps them.
-Places = dict[int, dict[Held, list[tuple[dict[str, Any], str]]]]
+#: For each parameter, the layers that have it and its names there.
+Spots = dict[Held, list[tuple[nn.Module, str]]]
+#: The same by unit, for all the parameters within a module.
+Places = dict[int, Spots]
 
 _Result = TypeVar("_Result")
 
@@ -81,7 +83,7 @@ class _Call(_Scope):
 
     def __init__(self, places: Places) -> None:
         self.places = places
-        self.swapped: list[tuple[dict[str, Any], str, Tensor]] = []
+        self.swapped: dict[tuple[nn.Module, str], Any] = {}
         #: The thread whose autocast cache the call has turned off.
         self.uncached: int | None = None
         self.is_pass = False
@@ -162,10 +164,10 @@ class Passes:
         owner = self._call_of(held.unit) or self._backward or self._calls[-1]
         return self._lent.view(held, geometry, owner, in_backward=owner is self._backward)
 
-    def swap(self, table: dict[str, Any], name: str, value: object) -> None:
-        """Replaces a module's parameter or attribute until the running call ends."""
-        self._calls[-1].swapped.append((table, name, table[name]))
-        table[name] = value
+    def swap(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        """Replaces a parameter until the running call ends."""
+        self._calls[-1].swapped.setdefault((module, name), module._parameters[name])
+        module._parameters[name] = tensor
 
     def run_module(
         self, places: Places, forward: Callable[..., Any], args: Args, kwargs: Kwargs
@@ -314,9 +316,9 @@ class Passes:
             torch.set_autocast_cache_enabled(False)
         for unit, weights in call.places.items():
             for held, taken in self._take(unit, weights).items():
-                for parameters, name in weights[held]:
-                    call.swapped.append((parameters, name, parameters[name]))
-                    parameters[name] = taken
+                for module, name in weights[held]:
+                    call.swapped[module, name] = held.parameter
+                    module._parameters[name] = taken
 
     def _complete_call(self, call: _Call) -> None:
         if call.is_pass:
@@ -335,8 +337,10 @@ class Passes:
     def _undo_calls(self, depth: int) -> None:
         while len(self._calls) > depth:
             call = self._calls[-1]
-            for parameters, name, original in reversed(call.swapped):
-                parameters[name] = original
+            for (module, name), original in call.swapped.items():
+                module._parameters[name] = original
+                # Removing a parametrization puts what is not a Parameter among the buffers.
+                module._buffers.pop(name, None)
             if call.uncached is not None and call.uncached == get_ident():
                 torch.set_autocast_cache_enabled(True)
             if self._backward is None:
@@ -345,16 +349,16 @@ class Passes:
                 self._lent.hand_over(call, self._backward)
             self._calls.pop()
 
-    def _take(
-        self, unit: int, places: dict[Held, list[tuple[dict[str, Any], str]]]
-    ) -> dict[Held, Tensor]:
+    def _take(self, unit: int, places: Spots) -> dict[Held, Tensor]:
         weights = []
         usual = not in_transform()
         for held, spots in places.items():
             parameter = held.parameter
             # Skip one that is frozen or replaced. A user's hook needs autograd's own route,
             # and so does a transform, which would wrap what `_Take` returns.
-            if not parameter.requires_grad or any(p.get(n) is not parameter for p, n in spots):
+            if not parameter.requires_grad or any(
+                m._parameters.get(n) is not parameter for m, n in spots
+            ):
                 continue
             only_ours = len(parameter._post_accumulate_grad_hooks or ()) == 1
             if held.trainable and only_ours and not parameter._backward_hooks and usual:

@@ -17,6 +17,7 @@ from overspill._autograd.turns import Turns
 from overspill._core import UsageError
 from overspill._parameters.held import Held
 from overspill._parameters.leases import current_stream
+from overspill._parameters.transposes import Transposes
 from overspill._support.interrupts import with_cleanup
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Steps:
         self._last_uses = last_uses
         self._passes = passes
         self._hooks = hooks
+        self._transposes = Transposes(weights)
 
     def clip(self, max_norm: float) -> float:
         return self._as_trainer(
@@ -77,11 +79,13 @@ class Steps:
                 "Call zero_grad() to drop the step."
             )
         self._hooks.require_unchanged()
+        self._transposes.after_step()  # In case the last step was cut short.
         self._gradients.apply_resets()
 
     def prepare_load(self) -> None:
         self._require_between_passes()
         self._gradients.apply_resets()
+        self._transposes.forget()
         # Before the load, since Ctrl-C may land just after the weights have changed.
         self._outdate_graphs([held.parameter for held in self._weights])
 
@@ -103,7 +107,13 @@ class Steps:
         def outdate() -> None:
             self._outdate_graphs([h.parameter for h in self._weights if h.parameter.requires_grad])
 
-        return self._as_trainer("a step", lambda: with_cleanup(work, outdate))
+        def step() -> float:
+            self._transposes.before_step()
+            norm = work()
+            self._transposes.after_step()
+            return norm
+
+        return self._as_trainer("a step", lambda: with_cleanup(step, outdate))
 
     def _outdate_graphs(self, changed: list[Tensor]) -> None:
         self._last_uses.reset()

@@ -31,6 +31,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _aten = torch.ops.aten
 _SAME_VIEW = (_aten.detach.default, _aten.alias.default)
 _TRANSPOSE = _aten.t.default
+_SET = _aten.set_.source_Tensor
 
 #: Most uses of a weight are one of these. They take no lists and only write new memory.
 _PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.mul.Tensor)
@@ -190,6 +191,8 @@ class Guard(Tensor):
             result = _product(func, args) if func in _PRODUCTS and not kwargs else NotImplemented
         if result is not NotImplemented:
             return result
+        if func is _SET and (result := _set(*args)) is not NotImplemented:
+            return result
         guards = guards_in(args) + guards_in(kwargs) if kwargs else guards_in(args)
         result = guards[0].backing.postpone(func, args, kwargs)
         if result is not NotImplemented:
@@ -206,8 +209,7 @@ class Guard(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        same = isinstance(value, Guard) and value.backing is self.backing
-        if not same or value.geometry != self.geometry:  # type: ignore[attr-defined]
+        if not self.is_same_view(value):
             self.backing.assign(self, value)
 
     @property
@@ -219,7 +221,10 @@ class Guard(Tensor):
         self.backing.set_gradient(self, value)
 
     def data_ptr(self) -> int:
-        return self.backing.real_view(self.geometry).data_ptr()
+        try:
+            return self.backing.real_view(self.geometry).data_ptr()
+        except UsageError as error:
+            raise _NoAddress(*error.args) from None
 
     def const_data_ptr(self) -> int:
         return self.data_ptr()
@@ -252,6 +257,10 @@ class Guard(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._like_self(self.backing.copy_to_save(self)).__reduce_ex__(protocol)
 
+    def is_same_view(self, other: Tensor) -> bool:
+        same = isinstance(other, Guard) and other.backing is self.backing
+        return same and other.geometry == self.geometry  # type: ignore[attr-defined]
+
     def in_memory(self) -> Tensor:
         """An ordinary copy. Before offload, `clone` would return another guard."""
         return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
@@ -263,6 +272,10 @@ class Guard(Tensor):
 
 
 hide_from_compiler(Guard.__torch_dispatch__.__func__, callees=True)  # type: ignore[attr-defined]
+
+
+class _NoAddress(UsageError, NotImplementedError):
+    """PEFT compares addresses to find ties after a merge, and goes on if it gets this type."""
 
 
 def no_memory(backing: Backing) -> UsageError:
@@ -364,6 +377,19 @@ def _edit(
         backing.write(values)
     originals = {id(target): guard for guard, target in targets}
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _set(target: Tensor, source: Tensor) -> Any:
+    """A parametrization gives a parameter its values with `set_`, often the ones that it has."""
+    if not isinstance(target, Guard):
+        return NotImplemented
+    if target.is_same_view(source):
+        return target
+    alike = (source.shape, source.dtype) == (target.shape, target.dtype)
+    if not alike or not isinstance(target, torch.nn.Parameter):
+        return NotImplemented
+    Guard.__torch_dispatch__(_aten.copy_.default, (), (target, source))
+    return target
 
 
 def _product(func: OpOverload, args: Args) -> Any:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from overspill import _core
 from overspill._core import ConfigError
-from overspill._parameters.guard import Guard
+from overspill._parameters.guard import Guard, map_tensors
 from overspill._parameters.held import Held
 from overspill._parameters.pending import Pending
+from overspill._parameters.transposes import are_transposes
 from overspill._parameters.units import Unit
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as, tensor_at
 from overspill._support.world import broadcast_json
@@ -39,18 +40,50 @@ def spec_of(units: list[Unit]) -> list[_Unit]:
 
 
 def require_supported(model: nn.Module) -> None:
-    spans = []
+    _drop_stale_graphs(model)
     for name, parameter in model.named_parameters():
         if problem := _problem_with(parameter):
             raise ConfigError(f"'{name}' {problem}.")
-        if not isinstance(parameter, Guard) and parameter.is_contiguous() and parameter.data_ptr():
-            spans.append((parameter.data_ptr(), parameter.nbytes, name))
-    for (start, size, name), (next_start, _, other) in itertools.pairwise(sorted(spans)):
-        if next_start < start + size:
+    transposed_pairs(model)
+
+
+def transposed_pairs(model: nn.Module) -> dict[str, str]:
+    """The names of parameters that are each other's transpose. Other sharing is refused."""
+    parameters = dict(model.named_parameters())
+    spans = sorted((p.data_ptr(), p.nbytes, name) for name, p in parameters.items() if _is_dense(p))
+    pairs: dict[str, str] = {}
+    for (start, size, name), (next_start, _, other) in itertools.pairwise(spans):
+        if next_start >= start + size:
+            continue
+        if name in pairs or not are_transposes(parameters[name], parameters[other]):
             raise ConfigError(
                 f"'{name}' and '{other}' share memory but are two parameters. To tie them, assign "
                 "one parameter to both places."
             )
+        pairs |= {name: other, other: name}
+    return pairs
+
+
+def _is_dense(parameter: Tensor) -> bool:
+    """Whether it fills one range of memory, in any order."""
+    if isinstance(parameter, Guard) or not parameter.data_ptr():
+        return False
+    order = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
+    return parameter.detach().permute(order).is_contiguous()
+
+
+def _drop_stale_graphs(model: nn.Module) -> None:
+    """Detaches results that are never used, and whose graphs refer to the parameters."""
+    for module in model.modules():
+        attributes = vars(module)
+        if module._forward_pre_hooks:  # Weight norm and pruning compute theirs again at each call.
+            for name, value in attributes.items():
+                if isinstance(value, Tensor) and value.grad_fn and value._base is None:
+                    attributes[name] = value.detach()
+        options = attributes.get("kwargs")  # PEFT keeps what it has built a tied adapter from.
+        if isinstance(options, dict) and options.get("tied_adapter"):
+            tied = options["tied_adapter"]
+            tied.update(map_tensors(Tensor.detach, tied))
 
 
 def _problem_with(parameter: Tensor) -> str | None:

@@ -30,6 +30,8 @@ class Held(Backing):
         self.parameter = parameter
         self.trainable = parameter.requires_grad
         self.unit, self.index = self.id = tensor_id
+        #: The parameter that shared this one's memory before offload, as its transpose.
+        self.transpose: Held | None = None
 
     @classmethod
     def of(cls, tensor: object) -> Self | None:
@@ -53,6 +55,8 @@ class Held(Backing):
     def store(self, values: Tensor) -> None:
         """Gives the engine rank 0's values. Every rank calls it, with no lease on the unit."""
         self.core.write(self.id, bytes_of(values.cpu()))
+        if self.transpose is not None:
+            self.core.write(self.transpose.id, bytes_of(values.cpu().T.contiguous()))
 
     def take_accumulated(self) -> Tensor | None:
         """Removes and returns what autograd has put in the parameter's own `grad`."""

@@ -34,6 +34,8 @@ class _Unit:
     in_slot: bool = False
     #: Each weight, and its version before any edit. Only views of these are handed out.
     wholes: dict[Held, tuple[Tensor, int]] = field(default_factory=dict)
+    #: Copies of those that are likely to be edited.
+    before: dict[Held, Tensor] = field(default_factory=dict)
 
 
 class LentWeights:
@@ -45,6 +47,8 @@ class LentWeights:
         #: By unit and stream.
         self._units: dict[tuple[int, int], _Unit] = {}
         self._by_storage: dict[int, Held] = {}
+        #: An edit often changes nothing, as PEFT's `set_` does, and then needs no write.
+        self._ever_edited: set[Held] = set()
         self._outlived: dict[Held, weakref.WeakSet[torch.UntypedStorage]] = {}
 
     def view(self, held: Held, geometry: Geometry, owner: object, *, in_backward: bool) -> Tensor:
@@ -85,6 +89,7 @@ class LentWeights:
             elif held in unit.wholes:
                 whole = unit.wholes[held][0].copy_(values)
                 unit.wholes[held] = whole, whole._version
+                unit.before.pop(held, None)
         return in_slot
 
     def hand_over(self, call: object, backward: object) -> None:
@@ -112,6 +117,8 @@ class LentWeights:
                 # A module may have kept a view, which in plain PyTorch would follow the updates.
                 for storage in self._outlived.get(held, ()):
                     storage.copy_(whole.untyped_storage())
+                if held in self._ever_edited:
+                    unit.before[held] = whole.clone()
             unit.wholes[held] = whole, whole._version
             if whole.numel():
                 self._by_storage[whole.untyped_storage()._cdata] = held
@@ -142,13 +149,17 @@ class LentWeights:
         self._leases.unpin(*key)
         del self._units[key]
         if edits:
+            self._ever_edited.update(edits)
             self._leases.release()
-            _store(edits)
+            _store(edits, unit.before)
 
 
-def _store(edits: dict[Held, Tensor]) -> None:
+def _store(edits: dict[Held, Tensor], before: dict[Held, Tensor]) -> None:
     differing = []
     for held, values in edits.items():
+        same = held in before and torch.equal(values, before[held])
+        if held.core.mean(not same) == 0:
+            continue
         if not held.agrees_with_rank_0(values):
             differing.append(held.name)
         held.store(values)  # In any case, since a slot may hold the edit already.
