@@ -3,6 +3,8 @@
 import itertools
 import json
 import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -264,3 +266,10 @@ def test_verify_and_export_name_the_damaged_file(scratch):
         result = command(*words)
         assert result.status == 2 and file.name in result.err
     assert (scratch / "out/model.safetensors").exists()
+
+
+def test_verify_imports_no_pytorch():
+    code = "import sys; from overspill._cli import main; sys.exit(main() or 'torch' in sys.modules)"
+    words = [sys.executable, "-c", code, "verify", FIXTURES / "checkpoint-v1"]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0 and "is whole" in done.stdout, done

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -361,3 +362,18 @@ def test_what_loading_keeps_in_fp32_is_so_without_files_too(saved, monkeypatch):
         for open_model in (overspill.from_pretrained, overspill.from_config)
     )
     assert built == loaded and set(built.values()) == {torch.float32, torch.bfloat16}
+
+
+def test_another_thread_loads_ordinary_weights_meanwhile(saved):
+    found = []
+
+    class Meanwhile(transformers.LlamaForCausalLM):
+        def post_init(self):
+            super().post_init()
+            with ThreadPoolExecutor() as pool:
+                found.append(pool.submit(AUTO.from_pretrained, saved).result(60).lm_head.weight)
+
+    before = vars(transformers.PreTrainedModel)["_load_pretrained_model"]
+    ours = overspill.from_pretrained(saved, model_class=Meanwhile).lm_head.weight
+    assert type(found[0]) is torch.nn.Parameter and type(ours) is not torch.nn.Parameter
+    assert vars(transformers.PreTrainedModel)["_load_pretrained_model"] is before
