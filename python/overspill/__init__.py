@@ -40,12 +40,13 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _LATER and name != "transformers":
+        if name not in _LATER and name not in ("accelerate", "transformers"):
             raise AttributeError(f"module 'overspill' has no attribute '{name}'")
         _private.require("torch")
         if name == "transformers":
             _private.require("transformers.trainer")
-            return importlib.import_module("overspill.transformers")
+        if name not in _LATER:
+            return importlib.import_module(f"overspill.{name}")
         return getattr(importlib.import_module(f"overspill.{_LATER[name]}"), name)
 
     def __dir__() -> list[str]:

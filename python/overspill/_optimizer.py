@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,7 +70,8 @@ class AdamW(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         raise UsageError(
             "The optimizer's state is in the engine. Save it with Engine.save, or read a "
-            "parameter's with Engine.full_state."
+            "parameter's with Engine.full_state. With accelerate, use "
+            "overspill.accelerate.Accelerator. With Lightning, set enable_checkpointing=False."
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -80,9 +81,7 @@ class AdamW(torch.optim.Optimizer):
         engines = set()
         groups = []
         for group in self.param_groups:
-            for option in ("amsgrad", "maximize"):
-                if group.get(option):
-                    raise ConfigError(f"AdamW's {option} is not supported. Leave it out.")
+            require_plain_adamw(group)
             ids = []
             for parameter in group["params"]:
                 held = Offloaded.of(parameter)
@@ -112,3 +111,9 @@ class AdamW(torch.optim.Optimizer):
                 "each trained model one, or offload them together in an nn.ModuleList."
             )
         return engines.pop(), groups
+
+
+def require_plain_adamw(group: Mapping[str, Any]) -> None:
+    for option in ("amsgrad", "maximize"):
+        if group.get(option):
+            raise ConfigError(f"AdamW's {option} is not supported. Leave it out.")

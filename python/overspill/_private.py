@@ -14,7 +14,11 @@ import pkgutil
 from overspill._core import ConfigError
 
 #: The oldest and the newest version that the tests have passed on.
-TRIED = {"torch": ("2.11", "2.16"), "transformers": ("5.17", "5.27")}
+TRIED = {
+    "torch": ("2.11", "2.16"),
+    "transformers": ("5.17", "5.27"),
+    "accelerate": ("1.15", "1.16"),
+}
 
 #: By the part of a library that has them. "A().b" is an attribute of a new A. "b in A" is a flag
 #: that module A sets or reads on objects, which only its source shows.
@@ -89,6 +93,13 @@ NAMES = {
         "transformers.Trainer._move_model_to_device",
         "transformers.Trainer._prepare_inputs",
         "transformers.Trainer._save_optimizer_and_scheduler",
+    ),
+    "accelerate": (
+        "_load_model_state_pre_hook in accelerate.accelerator",
+        "_optimizers in accelerate.accelerator",
+        "_original_forward in accelerate.utils.other",
+        "_save_model_state_pre_hook in accelerate.accelerator",
+        "self._models in accelerate.accelerator",
     ),
 }
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import os
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import torch
 import transformers
@@ -23,14 +21,13 @@ _private.require("torch")  # The modules below use PyTorch's private names as th
 
 from overspill._engine import Engine
 from overspill._models.arithmetic import Usage, checkpoints_blocks
-from overspill._models.loading import from_pretrained
-from overspill._offload import offload_with, take_back
-from overspill._optimizer import AdamW
-from overspill._parameters.held import Held
-from overspill._parameters.units import UnitChoice
-from overspill._settings import changed, config_of
+from overspill._parameters.guard import Guard
+from overspill._settings import changed
 from overspill._storage.checkpoints import latest_checkpoint
-from overspill._storage.saved_stage import SavedStage
+from overspill._support.patches import replaced
+from overspill._trainers.jobs import Job, device_setting, is_offloaded
+from overspill._trainers.optimizers import take_over
+from overspill._trainers.trl import opening_models_lazily
 from overspill._training.batches import padded_length
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -41,7 +38,6 @@ _UNSUPPORTED = {
     "deepspeed": "Leave it out",
     "fsdp": "Leave it out",
     "fp16": "Use bf16",
-    "torch_compile": "Leave it out",
 }
 
 #: Values of `optim` that are AdamW with 8-bit moments. The engine has those, and pages nothing.
@@ -60,19 +56,25 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def __init__(self, *args: Any, offload: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         _private.require("transformers.trainer")
         self._settings = dict(offload or {})
-        self._engine: Engine | None = None
-        #: The engine of the reference model, if the trainer has one.
-        self.reference_engine: Engine | None = None
-        with _opening_models_lazily(type(self)):
+        self._job: Job | None = None
+        #: The engines of the frozen models: a reference model, teachers, and reward models.
+        self.frozen_engines: list[Engine] = []
+        with opening_models_lazily(type(self)):
             super().__init__(*args, **kwargs)
         if self.model_init is not None:
             raise ConfigError("model_init cannot be combined with offload. Pass a model.")
-        self.optimizer = self._replace_optimizer(self.optimizer)
+        if self.optimizer is not None:
+            self.optimizer = take_over(self.optimizer)
         self._offload()
 
     @property
     def engine(self) -> Engine:
-        return self._offload()
+        return self._offload().engine
+
+    @property
+    def reference_engine(self) -> Engine | None:
+        """The engine of the reference model or of the first teacher, if the trainer has one."""
+        return next(iter(self.frozen_engines), None)
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, remedy in _UNSUPPORTED.items():
@@ -87,24 +89,16 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 f"One process sees {self.args.n_gpu} GPUs. Start one for each with torchrun, or "
                 "choose one with CUDA_VISIBLE_DEVICES."
             )
-        super().create_accelerator_and_postprocess()
-        accelerator = self.accelerator
-        prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
+        _private.require("accelerate")
+        from overspill._trainers.accelerator import TrainersAccelerator  # It imports accelerate.
 
-        def prepare_in_place(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            self._offload()
-            if not any(Held.of(parameter) for parameter in model.parameters()):
-                return prepare_model(model, *args, **kwargs)
-            # Evaluation mode only means that it is not wrapped for data parallelism.
-            return prepare_model(model, device_placement=False, evaluation_mode=True)
-
-        accelerator.prepare_model = prepare_in_place
-        accelerator.prepare_optimizer = lambda optimizer, **_: prepare_optimizer(optimizer, False)
-        accelerator.clip_grad_norm_ = lambda _, max_norm: self.engine.clip_grad_norm_(max_norm)
+        ours = functools.partial(TrainersAccelerator, self._offload_prepared)
+        with replaced(transformers.trainer, "Accelerator", ours):
+            super().create_accelerator_and_postprocess()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:
-            self.optimizer = self._replace_optimizer(super().create_optimizer(*args, **kwargs))
+            self.optimizer = take_over(super().create_optimizer(*args, **kwargs))
         return self.optimizer
 
     @classmethod
@@ -132,7 +126,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
         if resume_from_checkpoint:
-            self._keep_stage(Path(resume_from_checkpoint))
+            self._offload().keep_stage(Path(resume_from_checkpoint))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -148,23 +142,30 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _load_best_model(self) -> None:
         self.engine.load(self.state.best_model_checkpoint)
 
-    def _offload(self) -> Engine:
-        if self._engine is not None:
-            return self._engine
-        self._follow_optim()
-        settings = self._settings
-        reference = getattr(self, "ref_model", None)
-        if reference is not None and not any(Held.of(p) for p in reference.parameters()):
-            # It goes first and to the slowest tier, so the trained model gets what is left.
-            slowest = "nvme" if settings.get("nvme_dirs") else "host"
-            placement = {"stage": 3, "weights": settings.get("weights", "auto")}
-            if placement["weights"] == "auto":
-                placement["weights"] = slowest
-            placement["activations"] = "auto"  # It has no backward pass, so it needs no room.
-            reference.requires_grad_(False)
-            self.reference_engine = offload_with(reference, *self._job(placement))
-        self._engine = offload_with(self.model, *self._job({}))
-        return self._engine
+    def _offload(self) -> Job:
+        if self._job is None:
+            self._follow_optim()
+            # Frozen models go first, so the trained one gets what is left.
+            if (reference := getattr(self, "ref_model", None)) is not None:
+                self._offload_frozen(reference)
+            self._job = Job(self.model, *self._workload())
+        return self._job
+
+    def _offload_prepared(self, model: nn.Module, only_evaluated: bool) -> None:
+        """TRL prepares its reference, teacher and reward models for evaluation."""
+        if any(model is each for each in getattr(self, "reward_funcs", ())):
+            # One that is in memory already is small, and may be quantised in its own way.
+            only_evaluated = any(isinstance(parameter, Guard) for parameter in model.parameters())
+        if model is self.model:
+            self._offload()
+        elif only_evaluated:
+            self._offload_frozen(model)
+
+    def _offload_frozen(self, model: nn.Module) -> None:
+        parameters = set(model.parameters())
+        is_separate = parameters and parameters.isdisjoint(self.model.parameters())
+        if is_separate and not is_offloaded(parameters):
+            self.frozen_engines.append(Job.frozen(model, *self._workload()).engine)
 
     def _follow_optim(self) -> None:
         """An 8-bit `optim` selects the moments, unless the user has brought an optimizer."""
@@ -184,49 +185,21 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 "optim='%s' selects moments=int8: Overspill's own AdamW, with 8-bit moments.", name
             )
 
-    def _job(self, placement: Mapping[str, Any]) -> tuple[UnitChoice, _core.Config, Usage]:
+    def _workload(self) -> tuple[dict[str, Any], Usage]:
         """What to offload with. The user's settings win over what the arguments imply."""
         args = self.args
         rows = args.per_device_train_batch_size
         dataset = getattr(self, "train_dataset", None)
         length = padded_length(dataset, rows, getattr(args, "max_length", None)) or 0
         settings = {
-            "device": _device_of(args),
+            "device": device_setting(args.device, wants_cpu=args.use_cpu),
             "tokens": rows * length or None,
             "accumulate": args.gradient_accumulation_steps,
             **self._settings,
-            **placement,
         }
         recomputes = args.gradient_checkpointing or checkpoints_blocks(self.model)
         # The Trainer calls `step` after backward, so even without clipping the update is late.
-        usage = Usage(length, bool(recomputes), updates_after_backward=True)
-        return settings.pop("units", None), config_of(settings), usage
-
-    def _keep_stage(self, checkpoint: Path) -> None:
-        """The model was offloaded before the checkpoint was named, maybe at another stage."""
-        units, config, usage = self._job({})
-        saved = SavedStage.of(checkpoint, config, self.engine.world_size)
-        if saved and saved.stage != self.engine.plan.stage:
-            take_back(self.model, self.engine)
-            self._engine = offload_with(
-                self.model, units, config, usage, read_weights=False, saved=saved
-            )
-
-    def _replace_optimizer(self, optimizer: Any) -> AdamW | None:
-        if optimizer is None or isinstance(optimizer, AdamW):
-            return optimizer
-        if type(optimizer) is not torch.optim.AdamW:
-            raise ConfigError(
-                f"{type(optimizer).__module__}.{type(optimizer).__name__} cannot train an "
-                "offloaded model. Use optim='adamw_torch', or pass an overspill.AdamW."
-            )
-        if optimizer.state:
-            raise ConfigError("The optimizer has taken steps already. Pass a new one.")
-        ours = AdamW([dict(group) for group in optimizer.param_groups])
-        if self.lr_scheduler is not None:
-            ours.param_groups = optimizer.param_groups  # The scheduler writes to these.
-            optimizer._opt_called = True  # type: ignore[attr-defined]
-        return ours
+        return settings, Usage(length, bool(recomputes), updates_after_backward=True)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Does nothing, since `offload` places the model."""
@@ -243,12 +216,6 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """transformers' Trainer with one more argument, `offload={settings}`, and `engine`."""
 
 
-def _device_of(args: Any) -> Any:
-    """The stock class takes the CPU without a word when PyTorch cannot use the machine's GPU."""
-    fell_back = args.device.type == "cpu" and not (args.use_cpu or torch.cuda.is_available())
-    return "auto" if fell_back else args.device
-
-
 def _last_complete(root: Path) -> str:
     """The newest complete checkpoint. The stock class would also take a half-written one."""
     complete = {
@@ -263,19 +230,3 @@ def _last_complete(root: Path) -> str:
             f"'{root}' has no complete checkpoint. Start without resume_from_checkpoint."
         )
     return str(complete[max(complete)])
-
-
-def _open_lazily(name: str, architecture: Any = None, **kwargs: Any) -> Any:
-    return from_pretrained(name, model_class=architecture, **{"dtype": torch.float32} | kwargs)
-
-
-@contextmanager
-def _opening_models_lazily(trainer_class: type) -> Iterator[None]:
-    """TRL opens a model that is given by name, and a reference model, whole in memory."""
-    with ExitStack() as patches:
-        for module in {sys.modules.get(base.__module__) for base in trainer_class.__mro__}:
-            if hasattr(module, "create_model_from_path"):
-                patches.enter_context(
-                    mock.patch.object(module, "create_model_from_path", _open_lazily)
-                )
-        yield

@@ -13,9 +13,10 @@ import transformers
 
 import overspill
 from overspill._storage import checkpoints
+from overspill._trainers import trl as trl_models
 from overspill.transformers import Trainer, TrainerMixin
 from processes import GPUS, free_port, in_processes
-from twins import assert_same_bits, whole_state
+from twins import assert_same_bits, llama, whole_state
 
 AUTO = transformers.AutoModelForCausalLM
 SENTENCES = [line.strip() for line in topics["types"].splitlines() if len(line) > 30][:22]
@@ -158,6 +159,91 @@ def compare_trl(tiny, nvme, out):
 def test_trl_trainers_through_the_mixin(ranks, tiny, nvme, scratch):
     pytest.importorskip("trl")
     launched(ranks, compare_trl, tiny, nvme, scratch)
+
+
+def distil(tiny, nvme, out):
+    import datasets
+    import trl
+    from trl.experimental import gkd
+
+    teacher = out / f"teacher{os.environ.get('RANK')}"
+    llama(hidden_size=24, num_hidden_layers=3, eos_token_id=256).save_pretrained(teacher)
+    turns = [
+        [{"role": "user", "content": s[:9]}, {"role": "assistant", "content": s[9:]}]
+        for s in SENTENCES
+    ]
+    prompts = {"prompt": [each[:1] for each in turns]}
+    for base, kind, data, more in (
+        (trl.DistillationTrainer, trl.DistillationConfig, prompts, {"max_completion_length": 3}),
+        (gkd.GKDTrainer, gkd.GKDConfig, {"messages": turns}, {"lmbda": 0.0}),
+    ):
+        more |= {"max_steps": 2, "warmup_steps": 0, "eval_strategy": "no"}
+
+        def train(trainer_class, kind=kind, data=data, more=more, **offload):
+            trainer = trainer_class(
+                model=str(tiny),
+                teacher_model=str(teacher),
+                args=arguments(out, kind, gradient_accumulation_steps=1, **more),
+                train_dataset=datasets.Dataset.from_dict(data),
+                **offload,
+            )
+            trainer.train()
+            history = trainer.state.log_history[:2]
+            return trainer, [entry[key] for entry in history for key in ("loss", "grad_norm")]
+
+        _, expected = train(base)
+        with mock.patch.object(trl_models, "from_pretrained", wraps=overspill.from_pretrained) as f:
+            ours, seen = train(type("Ours", (TrainerMixin, base), {}), offload=nvme)
+        assert [call.args[0] for call in f.call_args_list] == [str(tiny), str(teacher)]
+        assert seen == pytest.approx(expected, rel=1e-3) and min(seen) > 0
+        assert ours.frozen_engines == [ours.reference_engine]
+        assert ours.reference_engine.plan.trainable_parameters == 0
+        assert ours.reference_engine.stats()["nvme_read_bytes"] > 0
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_trl_teachers_are_opened_lazily_and_offloaded(ranks, tiny, nvme, scratch):
+    pytest.importorskip("trl.experimental.gkd")
+    launched(ranks, distil, tiny, nvme, scratch)
+
+
+def merge_and_save(tiny, nvme, out):
+    import peft
+
+    lora = peft.LoraConfig(r=4, target_modules="all-linear")
+    model = peft.get_peft_model(overspill.from_pretrained(tiny), lora)
+    args = arguments(out, max_steps=2, warmup_steps=0, eval_strategy="no", learning_rate=0.05)
+    trainer = Trainer(model, args, **plain_job(tiny), offload=nvme)
+    trainer.train()
+    trainer.save_model()  # The merged model must replace this adapter.
+    ids = torch.arange(9)[None]
+    expected = model.eval()(ids.to(trainer.engine.device)).logits.cpu()
+    assert not torch.allclose(AUTO.from_pretrained(tiny)(ids).logits, expected, atol=1e-2)
+    trainer.model = model.merge_and_unload()
+    trainer.save_model()
+    assert not (out / "adapter_config.json").exists()
+    torch.testing.assert_close(AUTO.from_pretrained(out)(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_save_model_holds_the_merged_model(ranks, tiny, nvme, scratch):
+    launched(ranks, merge_and_save, tiny, nvme, scratch)
+
+
+def compile_in_the_trainer(tiny, nvme, out):
+    def train(**more):
+        args = arguments(out, max_steps=2, eval_strategy="no", gradient_checkpointing=True, **more)
+        trainer = Trainer(overspill.from_pretrained(tiny), args, **plain_job(tiny), offload=nvme)
+        trainer.train()
+        return [entry["grad_norm"] for entry in trainer.state.log_history[:2]]
+
+    expected, counters = train(), torch._dynamo.utils.counters
+    assert train(torch_compile_backend="aot_eager") == pytest.approx(expected, rel=1e-4)
+    assert counters["stats"]["unique_graphs"] > 0 and not counters["graph_break"]
+
+
+def test_torch_compile_compiles_whole_blocks_under_checkpointing(tiny, nvme, scratch):
+    launched(1, compile_in_the_trainer, tiny, nvme, scratch)
 
 
 def bring_an_optimizer(tiny, out):

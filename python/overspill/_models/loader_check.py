@@ -70,6 +70,14 @@ def loadable(
     )
 
 
+def loads_unconverted(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether the loader would take these tensors under the model's own names."""
+    try:
+        return not _problem(model, _report(model, config, tensors), ())
+    except Exception:
+        return False
+
+
 def _warn(message: str) -> None:
     logging.getLogger("overspill").warning("%s", message)
 

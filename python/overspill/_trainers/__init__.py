@@ -1,0 +1,1 @@
+"""What accelerate's Accelerator and transformers' Trainer need to train an offloaded model."""

@@ -1,0 +1,62 @@
+"""What `prepare` puts around an optimizer, and around a model's forward method."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import convert_to_fp32
+from torch import nn
+from torch.optim import Optimizer
+
+from overspill._core import ConfigError
+from overspill._optimizer import AdamW
+from overspill._parameters.held import Held
+from overspill._trainers.jobs import is_offloaded
+from overspill._trainers.optimizers import parameters_of, take_over
+
+
+class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """accelerate's wrapper. Its model may be offloaded later, by another call of `prepare`."""
+
+    optimizer: Optimizer
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return isinstance(self.optimizer, AdamW) and self.optimizer.step_was_skipped
+
+    def follow_offload(self) -> None:
+        parameters = parameters_of(self.optimizer)
+        if isinstance(self.optimizer, AdamW) or not is_offloaded(parameters):
+            return
+        for held in filter(None, map(Held.of, parameters)):
+            if held.trainable and held.core.step_count(held.id):
+                raise ConfigError(
+                    f"'{held.name}' has moments in the engine, so a new optimizer would not start "
+                    "afresh. Keep the earlier one and change its groups, or pass an "
+                    "overspill.AdamW, which goes on with those moments."
+                )
+        self.optimizer = take_over(self.optimizer)
+
+
+class _UnderAutocast:
+    """accelerate would wrap it in a closure, and a deep copy would then run the original model."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, forward: Callable[..., Any], accelerator: Any) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self.accelerator = accelerator
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.accelerator.autocast():
+            result = self.__wrapped__(*args, **kwargs)
+        return convert_to_fp32(result)
+
+
+def run_under_autocast(model: nn.Module, accelerator: Any) -> None:
+    if "_original_forward" not in vars(model):
+        vars(model)["_original_forward"] = model.forward  # What `unwrap_model` puts back.
+        model.forward = _UnderAutocast(model.forward, accelerator)

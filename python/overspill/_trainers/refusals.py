@@ -1,0 +1,38 @@
+"""The options of accelerate that cannot work with an engine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from overspill._core import ConfigError
+
+#: What spreads a model over the ranks in its own way: its arguments, and its variable.
+_RIVALS = {
+    "DeepSpeed": (("deepspeed_plugin", "deepspeed_plugins"), "ACCELERATE_USE_DEEPSPEED"),
+    "FSDP": (("fsdp_plugin",), "ACCELERATE_USE_FSDP"),
+    "Megatron-LM": (("megatron_lm_plugin",), "ACCELERATE_USE_MEGATRON_LM"),
+    "Tensor or context parallelism": (
+        ("parallelism_config", "torch_tp_plugin"),
+        "ACCELERATE_USE_PARALLELISM_CONFIG",
+    ),
+}
+
+
+def require_supported(arguments: Mapping[str, Any]) -> None:
+    """Call it before the stock class takes the arguments, since that sets global state."""
+    for rival, (names, variable) in _RIVALS.items():
+        if os.environ.get(variable, "").lower() == "true" or any(map(arguments.get, names)):
+            raise ConfigError(
+                f"{rival} cannot be combined with offload, which shards the model itself. Leave "
+                f"{names[0]} out, also from the configuration of `accelerate launch`."
+            )
+    require_precision(
+        arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION")
+    )
+
+
+def require_precision(mixed_precision: object) -> None:
+    if (name := str(mixed_precision).lower()) in ("fp16", "fp8"):
+        raise ConfigError(f"mixed_precision='{name}' cannot be combined with offload. Use 'bf16'.")
