@@ -105,22 +105,15 @@ def test_reproduces_the_stock_loop_and_its_saved_model(ranks, tiny, nvme, scratc
 
 
 def compile_by_blocks(tiny, nvme):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
     stock = accelerate.Accelerator(**CPU)
     expected = run_epoch(stock, *prepared(stock, AUTO.from_pretrained(tiny)))
     accelerate.state.AcceleratorState._reset_state()
     plugin = TorchDynamoPlugin(backend="eager", fullgraph=True)
     ours = Accelerator(dynamo_plugin=plugin, offload=nvme, **CPU)
-    with mock.patch.dict(torch._dynamo.backends.registry._COMPILER_FNS, eager=backend):
-        opened = overspill.from_pretrained(tiny)
-        model, *rest = prepared(ours, opened)
-        assert run_epoch(ours, model, *rest) == pytest.approx(expected, rel=1e-4)
-    assert model is opened and 1 <= len(graphs) <= len(model.model.layers)
+    opened, counters = overspill.from_pretrained(tiny), torch._dynamo.utils.counters
+    model, *rest = prepared(ours, opened)
+    assert run_epoch(ours, model, *rest) == pytest.approx(expected, rel=1e-4)
+    assert model is opened and 1 <= counters["stats"]["unique_graphs"] <= len(model.model.layers)
 
 
 def test_dynamo_settings_make_a_graph_of_each_block(tiny, nvme):

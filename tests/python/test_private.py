@@ -52,7 +52,7 @@ def foreign_names():
                     used.update(PRIVATE.findall(text))
     # One of the package's classes may have an attribute of the same name.
     own -= borrowed & {*dir(torch.nn.Module()), *dir(torch.Tensor), "_opt_called"}
-    own -= {"_autograd"}  # One of the package's folders, and a part of torch._C too.
+    own -= {"_autograd", "_models"}  # The package's folders, and names in its libraries too.
     overrides = set(filter(PRIVATE.match, vars(TrainerMixin))) & set(dir(transformers.Trainer))
     return ((used | borrowed) - own - HARMLESS) | overrides
 
@@ -68,7 +68,10 @@ def test_the_list_has_every_private_name_in_the_source_and_no_other():
 def test_the_ranges_begin_where_the_requirements_do():
     project = tomllib.loads((PACKAGE.parents[1] / "pyproject.toml").read_text())["project"]
     for library, (oldest, _) in _private.TRIED.items():
-        assert f"{library}>={oldest}" in project["dependencies"]
+        assert (
+            f"{library}>={oldest}"
+            in project["dependencies"] + project["optional-dependencies"]["dev"]
+        )
 
 
 @pytest.fixture

@@ -185,6 +185,7 @@ def distil(tiny, nvme, out):
                 teacher_model=str(teacher),
                 args=arguments(out, kind, gradient_accumulation_steps=1, **more),
                 train_dataset=datasets.Dataset.from_dict(data),
+                processing_class=transformers.AutoTokenizer.from_pretrained(tiny),
                 **offload,
             )
             trainer.train()

@@ -62,7 +62,7 @@ def write_export(
     files: Mapping[str, Mapping[str, Tensor]],
     add_files: Callable[[Path], object],
     progress: Callable[[int, int], None] | None = None,
-    file_bytes: int = _FILE_BYTES,
+    file_bytes: int | None = None,
 ) -> int:
     """Writes safetensors files and what `add_files` saves, and returns the tensors' bytes.
 
@@ -107,7 +107,7 @@ def write_export(
         ]
         for file, tensors in files.items()
     }
-    _core.write_export(directory, rows, file_bytes, try_to_add_files, core)
+    _core.write_export(directory, rows, file_bytes or _FILE_BYTES, try_to_add_files, core)
     try:
         if core is None or core.rank == 0:
             retire_earlier_export(directory, files)
