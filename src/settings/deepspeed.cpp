@@ -43,9 +43,13 @@ constexpr std::array<std::pair<const char*, const char*>, 12> kNotNeeded{{
 }};
 
 /// Keys that would change the arithmetic if they were on.
-constexpr std::array<std::pair<const char*, const char*>, 3> kImpossible{{
+constexpr std::array<std::pair<const char*, const char*>, 6> kImpossible{{
     {"fp16.enabled amp.enabled", "fp16 is not supported. Turn it off, and bf16 on"},
     {"zero_quantized", "weights and gradients are never quantised. Turn it off"},
+    {"shared_parameters.enabled _quantization.enabled _pruning.enabled quantize_training.enabled",
+     "training never quantises or prunes weights or activations. Turn it off"},
+    {"layer_reduction.enabled progressive_layer_drop.enabled", "no layer is left out. Turn it off"},
+    {"random_ltd.enabled", "no token is left out. Turn it off"},
     {"params.amsgrad params.maximize", "only plain AdamW is supported. Turn it off"},
 }};
 
@@ -225,6 +229,10 @@ class Translator {
   }
 
   void judge(const std::string& path) {
+    // This section has no switch.
+    if (path.starts_with("weight_quantization.") && !path.ends_with("enabled") && given(path)) {
+      return refuse(path, "weights are quantised only as a frozen base. Remove the section");
+    }
     const char* impossible = reason_for(path, kImpossible);
     if (impossible != nullptr && on(path)) return refuse(path, impossible);
     const char* reason = reason_for(path, kNotNeeded);
@@ -258,6 +266,8 @@ bool DeepSpeedTranslation::applies_to(std::string_view json) {
                                  "bfloat16",
                                  "fp16",
                                  "aio",
+                                 "compression_training",
+                                 "quantize_training",
                                  "scheduler"};
   return file.value("optimizer", Json()).is_object() ||
          std::any_of(kMainKeys.begin(), kMainKeys.end(),

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 DEEPSPEED = ROOT / "tests/fixtures/deepspeed.json"
 TEXTS = ["Déjà vu,\nagain.", 'A "second" one 🙂']
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+ON = {"shared_parameters": {"enabled": True}}
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
 
 
@@ -127,6 +128,12 @@ def test_a_deepspeed_file_is_translated_with_a_verdict_on_every_key(scratch, cap
     [
         ({"fp16": {"enabled": True}}, "'fp16.enabled' is refused: fp16 is not supported"),
         ({"optimizer": {"type": "Lamb"}}, "'optimizer.type' is refused"),
+        ({"compression_training": {"weight_quantization": ON}}, "never quantises"),
+        ({"compression_training": {"activation_quantization": ON}}, "never quantises"),
+        ({"compression_training": {"sparse_pruning": ON}}, "never quantises or prunes"),
+        ({"compression_training": {"layer_reduction": {"enabled": True}}}, "no layer is left out"),
+        ({"quantize_training": {"enabled": True}}, "never quantises"),
+        ({"weight_quantization": {"post_init_quant": {"fc": {"num_bits": 4}}}}, "frozen base"),
         ({"zero_optimization": {"stage": 4}}, "4 for 'zero_optimization.stage'"),
         ({"gradient_clipping": "1,0"}, "for 'gradient_clipping'"),
     ],
@@ -135,6 +142,12 @@ def test_what_would_change_the_arithmetic_is_refused(change, cause, scratch):
     (scratch / "ds.json").write_text(json.dumps(json.loads(DEEPSPEED.read_text()) | change))
     with pytest.raises(overspill.ConfigError, match=rf"ds\.json.*{cause}"):
         overspill.Config.from_deepspeed(scratch / "ds.json")
+
+
+def test_compression_that_is_off_stops_nothing(scratch):
+    off = {"shared_parameters": {"enabled": False, "fp16_mixed_quantize": {"enabled": True}}}
+    (scratch / "ds.json").write_text(json.dumps({"compression_training": {"row_pruning": off}}))
+    assert read_settings(scratch / "ds.json")[0].stage is None
 
 
 def test_train_takes_its_recipe_from_a_deepspeed_file(tiny, text, scratch):
