@@ -1,5 +1,5 @@
-add_library(overspill_kernels STATIC adam_scalars.cpp host/host_kernels.cpp host/simd.cpp
-                                     host/simd_adamw.cpp host/workers.cpp)
+add_library(overspill_kernels STATIC adam_scalars.cpp host/grains.cpp host/host_kernels.cpp
+                                     host/simd.cpp host/simd_adamw.cpp host/workers.cpp)
 target_link_libraries(overspill_kernels PUBLIC overspill_internal PRIVATE system::hwy system::tbb)
 set_source_files_properties(host/simd.cpp host/simd_adamw.cpp host/workers.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

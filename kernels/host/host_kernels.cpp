@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <cfenv>
 
+#include "kernels/host/grains.h"
 #include "kernels/host/simd.h"
 #include "kernels/host/workers.h"
 
 namespace overspill::kernels {
 namespace {
-
-/// The most elements in one task: tens of microseconds.
-constexpr std::size_t kLargestGrain = 32768;
 
 /// Any library in the process may have set a thread to flush denormals, as PyTorch does on request.
 /// See Note [The same bits everywhere].
@@ -65,36 +63,22 @@ class HostKernels final : public Kernels {
  private:
   template <typename Item, typename Body>
   void in_grains(std::span<const Item> items, const Body& body) {
-    std::size_t total = 0;
-    for (const Item& item : items) total += item.count;
-    const std::size_t grain = grain_for(total, workers_.threads());
-    std::vector<std::pair<const Item*, std::size_t>> grains;
-    for (const Item& item : items) {
-      for (std::size_t first = 0; first < item.count; first += grain) {
-        grains.emplace_back(&item, first);
-      }
-    }
-    const auto task = [&](std::size_t i) {
-      const IeeeMode mode;
-      const auto [item, first] = grains[i];
-      body(*item, first, std::min(grain, item->count - first));
+    std::vector<std::size_t> counts(items.size());
+    std::ranges::transform(items, counts.begin(), &Item::count);
+    const Grains grains(std::move(counts), workers_.threads());
+    const Grains::PartUse use = [&](std::size_t item, std::size_t first, std::size_t count) {
+      body(items[item], first, count);
     };
-    if (total > kLargestGrain) return workers_.run(grains.size(), task);
-    for (std::size_t i = 0; i < grains.size(); ++i) task(i);  // Waking a worker takes longer.
+    workers_.run(grains.size(), [&](std::size_t grain) {
+      const IeeeMode mode;
+      grains.for_each_part(grain, use);
+    });
   }
 
   Workers workers_;
 };
 
 }  // namespace
-
-std::size_t grain_for(std::size_t elements, std::size_t threads) {
-  if (elements <= kLargestGrain) return kLargestGrain;
-  const auto divide_up = [](std::size_t a, std::size_t b) { return (a + b - 1) / b; };
-  const std::size_t grains = divide_up(elements, threads * kLargestGrain) * threads;
-  // Whole blocks of moments are whole cache lines too, so no two threads write to one of either.
-  return divide_up(elements, grains * kMomentBlock) * kMomentBlock;
-}
 
 std::unique_ptr<Kernels> make_host_kernels(int threads, const std::vector<int>& cores) {
   return std::make_unique<HostKernels>(threads, cores);

@@ -10,7 +10,4 @@ namespace overspill::kernels {
 /// The SIMD kernels on `threads` threads. The results do not depend on that number.
 std::unique_ptr<Kernels> make_host_kernels(int threads, const std::vector<int>& cores = {});
 
-/// The elements in one task, chosen so that every thread gets the same number of tasks.
-std::size_t grain_for(std::size_t elements, std::size_t threads);
-
 }  // namespace overspill::kernels

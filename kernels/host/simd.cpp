@@ -20,7 +20,8 @@ HWY_BEFORE_NAMESPACE();
 namespace overspill::kernels::simd::HWY_NAMESPACE {
 
 void copy_target(void* to, const void* from, std::size_t bytes) {
-  constexpr std::size_t kLeastStreamed = std::size_t{1} << 17;
+  // Less than a task of a large pack, whose tasks are a little under 128 KiB.
+  constexpr std::size_t kLeastStreamed = std::size_t{1} << 16;
   constexpr std::size_t kLine = 64;
   auto* target = static_cast<std::uint8_t*>(to);
   const auto* source = static_cast<const std::uint8_t*>(from);

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <thread>
 
-#include "kernels/host/host_kernels.h"
+#include "kernels/host/grains.h"
 #include "kernels/host/workers.h"
 #include "offload/machine.h"
 #include "src/plan/assumptions.h"
@@ -227,14 +227,36 @@ TEST(Cores, OfNodesWithoutAGpuGoToTheNearestRanks) {
   EXPECT_EQ(offload::share_cores(Claims{{all, 0}, {all, 0}}), (Shares{{0, 2, 3, 4}, {1, 5, 6, 7}}));
 }
 
-TEST(Cores, GetEqualPartsOfATile) {
+/// Deals the grains out in turn, as threads of equal speed would take them.
+void expect_even_split(const std::vector<std::size_t>& counts, std::size_t threads) {
+  const kernels::Grains grains(counts, threads);
+  ASSERT_EQ(grains.size() % threads, 0);
+  std::vector<std::size_t> blocks(threads);
+  std::vector<std::size_t> covered(counts.size());
+  for (std::size_t grain = 0; grain < grains.size(); ++grain) {
+    grains.for_each_part(grain, [&](std::size_t array, std::size_t first, std::size_t count) {
+      EXPECT_EQ(first, covered.at(array));
+      EXPECT_EQ(first % kernels::kMomentBlock, 0);
+      covered.at(array) += count;
+      blocks[grain % threads] += (count + kernels::kMomentBlock - 1) / kernels::kMomentBlock;
+    });
+  }
+  EXPECT_EQ(covered, counts);
+  const auto [least, most] = std::ranges::minmax(blocks);
+  EXPECT_GT(least, 0);
+  EXPECT_LE(most - least, grains.size() / threads);
+}
+
+TEST(Cores, GetEqualPartsOfEveryTile) {
   for (const std::size_t threads : {2, 7, 25, 61}) {
-    for (const std::size_t elements : {1 << 18, 1 << 20, 1 << 22, 777'777}) {
-      const std::size_t grain = kernels::grain_for(elements, threads);
-      const std::size_t rounds = (elements + grain * threads - 1) / (grain * threads);
-      EXPECT_GT(elements, 0.97 * static_cast<double>(rounds * grain * threads)) << threads;
+    for (std::size_t tile = kernels::kNormBlock; tile <= 1 << 22; tile *= 2) {
+      SCOPED_TRACE(testing::Message() << tile << " elements on " << threads << " threads");
+      expect_even_split({tile}, threads);
+      expect_even_split({tile / 3, 0, 1, 1024, tile / 2 + 77, tile / 6}, threads);
+      expect_even_split(std::vector<std::size_t>(tile / 1024, 1024), threads);
     }
   }
+  EXPECT_EQ(kernels::Grains({100, 100}, 25).size(), 1);
 }
 
 TEST(Cores, AreTheOnlyOnesThatWorkersUse) {
