@@ -9,12 +9,22 @@
 #include "nvme/direct_file.h"
 
 namespace overspill::detail {
+namespace {
+
+/// While the reader waits for a block, it keeps this many reads running. Drives end them in any
+/// order, so more buffers than that hold the ones that come early.
+constexpr std::size_t kReadsWhileWaiting = 16;
+constexpr std::size_t kMostReadBuffers = 32;
+
+}  // namespace
 
 BlockReader::BlockReader(const FileIo& io, const std::filesystem::path& directory,
                          std::vector<SavedFile> files)
     : records_(std::move(files)),
-      ring_(io, std::transform_reduce(records_.begin(), records_.end(), std::uint64_t{0},
-                                      std::plus(), std::mem_fn(&SavedFile::bytes))) {
+      ring_(io,
+            std::transform_reduce(records_.begin(), records_.end(), std::uint64_t{0}, std::plus(),
+                                  std::mem_fn(&SavedFile::bytes)),
+            kMostReadBuffers) {
   for (const SavedFile& record : records_) {
     files_.push_back(std::make_shared<OpenFile>(directory / record.name, O_RDONLY));
     nvme::enable_direct_io(files_.back()->descriptor());
@@ -35,14 +45,21 @@ void BlockReader::begin(std::vector<FileRange> ranges) {
   }
 }
 
+bool BlockReader::can_start() const {
+  return started_ < blocks_.size() && !ring_.full();
+}
+
+void BlockReader::start_next() {
+  const auto [file, number] = blocks_[started_++];
+  const std::uint64_t offset = number * kBlockBytes;
+  ring_.start(nvme::Direction::Read, files_[file], offset,
+              std::min<std::uint64_t>(kBlockBytes, records_[file].bytes - offset));
+}
+
 void BlockReader::advance() {
   held_.reset();
-  for (; started_ < blocks_.size() && !ring_.full(); ++started_) {
-    const auto [file, number] = blocks_[started_];
-    const std::uint64_t offset = number * kBlockBytes;
-    ring_.start(nvme::Direction::Read, files_[file], offset,
-                std::min<std::uint64_t>(kBlockBytes, records_[file].bytes - offset));
-  }
+  while (can_start() && ring_.size() < BlockRing::kUsualBuffers) start_next();
+  while (can_start() && !ring_.await_oldest(kReadsWhileWaiting)) start_next();
   const auto [file, number] = blocks_.at(finished_++);
   contents_ = ring_.finish();
   if (!records_[file].matches(number, contents_)) {

@@ -33,6 +33,8 @@ class BlockReader {
  private:
   using Block = std::pair<std::size_t, std::uint64_t>;  // A file, and a block's number in it.
 
+  bool can_start() const;
+  void start_next();
   void advance();
 
   std::vector<SavedFile> records_;

@@ -13,9 +13,6 @@
 namespace overspill::detail {
 namespace {
 
-/// Enough for any one drive. With twice as many, they leave the caches, and loads are slower.
-constexpr std::uint64_t kMostBlocksInFlight = 8;
-
 const char* verb_of(nvme::Direction direction) {
   return std::array{"read", "write", "sync"}.at(static_cast<std::size_t>(direction));
 }
@@ -40,13 +37,16 @@ void OpenFile::check(const char* verb, int error) const {
   if (error != 0) fail(verb, std::generic_category().message(error));
 }
 
-BlockRing::BlockRing(const FileIo& io, std::uint64_t bytes)
+BlockRing::BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t most_buffers)
     : timeout_(io.timeout),
-      depth_(std::min(bytes / kBlockBytes + 1, kMostBlocksInFlight)),
+      depth_(std::min<std::uint64_t>(bytes / kBlockBytes + 1, most_buffers)),
       pool_(std::make_unique<offload::HostPool>(depth_ * kBlockBytes)),
       queue_(nvme::make_io_queue(io.backend, static_cast<unsigned>(depth_), pool_->memory(),
                                  [](const std::string&) {})) {
   if (io.wrap_queue) queue_ = io.wrap_queue(std::move(queue_));
+  for (std::size_t i = depth_; i-- > 0;) {
+    free_.push_back(pool_->memory().subspan(i * kBlockBytes, kBlockBytes));
+  }
 }
 
 BlockRing::~BlockRing() {
@@ -60,32 +60,51 @@ BlockRing::~BlockRing() {
 }
 
 std::span<std::byte> BlockRing::buffer() const {
-  return pool_->memory().subspan(turn_ % depth_ * kBlockBytes, kBlockBytes);
+  return free_.back();
 }
 
 void BlockRing::start(nvme::Direction direction, std::shared_ptr<OpenFile> file,
                       std::uint64_t offset, std::size_t bytes) {
   const std::span<std::byte> whole = buffer().first(round_up(bytes, nvme::kAlignment));
-  const auto cause = std::make_shared<std::promise<std::string>>();
-  ++turn_;
-  in_flight_.push_back({direction, file, whole.first(bytes), cause->get_future()});
+  const auto cause = std::make_shared<std::optional<std::string>>();
+  free_.pop_back();
+  in_flight_.push_back({direction, file, whole.first(bytes), cause});
+  {
+    const std::lock_guard lock(endings_->mutex);
+    ++endings_->running;
+  }
   // The callback keeps the descriptor from being reused.
-  nvme::carry_out(*queue_, {direction, file->descriptor(), offset, whole, bytes,
-                            [cause, file](const std::string& text) { cause->set_value(text); }});
+  const auto done = [cause, file, endings = endings_](const std::string& text) {
+    const std::lock_guard lock(endings->mutex);
+    *cause = text;
+    --endings->running;
+    endings->changed.notify_one();
+  };
+  nvme::carry_out(*queue_, {direction, file->descriptor(), offset, whole, bytes, done});
 }
 
-void BlockRing::await(const Flight& flight) {
-  stuck_ = stuck_ || flight.cause.wait_for(timeout_) == std::future_status::timeout;
-  if (!stuck_) return;
-  flight.file->fail(verb_of(flight.direction),
+bool BlockRing::await_oldest(std::size_t running) {
+  const Flight& oldest = in_flight_.front();
+  std::unique_lock lock(endings_->mutex);
+  stuck_ = stuck_ || !endings_->changed.wait_for(lock, timeout_, [&] {
+    return oldest.cause->has_value() || endings_->running < running;
+  });
+  if (!stuck_) return oldest.cause->has_value();
+  oldest.file->fail(verb_of(oldest.direction),
                     fmt::format("the drive has not answered for {:g} s", timeout_.count()));
 }
 
-std::span<const std::byte> BlockRing::finish() {
-  await(in_flight_.front());
+BlockRing::Flight BlockRing::take_oldest() {
+  await_oldest();
   Flight flight = std::move(in_flight_.front());
   in_flight_.pop_front();
-  if (const std::string cause = flight.cause.get(); !cause.empty()) {
+  free_.emplace_back(flight.bytes.data(), kBlockBytes);
+  return flight;
+}
+
+std::span<const std::byte> BlockRing::finish() {
+  const Flight flight = take_oldest();
+  if (const std::string cause = flight.cause->value_or(""); !cause.empty()) {
     flight.file->fail(verb_of(flight.direction), cause);
   }
   return flight.bytes;
@@ -98,7 +117,7 @@ void BlockRing::sync(std::shared_ptr<OpenFile> file) {
 }
 
 void BlockRing::abandon() {
-  for (; !empty(); in_flight_.pop_front()) await(in_flight_.front());
+  while (!empty()) take_oldest();
 }
 
 }  // namespace overspill::detail

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
 #include <deque>
-#include <future>
+#include <mutex>
+#include <optional>
 
 #include "offload/tiers.h"
 
@@ -34,17 +36,27 @@ struct FileIo {
   offload::QueueWrapper wrap_queue;
 };
 
-/// A ring of buffers, one block each, whose transfers overlap and are waited for in order.
+/// Buffers of one block each, whose transfers overlap and are waited for in order. The buffer that
+/// was freed last is used first, since it is the likeliest to be in the caches.
 class BlockRing {
  public:
+  /// These stay in the caches. With twice as many in use, a fast drive's transfers are slower.
+  static constexpr std::size_t kUsualBuffers = 8;
+
   /// `bytes` is about how much will be moved, which a small job needs fewer buffers for.
-  BlockRing(const FileIo& io, std::uint64_t bytes);
+  BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t most_buffers = kUsualBuffers);
   BlockRing(const BlockRing&) = delete;
   BlockRing& operator=(const BlockRing&) = delete;
   ~BlockRing();
 
-  bool full() const { return in_flight_.size() == depth_; }
+  bool full() const { return free_.empty(); }
   bool empty() const { return in_flight_.empty(); }
+
+  /// The transfers that have been started, and not yet been taken by `finish`.
+  std::size_t size() const { return in_flight_.size(); }
+
+  /// Waits until the oldest has ended, which gives true, or fewer than `running` are left running.
+  bool await_oldest(std::size_t running = 0);
 
   /// The one that the next transfer uses. The ring may not be full.
   std::span<std::byte> buffer() const;
@@ -52,7 +64,7 @@ class BlockRing {
   void start(nvme::Direction direction, std::shared_ptr<OpenFile> file, std::uint64_t offset = 0,
              std::size_t bytes = 0);
 
-  /// Waits for the oldest transfer. Its bytes stay until its buffer's next turn.
+  /// Waits for the oldest transfer. Its bytes stay until the next one starts.
   std::span<const std::byte> finish();
 
   /// Waits for all transfers, and then until the file is durable.
@@ -62,21 +74,30 @@ class BlockRing {
   void abandon();
 
  private:
+  /// What the transfers' callbacks write to.
+  struct Endings {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::size_t running = 0;
+  };
+
   struct Flight {
     nvme::Direction direction;
     std::shared_ptr<OpenFile> file;
     std::span<std::byte> bytes;
-    std::future<std::string> cause;
+    std::shared_ptr<std::optional<std::string>>
+        cause;  ///< Set at the end, and empty if all is well.
   };
 
-  void await(const Flight& flight);
+  Flight take_oldest();
 
   std::chrono::duration<double> timeout_;
   std::size_t depth_;
   std::unique_ptr<offload::HostPool> pool_;
+  std::vector<std::span<std::byte>> free_;
   std::deque<Flight> in_flight_;
+  std::shared_ptr<Endings> endings_ = std::make_shared<Endings>();
   std::unique_ptr<nvme::IoQueue> queue_;
-  std::size_t turn_ = 0;
   bool stuck_ = false;
 };
 

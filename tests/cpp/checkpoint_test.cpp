@@ -1,11 +1,14 @@
 // Saves that are torn, refused or damaged.
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <fstream>
 #include <mutex>
 #include <set>
 
+#include "src/checkpoint/block_reader.h"
+#include "src/checkpoint/block_writer.h"
 #include "src/checkpoint/directory.h"
 #include "src/settings/json.h"
 #include "tests/cpp/support/faulty_queue.h"
@@ -287,6 +290,31 @@ TEST_F(Saves, NamesCannotLeaveTheirDirectoryAndAbsurdFilesAreRefused) {
   fs::resize_file(place_ / "manifest.json", 100'000'001);
   EXPECT_TRUE(throws<CheckpointError>([&] { weight_in(place_); }, {"longer than 100000000"}));
   EXPECT_TRUE(throws<ConfigError>([&] { config_.set_json(std::string(900'000, '[')); }, {"32"}));
+}
+
+TEST(Loads, KeepTheDriveBusyWhileOneBlockIsLate) {
+  constexpr std::uint64_t kBlocks = 24;
+  const Scratch scratch;
+  std::string text;
+  for (std::uint64_t i = 0; i < kBlocks; ++i)
+    text.append(detail::kBlockBytes, static_cast<char>(i));
+  detail::BlockRing ring({}, text.size());
+  detail::BlockWriter writer(ring, scratch.path() / "file", text.size());
+  writer.append(std::as_bytes(std::span(text)));
+
+  // The first block ends only once the last has been asked for.
+  std::optional<nvme::IoRequest> first;
+  const Fault hold_first = [&](nvme::IoRequest& request, std::uint64_t number) {
+    if (number == kBlocks - 1) {
+      first->done(pread(first->file, first->buffer.data(), first->buffer.size(), 0));
+    }
+    if (number == 0) first = std::move(request);
+    return number > 0;
+  };
+  const detail::FileIo io{.timeout = std::chrono::seconds(30),
+                          .wrap_queue = with_fault(hold_first)};
+  detail::BlockReader reader(io, scratch.path(), {writer.finish()});
+  EXPECT_TRUE(reader.text({0, 0, text.size()}) == text);
 }
 
 }  // namespace
