@@ -86,6 +86,7 @@ class Draft {
   }
 
   void start(const std::string& name, std::string_view bytes) {
+    name_ = name;
     attempt([&] {
       fs::create_directories((folder_ / name).parent_path());
       file_ = std::ofstream(folder_ / name, std::ios::binary);
@@ -95,7 +96,8 @@ class Draft {
 
   void append(std::string_view bytes) {
     attempt([&] {
-      if (!file_.write(bytes.data(), std::ssize(bytes)).flush()) throw last_error();
+      if (file_.write(bytes.data(), std::ssize(bytes)).flush()) return;
+      throw IoError(fmt::format("'{}': {}", name_, last_error().code().message()));
     });
   }
 
@@ -131,8 +133,9 @@ class Draft {
     error_.copy(error.data(), error.size() - 1);
     if (contents_.broadcast) contents_.broadcast(std::as_writable_bytes(std::span(error)));
     if (error[0] != 0) {
-      throw IoError(fmt::format("Cannot export to '{}': {}. Export to another directory.",
-                                directory_.string(), error.data()));
+      throw IoError(
+          fmt::format("Cannot export to '{}': {}. Make room there, or export to another directory.",
+                      directory_.string(), error.data()));
     }
   }
 
@@ -156,6 +159,7 @@ class Draft {
   const Export& contents_;
   fs::path directory_;
   fs::path folder_;
+  std::string name_;
   std::ofstream file_;
   std::string error_;
 };
