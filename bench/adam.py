@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 import sys
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def run(scratch: Path) -> None:
         ):
             asked = {"adam": ours, "stream": ours, "deepspeed": theirs, "pytorch": theirs}
             rates = alternate({name: functools.partial(asked[name], name) for name in asked}, 15)
-        faster = list(map(max, rates["deepspeed"], rates["pytorch"]))
+        faster = max(rates["deepspeed"], rates["pytorch"], key=statistics.median)
         row(
             f"{threads} thread{'s' * (threads > 1)}",
             *(spread(values, 1e9) for values in rates.values()),

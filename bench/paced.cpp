@@ -83,7 +83,7 @@ class PacedDevice final : public offload::Device {
   offload::DeviceInfo info() override { return cpu_->info(); }
   std::span<std::byte> allocate(std::size_t bytes) override { return cpu_->allocate(bytes); }
   void deallocate(std::span<std::byte> memory) noexcept override { cpu_->deallocate(memory); }
-  void pin(std::span<std::byte>) override {}
+  void pin(std::span<std::byte>, const Progress&) override {}
   void unpin(std::span<std::byte>) noexcept override {}
   Stream create_stream() override { return cpu_->create_stream(); }
   void destroy_stream(Stream stream) noexcept override { cpu_->destroy_stream(stream); }

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "overspill/config.h"
 #include "overspill/stream.h"
 
 namespace overspill::offload {
@@ -47,8 +48,8 @@ class Device {
   virtual std::span<std::byte> allocate(std::size_t bytes) = 0;
   virtual void deallocate(std::span<std::byte> memory) noexcept = 0;
 
-  /// Copies may only touch host memory that is pinned. Give whole pages.
-  virtual void pin(std::span<std::byte> memory) = 0;
+  /// Copies may only touch host memory that is pinned. Give whole pages. `progress` may be empty.
+  virtual void pin(std::span<std::byte> memory, const Progress& progress) = 0;
   virtual void unpin(std::span<std::byte> memory) noexcept = 0;
 
   virtual Stream create_stream() = 0;
@@ -58,6 +59,9 @@ class Device {
   /// True if the stream stands for the calling thread, whose work is done once it is asked for.
   /// Such a stream can `launch`, and nothing else.
   virtual bool is_immediate(Stream stream) const = 0;
+
+  /// True while the stream's work goes into a CUDA graph, and does not run.
+  virtual bool is_capturing(Stream /*stream*/) { return false; }
 
   virtual EventPtr record(Stream stream) = 0;
   virtual void wait(Stream stream, const EventPtr& event) = 0;

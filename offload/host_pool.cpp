@@ -19,6 +19,7 @@ namespace overspill::offload {
 namespace {
 
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
+constexpr std::size_t kBytesBetweenReports = 32 * kHugePage;
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
 
 [[noreturn]] void refuse(std::size_t bytes, int error) {
@@ -62,7 +63,8 @@ double share_elsewhere(std::span<std::byte> memory, int node) {
 
 }  // namespace
 
-HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn) {
+HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn,
+                   const Progress& progress) {
   if (bytes == 0) return;
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   bytes = (bytes + page - 1) / page * page;
@@ -70,9 +72,9 @@ HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn)
   void* start =
       mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) refuse(bytes, errno);
-  mapping_ = {static_cast<std::byte*>(start), bytes + kHugePage};
-  memory_ =
-      mapping_.subspan(kHugePage - reinterpret_cast<std::uintptr_t>(start) % kHugePage, bytes);
+  mapping_ = {static_cast<std::byte*>(start), Unmap{bytes + kHugePage}};
+  memory_ = {mapping_.get() + kHugePage - reinterpret_cast<std::uintptr_t>(start) % kHugePage,
+             bytes};
 
   const int refusal = numa_node < 0 ? 0 : prefer_node(memory_, numa_node);
   if (refusal != 0 && warn) {
@@ -82,10 +84,12 @@ HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn)
         numa_node, std::generic_category().message(refusal)));
   }
   madvise(memory_.data(), bytes, MADV_HUGEPAGE);
-  const bool private_to_us = madvise(memory_.data(), bytes, MADV_DONTFORK) == 0;
-  if (const int error = private_to_us ? make_resident(memory_, page) : errno; error != 0) {
-    munmap(mapping_.data(), mapping_.size());
-    refuse(bytes, error);
+  if (madvise(memory_.data(), bytes, MADV_DONTFORK) != 0) refuse(bytes, errno);
+  for (std::size_t at = 0; at < bytes; at += kBytesBetweenReports) {
+    const std::span<std::byte> part =
+        memory_.subspan(at, std::min(kBytesBetweenReports, bytes - at));
+    if (const int error = make_resident(part, page); error != 0) refuse(bytes, error);
+    if (progress) progress(at + part.size(), bytes);
   }
   if (numa_node < 0 || refusal != 0 || !warn) return;
   if (const double far = share_elsewhere(memory_, numa_node); far > 0.1) {
@@ -97,8 +101,8 @@ HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn)
   }
 }
 
-HostPool::~HostPool() {
-  if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
+void HostPool::Unmap::operator()(std::byte* start) const {
+  munmap(start, bytes);
 }
 
 }  // namespace overspill::offload

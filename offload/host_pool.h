@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 
 #include "overspill/config.h"
@@ -12,15 +13,20 @@ namespace overspill::offload {
 class HostPool {
  public:
   /// A negative node means any.
-  explicit HostPool(std::size_t bytes, int numa_node = -1, const WarningHandler& warn = {});
+  explicit HostPool(std::size_t bytes, int numa_node = -1, const WarningHandler& warn = {},
+                    const Progress& progress = {});
   HostPool(const HostPool&) = delete;
   HostPool& operator=(const HostPool&) = delete;
-  ~HostPool();
 
   std::span<std::byte> memory() const { return memory_; }
 
  private:
-  std::span<std::byte> mapping_;
+  struct Unmap {
+    std::size_t bytes;
+    void operator()(std::byte* start) const;
+  };
+
+  std::unique_ptr<std::byte, Unmap> mapping_{nullptr, Unmap{0}};
   std::span<std::byte> memory_;
 };
 

@@ -5,6 +5,19 @@
 #include "overspill/error.h"
 
 namespace overspill::offload {
+namespace {
+
+/// The kernel first provides the pages, and then a GPU's driver locks them. Each of those passes
+/// counts for an equal part of the bytes.
+Progress in_pass(std::uint64_t pass, Device& device, const Progress& whole) {
+  if (!whole) return {};
+  const std::uint64_t passes = device.info().uses_host_memory ? 1 : 2;
+  return [=, &whole](std::uint64_t done, std::uint64_t total) {
+    whole((pass * total + done) / passes, total);
+  };
+}
+
+}  // namespace
 
 Tiers::Tiers(Device& device, const TierBytes& sizes, const Region& staging, const Config& config,
              const QueueWrapper& wrap_queue)
@@ -12,10 +25,11 @@ Tiers::Tiers(Device& device, const TierBytes& sizes, const Region& staging, cons
       sizes_(sizes),
       device_memory_(device.allocate(sizes[Tier::Device]).data(),
                      {&device, &Device::deallocate, sizes[Tier::Device]}),
-      host_pool_(sizes[Tier::Host], device.info().numa_node, config.on_warning),
+      host_pool_(sizes[Tier::Host], device.info().numa_node, config.on_warning,
+                 in_pass(0, device, config.on_pinning)),
       pinned_(nullptr, {&device, &Device::unpin, host_pool_.memory().size()}) {
   if (!host_pool_.memory().empty()) {
-    device.pin(host_pool_.memory());
+    device.pin(host_pool_.memory(), in_pass(1, device, config.on_pinning));
     pinned_.reset(host_pool_.memory().data());
   }
   if (sizes[Tier::Nvme] == 0) return;

@@ -77,7 +77,9 @@ void bind_values(nb::module_& m) {
       .def_ro("nvme_dirs", &Config::nvme_dirs)
       .def_ro("tokens", &Config::tokens)
       .def_ro("accumulate", &Config::accumulate)
+      .def_ro("device_memory", &Config::device_memory)
       .def_rw("activation_memory", &Config::activation_memory)
+      .def_rw("on_pinning", &Config::on_pinning)
       .def_rw("on_warning", &Config::on_warning);
 
   nb::class_<DeepSpeedTranslation>(m, "DeepSpeedTranslation")

@@ -173,6 +173,13 @@ void bind_engine(nb::module_& m) {
              const nb::gil_scoped_release release;
              engine.read({id.first, id.second}, field, dtype, bytes_of(out));
            })
+      .def("read_gradient",
+           [](Engine& engine, Id id, DType dtype, const HostBytes& out, Address stream) {
+             const nb::gil_scoped_release release;
+             engine.read({id.first, id.second}, Field::Gradient, dtype, bytes_of(out), 0,
+                         {pointer(stream)});
+           })
+      .def("grad_norms", on_stream<&Engine::grad_norms>, Unlocked())
       .def("write",
            [](Engine& engine, Id id, const HostBytes& values) {
              const nb::gil_scoped_release release;

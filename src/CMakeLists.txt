@@ -22,9 +22,9 @@ overspill_sources(comm comm agreement gloo_communicator gloo_context gloo_contro
                   peers world)
 overspill_sources(runtime graph hazards meter operation task_graph)
 overspill_sources(
-  schedule schedule activation_schedule checkpoint_access fetch_order gradient_schedule passes
-  replicated_gradients ring schedule schedules sharded_gradients state_access steps update_queue
-  update_schedule weight_schedule)
+  schedule schedule activation_schedule checkpoint_access fetch_order gradient_access
+  gradient_schedule passes replicated_gradients ring schedule schedules sharded_gradients
+  state_access steps update_queue update_schedule weight_schedule)
 overspill_sources(runtime runtime cost_model executor operation_runner router virtual_clock
                   watchdog)
 overspill_sources(planning plan activations assumptions climb estimate explanations forecast placer

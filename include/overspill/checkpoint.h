@@ -20,7 +20,8 @@ namespace detail {
 class StoredState;
 }
 
-enum class Field : std::uint8_t { Weight, ExpAvg, ExpAvgSq };
+/// Only an engine has a `Gradient`, and only between backward and step.
+enum class Field : std::uint8_t { Weight, ExpAvg, ExpAvgSq, Gradient };
 
 /// Bytes of your own that a checkpoint carries, such as the position in the data.
 struct Extras {
@@ -29,10 +30,6 @@ struct Extras {
   /// Each rank's own. It does not come back on another number of ranks.
   std::optional<std::string> own;
 };
-
-/// Is called now and then with this rank's bytes so far, and its total. It must not call the
-/// engine.
-using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 /// Reads what `Engine::save` wrote, in little memory and with no engine. Every byte is compared
 /// with its checksum as it is read, and damage throws CheckpointError with the file's name. One

@@ -22,6 +22,10 @@ enum class WriteMoments : std::uint8_t { Auto, Forward, Backward };
 
 using WarningHandler = std::function<void(const std::string&)>;
 
+/// Is called now and then with this rank's bytes so far, and its total. It must not call the
+/// engine.
+using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
+
 /// The engine's settings. An empty optional means `auto`. See docs/settings.md.
 struct Config {
   std::optional<int> stage;
@@ -65,6 +69,10 @@ struct Config {
   /// Where `Engine::put_away` keeps activations. `auto` leaves on the device what fits, and moves
   /// nothing without `tokens` or `workload`.
   std::optional<Tier> activations;
+
+  /// Follows the reserving and pinning of host memory while the engine is built, which takes
+  /// minutes for a terabyte.
+  Progress on_pinning;
 
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
   void set(std::string_view name, std::string_view value);

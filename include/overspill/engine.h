@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "overspill/checkpoint.h"
 #include "overspill/config.h"
@@ -48,7 +49,8 @@ struct StepResult {
 ///
 /// Every rank makes the calls marked [all ranks], in the same order. Between those, ranks may
 /// fetch and submit different units. Calls may come from any thread, and run one at a time.
-/// A call from one of the engine's own callbacks throws UsageError.
+/// A call from one of the engine's own callbacks throws UsageError, and so does one on a stream
+/// that is being captured in a CUDA graph.
 ///
 /// The first failure of a drive, a device or a rank is thrown by that call or the next, and by
 /// every later one. ConfigError, UsageError and NonFiniteError leave the engine usable, and so
@@ -138,8 +140,16 @@ class Engine {
   /// [all ranks] Copies elements of a tensor, from `first` on, to host memory on every rank. For
   /// a bf16 tensor, `Weight` in fp32 is the master weight. Compact moments are decoded. A tensor
   /// of `DType::Bytes` is read only as that.
+  ///
+  /// `Gradient` is what a step would use now: the mean over the ranks, after any clipping, and
+  /// zero for a tensor that has none. Read it between backward and step, or it throws UsageError.
+  /// Only that field needs `stream`, which it orders as `end_backward` does.
   void read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,
-            std::uint64_t first = 0);
+            std::uint64_t first = 0, Stream stream = {});
+
+  /// [all ranks] The L2 norm of each such gradient, by unit and tensor. It copies no gradient off
+  /// the device. Neither way of reading changes a bit of training.
+  std::vector<std::vector<double>> grad_norms(Stream stream = {});
 
   /// [all ranks] Replaces a tensor's weights with rank 0's `values`: host memory, in its dtype.
   void write(TensorId tensor, std::span<const std::byte> values);

@@ -16,5 +16,6 @@
 #include "overspill/stats.h"
 #include "overspill/stream.h"
 #include "overspill/tier.h"
+#include "overspill/version.h"
 #include "overspill/workload.h"
 #include "overspill/world.h"

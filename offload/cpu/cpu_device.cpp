@@ -97,7 +97,7 @@ class CpuDevice final : public Device {
     if (pools_.erase(memory.data()) > 0) used_ -= memory.size();
   }
 
-  void pin(std::span<std::byte>) override {}
+  void pin(std::span<std::byte>, const Progress&) override {}
   void unpin(std::span<std::byte>) noexcept override {}
 
   Stream create_stream() override { return {new CpuStream}; }

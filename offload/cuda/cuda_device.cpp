@@ -189,18 +189,25 @@ class CudaDevice final : public Device {
     if (!memory.empty()) cudaFree(memory.data());
   }
 
-  void pin(std::span<std::byte> memory) override {
+  void pin(std::span<std::byte> memory, const Progress& progress) override {
     const Selected scope(index_);
-    for (std::size_t at = 0; at < memory.size();) {
-      const std::size_t bytes = until_boundary(&memory[at], memory.size() - at);
-      if (const cudaError_t status =
-              cudaHostRegister(&memory[at], bytes, cudaHostRegisterPortable)) {
-        cudaGetLastError();
-        unpin(memory.first(at));
-        throw CapacityError(fmt::format("CUDA cannot pin {} of host memory: {}. Lower host_memory.",
-                                        format_size(memory.size()), cudaGetErrorString(status)));
+    std::size_t at = 0;
+    try {
+      while (at < memory.size()) {
+        const std::size_t bytes = until_boundary(&memory[at], memory.size() - at);
+        if (const cudaError_t status =
+                cudaHostRegister(&memory[at], bytes, cudaHostRegisterPortable)) {
+          cudaGetLastError();
+          throw CapacityError(
+              fmt::format("CUDA cannot pin {} of host memory: {}. Lower host_memory.",
+                          format_size(memory.size()), cudaGetErrorString(status)));
+        }
+        at += bytes;
+        if (progress) progress(at, memory.size());
       }
-      at += bytes;
+    } catch (...) {
+      unpin(memory.first(at));
+      throw;
     }
   }
 
@@ -231,6 +238,14 @@ class CudaDevice final : public Device {
   }
 
   bool is_immediate(Stream) const override { return false; }
+
+  bool is_capturing(Stream stream) override {
+    if (stream.handle == nullptr) return false;  // The default stream cannot be captured.
+    const Selected scope(index_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(native(stream), &status), "asking about a stream");
+    return status != cudaStreamCaptureStatusNone;
+  }
 
   EventPtr record(Stream stream) override {
     const Selected scope(index_);

@@ -7,23 +7,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from overspill import _core
+from overspill._autograd.gradient_heap import keep_room_for_gradients
 from overspill._autograd.gradients import Gradients
 from overspill._autograd.hooks import Hooks
 from overspill._autograd.passes import Passes
 from overspill._autograd.steps import Steps
-from overspill._core import ConfigError, Error, Field, Plan
+from overspill._core import ConfigError, Error, Field, Plan, UsageError
 from overspill._parameters.held import Held
+from overspill._parameters.leases import current_stream
 from overspill._settings import read_machine
 from overspill._storage import checkpoints
 from overspill._storage.export_model import export_model
 from overspill._support.progress import byte_progress
-from overspill._support.tensors import DTYPES
+from overspill._support.tensors import DTYPES, bytes_of, held_as
 
 _Result = TypeVar("_Result")
 
@@ -33,8 +35,8 @@ _FIELDS = {"weight": Field.WEIGHT, "exp_avg": Field.EXP_AVG, "exp_avg_sq": Field
 class Engine:
     """Holds a model's weights, gradients and optimizer state. `offload` makes one.
 
-    Every rank calls `clip_grad_norm_`, `full_state`, `save`, `load`, `export` and `close`, in the
-    same order.
+    Every rank calls `clip_grad_norm_`, `full_state`, `grad_norms`, `mean`, `save`, `load`,
+    `export` and `close`, in the same order.
     """
 
     def __init__(
@@ -54,6 +56,8 @@ class Engine:
         self._passes = passes
         self._hooks = hooks
         self._steps = steps
+        if self.device.type == "cpu":
+            keep_room_for_gradients(filter(None, map(Held.of, model.parameters())))
 
     @property
     def rank(self) -> int:
@@ -81,7 +85,8 @@ class Engine:
     def full_state(self, param: Tensor, keys: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Copies of `weight`, `exp_avg`, `exp_avg_sq` and `step`: whole, fp32 and on the CPU.
 
-        A frozen weight that is neither fp32 nor bf16 keeps its dtype.
+        A frozen weight that is neither fp32 nor bf16 keeps its dtype. Between backward and step,
+        the key `grad` gives the gradient that a step would use, or zeros if there is none.
         """
         held = Held.of(param)
         if held is None or held.core is not self._core:
@@ -91,8 +96,11 @@ class Engine:
         def read(key: str) -> Tensor:
             if key == "step":
                 return torch.tensor(float(self._core.step_count(held.id)), device="cpu")
+            if key == "grad":
+                return self._read_gradient(held)
             if key not in _FIELDS:
-                raise ConfigError(f"There is no '{key}'. Ask for {', '.join(_FIELDS)} or step.")
+                known = ", ".join(_FIELDS)
+                raise ConfigError(f"There is no '{key}'. Ask for {known}, step or grad.")
             if held.dtype in DTYPES:
                 return held.read_field(_FIELDS[key], torch.float32)
             if key == "weight":
@@ -101,13 +109,51 @@ class Engine:
 
         return self._passes.with_all_ranks("full_state", lambda: {key: read(key) for key in names})
 
+    def grad_norms(self) -> dict[str, float]:
+        """The L2 norm of every parameter's gradient, between backward and step.
+
+        The names are those of `named_parameters`. A parameter without a gradient has 0.
+        """
+
+        def measure() -> list[list[float]]:
+            self._settle_gradients()
+            return self._core.grad_norms(current_stream(self.device))
+
+        norms = self._passes.with_all_ranks("grad_norms", measure)
+        named = ((name, Held.of(parameter)) for name, parameter in self._model.named_parameters())
+        return {
+            name: norms[held.unit][held.index]
+            for name, held in named
+            if held is not None and held.core is self._core
+        }
+
+    def mean(self, value: float | Tensor) -> float:
+        """The mean of one number over the ranks, such as a loss to log."""
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.item()
+        if isinstance(value, Tensor) or not isinstance(value, SupportsFloat):
+            raise ConfigError("mean takes one number, or a tensor with one element.")
+        number = float(value)
+        return self._passes.with_all_ranks("mean", lambda: self._core.mean(number))
+
     def export(
-        self, dir: str | os.PathLike[str], dtype: torch.dtype | None = None, tokenizer: Any = None
+        self,
+        dir: str | os.PathLike[str],
+        dtype: torch.dtype | None = None,
+        tokenizer: Any = None,
+        *,
+        merge: bool = False,
     ) -> None:
-        """Writes safetensors files and configs that transformers loads, or PEFT for an adapter."""
-        self._with_state_dict(
-            "export", lambda: export_model(self._core, self._model, Path(dir), dtype, tokenizer)
-        )
+        """Writes safetensors files and configs that transformers loads, or PEFT for an adapter.
+
+        With `merge`, it writes the whole model with its LoRA adapters added in, and the live model
+        stays as it is.
+        """
+
+        def export() -> None:
+            export_model(self._core, self._model, Path(dir), dtype, tokenizer, merge=merge)
+
+        self._with_state_dict("export", export)
 
     def save(
         self,
@@ -202,6 +248,20 @@ class Engine:
         except Error:
             if not self._passes.reporting:  # In a callback, the abort would deadlock.
                 abort()
+
+    def _settle_gradients(self) -> None:
+        if self._passes.active:
+            raise UsageError("Read gradients after backward, not from a module or a hook.")
+        self._steps.settle_gradients()
+
+    def _read_gradient(self, held: Held) -> Tensor:
+        self._settle_gradients()
+        values = torch.zeros(held.meta.shape, dtype=torch.float32, device="cpu")
+        dtype, out = torch.float32, bytes_of(values)
+        if held.dtype not in DTYPES:  # It is frozen, so the engine only checks the moment.
+            dtype, out = held.dtype, out[:0]
+        self._core.read_gradient(held.id, held_as(dtype), out, current_stream(self.device))
+        return values
 
     def _end(self, how: Callable[[], None]) -> None:
         self._passes.release_memory()

@@ -77,6 +77,9 @@ std::string Checkpoint::shared_extra() const {
 
 void Checkpoint::read(const std::string& tensor, Field field, DType dtype, std::span<std::byte> out,
                       std::uint64_t first) const {
+  if (field == Field::Gradient) {
+    throw ConfigError("A checkpoint holds no gradients. Read them from the engine, before step.");
+  }
   const detail::SavedTensor& saved = state_->tensor(tensor);
   const detail::Extent part = detail::part_to_read(saved.spec, dtype, out.size(), first);
   state_->read(saved, field, dtype, part, out.data());

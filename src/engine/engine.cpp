@@ -17,6 +17,14 @@ namespace {
 using detail::OpenEngine;
 using detail::Session;
 
+/// A replay would skip the engine's ordering, and use whatever is in a slot by then.
+Stream uncaptured(OpenEngine& open, Stream stream) {
+  if (!open.platform.hardware().device.is_capturing(stream)) return stream;
+  throw UsageError(
+      "The engine's calls cannot be captured in a CUDA graph. Make them outside the capture, and "
+      "capture only your own work on a lease.");
+}
+
 /// Runs a call that needs the weights.
 template <typename Call>
 auto once_loaded(Session& session, const Call& call) {
@@ -113,7 +121,7 @@ void Engine::load_weights(const std::filesystem::path& path) {
 
 Weights Engine::fetch(std::size_t unit, Stream stream) {
   return once_loaded(session(), [&](OpenEngine& open) {
-    const detail::Passes::Fetched fetched = open.passes.fetch(unit, stream);
+    const detail::Passes::Fetched fetched = open.passes.fetch(unit, uncaptured(open, stream));
     return Weights(
         open.passes.tensors(fetched),
         returning_to(session_, [fetched](OpenEngine& open) { open.passes.give_back(fetched); }));
@@ -123,7 +131,7 @@ Weights Engine::fetch(std::size_t unit, Stream stream) {
 Gradients Engine::gradients(std::size_t unit, Stream stream) {
   static std::atomic<std::size_t> tickets = 0;
   return once_loaded(session(), [&](OpenEngine& open) {
-    open.passes.open_gradients(unit, stream);
+    open.passes.open_gradients(unit, uncaptured(open, stream));
     const std::size_t ticket = open.gradient_ticket = ++tickets;
     Gradients lease(open.passes.gradient_tensors(),
                     returning_to(session_, [ticket](OpenEngine& open) {
@@ -163,7 +171,7 @@ void Engine::submit(std::size_t unit, std::span<const void* const> gradients, St
             fmt::format("'{}' is frozen, so it takes no gradient.", spec.tensors[index].name));
       }
     }
-    open.passes.open_gradients(unit, stream);
+    open.passes.open_gradients(unit, uncaptured(open, stream));
     open.passes.submit(used, gradients, submission);
   });
 }
@@ -171,7 +179,8 @@ void Engine::submit(std::size_t unit, std::span<const void* const> gradients, St
 std::optional<Stash> Engine::put_away(std::span<const std::byte> buffer, Stream stream) {
   return session().run([&](OpenEngine& open) -> std::optional<Stash> {
     auto ticket = open.schedules.activations.put_away(
-        buffer.size(), stream, [&](const detail::Region& window, std::uint64_t offset) {
+        buffer.size(), uncaptured(open, stream),
+        [&](const detail::Region& window, std::uint64_t offset) {
           open.executor.copy(open.executor.memory(window).data(), &buffer[offset], window.bytes,
                              stream);
         });
@@ -189,33 +198,39 @@ void Engine::get_back(const Stash& stash, std::span<std::byte> buffer, Stream st
       throw ConfigError(fmt::format("The stash has {} bytes, and the buffer for it has {}.",
                                     stash.bytes(), buffer.size()));
     }
-    open.schedules.activations.get_back(
-        *stash.ticket_, stream, [&](const detail::Region& window, std::uint64_t offset) {
-          open.executor.copy(&buffer[offset], open.executor.memory(window).data(), window.bytes,
-                             stream);
-        });
+    open.schedules.activations.get_back(*stash.ticket_, uncaptured(open, stream),
+                                        [&](const detail::Region& window, std::uint64_t offset) {
+                                          open.executor.copy(&buffer[offset],
+                                                             open.executor.memory(window).data(),
+                                                             window.bytes, stream);
+                                        });
   });
 }
 
 void Engine::end_forward(Stream stream) {
-  once_loaded(session(), [&](OpenEngine& open) { open.passes.end_forward(stream); });
+  once_loaded(session(),
+              [&](OpenEngine& open) { open.passes.end_forward(uncaptured(open, stream)); });
 }
 
 void Engine::end_backward(Stream stream) {
-  between_submissions(session(), [&](OpenEngine& open) { open.passes.end_backward(stream); });
+  between_submissions(
+      session(), [&](OpenEngine& open) { open.passes.end_backward(uncaptured(open, stream)); });
 }
 
 void Engine::fence(Stream stream) {
-  session().run([&](OpenEngine& open) { open.executor.fence(stream); });
+  session().run([&](OpenEngine& open) { open.executor.fence(uncaptured(open, stream)); });
 }
 
 double Engine::clip_grad_norm(double max_norm, Stream stream) {
-  return between_submissions(session(),
-                             [&](OpenEngine& open) { return open.steps.clip(max_norm, stream); });
+  return between_submissions(session(), [&](OpenEngine& open) {
+    return open.steps.clip(max_norm, uncaptured(open, stream));
+  });
 }
 
 StepResult Engine::step(std::span<const Group> groups, Stream stream) {
-  return ending_step(session(), [&](OpenEngine& open) { return open.steps.step(groups, stream); });
+  return ending_step(session(), [&](OpenEngine& open) {
+    return open.steps.step(groups, uncaptured(open, stream));
+  });
 }
 
 void Engine::begin_step(std::span<const Group> groups) {
@@ -223,7 +238,8 @@ void Engine::begin_step(std::span<const Group> groups) {
 }
 
 StepResult Engine::finish_step(Stream stream) {
-  return ending_step(session(), [&](OpenEngine& open) { return open.steps.finish(stream); });
+  return ending_step(session(),
+                     [&](OpenEngine& open) { return open.steps.finish(uncaptured(open, stream)); });
 }
 
 void Engine::abandon_step() {
@@ -248,10 +264,24 @@ void Engine::zero_grad(std::span<const TensorId> tensors, Reset reset) {
 }
 
 void Engine::read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,
-                  std::uint64_t first) {
+                  std::uint64_t first, Stream stream) {
+  if (field == Field::Gradient) {
+    return between_submissions(session(), [&](OpenEngine& open) {
+      forcing(open,
+              [&] { open.gradients.read(tensor, dtype, out, first, uncaptured(open, stream)); });
+    });
+  }
   once_loaded(session(), [&](OpenEngine& open) {
     forcing(open, [&] { open.state.read(tensor, field, dtype, out, first); });
   });
+}
+
+std::vector<std::vector<double>> Engine::grad_norms(Stream stream) {
+  std::vector<std::vector<double>> norms;
+  between_submissions(session(), [&](OpenEngine& open) {
+    forcing(open, [&] { norms = open.gradients.norms(uncaptured(open, stream)); });
+  });
+  return norms;
 }
 
 void Engine::write(TensorId tensor, std::span<const std::byte> values) {

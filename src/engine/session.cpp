@@ -51,6 +51,7 @@ OpenEngine::OpenEngine(ModelSpec model, const Config& config, const World& world
       steps(schedules),
       passes(schedules, steps, platform.plan().weight_leases),
       state(schedules, control),
+      gradients(schedules, steps, state),
       checkpoints(schedules, passes, steps, state) {}
 
 Stats OpenEngine::stats() {

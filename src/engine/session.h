@@ -9,6 +9,7 @@
 #include "src/engine/platform.h"
 #include "src/runtime/executor.h"
 #include "src/schedule/checkpoint_access.h"
+#include "src/schedule/gradient_access.h"
 #include "src/trace/journal.h"
 
 namespace overspill::detail {
@@ -31,6 +32,7 @@ struct OpenEngine {
   Steps steps;
   Passes passes;
   StateAccess state;
+  GradientAccess gradients;
   CheckpointAccess checkpoints;
   Journal journal;
   Activity unloaded_at;             ///< Time without weights belongs to the load that ends it.

@@ -44,6 +44,17 @@ Array GradientSchedule::whole(std::size_t slot, std::size_t flat) const {
                  schedule_.map().gradient_slots[slot]);
 }
 
+Array GradientSchedule::place_for_new(std::size_t slot, std::size_t flat) {
+  const Cells& cell = schedule_.map().cells[flat];
+  const Array packed = whole(slot, flat);
+  const bool alike = cell.gradient.tier() == packed.tier() && cell.gradient.type == packed.type &&
+                     cell.gradient.size() == packed.size();
+  // Moments that are written late may still need the plane, and the trainer would wait for them.
+  if (!alike || flats_[flat].stored || cell.moments_due != MomentsDue::WithWeights) return packed;
+  updates_.run_use_of_gradient(flat);
+  return cell.gradient;
+}
+
 std::vector<bool> GradientSchedule::members_of(std::size_t flat,
                                                const std::vector<bool>& by_tensor) const {
   std::vector<bool> flags;
@@ -53,7 +64,7 @@ std::vector<bool> GradientSchedule::members_of(std::size_t flat,
   return flags;
 }
 
-void GradientSchedule::measure(std::size_t flat, std::uint64_t first, const Array& values) {
+Region GradientSchedule::measure(std::size_t flat, std::uint64_t first, const Array& values) {
   const Cells& cell = schedule_.map().cells[flat];
   const std::uint64_t offset = first / kernels::kNormBlock * sizeof(double);
   const std::uint64_t bytes =
@@ -62,6 +73,7 @@ void GradientSchedule::measure(std::size_t flat, std::uint64_t first, const Arra
   const Region sums = values.tier() == Tier::Host ? on_host : cell.device_sums.slice(offset, bytes);
   schedule_.add(SumSquares{values, sums});
   if (sums != on_host) schedule_.add(Move{sums, on_host});
+  return on_host;
 }
 
 void GradientSchedule::total(std::size_t flat) {

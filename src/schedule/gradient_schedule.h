@@ -5,12 +5,13 @@
 
 namespace overspill::detail {
 
-/// This rank's new gradient for a unit, packed in a slot.
+/// This rank's new gradient for a unit.
 struct Submitted {
   std::size_t unit = 0;
   std::size_t slot = 0;
-  std::vector<bool> used;  ///< By tensor of the unit.
-  bool last = false;       ///< The unit is to be updated now, if every rank says so.
+  std::map<std::size_t, Array> packed;  ///< By flat, where `place_for_new` said.
+  std::vector<bool> used;               ///< By tensor of the unit.
+  bool last = false;                    ///< The unit is to be updated now, if every rank says so.
 };
 
 /// By flat: final gradients that go from their slot into the update, and never to their home.
@@ -31,6 +32,10 @@ class GradientSchedule {
   void return_slot(std::size_t slot) { slot_taken_[slot] = false; }
   Array whole(std::size_t slot, std::size_t flat) const;
 
+  /// Where the trainer is to put a flat's next gradient: in the slot, or straight into the plane if
+  /// all that would happen in the slot is a copy to there.
+  Array place_for_new(std::size_t slot, std::size_t flat);
+
   /// Adds a new gradient. Returns a value if the unit's gradient is now final on every rank.
   virtual std::optional<InSlot> submit(const Submitted& gradient, const Consumes& consumes) = 0;
 
@@ -40,6 +45,17 @@ class GradientSchedule {
   /// Waits until every rank has ended its backward pass. Each shard then gets the sum over the
   /// ranks, and each flat's `total` gets its squared norm.
   virtual void complete(const std::string& label) = 0;
+
+  /// Gets this rank's shard of a sum over the ranks, and the factor that makes it their mean.
+  using SumUse = std::function<void(const Array& shard, double scale)>;
+
+  /// Shows a flat's gradient as it is now, and changes nothing. All ranks call it, for a flat that
+  /// any of them has used.
+  virtual void show(std::size_t flat, const SumUse& use) = 0;
+
+  /// Returns where on the host the sums of squares will be, one for each block. `first` is where
+  /// the values begin in the shard. Once `total` has added them up, their places are free.
+  Region measure(std::size_t flat, std::uint64_t first, const Array& values);
 
   /// The trainer has taken a step.
   virtual void stepped() {}
@@ -81,7 +97,6 @@ class GradientSchedule {
   void zero_in_plane(std::size_t flat, const std::vector<bool>& members, std::uint64_t start,
                      Norm norm);
 
-  void measure(std::size_t flat, std::uint64_t first, const Array& values);
   void total(std::size_t flat);
 
   /// Picks a flat's flags from those of all tensors of its unit.

@@ -90,7 +90,8 @@ void Passes::open_gradients(std::size_t unit, Stream stream) {
   auto open = std::make_unique<Open>(*s_.gradients, unit, stream);
   Visit visit{.stream = stream, .unit = unit};
   for (const std::size_t flat : s_.layout.trainable_flats_of(unit)) {
-    visit.writes.push_back(s_.gradients->whole(open->slot.index(), flat).region);
+    open->places[flat] = s_.gradients->place_for_new(open->slot.index(), flat);
+    visit.writes.push_back(open->places[flat].region);
   }
   open->visit = s_.schedule.add(std::move(visit));
   open_ = std::move(open);
@@ -98,9 +99,7 @@ void Passes::open_gradients(std::size_t unit, Stream stream) {
 
 std::vector<DeviceTensor> Passes::gradient_tensors() const {
   std::vector<DeviceTensor> tensors(s_.layout.unit(open_->unit).tensors.size());
-  for (const std::size_t flat : s_.layout.trainable_flats_of(open_->unit)) {
-    describe(flat, s_.gradients->whole(open_->slot.index(), flat), tensors);
-  }
+  for (const auto& [flat, place] : open_->places) describe(flat, place, tensors);
   return tensors;
 }
 
@@ -114,7 +113,7 @@ void Passes::pack(const Open& open, const std::vector<bool>& used,
   std::vector<kernels::Accumulation> pieces;
   for (const std::size_t index : s_.layout.trainable_flats_of(open.unit)) {
     const Flat& flat = s_.layout.flat(index);
-    const Array whole = s_.gradients->whole(open.slot.index(), index);
+    const Array whole = open.places.at(index);
     const auto fill = [&](const Extent& part, const void* source) {
       if (part.count == 0) return;
       void* place = s_.runtime.memory(whole[part].region).data();
@@ -141,7 +140,7 @@ void Passes::submit(const std::vector<bool>& used, std::span<const void* const> 
   steps_.note_submission();
   const bool last = submission == Submission::Last && steps_.in_backward();
   const std::optional<InSlot> final =
-      s_.gradients->submit({open->unit, open->slot.index(), used, last},
+      s_.gradients->submit({open->unit, open->slot.index(), open->places, used, last},
                            [&](std::size_t flat, const std::vector<bool>& members) {
                              return steps_.consumes(flat, members);
                            });

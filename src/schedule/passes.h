@@ -39,6 +39,7 @@ class Passes {
     GradientSlot slot;
     std::size_t unit;
     Stream stream;
+    std::map<std::size_t, Array> places;  ///< By flat.
     OpId visit = 0;
   };
 

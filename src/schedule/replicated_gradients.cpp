@@ -28,7 +28,7 @@ class ReplicatedGradients final : public GradientSchedule {
       const std::vector<bool> members = members_of(flat, gradient.used);
       if (any_of(members)) {
         undo_reduction(flat);
-        add_to_plane(flat, whole(gradient.slot, flat), members, Norm::Later);
+        add_to_plane(flat, gradient.packed.at(flat), members, Norm::Later);
       }
       for (std::size_t member = 0; member < members.size(); ++member) {
         held[layout.flat(flat).members[member].id.index] = used(flat)[member];
@@ -73,6 +73,30 @@ class ReplicatedGradients final : public GradientSchedule {
         flats_[flat] = {.used = {first, next}, .stored = true, .reduced = true};
       }
     }
+  }
+
+  /// Summing in the plane would change how later gradients are rounded, so this sums in a slot.
+  void show(std::size_t flat, const SumUse& use) override {
+    const Cells& cell = schedule_.map().cells[flat];
+    const FlatState& state = flats_[flat];
+    const std::vector<bool> unlike =
+        unite_flags(agreement_.meet("a look at a gradient",
+                                    pack_flags({!state.early, !state.reduced || state.early})),
+                    2);
+    const bool all_early = !unlike[0];
+    const bool all_complete = !unlike[1];
+    if (all_early || all_complete) return use(cell.shard_of(Plane::Gradient), scale(flat));
+
+    const GradientSlot slot(*this);
+    const Array all = whole(slot.index(), flat);
+    schedule_.add(Accumulate{all, state.stored ? cell.gradient : Array{}, 0});
+    if (state.early) {
+      schedule_.add(Accumulate{all[cell.shard], cell.unreduced_gradient, 0});
+    } else if (state.reduced) {
+      keep_own_part(all, state.factor);
+    }
+    sum_over_ranks(all, cell);
+    use(all[cell.shard], 1.0 / schedule_.layout().ranks());
   }
 
   void stepped() override {
@@ -129,17 +153,20 @@ class ReplicatedGradients final : public GradientSchedule {
     const Array all = whole(slot, flat);
     const Array shard = cell.shard_of(Plane::Gradient);
     schedule_.add(Accumulate{all, flats_[flat].stored ? cell.gradient : Array{}, 0});
-    schedule_.collective(
-        shard.size() == all.size() ? Collective::Kind::AllReduce : Collective::Kind::ReduceScatter,
-        all);
+    sum_over_ranks(all, cell);
     schedule_.add(Accumulate{shard, all[cell.shard], 0});
     measure(flat, 0, shard);
     total(flat);
     flats_[flat] = {.used = used, .stored = true, .reduced = true};
   }
 
-  /// Lets a reduced plane take more gradients. Each rank keeps the sum in its own part and zeroes
-  /// the rest, so the next reduction counts the sum only once.
+  void sum_over_ranks(const Array& all, const Cells& cell) {
+    using Kind = Collective::Kind;
+    schedule_.collective(cell.shard.count == all.size() ? Kind::AllReduce : Kind::ReduceScatter,
+                         all);
+  }
+
+  /// Lets a reduced plane take more gradients.
   void undo_reduction(std::size_t flat) {
     FlatState& state = flats_[flat];
     if (!state.reduced) return;
@@ -150,14 +177,18 @@ class ReplicatedGradients final : public GradientSchedule {
       schedule_.add(Move{cell.unreduced_gradient.region, cell.shard_of(Plane::Gradient).region});
       return;
     }
-    const Array& plane = cell.gradient;
+    keep_own_part(cell.gradient, std::exchange(state.factor, 1));
+  }
+
+  /// Each rank keeps a sum in its own part and zeroes the rest, so that the next reduction counts
+  /// the sum only once.
+  void keep_own_part(const Array& plane, double factor) {
     const std::uint64_t count =
         plane.size() / static_cast<std::uint64_t>(schedule_.layout().ranks());
     const Extent own{count * static_cast<std::uint64_t>(schedule_.map().rank), count};
     schedule_.clear(plane[{0, own.first}]);
     schedule_.clear(plane[{own.end(), plane.size() - own.end()}]);
-    schedule_.add(Accumulate{plane[own], {}, static_cast<float>(state.factor)});
-    state.factor = 1;
+    schedule_.add(Accumulate{plane[own], {}, static_cast<float>(factor)});
   }
 
   void zero_members(std::size_t flat, const std::vector<bool>& members) override {

@@ -17,25 +17,31 @@ class ShardedGradients final : public GradientSchedule {
     const bool last = std::all_of(all.begin(), all.end(), [&](const Request& other) {
       return other.same_as(mine) && other.last;
     });
-    InSlot in_slot = reduce(gradient.unit, gradient.slot, all, last ? consumes : nullptr);
+    InSlot in_slot = reduce(gradient.unit, gradient.packed, all, last ? consumes : nullptr);
     return last ? std::optional(std::move(in_slot)) : std::nullopt;
   }
 
   void serve(std::size_t unit, const Requests& all) override {
     const GradientSlot slot(*this);
+    std::map<std::size_t, Array> zeros;
     for (const std::size_t flat : schedule_.layout().trainable_flats_of(unit)) {
-      schedule_.clear(whole(slot.index(), flat));
+      schedule_.clear(zeros[flat] = whole(slot.index(), flat));
     }
-    reduce(unit, slot.index(), all, nullptr);
+    reduce(unit, zeros, all, nullptr);
   }
 
   void complete(const std::string& label) override { agreement_.meet(label); }
+
+  void show(std::size_t flat, const SumUse& use) override {
+    use(schedule_.map().cells[flat].gradient, scale(flat));
+  }
 
   bool holds_other_ranks_gradients() const override { return true; }
 
  private:
   /// `consumes` is null unless the unit is about to be updated.
-  InSlot reduce(std::size_t unit, std::size_t slot, const Requests& all, const Consumes& consumes) {
+  InSlot reduce(std::size_t unit, const std::map<std::size_t, Array>& packed, const Requests& all,
+                const Consumes& consumes) {
     const Layout& layout = schedule_.layout();
     const std::vector<bool> by_tensor = unite_flags(
         payloads_for(request_for(Call::Reduce, unit), all), layout.unit(unit).tensors.size());
@@ -44,8 +50,8 @@ class ShardedGradients final : public GradientSchedule {
       const std::vector<bool> used = members_of(flat, by_tensor);
       if (!any_of(used)) continue;
       if (layout.ranks() > 1)
-        schedule_.collective(Collective::Kind::ReduceScatter, whole(slot, flat));
-      const Array shard = whole(slot, flat)[schedule_.map().cells[flat].shard];
+        schedule_.collective(Collective::Kind::ReduceScatter, packed.at(flat));
+      const Array shard = packed.at(flat)[schedule_.map().cells[flat].shard];
       if (consumes && consumes(flat, used) && would_be_stored_unchanged(flat, shard)) {
         measure(flat, 0, shard);
         total(flat);

@@ -122,23 +122,30 @@ void StateAccess::read(TensorId id, Field field, DType dtype, std::span<std::byt
   const auto [flat, member] = s_.layout.position(id);
   const Extent tensor = s_.layout.flat(flat).members[member].extent;
   const std::string& name = s_.layout.tensor(id).name;
-  const std::size_t width = size_of(dtype);
   const Extent part = part_to_read(s_.layout.tensor(id), dtype, out.size(), first);
   s_.agreement.meet(fmt::format("reading '{}' (field {}, {} bytes of {} from {})", name,
                                 static_cast<int>(field), out.size(), name_of(dtype), first));
   s_.updates.run(flat);
-  const Extent wanted{tensor.first + part.first, part.count};
+  const FlatKind stored{
+      s_.layout.flat(flat).dtype, s_.updates.has_moments(flat), {}, s_.map.moments};
+  const PlaneSource source = [&, flat = flat](Plane plane, const Extent& chunk, void* values) {
+    download(s_.map.cells[flat].shard_of(plane), chunk, values);
+  };
+  read_shards(flat, {tensor.first + part.first, part.count}, out,
+              [&](const Extent& mine, std::span<std::byte> place) {
+                read_field(field, stored, mine, dtype, place.data(), source);
+              });
+}
+
+void StateAccess::read_shards(std::size_t flat, const Extent& wanted, std::span<std::byte> out,
+                              const TileUse& read_mine) {
   const auto place_of = [&](const Extent& piece) {
+    const std::size_t width = out.size() / wanted.count;
     return out.subspan((piece.first - wanted.first) * width, piece.count * width);
   };
   const Extent shard = s_.map.cells[flat].shard;
   if (const Extent mine = wanted.overlap(shard); mine.count > 0) {
-    read_field(field,
-               {s_.layout.flat(flat).dtype, s_.updates.has_moments(flat), {}, s_.map.moments},
-               relative_to(shard, mine), dtype, place_of(mine).data(),
-               [&, flat = flat](Plane plane, const Extent& chunk, void* values) {
-                 download(s_.map.cells[flat].shard_of(plane), chunk, values);
-               });
+    read_mine(relative_to(shard, mine), place_of(mine));
   }
   if (s_.map.shards == 1) return;
   s_.agreement.meet("the shards of a read");  // Brings word of a rank whose drive has just failed.

@@ -25,6 +25,11 @@ class StateAccess {
   /// Shows a part of a plane, a tile at a time, while the next ones are on their way.
   void scan(const Array& plane, const Extent& part, const TileUse& use);
 
+  /// Fills `out` with the elements `wanted` of a flat, on every rank. `read_mine` gets those in
+  /// this rank's shard, counted from its start, and their place in `out`.
+  void read_shards(std::size_t flat, const Extent& wanted, std::span<std::byte> out,
+                   const TileUse& read_mine);
+
   /// Has each tile of a plane filled, and sends it home.
   void overwrite(const Array& plane, const TileUse& fill);
 

@@ -84,6 +84,10 @@ void Steps::require_no_leases(const char* call) const {
   }
 }
 
+std::size_t Steps::drop_history() const {
+  return s_.gradients->holds_other_ranks_gradients() ? drops_ : 0;
+}
+
 /// The sums of squares of the gradients, by shard and flat, the same on every rank.
 Steps::ShardSums Steps::shard_sums(const std::string& label, Stream stream) {
   s_.schedule.set_caller(stream);
@@ -94,8 +98,7 @@ Steps::ShardSums Steps::shard_sums(const std::string& label, Stream stream) {
              [&](auto bytes) { std::memcpy(mine.data(), bytes.data(), bytes.size()); });
   s_.runtime.fence(stream);
 
-  // Ranks whose zero_grad calls differed would mix shards of different gradients.
-  std::size_t held = s_.gradients->holds_other_ranks_gradients() ? drops_ : 0;
+  std::size_t held = drop_history();
   for (std::size_t flat = 0; flat < flats; ++flat) {
     mix(held, std::hash<std::vector<bool>>{}(s_.gradients->used(flat)));
   }

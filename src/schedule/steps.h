@@ -31,6 +31,13 @@ class Steps {
   /// time to spare.
   void note_submission();
 
+  /// Whether this rank has had a submission since the last step.
+  bool accumulating() const { return phase_ == Phase::Accumulating; }
+
+  /// Ranks whose `zero_grad` calls differed would mix shards of different gradients. This is the
+  /// same on ranks that can sum theirs.
+  std::size_t drop_history() const;
+
   void require_ready(const char* call) const;
   void require_no_leases(const char* call) const;
 

@@ -19,6 +19,8 @@ Plane plane_of(Field field) {
       return Plane::ExpAvg;
     case Field::ExpAvgSq:
       return Plane::ExpAvgSq;
+    case Field::Gradient:
+      return Plane::Gradient;
   }
   throw ConfigError("A field is none of Field's values. Use one of those.");
 }

@@ -253,5 +253,54 @@ TEST(Device, CudaWithoutAGpuSaysWhy) {
   EXPECT_EQ(Engine(model, {}).plan().device, "cpu");
 }
 
+TEST_F(Api, GradientsAreReadOnlyBetweenBackwardAndStep) {
+  Engine engine = make();
+  const auto expect_refusal = [&](const char* phrase) {
+    EXPECT_TRUE(throws<UsageError>([&] { last_of(engine, 0, Field::Gradient); }, {phrase}));
+    EXPECT_TRUE(throws<UsageError>([&] { engine.grad_norms(); }, {phrase}));
+  };
+  expect_refusal("after backward");
+  submit(engine, 0, 3);
+  EXPECT_EQ(last_of(engine, 0, Field::Gradient), 3);
+  EXPECT_EQ(last_of(engine, 1, Field::Gradient), 0);
+  EXPECT_EQ(engine.grad_norms()[0][0], 30);
+  {
+    const Gradients open = engine.gradients(1);
+    expect_refusal("Submit or drop");
+  }
+  engine.zero_grad(groups_[0].tensors, Reset::Zero);
+  EXPECT_EQ(last_of(engine, 0, Field::Gradient), 0);
+  engine.zero_grad();
+  expect_refusal("after backward");
+
+  // A tensor that is in no group keeps its gradient, which must not hide that the rest are gone.
+  submit(engine, 0, 3);
+  submit(engine, 4, 2);
+  groups_[0].tensors.pop_back();
+  engine.step(groups_);
+  expect_refusal("before step");
+  EXPECT_EQ(last_of(engine, 4, Field::Gradient), 2);
+
+  engine.zero_grad();
+  engine.save(scratch_.path() / "saved");
+  const Checkpoint saved(scratch_.path() / "saved");
+  EXPECT_TRUE(throws<ConfigError>([&] { saved.read("a", Field::Gradient, DType::Float32, {}); }));
+  engine.begin_step(groups_);
+  expect_refusal("inside backward");
+}
+
+TEST(Pinning, ReportsItsProgressAndMayBeCutShort) {
+  const ModelSpec model{{"unit", {{"tensor", {10'000'000}}}}};
+  Config config{.optimizer = Tier::Host, .device = DeviceKind::Cpu};
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> reports;
+  config.on_pinning = [&](auto done, auto total) { reports.emplace_back(done, total); };
+  const std::uint64_t bytes = Engine(model, config).plan().total_bytes[Tier::Host];
+  ASSERT_GT(reports.size(), 1);
+  EXPECT_TRUE(std::ranges::is_sorted(reports));
+  EXPECT_EQ(reports.back(), std::pair(bytes, bytes));
+  config.on_pinning = [](auto...) { throw std::runtime_error("enough"); };
+  EXPECT_TRUE(throws<std::runtime_error>([&] { Engine(model, config); }, {"enough"}));
+}
+
 }  // namespace
 }  // namespace overspill::test

@@ -179,7 +179,7 @@ class Forgetful final : public offload::Device {
   offload::DeviceInfo info() override { return real_->info(); }
   std::span<std::byte> allocate(std::size_t bytes) override { return real_->allocate(bytes); }
   void deallocate(std::span<std::byte> memory) noexcept override { real_->deallocate(memory); }
-  void pin(std::span<std::byte>) override {}
+  void pin(std::span<std::byte>, const Progress&) override {}
   void unpin(std::span<std::byte>) noexcept override {}
   void destroy_stream(Stream stream) noexcept override { real_->destroy_stream(stream); }
   bool is_immediate(Stream stream) const override { return real_->is_immediate(stream); }

@@ -18,6 +18,7 @@ struct CUstream_st {
   int gpu;
   overspill::Stream stream;
   std::shared_ptr<std::atomic<std::size_t>> entries = std::make_shared<std::atomic<std::size_t>>();
+  std::atomic<bool> capturing = false;
 };
 
 struct CUevent_st {
@@ -81,6 +82,7 @@ cudaError_t trouble(const char* call, int index = current) {
 Stream entry_in(cudaStream_t stream) {
   if (stream == nullptr) stream = gpu(current).legacy_stream;
   require(stream->gpu == current, "the stream is not one of the current device");
+  require(!stream->capturing, "work that would go into a CUDA graph");
   offload::Device& device = *gpu(current).device;
   if (++*stream->entries > kStreamEntries) {
     note_full_stream();
@@ -288,6 +290,22 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
   *stream = new CUstream_st{current, gpu(current).device->create_stream()};
   const std::lock_guard lock(machine().mutex);
   machine().streams.insert(*stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  stream->capturing = true;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t*) {
+  stream->capturing = false;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  if (const cudaError_t error = trouble(__func__)) return error;
+  *status = stream->capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 

@@ -137,5 +137,28 @@ TEST(CudaDevice, RefusesMoreRanksThanGpusAndTwoRanksOnOne) {
   });
 }
 
+TEST(CudaDevice, RefusesCallsOnAStreamThatIsBeingCaptured) {
+  const auto device = open_device(Kind::Gpu, 0);
+  const offload::OwnedStream stream(*device);
+  auto* const native = static_cast<cudaStream_t>(stream.get().handle);
+  Engine engine({{"u", {{"t", {4}}}}}, {.gpu = 0});
+  engine.load_weights([](auto...) {});
+  cudaStreamBeginCapture(native, cudaStreamCaptureModeThreadLocal);
+  EXPECT_TRUE(throws<UsageError>([&] { engine.fetch(0, stream.get()); }, {"CUDA graph"}));
+  EXPECT_TRUE(throws<UsageError>([&] { engine.gradients(0, stream.get()); }, {"CUDA graph"}));
+  EXPECT_TRUE(throws<UsageError>([&] { engine.step({}, stream.get()); }, {"CUDA graph"}));
+  cudaStreamEndCapture(native, nullptr);
+  EXPECT_EQ(engine.fetch(0, stream.get()).tensors().size(), 1);
+  engine.close();
+}
+
+TEST(CudaDevice, CountsPinningAsTheSecondHalfOfTheWait) {
+  std::vector<double> shares;
+  Config config{.optimizer = Tier::Host};
+  config.on_pinning = [&](double done, double total) { shares.push_back(done / total); };
+  const Engine engine({{"u", {{"t", {4}}}}}, config);
+  EXPECT_EQ(shares, (std::vector{0.5, 1.0}));
+}
+
 }  // namespace
 }  // namespace overspill::test

@@ -139,7 +139,7 @@ class HostileDevice final : public offload::Device {
   void deallocate(std::span<std::byte> memory) noexcept override {
     operator delete(memory.data(), kAlignment);
   }
-  void pin(std::span<std::byte>) override {}
+  void pin(std::span<std::byte>, const Progress&) override {}
   void unpin(std::span<std::byte>) noexcept override {}
 
   Stream create_stream() override { return {new std::shared_ptr(std::make_shared<Queue>())}; }

@@ -38,7 +38,7 @@ void run_in_stream(offload::Device& device, Stream stream, std::function<void()>
 class Pinned {
  public:
   Pinned(offload::Device& device, std::size_t bytes) : device_(device), pool_(bytes + 1) {
-    device.pin(pool_.memory());
+    device.pin(pool_.memory(), {});
   }
   Pinned(const Pinned&) = delete;
   Pinned& operator=(const Pinned&) = delete;

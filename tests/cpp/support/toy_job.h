@@ -43,6 +43,9 @@ struct Job {
   std::function<void(Engine&, Sample)> before_forward;
   std::function<void(Engine&, Sample)> before_backward;
 
+  /// Called on every rank after each backward pass, and after clipping.
+  std::function<void(Engine&, Stream)> with_gradients;
+
   /// Puts a mistake into the device's orders.
   std::function<std::shared_ptr<offload::Device>(std::shared_ptr<offload::Device>)> wrap_device;
 
@@ -59,6 +62,7 @@ struct Outcome {
   std::vector<float> exp_avg_sq;
   std::vector<std::uint64_t> step_counts;
   std::vector<double> norms;
+  std::vector<float> gradients;  ///< The reference's, at each moment of `Job::with_gradients`.
 
   Plan plan;
   std::vector<Stats> stats;  ///< After each step, and after the end.

@@ -58,7 +58,16 @@ void add_gradients(Units& units, const Job& job, Sample sample) {
   }
 }
 
-double take_step(Units& units, const Job& job, int step) {
+void note_gradients(const Units& units, const Job& job, double scale, Outcome& outcome) {
+  if (!job.with_gradients) return;
+  for (const auto& unit : units) {
+    for (const Tensor& tensor : unit) {
+      for (const double g : tensor.gradient) outcome.gradients.push_back(g * scale);
+    }
+  }
+}
+
+double take_step(Units& units, const Job& job, int step, Outcome& outcome) {
   double squares = 0;
   for (const auto& unit : units) {
     for (const Tensor& tensor : unit) {
@@ -67,6 +76,7 @@ double take_step(Units& units, const Job& job, int step) {
   }
   const double norm = std::sqrt(squares);
   const double scale = job.max_norm > 0 ? std::min(1.0, job.max_norm / (norm + 1e-6)) : 1;
+  note_gradients(units, job, scale, outcome);
   for (const Group& group : job.groups(step)) {
     for (const TensorId id : group.tensors) {
       Tensor& tensor = units[id.unit][id.index];
@@ -95,8 +105,9 @@ Outcome reference(const Job& job) {
   for (int step = 0; step < job.steps; ++step) {
     for (int i = 0; i < job.micro_batches * job.ranks; ++i) {
       add_gradients(units, job, {step, i / job.ranks, i % job.ranks});
+      if ((i + 1) % job.ranks == 0) note_gradients(units, job, 1, outcome);
     }
-    outcome.norms.push_back(take_step(units, job, step));
+    outcome.norms.push_back(take_step(units, job, step, outcome));
   }
   const auto append = [](std::vector<float>& to, const std::vector<double>& more) {
     to.insert(to.end(), more.begin(), more.end());

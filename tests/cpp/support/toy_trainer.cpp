@@ -112,10 +112,13 @@ class Trainer {
         const bool last = std::find(unit + 1, path.rend(), *unit) == path.rend();
         run_backward(*unit, sample, last ? Submission::Last : Submission::MoreMayFollow);
       }
+      // Before the pass has been ended, while other ranks may still be in theirs.
+      if (job_.with_gradients) job_.with_gradients(engine_, stream_);
       engine_.end_backward(stream_);
     }
     if (job_.in_backward) return engine_.finish_step(stream_).grad_norm;
     const double unclipped = job_.max_norm > 0 ? engine_.clip_grad_norm(job_.max_norm, stream_) : 0;
+    if (job_.with_gradients) job_.with_gradients(engine_, stream_);
     const double applied = engine_.step(groups, stream_).grad_norm;
     return job_.max_norm > 0 ? unclipped : applied;
   }

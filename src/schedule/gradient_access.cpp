@@ -1,0 +1,143 @@
+#include "src/schedule/gradient_access.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "kernels/element.h"
+#include "src/state/field_reader.h"
+
+namespace overspill::detail {
+namespace {
+
+[[noreturn]] void refuse_without_gradients() {
+  throw UsageError(
+      "There are no gradients to read. Read them after backward, and before step or zero_grad. A "
+      "step inside backward keeps none.");
+}
+
+/// Scales as the update does. Returns the end of what it wrote.
+std::byte* write_scaled(std::span<const std::byte> stored, DType from, float scale, DType to,
+                        std::byte* out) {
+  kernels::with_type(from, [&]<typename Stored>(Stored) {
+    kernels::with_type(to, [&](auto element) {
+      const auto* values = reinterpret_cast<const Stored*>(stored.data());
+      for (const Stored value : std::span(values, stored.size() / sizeof(Stored))) {
+        kernels::narrow(kernels::widen(value) * scale, element);
+        std::memcpy(out, &element, sizeof element);
+        out += sizeof element;
+      }
+    });
+  });
+  return out;
+}
+
+}  // namespace
+
+GradientAccess::Census GradientAccess::meet(const std::string& label, Stream stream) {
+  steps_.require_ready("Reading gradients");
+  s_.schedule.set_caller(stream);
+  s_.agreement.meet(label);  // While it waits here, a rank may be handed more gradients.
+  Census census;
+  std::vector<bool> flags{steps_.accumulating()};
+  for (std::size_t flat = 0; flat < s_.layout.flats().size(); ++flat) {
+    const std::vector<bool>& used = census.used.emplace_back(s_.gradients->used(flat));
+    flags.insert(flags.end(), used.begin(), used.end());
+  }
+  const std::string again =
+      fmt::format("reading gradients (zero_grad history {:08x})", steps_.drop_history());
+  flags = unite_flags(s_.agreement.meet(again, pack_flags(flags)), flags.size());
+  auto next = flags.begin() + 1;
+  for (std::vector<bool>& used : census.used) {
+    std::copy_n(next, used.size(), used.begin());
+    next += std::ssize(used);
+    census.fresh = census.fresh || (flags.front() && any_of(used));
+  }
+  return census;
+}
+
+void GradientAccess::read(TensorId id, DType dtype, std::span<std::byte> out, std::uint64_t first,
+                          Stream stream) {
+  const Position at = s_.layout.position(id);
+  const TensorSpec& spec = s_.layout.tensor(id);
+  const Extent part = part_to_read(spec, dtype, out.size(), first);
+  const Census census = meet(fmt::format("reading the gradient of '{}' ({} bytes of {} from {})",
+                                         spec.name, out.size(), name_of(dtype), first),
+                             stream);
+  if (census.used[at.flat][at.member]) {
+    const Extent wanted{s_.layout.flat(at.flat).members[at.member].extent.first + first,
+                        part.count};
+    s_.gradients->show(at.flat, [&](const Array& shard, double scale) {
+      state_.read_shards(at.flat, wanted, out, [&](const Extent& mine, std::span<std::byte> place) {
+        std::byte* next = place.data();
+        state_.scan(shard, mine, [&](const Extent&, std::span<std::byte> stored) {
+          next = write_scaled(stored, shard.dtype(), static_cast<float>(scale), dtype, next);
+        });
+      });
+    });
+  } else {
+    if (!census.fresh) refuse_without_gradients();
+    std::ranges::fill(out, std::byte{0});
+  }
+  s_.runtime.fence(stream);
+}
+
+void GradientAccess::add_squares(std::size_t flat, const Array& shard, double scale,
+                                 std::span<double> sums) {
+  const Flat& tensors = s_.layout.flat(flat);
+  const Cells& cell = s_.map.cells[flat];
+  const Side side = cell.accumulate_on;
+  for (const Extent& tile : s_.schedule.tiles(shard.size(), {shard.tier(), memory_of(side)})) {
+    const Extent in_flat{cell.shard.first + tile.first, tile.count};
+    const Workspace values = s_.schedule.bring(shard[tile], side, Staging::Gradient);
+    for (const Member& member : tensors.members_in(in_flat)) {
+      const Extent part = in_flat.overlap(member.extent);
+      if (part.count == 0) continue;
+      const Region blocks =
+          s_.gradients->measure(flat, 0, (*values)[{part.first - in_flat.first, part.count}]);
+      s_.on_host({blocks}, [&](std::span<std::byte> bytes) {
+        const auto* squares = reinterpret_cast<const double*>(bytes.data());
+        sums[&member - tensors.members.data()] +=
+            scale * scale * std::accumulate(squares, squares + bytes.size() / sizeof(double), 0.0);
+      });
+    }
+  }
+}
+
+std::vector<std::vector<double>> GradientAccess::norms(Stream stream) {
+  const Census census = meet("grad_norms", stream);
+  if (!census.fresh) refuse_without_gradients();
+  std::string mine;
+  for (std::size_t flat = 0; flat < census.used.size(); ++flat) {
+    std::vector<double> sums(census.used[flat].size());
+    if (any_of(census.used[flat])) {
+      s_.gradients->show(
+          flat, [&](const Array& shard, double scale) { add_squares(flat, shard, scale, sums); });
+    }
+    mine.append(reinterpret_cast<const char*>(sums.data()), sums.size() * sizeof(double));
+  }
+  s_.runtime.fence(stream);
+  std::vector<std::string> shards = s_.agreement.meet("the sums of grad_norms", mine);
+  shards.resize(s_.map.shards);
+
+  std::vector<std::vector<double>> norms;
+  for (const UnitSpec& unit : s_.layout.model()) norms.emplace_back(unit.tensors.size());
+  std::size_t offset = 0;
+  for (const Flat& flat : s_.layout.flats()) {
+    for (const Member& member : flat.members) {
+      double sum = 0;
+      for (const std::string& theirs : shards) {
+        double squares = 0;
+        std::memcpy(&squares, &theirs.at(offset), sizeof squares);
+        sum += squares;
+      }
+      norms[member.id.unit][member.id.index] = std::sqrt(sum);
+      offset += sizeof(double);
+    }
+  }
+  return norms;
+}
+
+}  // namespace overspill::detail
