@@ -1,58 +1,59 @@
-// Trains a stack of residual MLP blocks, with BLAS on the CPU. Arguments are settings:
+// Trains a stack of residual MLP blocks. `mlp` computes with BLAS on the CPU, and `mlp_cuda` with
+// cuBLAS on a stream of its own. Arguments are settings:
 //
 //   mlp weights=nvme optimizer=nvme nvme_dirs=/mnt/nvme0
-//   mpirun -n 2 mlp stage=3
+//   mpirun -n 2 mlp_cuda stage=3
 
-#include <cblas.h>
 #include <overspill/overspill.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <random>
 
+#ifdef MLP_CUDA
+#include "cuda_backend.h"
+#else
+#include "cpu_backend.h"
+#endif
+
 namespace {
+
+using mlp::Backend;
+using mlp::Matrix;
 
 constexpr int kBlocks = 8;
 constexpr int kWidth = 96;
 constexpr int kBatch = 64;
 constexpr int kSteps = 60;
+constexpr std::size_t kValues = std::size_t{kBatch} * kWidth;
 
-using Matrix = std::vector<float>;
-
-/// `out = a * b + keep * out`, for a square `b`.
-void multiply(const Matrix& a, std::span<const float> b, CBLAS_TRANSPOSE b_as, float keep,
-              Matrix& out) {
-  cblas_sgemm(CblasRowMajor, CblasNoTrans, b_as, kBatch, kWidth, kWidth, 1, a.data(), kWidth,
-              b.data(), kWidth, keep, out.data(), kWidth);
-}
-
-void weight_gradient(const Matrix& input, const Matrix& gradient, std::span<float> out) {
-  cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, kWidth, kWidth, kBatch, 1, input.data(),
-              kWidth, gradient.data(), kWidth, 0, out.data(), kWidth);
-}
-
-/// `x += relu(x * up) * down`
+/// `x += relu(x * up) * down`. It only queues work, so a lease may end while that still runs.
 class Block {
  public:
-  void forward(const overspill::Weights& weights, Matrix& x) {
-    input_ = hidden_ = x;
-    multiply(x, weights.get<float>(0), CblasNoTrans, 0, hidden_);
-    for (float& value : hidden_) value = std::max(value, 0.0F);
-    multiply(hidden_, weights.get<float>(1), CblasNoTrans, 1, x);
+  void forward(Backend& backend, const overspill::Weights& weights, Matrix& x) {
+    backend.add(1, x, 0, input_);
+    backend.multiply({x, kBatch, kWidth}, {weights.get<float>(0), kWidth, kWidth}, 0, hidden_);
+    backend.keep_where_positive(hidden_, hidden_);
+    backend.multiply({hidden_, kBatch, kWidth}, {weights.get<float>(1), kWidth, kWidth}, 1, x);
   }
 
-  void backward(const overspill::Weights& weights, overspill::Gradients& gradients, Matrix& dx) {
-    Matrix d_hidden(dx.size());
-    weight_gradient(hidden_, dx, gradients.get<float>(1));
-    multiply(dx, weights.get<float>(1), CblasTrans, 0, d_hidden);
-    for (std::size_t i = 0; i < dx.size(); ++i) d_hidden[i] *= hidden_[i] > 0 ? 1 : 0;
-    weight_gradient(input_, d_hidden, gradients.get<float>(0));
-    multiply(d_hidden, weights.get<float>(0), CblasTrans, 1, dx);
+  void backward(Backend& backend, const overspill::Weights& weights,
+                overspill::Gradients& gradients, Matrix& dx) {
+    const mlp::Factor up{weights.get<float>(0), kWidth, kWidth};
+    const mlp::Factor down{weights.get<float>(1), kWidth, kWidth};
+    const auto batch = [](const Matrix& values) { return mlp::Factor{values, kBatch, kWidth}; };
+    backend.multiply(batch(hidden_).transposed(), batch(dx), 0, gradients.get<float>(1));
+    backend.multiply(batch(dx), down.transposed(), 0, d_hidden_);
+    backend.keep_where_positive(hidden_, d_hidden_);
+    backend.multiply(batch(input_).transposed(), batch(d_hidden_), 0, gradients.get<float>(0));
+    backend.multiply(batch(d_hidden_), up.transposed(), 1, dx);
   }
 
  private:
-  Matrix input_;
-  Matrix hidden_;
+  Matrix input_ = Matrix(kValues);
+  Matrix hidden_ = Matrix(kValues);
+  Matrix d_hidden_ = Matrix(kValues);
 };
 
 /// A rank asks only for its shard, so each value depends on nothing but its place.
@@ -76,29 +77,36 @@ void train(const overspill::Config& config) {
   const std::array groups{
       overspill::Group{.tensors = overspill::trainable_tensors(model), .lr = 3e-3}};
 
-  std::mt19937 random(engine.rank());
+  Backend backend(engine.plan().device, kValues);
+  const overspill::Stream stream = backend.stream();
   std::vector<Block> blocks(kBlocks);
+  Matrix x(kValues);
+  Matrix error(kValues);
+  std::mt19937 random(engine.rank());
   for (int step = 1; step <= kSteps; ++step) {
-    Matrix input(std::size_t{kBatch} * kWidth);
-    for (float& value : input) value = std::normal_distribution<float>()(random);
-    Matrix x = input;
-    for (std::size_t unit = 0; unit < kBlocks; ++unit) blocks[unit].forward(engine.fetch(unit), x);
+    // The task is to take absolute values.
+    std::vector<float> values(kValues);
+    for (float& value : values) value = std::normal_distribution<float>()(random);
+    backend.upload(values, x);
+    for (float& value : values) value = std::abs(value);
+    backend.upload(values, error);
 
-    // The task is to take absolute values. `x` becomes the gradient of the mean squared error.
-    double loss = 0;
-    for (std::size_t i = 0; i < x.size(); ++i) {
-      const float error = x[i] - std::abs(input[i]);
-      loss += error * error / static_cast<double>(x.size());
-      x[i] = 2 * error / static_cast<float>(x.size());
+    for (std::size_t unit = 0; unit < kBlocks; ++unit) {
+      blocks[unit].forward(backend, engine.fetch(unit, stream), x);
     }
+    backend.add(1, x, -1, error);
+    backend.add(2.0F / kValues, error, 0, x);  // The gradient of the mean squared error.
     for (std::size_t unit = kBlocks; unit-- > 0;) {
-      const overspill::Weights weights = engine.fetch(unit);
-      overspill::Gradients gradients = engine.gradients(unit);
-      blocks[unit].backward(weights, gradients, x);
+      const overspill::Weights weights = engine.fetch(unit, stream);
+      overspill::Gradients gradients = engine.gradients(unit, stream);
+      blocks[unit].backward(backend, weights, gradients, x);
       engine.submit(std::move(gradients));
     }
-    const double norm = engine.clip_grad_norm(1.0);
-    engine.step(groups);
+    const double norm = engine.clip_grad_norm(1.0, stream);
+    engine.step(groups, stream);
+
+    double loss = 0;
+    for (const double value : backend.download(error)) loss += value * value / kValues;
     loss = engine.mean(loss);
     if (engine.rank() == 0) std::printf("step %d loss %.17g norm %.17g\n", step, loss, norm);
   }
@@ -110,7 +118,7 @@ void train(const overspill::Config& config) {
 
 int main(int count, char** words) {
   try {
-    overspill::Config config{.device = overspill::DeviceKind::Cpu};
+    overspill::Config config{.device = Backend::kDevice};
     for (const std::string_view word : std::span(words + 1, words + count)) {
       config.set(word.substr(0, word.find('=')), word.substr(word.find('=') + 1));
     }

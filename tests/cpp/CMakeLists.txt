@@ -18,6 +18,7 @@ add_library(
   support/toy_trainer.cpp
   activations_test.cpp
   frozen_bytes_test.cpp
+  gradients_test.cpp
   kernels_test.cpp
   moments_test.cpp
   ranks_test.cpp
@@ -60,3 +61,22 @@ target_link_libraries(standin_tests PRIVATE device_tests hostile_device overspil
                                             overspill_kernels overspill_offload standin)
 gtest_discover_tests(standin_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX "StandIn."
                      TEST_FILTER "*Gpu*:StandIn*:CudaDevice*:Misbehav*")
+
+if(NOT TARGET mlp_cuda)
+  return()
+endif()
+add_executable(mlp_on_standin ../../examples/mlp.cpp standin/example_calls.cpp)
+set_target_properties(mlp_on_standin PROPERTIES UNITY_BUILD OFF)
+target_compile_definitions(mlp_on_standin PRIVATE MLP_CUDA)
+target_include_directories(mlp_on_standin SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(mlp_on_standin PRIVATE overspill_engine overspill_kernels overspill_offload
+                                             standin ${OPENBLAS})
+add_test(NAME StandIn.Example.LearnsAsOnTheCpu
+         COMMAND ${PROJECT_SOURCE_DIR}/tests/gpu/compare_example $<TARGET_FILE:mlp>
+                 $<TARGET_FILE:mlp_on_standin> 1)
+
+# What scripts/gpu-check compares mlp_cuda with.
+add_executable(mlp_without_blas ../../examples/mlp.cpp support/plain_blas.cpp)
+set_target_properties(mlp_without_blas PROPERTIES UNITY_BUILD OFF)
+set_source_files_properties(support/plain_blas.cpp PROPERTIES COMPILE_OPTIONS -O3)
+target_link_libraries(mlp_without_blas PRIVATE overspill)

@@ -91,8 +91,10 @@ def main() -> int:
     except OSError as error:
         parser.error(f"Cannot write in '{directory}': {error.strerror}. Name another place.")
 
-    nccl = list(Path(torch.__file__).parents[1].glob("nvidia/nccl/lib"))
-    every = parts(arguments.native.resolve(), nccl, gpus)
+    # PyTorch brings NCCL and cuBLAS.
+    wheels = Path(torch.__file__).parents[1] / "nvidia"
+    libraries = [path for name in ("nccl", "cu1?", "cublas") for path in wheels.glob(f"{name}/lib")]
+    every = parts(arguments.native.resolve(), libraries, gpus)
     chosen = {name: every[name] for name in arguments.only or NAMES}
     hardware = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "NO GPU: a rehearsal"
     introduction = (

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
 from suites import HERE, Native, Python, Suite
 
-NAMES = ("first", "native", "pytorch", "delays", "ranks", "jobs", "timings", "routes", "memory")
+NAMES = (
+    "first",
+    "native",
+    "pytorch",
+    "delays",
+    "ranks",
+    "jobs",
+    "timings",
+    "routes",
+    "memory",
+    "reflow",
+)
 
 #: A missing wait shows when one side of it is held up.
 _DELAYS = {
@@ -17,6 +29,7 @@ _DELAYS = {
 
 #: Every other file of tests runs. These need the network or the checkout, or no device.
 _LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
+_LEFT_OUT |= {"bench", "imports", "version"}
 #: These spend their time starting processes, and jobs/ does what they do on a GPU.
 _LEFT_OUT |= {"planning_commands", "resume_command"}
 #: These check the source with scripts that are not packed.
@@ -76,6 +89,13 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
             Python(f"{name}, PyTorch", files, variables=both_delays, sample=not gpus, needs=needs),
         ]
 
+    example = jobs("the C++ example beside the CPU's result", "example")
+    example.variables = {
+        "OVERSPILL_CHECK_PROGRAMS": str(program.parent),
+        "OVERSPILL_CHECK_LIBRARIES": ":".join(map(str, libraries)),
+    }
+    has_deepspeed = importlib.util.find_spec("deepspeed") is not None
+
     # What most of the rest builds on, and what has never met CUDA's libraries.
     likeliest = f"({' or '.join(LIKELIEST)}) and {one_rank}"
     first = [
@@ -84,6 +104,7 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         ),
         Python("PyTorch, all streams delayed", _files(_LEFT_OUT), likeliest, both_delays),
         jobs("losses beside PyTorch's", "losses", choice="all-nvme"),
+        example,
     ]
     several = _SEVERAL_RANKS if gpus else "test_ranks.py and lost or every_stage and 3ranks"
     ranks = python("PyTorch, and lost ranks", set(), several, {})
@@ -105,4 +126,5 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
             jobs("updates on each route beside their predictions", "timings", choice="route")
         ],
         "memory": [suite for name, row in SAVINGS.items() for suite in saving(name, *row)],
+        "reflow": [jobs("steps beside DeepSpeed's Reflow", "reflow")] if has_deepspeed else [],
     }

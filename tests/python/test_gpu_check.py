@@ -196,7 +196,7 @@ def test_on_gpus_nothing_is_sampled_and_both_sides_are_delayed(gpus):
 
 
 def test_the_first_part_names_tests_that_exist():
-    (_, suite, _) = parts(Path("program"), [], 1)["first"]
+    (_, suite, *_) = parts(Path("program"), [], 1)["first"]
     source = "".join(file.read_text() for file in suite.files)
     assert [word for word in LIKELIEST if not re.search(rf"def test_\w*{word}", source)] == []
 
