@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +18,28 @@ from overspill._storage.checkpoints import OPTIMIZERS
 
 if TYPE_CHECKING:
     from overspill._core import _Group
+
+
+def _state_elsewhere(*_: object) -> NoReturn:
+    raise UsageError(
+        "The optimizer's state is in the engine. Save it with Engine.save, or read a parameter's "
+        "with Engine.full_state. With accelerate, use overspill.accelerate.Accelerator. With "
+        "Lightning, set enable_checkpointing=False, or save only the weights."
+    )
+
+
+def _state_is_kept(*_: object) -> NoReturn:
+    raise UsageError(
+        "The optimizer's state is in the engine, where it cannot be set or cleared. Restore it "
+        "with Engine.load. To start afresh, export the model and offload it again."
+    )
+
+
+class _NoState(dict[Tensor, Any]):
+    """Empty for libraries that move every state to a device. Reading or resetting one raises."""
+
+    __missing__ = _state_elsewhere
+    __setitem__ = __delitem__ = clear = pop = _state_is_kept
 
 
 class AdamW(torch.optim.Optimizer):
@@ -67,15 +89,23 @@ class AdamW(torch.optim.Optimizer):
                 if (held := Offloaded.of(parameter)) and held.trainable:
                     held.zero_grad(drop=set_to_none)
 
+    @property  # type: ignore[override]
+    def state(self) -> dict[Tensor, Any]:
+        return _NoState()
+
+    @state.setter
+    def state(self, value: object) -> None:
+        if hasattr(self, "grad_norm"):  # The base class sets it as it is built.
+            _state_is_kept()
+
     def state_dict(self) -> dict[str, Any]:
-        raise UsageError(
-            "The optimizer's state is in the engine. Save it with Engine.save, or read a "
-            "parameter's with Engine.full_state. With accelerate, use "
-            "overspill.accelerate.Accelerator. With Lightning, set enable_checkpointing=False."
-        )
+        _state_elsewhere()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        raise UsageError("The optimizer's state is in the engine. Restore it with Engine.load.")
+        _state_is_kept()
+
+    def __getstate__(self) -> dict[str, Any]:
+        _state_elsewhere()
 
     def _recipe(self) -> tuple[Steps, list[_Group]]:
         engines = set()
