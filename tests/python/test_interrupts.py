@@ -18,7 +18,7 @@ def interrupt(work, places):
     count, places = itertools.count(), list(places)
 
     def watch(frame, event, argument):
-        ours = frame.f_globals["__name__"].startswith("overspill.")
+        ours = frame.f_globals.get("__name__", "").startswith("overspill.")
         if ours and event in ("call", "c_return") and next(count) == places[0]:
             del places[0]
             if places:
@@ -84,6 +84,19 @@ def test_zero_grad_is_enough_wherever_ctrl_c_lands():
         job.require_working(elsewhere=place % 4 == 0)
         del error
     assert place > 500
+
+
+def test_ctrl_c_leaves_no_weight_lent():
+    torch.compiler.reset()
+    job = Job()
+    job.model.compile(backend="aot_eager")
+    job.require_working()
+    for place in itertools.count(step=5):
+        if (error := interrupt(lambda: job.loss().backward(), [place])) is None:
+            break
+        job.require_working()
+        del error
+    assert place > 300
 
 
 def test_a_second_ctrl_c_may_land_in_the_cleanup():

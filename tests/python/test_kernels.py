@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -11,8 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import overspill
+from delays import delay_the_trainer
 from overspill._parameters import leases
-from processes import GPUS, in_processes, on_ranks
+from overspill._parameters.guard import Guard
+from processes import DEADLINE, GPUS, on_ranks
 from twins import (
     WIDTH,
     LiveResults,
@@ -33,8 +38,7 @@ def read(address, like):
 
 
 def train_with_triton(nvme):
-    if not GPUS:
-        os.environ["TRITON_INTERPRET"] = "1"  # It is read when a kernel is defined.
+    delay_the_trainer()
     from triton_scale import Scale
 
     class Block(nn.Linear):
@@ -43,12 +47,46 @@ def train_with_triton(nvme):
 
     model = Stack(blocks=0)
     model.blocks.extend(Block(WIDTH, WIDTH) for _ in range(6))
-    Twins(model, **nvme).train(stack_loss)
+    train_without_copies(Twins(model, **nvme))
+    if importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.ops import rms_norm
+        from liger_kernel.transformers import LigerRMSNorm
+
+        if not GPUS:  # The interpreter has no libdevice.
+            rms_norm.rsqrt = lambda x: rms_norm.tl.rsqrt(x)
+        model = Stack(blocks=0)
+        model.blocks.extend(LigerRMSNorm(WIDTH, in_place=False) for _ in range(6))
+        train_without_copies(Twins(model, **nvme))
+
+
+def train_without_copies(twins):
+    """Every address that a kernel gets for a weight is in the engine's own memory."""
+    addresses, data_ptr = [], Guard.data_ptr
+    storage_of = Guard.untyped_storage
+
+    def note(guard):
+        addresses.extend([data_ptr(guard), storage_of(guard).data_ptr()])
+        return guard
+
+    with (
+        mock.patch.object(Guard, "data_ptr", lambda guard: data_ptr(note(guard))),
+        mock.patch.object(Guard, "untyped_storage", lambda guard: storage_of(note(guard))),
+    ):
+        twins.train(stack_loss)
+    slots = torch.from_dlpack(twins.engine._core.device_memory())
+    in_slots = {0 <= address - slots.data_ptr() < slots.nbytes for address in addresses}
+    assert in_slots == {leases._SWAP is not None}
 
 
 def test_a_triton_kernel_takes_a_weight_in_both_passes(nvme):
     pytest.importorskip("triton")
-    in_processes(1, train_with_triton, nvme)
+    # Triton reads the variable as it is imported, which this process may have done already.
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": str(int(not GPUS))}
+    settings = nvme | {"nvme_dirs": [str(path) for path in nvme["nvme_dirs"]]}
+    code = f"import test_kernels; test_kernels.train_with_triton({settings!r})"
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | variables, check=True, timeout=DEADLINE
+    )
 
 
 @contextlib.contextmanager
@@ -208,7 +246,7 @@ def test_a_table_of_addresses_holds_until_its_units_call_ends_and_no_longer(rank
     on_ranks(ranks, use_tables, nvme)
 
 
-def test_an_address_shows_an_edit():
+def test_an_address_shows_an_edit(nvme):
     class Layer(nn.Linear):
         @torch.no_grad()
         def forward(self):
@@ -217,5 +255,17 @@ def test_an_address_shows_an_edit():
             return read(address, self.bias)
 
     model = Layer(4, 4)
-    overspill.offload(model, device="cpu")
-    assert model().tolist() == [3] * 4
+    engine = overspill.offload(model, device="cpu", **nvme)
+    assert model().tolist() == engine.full_state(model.bias)["weight"].tolist() == [3] * 4
+
+
+def test_addresses_of_more_units_than_can_be_on_lease(nvme):
+    class Reader(Stack):
+        def forward(self):
+            weights = [block.weight for block in self.blocks]
+            table = [weight.data_ptr() for weight in weights]
+            return super().forward(), [read(address, weights[0]) for address in table]
+
+    twins = Twins(Reader(blocks=12), device="cpu", **nvme)
+    assert twins.engine.plan._weight_leases < 12
+    assert_same_bits(twins.model()[1], twins.reference()[1])

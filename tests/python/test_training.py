@@ -365,3 +365,12 @@ def train_odd_sizes(nvme, ranks, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_odd_sizes_give_the_same_bits_as_in_memory(ranks, device, nvme):
     on_ranks(ranks, train_odd_sizes, nvme, ranks, device)
+
+
+def test_a_long_read_of_the_weights_shows_its_progress(nvme, monkeypatch, capfd):
+    monkeypatch.setattr("overspill._support.progress._SECONDS_WORTH_A_BAR", 0)
+    monkeypatch.setattr("overspill._support.progress._SECONDS_BETWEEN_LINES", 0)
+    overspill.offload(Stack(), **nvme).close()
+    lines = [line for line in capfd.readouterr().err.splitlines() if "reading weights" in line]
+    percents = [int(line.split()[2].partition("/")[0]) for line in lines]
+    assert percents == sorted(percents) and {0, 20, 80, 100} <= set(percents)

@@ -59,7 +59,7 @@ class UnitForward:
         self._is_block = not inside and is_block(unit)
         #: Those of a list's element that is several units, if all can be on lease at once.
         self._all_places: Places | None = None
-        if inside and in_list(unit):
+        if inside and in_list(unit) and unit.part_of is None:  # A split block is too large.
             every = _merged([places, *(forward.places for forward in inside)])
             self._all_places = every if len(every) <= parts.most_lent else None
         self._inner_is_compiled = is_compiled(self.inner)

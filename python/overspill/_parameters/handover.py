@@ -16,6 +16,7 @@ from overspill._parameters.held import Held
 from overspill._parameters.pending import Pending
 from overspill._parameters.transposes import are_transposes
 from overspill._parameters.units import Unit
+from overspill._support.progress import byte_progress
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as, tensor_at
 from overspill._support.world import broadcast_json
 
@@ -167,7 +168,18 @@ def load_weights(core: _core.Engine, named: Named) -> None:
         read(name, parameter, first, elements)
         tensor_at(address, size, torch.uint8).copy_(bytes_of(elements)[skipped:][:size])
 
-    core.load_weights(fill, from_rank_0)
+    sizes = [parameter.nbytes for _, parameter in named.values()]
+    starts = dict(zip(named, itertools.accumulate(sizes, initial=0), strict=False))
+    total, done = sum(sizes), 0
+    with byte_progress("reading weights", shown=core.rank == 0) as report:
+
+        def fill_and_report(key: tuple[int, int], first: int, address: int, size: int) -> None:
+            nonlocal done
+            report(done := max(done, starts[key]), total)  # A rank sees only its shard's tensors.
+            fill(key, first, address, size)
+
+        core.load_weights(fill_and_report, from_rank_0)
+        report(total, total)
 
 
 def share_buffers(core: _core.Engine, model: nn.Module, device: torch.device) -> None:

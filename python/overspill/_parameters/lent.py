@@ -84,7 +84,8 @@ class LentWeights:
         in_slot = False
         for (number, _), unit in self._units.items():
             if number == held.unit and unit.in_slot:
-                self._whole(unit, held).copy_(values)
+                # A guard's operations run below autograd, which would have counted the edit.
+                torch.autograd.graph.increment_version(self._whole(unit, held).copy_(values))
                 in_slot = True
             elif held in unit.wholes:
                 whole = unit.wholes[held][0].copy_(values)
