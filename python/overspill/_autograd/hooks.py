@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from threading import get_ident
@@ -72,7 +73,7 @@ class Hooks:
             vars(module)["get_compiled_call"] = _Uncompiled(module)
         for held in weights:
             if held.trainable:
-                hook = passes.take_accumulated
+                hook = functools.partial(passes.take_accumulated, held)
                 self._handles.append(held.parameter.register_post_accumulate_grad_hook(hook))
 
     def calling(self, module: nn.Module) -> AbstractContextManager[None]:

@@ -251,12 +251,12 @@ class Passes:
             self._leases.release()
             self._gradients.submit(unit, real, last=last)
 
-    def take_accumulated(self, parameter: Tensor) -> None:
-        held = Held.of(parameter)
-        assert held is not None
+    def take_accumulated(self, held: Held, parameter: Tensor) -> None:
+        """It also runs, with nothing to take, for each gradient that `_Take` has handed over."""
         # Take it first, so that a refused pass leaves nothing for the next one to add to.
         gradient = held.take_accumulated()
-        self._join_backward()
+        if gradient is not None or self._backward is None:
+            self._join_backward()
         if gradient is not None:
             self._gradients.add_loose(held, gradient)
 
@@ -354,12 +354,9 @@ class Passes:
         usual = not in_transform()
         for held, spots in places.items():
             parameter = held.parameter
-            # Skip one that is frozen or replaced. A user's hook needs autograd's own route,
-            # and so does a transform, which would wrap what `_Take` returns.
-            if not parameter.requires_grad or any(
-                m._parameters.get(n) is not parameter for m, n in spots
-            ):
+            if not parameter.requires_grad or _is_replaced(parameter, spots):
                 continue
+            # A user's hook needs autograd's own route. So does a transform, which refuses `_Take`.
             only_ours = len(parameter._post_accumulate_grad_hooks or ()) == 1
             if held.trainable and only_ours and not parameter._backward_hooks and usual:
                 weights.append(held)
@@ -409,6 +406,10 @@ class Passes:
         self._leases.release()
         self._core.end_backward(current_stream(self._device))
         self._backward = None
+
+
+def _is_replaced(parameter: Tensor, spots: list[tuple[nn.Module, str]]) -> bool:
+    return any(module._parameters.get(name) is not parameter for module, name in spots)
 
 
 def _require_no_callback(turn: Turn) -> None:

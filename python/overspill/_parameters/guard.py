@@ -30,12 +30,16 @@ Kwargs = dict[str, Any]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _aten = torch.ops.aten
 _SAME_VIEW = (_aten.detach.default, _aten.alias.default)
+_DETACH = _aten.detach.default
 _TRANSPOSE = _aten.t.default
 _SET = _aten.set_.source_Tensor
 
 #: Most uses of a weight are one of these. They take no lists and only write new memory.
 _PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.mul.Tensor)
 _TENSOR: Any = torch._C.TensorBase
+_STRIDED = torch.strided
+_make_tensor: Any = Tensor._make_wrapper_subclass
+_forbid_address = torch._C._set_throw_on_mutable_data_ptr
 
 
 class Geometry(NamedTuple):
@@ -170,27 +174,27 @@ class Guard(Tensor):
 
     @staticmethod
     def __new__(cls: type[Guard], backing: Backing, geometry: Geometry | None = None) -> Guard:
-        shape, strides, offset = geometry = geometry or backing.whole
-        guard = Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=backing.dtype, device=backing.device
-        )
-        # C++ would otherwise get a null pointer, which many kernels read as "no such argument".
-        torch._C._set_throw_on_mutable_data_ptr(guard)
-        guard.backing = backing
-        guard.geometry = geometry
-        return guard
+        return _new_guard(backing, geometry or backing.whole, cls)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        # A linear layer meets only these two cases, five times in a step.
+        if (func is _TRANSPOSE or func is _DETACH) and not torch.is_inference_mode_enabled():
+            base = args[0]
+            return _new_guard(
+                base.backing, _transposed(base.geometry) if func is _TRANSPOSE else base.geometry
+            )
+        if func in _PRODUCTS and not kwargs:
+            result = _product(func, args)
+            if result is not NotImplemented:
+                return result
         kwargs = kwargs or {}
-        if func.is_view:
-            result = _view(func, args, kwargs) if isinstance(args[0], Guard) else NotImplemented
-        else:
-            result = _product(func, args) if func in _PRODUCTS and not kwargs else NotImplemented
-        if result is not NotImplemented:
-            return result
+        if func.is_view and isinstance(args[0], Guard):
+            result = _view(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if func is _SET and (result := _set(*args)) is not NotImplemented:
             return result
         guards = guards_in(args) + guards_in(kwargs) if kwargs else guards_in(args)
@@ -272,6 +276,17 @@ class Guard(Tensor):
 
 
 hide_from_compiler(Guard.__torch_dispatch__.__func__, callees=True)  # type: ignore[attr-defined]
+
+
+def _new_guard(backing: Backing, geometry: Geometry, kind: type[Guard] = Guard) -> Guard:
+    shape, strides, offset = geometry
+    guard: Guard = _make_tensor(
+        kind, shape, strides, offset, None, backing.dtype, _STRIDED, backing.device
+    )
+    # C++ would otherwise get a null pointer, which many kernels read as "no such argument".
+    _forbid_address(guard)
+    guard.__dict__ = {"backing": backing, "geometry": geometry}
+    return guard
 
 
 class _NoAddress(UsageError, NotImplementedError):
@@ -379,6 +394,13 @@ def _edit(
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
 
+@functools.lru_cache(1 << 12)
+def _transposed(geometry: Geometry) -> Geometry:
+    if len(geometry.shape) > 2:
+        raise RuntimeError(f"t() expects at most 2 dimensions, not {len(geometry.shape)}")
+    return Geometry(geometry.shape[::-1], geometry.strides[::-1], geometry.offset)
+
+
 def _set(target: Tensor, source: Tensor) -> Any:
     """A parametrization gives a parameter its values with `set_`, often the ones that it has."""
     if not isinstance(target, Guard):
@@ -413,9 +435,6 @@ def _view(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if not base.is_inference():
             with torch.inference_mode(False):
                 return _view(func, args, kwargs)
-    shape, strides, offset = base.geometry
-    if func is _TRANSPOSE and len(shape) == 2:  # Every linear layer does this, in both passes.
-        return Guard(base.backing, Geometry(shape[::-1], strides[::-1], offset))
     if func in _SAME_VIEW:
         return Guard(base.backing, base.geometry)
     shapes = func(base.geometry.within(base.backing.meta), *args[1:], **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import hashlib
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 from overspill import _core
 from overspill._parameters.guard import Backing, Guard
 from overspill._support.tensors import bytes_of
+
+_OWN_GRAD: Any = torch._C.TensorBase.grad
 
 
 class Held(Backing):
@@ -60,8 +62,7 @@ class Held(Backing):
 
     def take_accumulated(self) -> Tensor | None:
         """Removes and returns what autograd has put in the parameter's own `grad`."""
-        assert isinstance(self.parameter, Guard)
-        gradient = super().gradient(self.parameter)
+        gradient: Tensor | None = _OWN_GRAD.__get__(self.parameter)
         if gradient is not None:
-            super().set_gradient(self.parameter, None)
+            _OWN_GRAD.__set__(self.parameter, None)
         return gradient

@@ -89,10 +89,14 @@ class Leases:
 
     def lend_one(self, guard: Guard, held: Held, first: bool) -> Tensor | None:
         """Only a product's first guard may change the leases: a later one could take its slot."""
-        if first:
-            self._keep_only({held.unit})
-        elif held.unit not in self._addresses or current_stream(self._device) != self._stream:
+        stream = current_stream(self._device)
+        is_leased = held.unit in self._addresses and stream == self._stream
+        if not first and not is_leased:
             return None
+        is_alone = is_leased and len(self._leases) == 1 and not self._pins
+        if first and (not is_alone or (stream and torch.cuda.is_current_stream_capturing())):
+            self._keep_only({held.unit})
+        self.operations += 1
         return self._shared_view(self._address(held), held.dtype, guard.geometry)
 
     def release(self, keep: set[int] | None = None) -> None:
