@@ -1,7 +1,8 @@
 """Trains a model with one of the contenders, in a process of its own, and prints what it took.
 
 The argument is JSON: `trainer`, `model`, and optionally `settings`, `clip`, `tokens`, `dtype`,
-`warm_up`, `steps`, `random` and `recompute`.
+`warm_up`, `steps`, `random` and `recompute`. With `then_divide`, as many steps follow whose summed
+loss is divided by that. For Reflow there is also `share_cores`.
 """
 
 from __future__ import annotations
@@ -25,12 +26,13 @@ AUTO = transformers.AutoModelForCausalLM
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 Job = dict[str, Any]
-Step = Callable[[Tensor], Tensor]
+Batch = dict[str, Any]
+Step = Callable[[Batch], Tensor]
 
 
 def plain_step(model: Any, optimizer: Any, clip: Callable[[], object] | None) -> Step:
-    def step(ids: Tensor) -> Tensor:
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    def step(batch: Batch) -> Tensor:
+        loss = model(**batch).loss
         loss.backward()
         if clip:
             clip()
@@ -70,6 +72,19 @@ def pytorch(job: Job) -> Step:
     return stock_step(stock_model(job).to(DEVICE), job)
 
 
+def passes(job: Job) -> Step:
+    """Forward and backward with no update, which no optimizer can beat."""
+    model = stock_model(job).to(DEVICE)
+
+    def step(batch: Batch) -> Tensor:
+        loss = model(**batch).loss
+        loss.backward()
+        model.zero_grad()
+        return loss
+
+    return step
+
+
 def fsdp2(job: Job) -> Step:
     from torch.distributed import fsdp
     from torch.distributed.device_mesh import init_device_mesh
@@ -85,15 +100,38 @@ def fsdp2(job: Job) -> Step:
     return stock_step(model, job)
 
 
+class _PastEvent:
+    """DeepSpeed's CPU accelerator has no streams, so whatever an event marks is already over."""
+
+    def record(self, stream: object = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _fit_reflow_to_the_cpu(share_cores: bool) -> None:
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+    from deepspeed.runtime.reflow import reflow_utils
+
+    CPU_Accelerator.Event = _PastEvent  # It is None, and Reflow calls it for every gradient.
+    if share_cores:
+        # Reflow keeps at least one core from its update. That is nothing on a server, and half
+        # of a small machine.
+        reflow_utils.split_cpu_worker_cores = lambda cores, nodes, *_: (cores[:1], nodes, cores)
+
+
 def deepspeed(job: Job) -> Step:
     import deepspeed
 
+    if "reflow" in job["settings"]["zero_optimization"] and DEVICE.type == "cpu":
+        _fit_reflow_to_the_cpu(job.get("share_cores", False))
     config = job["settings"] | {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": job["clip"],
         "optimizer": {"type": "AdamW", "params": ADAMW},
     }
-    deepspeed.init_distributed("gloo")
+    deepspeed.init_distributed("nccl" if DEVICE.type == "cuda" else "gloo")
     # While this lives, transformers builds the model under zero.Init, and loads it in parts.
     job["keep"] = transformers.integrations.HfDeepSpeedConfig(config)
     model = stock_model(job)
@@ -101,10 +139,11 @@ def deepspeed(job: Job) -> Step:
         0
     ]
 
-    def step(ids: Tensor) -> Tensor:
-        loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
+    def step(batch: Batch) -> Tensor:
+        loss = engine(**batch).loss
         engine.backward(loss)
         engine.step()
+        job["norms"].append(float(engine.get_global_grad_norm()))
         return loss
 
     return step
@@ -119,11 +158,15 @@ def overspill(job: Job) -> Step:
     model = stock_model(job) if on_gpu else prepared(build(job["model"], job["dtype"]), job)
     engine = job["engine"] = overspill.offload(model, **job["settings"])
     optimizer = overspill.AdamW(model.parameters(), **ADAMW)
-    if job["clip"]:
-        return plain_step(model, optimizer, lambda: engine.clip_grad_norm_(job["clip"]))
 
-    def step(ids: Tensor) -> Tensor:
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    def clip() -> None:
+        job["norms"].append(float(engine.clip_grad_norm_(job["clip"])))
+
+    if job["clip"]:
+        return plain_step(model, optimizer, clip)
+
+    def step(batch: Batch) -> Tensor:
+        loss = model(**batch).loss
         optimizer.backward_and_step(loss)
         return loss
 
@@ -135,6 +178,25 @@ def counters() -> dict[str, int]:
     return {key: int(value) for key, value in re.findall(r"^(\w+):\s+(\d+)", text, re.M)}
 
 
+def timed(step: Step, ids: Tensor, job: Job, warm_up: int, **more: object) -> dict[str, Any]:
+    """A step is timed from the end of the last one, so any update that was left pending counts."""
+    job["norms"] = []
+    losses, marks = [], [(time.perf_counter(), counters())]
+    for number in range(warm_up + job["steps"]):
+        rolled = ids.roll(number).to(DEVICE)
+        batch = {"input_ids": rolled, "labels": rolled, "use_cache": False, **more}
+        losses.append(step(batch).item())
+        marks.append((time.perf_counter(), counters()))
+    (start, before), (end, after) = marks[warm_up], marks[-1]
+    return {
+        "seconds": (end - start) / job["steps"],
+        "losses": losses,
+        "norms": job["norms"],
+        "read": (after["read_bytes"] - before["read_bytes"]) / job["steps"],
+        "written": (after["write_bytes"] - before["write_bytes"]) / job["steps"],
+    }
+
+
 def main() -> None:
     defaults = {"clip": 1.0, "tokens": 128, "dtype": "float32", "warm_up": 2, "steps": 3}
     defaults |= {"settings": {}, "random": False, "recompute": False}
@@ -144,24 +206,15 @@ def main() -> None:
     rank = int(os.environ["RANK"])
     if DEVICE.type == "cuda":
         torch.cuda.set_device(rank)
-    trainers = {trainer.__name__: trainer for trainer in (pytorch, fsdp2, deepspeed, overspill)}
-    step = trainers[job["trainer"]](job)
+    trainers = (passes, pytorch, fsdp2, deepspeed, overspill)
+    step = {trainer.__name__: trainer for trainer in trainers}[job["trainer"]](job)
 
-    # A step is timed from the end of the last one, so any update that was left pending counts.
     ids = torch.randint(8192, (1, job["tokens"]), generator=torch.Generator().manual_seed(rank))
-    losses, marks = [], [(time.perf_counter(), counters())]
-    for number in range(job["warm_up"] + job["steps"]):
-        losses.append(step(ids.roll(number).to(DEVICE)).item())
-        marks.append((time.perf_counter(), counters()))
-    (start, before), (end, after) = marks[job["warm_up"]], marks[-1]
-    result = {
-        "seconds": (end - start) / job["steps"],
-        "losses": losses,
-        "resident": after["VmHWM"] * 1024,
-        "read": (after["read_bytes"] - before["read_bytes"]) / job["steps"],
-        "written": (after["write_bytes"] - before["write_bytes"]) / job["steps"],
-        "report": job["engine"].report() if "engine" in job else "",
-    }
+    result = timed(step, ids, job, job["warm_up"])
+    if "then_divide" in job:
+        result["then"] = timed(step, ids, job, 1, num_items_in_batch=job["then_divide"])
+    result["resident"] = counters()["VmHWM"] * 1024
+    result["report"] = job["engine"].report() if "engine" in job else ""
     print(f"\nRESULT {json.dumps(result)}", flush=True)
     if "engine" in job:
         job["engine"].close()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
-import random
 import socket
 import statistics
 import subprocess
@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,6 +31,9 @@ PLACEMENTS = {
     "weights-nvme": ("nvme", "host"),
     "all-nvme": ("nvme", "nvme"),
 }
+
+#: Of the benchmarks whose every run is a new process.
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 T = TypeVar("T")
 
@@ -81,21 +85,23 @@ def peer_environment(threads: int) -> dict[str, str]:
     return os.environ | {"OMP_NUM_THREADS": str(threads), "DS_ACCELERATOR": accelerator}
 
 
-def contend(ranks: int = 1, patience: float = 1800, **job: Any) -> dict[str, Any]:
+def contend(
+    ranks: int = 1, patience: float = 1800, variables: Mapping[str, str] | None = None, **job: Any
+) -> dict[str, Any]:
     """Runs contender.py on each rank. The result is rank 0's, with the memory of all."""
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]
     shared = peer_environment(max(1, len(os.sched_getaffinity(0)) // ranks))
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), **(variables or {})}
     command = [sys.executable, ROOT / "bench/contender.py", json.dumps(job)]
     with ExitStack() as stack:
         logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(ranks)]
         processes = []
         for rank, log in enumerate(logs):
-            variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            processes.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
+            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
             stack.callback(processes[-1].kill)
         deadline = time.monotonic() + patience
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
@@ -112,6 +118,17 @@ def contend(ranks: int = 1, patience: float = 1800, **job: Any) -> dict[str, Any
     return results[0] | {"resident": sum(result["resident"] for result in results)}
 
 
+def save_weights(config: Path, dtype: str, path: Path) -> None:
+    """Random ones, for contenders that must start alike."""
+    import torch
+
+    import overspill
+
+    model = overspill.from_config(config, getattr(torch, dtype))
+    with overspill.offload(model.requires_grad_(False), device="cpu") as engine:
+        engine.export(path)
+
+
 def alternate(
     contenders: Mapping[str, Callable[[], T]], rounds: int, *, warm_up: bool = True
 ) -> dict[str, list[T]]:
@@ -125,6 +142,22 @@ def alternate(
     return results
 
 
+def in_turns(runs: Mapping[str, Callable[[], dict[str, Any]]]) -> dict[str, list[dict[str, Any]]]:
+    """For whole processes, which warm up by themselves. Each run is reported as it ends."""
+    numbers, total = itertools.count(1), len(runs) * ROUNDS
+
+    def told(name: str) -> dict[str, Any]:
+        start, result = time.monotonic(), runs[name]()
+        print(
+            f"Run {next(numbers)} of {total}, {time.monotonic() - start:.0f} s. {name}: "
+            f"{result['seconds']:.2f} s a step in {result['resident'] / 1e9:.2f} GB",
+            file=sys.stderr,
+        )
+        return result
+
+    return alternate({name: partial(told, name) for name in runs}, ROUNDS, warm_up=False)
+
+
 def spread(values: Sequence[float], unit: float = 1) -> str:
     """The median and the range."""
     middle, least, most = (pick(values) / unit for pick in (statistics.median, min, max))
@@ -134,11 +167,10 @@ def spread(values: Sequence[float], unit: float = 1) -> str:
 
 
 def ratio(values: Sequence[float], others: Sequence[float]) -> str:
-    """The median of the rounds' ratios, and its 95% bootstrap interval."""
+    """The ratio of the medians, which a reader can check in the table, and the rounds' range."""
     ratios = [value / other for value, other in zip(values, others, strict=True)]
-    draw = random.Random(0)
-    medians = sorted(statistics.median(draw.choices(ratios, k=len(ratios))) for _ in range(2000))
-    return f"{statistics.median(ratios):.2f} ({medians[50]:.2f}-{medians[-51]:.2f})"
+    extent = f" ({min(ratios):.2f}-{max(ratios):.2f})" * (len(ratios) > 1)
+    return f"{statistics.median(values) / statistics.median(others):.2f}{extent}"
 
 
 def row(*cells: object) -> None:

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import shutil
 import statistics
-import sys
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT, alternate, contend, header, row, spread
+from harness import ROOT, contend, header, in_turns, ratio, row, save_weights, spread
 
-ROUNDS = int(os.environ.get("ROUNDS", 3))
 PARAMETERS = 381_731_840
+TOKENS = 128
+
+_NVME = ["Overspill, NVMe", "DeepSpeed, NVMe", "DeepSpeed pipelined, NVMe"]
+_RAM = ["Overspill, RAM", "DeepSpeed, RAM", "FSDP2, RAM"]
+#: Rows that can be run by themselves.
+PARTS = {
+    "ram": ["PyTorch", *_RAM],
+    "nvme": _NVME,
+    "budgets": [*_NVME, "Overspill, NVMe but gradients", "Overspill, auto"],
+    "unclipped": [f"{name}, no clipping" for name in _NVME],
+    "ranks": [f"{name}, 2 ranks" for name in _RAM],
+}
 
 
 def deepspeed_jobs(scratch: Path) -> tuple[dict[str, Any], ...]:
@@ -81,43 +90,33 @@ def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
     }
 
 
-def save_weights(path: Path) -> None:
-    import torch
-
-    import overspill
-
-    with overspill.offload(
-        overspill.from_config(ROOT / "models/llama-382m", torch.float32)
-    ) as engine:
-        engine.export(path)
-
-
-def measure(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
+def measure(job: dict[str, Any], steps: int, scratch: Path) -> dict[str, Any]:
+    if job["trainer"] == "overspill":  # As the commands and the Trainer tell it.
+        job = job | {"settings": job["settings"] | {"tokens": TOKENS}}
     try:
-        return contend(**job, steps=2, model=str(scratch / "model"))
+        return contend(**job, tokens=TOKENS, steps=steps, model=str(scratch / "model"))
     finally:
         shutil.rmtree(scratch / "zero_stage_3", ignore_errors=True)
 
 
-def run(scratch: Path) -> None:
-    save_weights(scratch / "model")
-    jobs = contenders(scratch)
-    trials = {name: functools.partial(measure, job, scratch) for name, job in jobs.items()}
-    print(f"{len(trials) * ROUNDS} runs of about a minute", file=sys.stderr)
-    results = alternate(trials, ROUNDS, warm_up=False)
-    # These two are closer than the machine's noise.
-    close = {name: trials[name] for name in ("PyTorch", "Overspill, RAM")}
-    for name, more in alternate(close, 3, warm_up=False).items():
-        results[name] += more
+def run(scratch: Path, *parts: str) -> None:
+    save_weights(ROOT / "models/llama-382m", "float32", scratch / "model")
+    wanted = {name for part in parts or PARTS for name in PARTS[part]}
+    jobs = {name: job for name, job in contenders(scratch).items() if name in wanted}
+    # These two are closer than the noise of two steps.
+    steps = dict.fromkeys(jobs, 2) | {"PyTorch": 5, "Overspill, RAM": 5}
+    results = in_turns(
+        {name: functools.partial(measure, job, steps[name], scratch) for name, job in jobs.items()}
+    )
 
     def values(name: str, key: str) -> list[float]:
         return [result[key] for result in results[name]]
 
-    header("Step", "seconds", "resident, GB", "read / written per parameter", "last loss")
+    header("Step", "seconds", "resident, GB", "read / written per parameter", "fourth loss")
     for name, job in jobs.items():
         read, written = (statistics.median(values(name, key)) for key in ("read", "written"))
         traffic = f"{read / PARAMETERS:.1f} / {written / PARAMETERS:.1f}" if read > 1e8 else ""
-        losses = results[name][0]["losses"]
+        losses = results[name][0]["losses"][:4]
         row(
             name,
             spread(values(name, "seconds")),
@@ -128,17 +127,20 @@ def run(scratch: Path) -> None:
         alike = (
             n for n, j in jobs.items() if all(j.get(k) == job.get(k) for k in ("clip", "ranks"))
         )
-        expected = results[next(alike)][0]["losses"]
+        expected = results[next(alike)][0]["losses"][:4]
         if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(losses, expected, strict=True)):
             raise RuntimeError(f"{name} has other losses than its peers: {losses}, {expected}")
 
-    header("Overspill", "against", "times as fast", "share of its memory")
+    header("Overspill", "against", "times as fast", "share of its time", "share of its memory")
     for name in (name for name in jobs if name.startswith("Overspill")):
         suffix = name.removeprefix("Overspill").replace("auto", "NVMe")
         peers = [f"{peer}{suffix}" for peer in ("DeepSpeed", "DeepSpeed pipelined", "FSDP2")]
         peers += ["PyTorch"] * (suffix == ", RAM")
         for peer in (peer for peer in peers if peer in jobs):
-            pairs = list(zip(results[name], results[peer], strict=False))
-            speed = [theirs["seconds"] / ours["seconds"] for ours, theirs in pairs]
-            memory = spread([ours["resident"] / theirs["resident"] for ours, theirs in pairs])
-            row(name.removeprefix("Overspill, "), peer.split(",")[0], spread(speed), memory)
+            row(
+                name.removeprefix("Overspill, "),
+                peer.split(",")[0],
+                ratio(values(peer, "seconds"), values(name, "seconds")),
+                ratio(values(name, "seconds"), values(peer, "seconds")),
+                ratio(values(name, "resident"), values(peer, "resident")),
+            )

@@ -43,7 +43,7 @@ USERS = ("python", "examples")
 FREE = ("tests", "bench")
 
 SEAMS = {
-    "cuda|cub/|nvtx": ("offload/cuda/", "kernels/cuda/"),
+    "cuda|cub/|nvtx": ("offload/cuda/", "kernels/cuda/", "examples/cuda_"),
     "nccl": ("src/comm/nccl",),
     "gloo/": ("src/comm/gloo",),
     "liburing": ("nvme/uring",),
