@@ -191,10 +191,10 @@ def test_each_rank_reads_only_its_shard(scratch):
 
 
 def export_ties(nvme, out):
-    exporter._FILE_BYTES, original = 50_000, exporter._FILE_BYTES
+    exporter.FILE_BYTES, original = 50_000, exporter.FILE_BYTES
     twins = Twins(shared_everywhere(), **nvme).train()
     twins.engine.export(out)
-    exporter._FILE_BYTES = original
+    exporter.FILE_BYTES = original
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) > 2
     assert "lm_head.weight" not in index["weight_map"]

@@ -25,8 +25,8 @@ def units_for(
     `machine` is the one that is planned for, if it is not this one. It may regroup experts in
     place, which gives them new parameters.
     """
-    shared = True  # Whether PyTorch's own needs come out of the same room.
-    room = _device_bytes(config, ranks, machine)
+    shared = config.device_memory is None  # Whether PyTorch's own needs come out of the same room.
+    room = _device_bytes(config, ranks, machine) if shared else config.device_memory
     if choice is not None or room is None:
         return divide(model, choice)
 

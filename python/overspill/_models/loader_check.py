@@ -73,9 +73,10 @@ def loadable(
 def loads_unconverted(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> bool:
     """Whether the loader would take these tensors under the model's own names."""
     try:
-        return not _problem(model, _report(model, config, tensors), ())
-    except Exception:
+        report = _report(model, config, tensors)
+    except Exception:  # A class of the user's may need more than its config.
         return False
+    return not _problem(report)
 
 
 def _warn(message: str) -> None:

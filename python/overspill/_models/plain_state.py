@@ -136,7 +136,8 @@ def _add_weight(layer: Any, adapter: str, weight: Tensor) -> Tensor:
         weight = variant.merge_safe(layer, adapter, weight)
     else:
         weight = weight + layer.get_delta_weight(adapter)
-    return weight.T if flip else weight
+    merged: Tensor = weight.T if flip else weight
+    return merged
 
 
 def _add_bias(layer: Any, adapter: str, bias: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ from overspill._storage.folders import failure_in, retire_earlier_export
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, tensor_at
 
 WEIGHTS = "model.safetensors"
-_FILE_BYTES = 5_000_000_000
+FILE_BYTES = 5_000_000_000
+_FILE_BYTES = FILE_BYTES
 
 
 def unread(name: str, shape: Sequence[int], dtype: torch.dtype, read: RangeReader) -> Tensor:
@@ -107,7 +108,7 @@ def write_export(
         ]
         for file, tensors in files.items()
     }
-    _core.write_export(directory, rows, file_bytes or _FILE_BYTES, try_to_add_files, core)
+    _core.write_export(directory, rows, file_bytes or FILE_BYTES, try_to_add_files, core)
     try:
         if core is None or core.rank == 0:
             retire_earlier_export(directory, files)
