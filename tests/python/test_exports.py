@@ -206,7 +206,7 @@ def run_out_of_room(tiny, scratch):
         (100, lambda: engine.save(scratch), "'config.json'"),
         (3000, lambda: engine.export(scratch, tokenizer=tokenizer), "'tokenizer.json'"),
         (30_000, lambda: engine.export(scratch), "'model.safetensors'"),
-        (30_000, lambda: engine.save(scratch), r"state-\w+-0.safetensors"),
+        (30_000, lambda: engine.save(scratch), r"state-\w+-0+\.safetensors"),
     ):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
         try:
