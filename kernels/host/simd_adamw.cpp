@@ -86,7 +86,9 @@ void update_floats(const AdamArrays& arrays, const AdamSegment& segment, const G
   FloatMoments body{segment.scalars, segment.seed};
   Moment* m = static_cast<Moment*>(arrays.exp_avg) + segment.first;
   Moment* v = static_cast<Moment*>(arrays.exp_avg_sq) + segment.first;
-  for_each_vector(segment.count, body, g, m, v, weight...);
+  // A core's own prefetcher does not keep up with five arrays, and starts cold at every task.
+  constexpr std::size_t kElementsAhead = 512;
+  for_each_vector<kElementsAhead>(segment.count, body, g, m, v, weight...);
 }
 
 HWY_INLINE Bits bits_on_rung(Bits rung, std::uint32_t ladder) {

@@ -7,6 +7,7 @@
 #define OVERSPILL_VECTORS_INL_H
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <algorithm>
@@ -118,11 +119,15 @@ class Tail {
 };
 
 /// Tails run through the same vector code, so that no result depends on where work was split.
-template <typename Body, typename... T>
+/// With `Ahead`, each array is prefetched that many elements early.
+template <std::size_t Ahead = 0, typename Body, typename... T>
 HWY_INLINE void for_each_vector(std::size_t count, Body& body, T*... arrays) {
   const std::size_t lanes = hn::Lanes(Floats());
   std::size_t i = 0;
-  for (; i + lanes <= count; i += lanes) body((arrays + i)...);
+  for (; i + lanes <= count; i += lanes) {
+    if (Ahead > 0 && i + Ahead < count) (hwy::Prefetch(arrays + i + Ahead), ...);
+    body((arrays + i)...);
+  }
   if (i < count) body(Tail<T>(arrays + i, count - i).data()...);
 }
 
