@@ -41,6 +41,7 @@ NAMES = {
         "torch._C._set_throw_on_mutable_data_ptr",
         "torch._C._storage_Use_Count",
         "torch._C._swap_tensor_impl",
+        "torch._has_compatible_shallow_copy_type",
         "torch._ops.OpOverload",
         "torch.Tensor._backward_hooks",
         "torch.Tensor._base",

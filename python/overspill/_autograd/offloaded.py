@@ -17,6 +17,7 @@ from overspill._parameters.guard import Geometry, Guard, Loan, no_memory
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
 from overspill._parameters.lent import LentWeights
+from overspill._parameters.pending import Pending
 from overspill._support.tensors import bytes_of, held_as
 
 
@@ -104,7 +105,17 @@ class Offloaded(Held):
                 f"'{self.name}' is offloaded, so its shape, dtype and device are fixed. Resize "
                 "or convert the model before offload, and do not move it."
             )
+        # In PyTorch an earlier `.data` keeps the old values. Loops that swap in an EMA need that.
+        if aliases := [alias for alias in self.aliases.values() if alias.backing is self]:
+            earlier = Pending(self.name, self.meta, make=self.read().clone, device=self.device)
+            for alias in aliases:
+                alias.backing = earlier
         guard.data.copy_(value.detach())
+
+    def keep_own_hook_last(self, guard: Guard) -> None:
+        hooks: Any = guard._post_accumulate_grad_hooks
+        for key in [key for key, hook in hooks.items() if hook == self._passes.take_accumulated]:
+            hooks[key] = hooks.pop(key)
 
     def real_view(self, geometry: Geometry) -> Tensor:
         return self._passes.real_view(self, geometry)
@@ -158,6 +169,19 @@ def _out_of_reach(held: Held, *, consumed: bool) -> UsageError:
     )
 
 
+def _changes_nothing(name: str, func: Any, args: Any, kwargs: Any) -> bool:
+    """What `Module.to` does to a gradient that is in place already, as at Lightning's teardown."""
+    if name == "__set__":
+        return all(type(a) is HeldGradient and a.backing is args[0].backing for a in args)
+    if name not in ("to", "cpu", "cuda", "float", "bfloat16") or type(args[0]) is not HeldGradient:
+        return False
+    like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+    return (
+        not any(type(a) is HeldGradient for a in args[1:])
+        and func(like, *args[1:], **kwargs) is like
+    )
+
+
 class HeldGradient(Tensor):
     """What `.grad` shows. It can be zeroed, and any other use raises."""
 
@@ -165,6 +189,11 @@ class HeldGradient(Tensor):
     consumed: bool
 
     _HARMLESS = ("shape", "dtype", "device", "grad_fn", "requires_grad", "size", "numel", "dim")
+    _ASKED_BY_TO = (
+        Tensor.is_floating_point,
+        Tensor.is_complex,
+        torch._has_compatible_shallow_copy_type,
+    )
 
     @staticmethod
     def __new__(cls: type[HeldGradient], held: Offloaded, *, consumed: bool) -> HeldGradient:
@@ -178,8 +207,10 @@ class HeldGradient(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in cls._HARMLESS:
+        if name in cls._HARMLESS or func in cls._ASKED_BY_TO:
             return torch._C._disabled_torch_function_impl(func, types, args, kwargs or {})
+        if _changes_nothing(name, func, args, kwargs or {}):
+            return args[0]
         if name == "zero_":
             args[0].backing.zero_grad(drop=False)
         if name in ("zero_", "data", "detach", "detach_", "requires_grad_"):

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from inspect import currentframe
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -67,6 +68,8 @@ class Backing(abc.ABC):
         with torch.inference_mode(False):
             self.meta = torch.empty(shape, dtype=dtype, device="meta")
         self.whole = Geometry.of(self.meta)
+        #: What `.data` has given out, by id.
+        self.aliases: WeakValueDictionary[int, Guard] = WeakValueDictionary()
 
     @abc.abstractmethod
     def lend(self, guards: list[Guard], loan: Loan) -> None:
@@ -104,6 +107,9 @@ class Backing(abc.ABC):
     def postpone(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """The operation's result, if it can be given without the values, or NotImplemented."""
         return NotImplemented
+
+    def keep_own_hook_last(self, guard: Guard) -> None:  # noqa: B027
+        """The hook that takes the gradient away must run after the user's."""
 
     def duplicate(self, guard: Guard) -> Tensor:
         return guard.detach().clone()
@@ -208,7 +214,8 @@ class Guard(Tensor):
 
     @property
     def data(self) -> Tensor:
-        data: Tensor = _TENSOR.data.__get__(self)
+        data: Guard = _TENSOR.data.__get__(self)
+        self.backing.aliases[id(data)] = data
         return data
 
     @data.setter
@@ -223,6 +230,11 @@ class Guard(Tensor):
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         self.backing.set_gradient(self, value)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[..., Any]) -> Any:
+        handle = super().register_post_accumulate_grad_hook(hook)
+        self.backing.keep_own_hook_last(self)
+        return handle
 
     def data_ptr(self) -> int:
         try:
