@@ -42,6 +42,7 @@ from overspill._parameters.wrappers import require_unwrapped
 from overspill._settings import changed, config_of
 from overspill._storage.saved_stage import SavedStage
 from overspill._support.device import prepare_gpu
+from overspill._support.progress import byte_progress
 from overspill._support.world import find_world
 
 #: What is planned for without the setting `tokens`, as in C++.
@@ -134,7 +135,9 @@ def _build(
 ) -> _core.Engine:
     def build(*, keeps: bool) -> _core.Engine:
         planned = with_workload(config, arithmetic, working_bytes, keeps=keeps)
-        return _core.Engine(spec_of(owners), planned, find_world(config.timeout))
+        world = find_world(config.timeout)
+        with byte_progress("pinning memory", shown=world.rank == 0) as planned.on_pinning:
+            return _core.Engine(spec_of(owners), planned, world)
 
     try:
         core = build(keeps=True)

@@ -308,3 +308,12 @@ def test_cuda_graphs_are_refused(monkeypatch):
         with pytest.raises(overspill.UsageError, match="CUDA graph"):
             twins.model()
     twins.train(stack_loss)
+
+
+def test_export_is_refused_with_a_remedy_that_works():
+    model = Block()
+    x = torch.ones(WIDTH, device=overspill.offload(model).device)
+    with pytest.raises(overspill.UsageError, match=r"copy\.deepcopy"):
+        torch.export.export(model, (x,))
+    exported = torch.export.export(copy.deepcopy(model), (x,)).module()
+    torch.testing.assert_close(exported(x), model(x))

@@ -77,6 +77,8 @@ class UnitForward:
             return self._call(None, args, kwargs)
         return with_compiler(None, self._call, compiler, args, kwargs)
 
+    __code__ = __call__.__code__  # torch.export asks for it before it meets a guard.
+
     def detach(self) -> None:
         for layer in self._layers:
             for name in _COMPILED_CALLS:

@@ -77,9 +77,8 @@ class Lender:
         trained = [g for g in guards.values() if g.requires_grad and torch.is_grad_enabled()]
         views = _Lend.apply(self._view_of, *trained) if trained else ()
         real = dict(zip(map(id, trained), views, strict=True))
-        for key, guard in guards.items():
-            if key not in real:
-                real[key] = nn.Parameter(self._view_of(guard), requires_grad=False)
+        # Not as Parameters, since the compiler would keep those that it traces with.
+        real |= {key: self._view_of(guard) for key, guard in guards.items() if key not in real}
         for member, name, guard in spots:
             self._passes.swap(member, name, real[id(guard)])
 

@@ -114,8 +114,9 @@ class Offloaded(Held):
 
     def keep_own_hook_last(self, guard: Guard) -> None:
         hooks: Any = guard._post_accumulate_grad_hooks
-        for key in [key for key, hook in hooks.items() if hook == self._passes.take_accumulated]:
-            hooks[key] = hooks.pop(key)
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "func", None) == self._passes.take_accumulated:
+                hooks[key] = hooks.pop(key)
 
     def real_view(self, geometry: Geometry) -> Tensor:
         return self._passes.real_view(self, geometry)
@@ -165,7 +166,7 @@ def _out_of_reach(held: Held, *, consumed: bool) -> UsageError:
     )
     return UsageError(
         f"The gradient of '{held.name}' {state}. To read it, call "
-        "Engine.full_state(param, 'grad') between backward and step."
+        "Engine.full_state(param, 'grad') or Engine.grad_norms() between backward and step."
     )
 
 

@@ -3,7 +3,8 @@
 Note [Guards]
 A guard never turns into an ordinary tensor, and its views are guards too. So whatever holds one,
 autograd's saved tensors included, asks for the values again at each use. No use can be missed,
-and memory that is lent for one operation is never reachable after it.
+and memory that is lent for one operation is never reachable after it. Code that needs real tensors
+for longer gets them another way: see Note [Lent weights].
 """
 
 from __future__ import annotations
@@ -308,7 +309,8 @@ class _NoAddress(UsageError, NotImplementedError):
 def no_memory(backing: Backing) -> UsageError:
     return UsageError(
         f"'{backing.name}' is offloaded, so it has no memory of its own to point to. To save the "
-        "weights, call Engine.export. For a copy of one, call its clone()."
+        "weights, call Engine.export. For a copy of one, call its clone(). Give torch.export a "
+        "copy.deepcopy of the model."
     )
 
 
