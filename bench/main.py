@@ -20,6 +20,7 @@ NAMES = [
     "levers",
     "activations",
     "prediction",
+    "recipes",
     "checkpoint",
     "overhead",
     "compiled",

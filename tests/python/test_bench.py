@@ -38,3 +38,10 @@ def test_reflow_must_agree_and_clip_when_it_is_said_to(bench):
     ]:
         with pytest.raises(RuntimeError, match=fault):
             check(ours, theirs)
+
+
+@pytest.mark.slow
+def test_the_70b_page_has_the_figures_of_todays_planner(bench, scratch, capsys):
+    recipes = bench("recipes")
+    recipes.print_table([recipes.plan(ram, flags, scratch) for ram, flags in recipes.RECIPES])
+    assert capsys.readouterr().out in (Path(__file__).parents[2] / "docs/70b.md").read_text()
