@@ -4,20 +4,20 @@ import copy
 import os
 from unittest import mock
 
-import accelerate
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from accelerate.utils import ProjectConfiguration, TorchDynamoPlugin
 from torch import nn
 
 import overspill
-from overspill.accelerate import Accelerator
 from processes import GPUS
 from test_trainer import launched
 from twins import VOCABULARY, Stack, assert_same_bits, assert_same_moments, whole_state
 
+accelerate = pytest.importorskip("accelerate")
+Accelerator = overspill.accelerate.Accelerator
+ProjectConfiguration = accelerate.utils.ProjectConfiguration
 AUTO = transformers.AutoModelForCausalLM
 LR = 2e-3
 CPU = {"cpu": not GPUS}
@@ -108,7 +108,7 @@ def compile_by_blocks(tiny, nvme):
     stock = accelerate.Accelerator(**CPU)
     expected = run_epoch(stock, *prepared(stock, AUTO.from_pretrained(tiny)))
     accelerate.state.AcceleratorState._reset_state()
-    plugin = TorchDynamoPlugin(backend="eager", fullgraph=True)
+    plugin = accelerate.utils.TorchDynamoPlugin(backend="eager", fullgraph=True)
     ours = Accelerator(dynamo_plugin=plugin, offload=nvme, **CPU)
     opened, counters = overspill.from_pretrained(tiny), torch._dynamo.utils.counters
     model, *rest = prepared(ours, opened)

@@ -69,7 +69,7 @@ def wrap_for_data_parallelism():
         fully_shard(twins.model)()
 
 
-def test_wrappers_for_data_parallelism_are_refused_with_the_remedy():
+def test_wrappers_for_data_parallelism_are_refused_on_two_ranks():
     launched(2, wrap_for_data_parallelism)
 
 
