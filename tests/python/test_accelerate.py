@@ -13,7 +13,14 @@ from torch import nn
 import overspill
 from processes import GPUS
 from test_trainer import launched
-from twins import VOCABULARY, Stack, assert_same_bits, assert_same_moments, whole_state
+from twins import (
+    VOCABULARY,
+    Stack,
+    assert_same_bits,
+    assert_same_moments,
+    llama_config,
+    whole_state,
+)
 
 accelerate = pytest.importorskip("accelerate")
 Accelerator = overspill.accelerate.Accelerator
@@ -102,6 +109,22 @@ def compare_loops(tiny, nvme, out):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_reproduces_the_stock_loop_and_its_saved_model(ranks, tiny, nvme, scratch):
     launched(ranks, compare_loops, tiny, nvme, scratch)
+
+
+def save_experts(out):
+    sizes = llama_config(num_hidden_layers=1).to_diff_dict()
+    sizes = {key: sizes[key] for key in sizes if key.startswith("num_") or key.endswith("_size")}
+    config = transformers.MixtralConfig(**sizes, num_local_experts=3)
+    accelerator = Accelerator(**CPU)
+    model = accelerator.prepare(overspill.from_config(config, torch.float32, AUTO))
+    accelerator.save_model(model, out)
+    whole = dict(accelerator.get_state_dict(model))
+    assert_same_bits(safetensors.torch.load_file(out / "model.safetensors"), whole)
+    assert_same_bits(dict(AUTO.from_pretrained(out).state_dict()), whole)
+
+
+def test_save_model_keeps_the_names_of_fused_experts(scratch):
+    launched(1, save_experts, scratch)
 
 
 def compile_by_blocks(tiny, nvme):
@@ -275,6 +298,37 @@ def train_several_models(nvme, out):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_several_models_and_optimizers_match_the_stock_class(ranks, nvme, scratch):
     launched(ranks, train_several_models, nvme, scratch)
+
+
+def generate_unevenly(tiny, nvme):
+    if not GPUS:
+        with pytest.raises(
+            overspill.ConfigError, match=r"2 ranks and accelerate sees one.*cpu=True"
+        ):
+            Accelerator()
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(offload=nvme | {"timeout": 20}, **CPU)
+    frozen = accelerator.prepare(overspill.from_pretrained(tiny).requires_grad_(False))
+    model = accelerator.prepare(overspill.from_pretrained(tiny))
+    prompt, count = rows(1).to(accelerator.device), 2 + 3 * accelerator.process_index
+
+    def generate(model):
+        return model.generate(prompt, min_new_tokens=count, max_new_tokens=count)
+
+    length = torch.tensor([generate(model).shape[1]], device=accelerator.device)
+    assert accelerator.gather(length).tolist() == [11, 14]
+    ids = generate(model)
+    assert_same_bits(frozen.model(ids).last_hidden_state, model.model(ids).last_hidden_state)
+    assert_same_bits(generate(frozen), ids)
+    loss = model(ids, labels=ids).loss
+    accelerator.backward(loss + frozen(ids, labels=ids).loss)
+    if accelerator.is_main_process:
+        assert_same_bits(generate(model), ids)
+    accelerator.wait_for_everyone()
+
+
+def test_two_ranks_may_generate_unevenly_before_a_gather_or_another_model(tiny, nvme):
+    launched(2, generate_unevenly, tiny, nvme)
 
 
 def ask_for_what_cannot_work():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,12 +21,21 @@ from overspill._core import ConfigError, UsageError
 from overspill._engine import Engine
 from overspill._models.arithmetic import Usage, checkpoints_blocks
 from overspill._optimizer import AdamW
-from overspill._trainers import refusals, states, weights
+from overspill._trainers import meetings, refusals, states, weights
 from overspill._trainers.jobs import Job, device_setting, is_offloaded, units_within
 from overspill._trainers.optimizers import clip_norm, parameters_of, require_replaceable
 from overspill._trainers.prepared import PreparedOptimizer, run_under_autocast
 
 _Path = str | os.PathLike[str]
+
+
+def _after_meeting(collective: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(collective)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        meetings.meet()
+        return collective(*args, **kwargs)
+
+    return call
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -35,11 +45,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     `clip_grad_norm_`, `save_state`, `load_state`, `save_model` and `get_state_dict`.
     """
 
+    check_trigger = _after_meeting(accelerate.Accelerator.check_trigger)
+    gather = _after_meeting(accelerate.Accelerator.gather)
+    gather_for_metrics = _after_meeting(accelerate.Accelerator.gather_for_metrics)
+    pad_across_processes = _after_meeting(accelerate.Accelerator.pad_across_processes)
+    reduce = _after_meeting(accelerate.Accelerator.reduce)
+    wait_for_everyone = _after_meeting(accelerate.Accelerator.wait_for_everyone)
+
     def __init__(self, *args: Any, offload: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         refusals.require_supported(given)
         super().__init__(*args, **kwargs)
         refusals.require_precision(self.mixed_precision)  # An earlier one may have set it.
+        refusals.require_ranks(self.num_processes)
         self._settings = dict(offload or {})
         self._wants_cpu = bool(given.get("cpu")) or parse_flag_from_env("ACCELERATE_USE_CPU")
 
@@ -69,6 +87,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             return super().prepare_model(model, device_placement, evaluation_mode)
         if model not in self._models:
             self._models.append(model)
+        if self.num_processes > 1:
+            meetings.follow(model)
         if self.native_amp:
             run_under_autocast(model, self)
         dynamo = self.state.dynamo_plugin
@@ -88,6 +108,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self.num_processes > 1 and (jobs := self._jobs()):
+            meetings.turn_to(jobs[0])  # A frozen model may have run last.
+        super().backward(loss, **kwargs)
 
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
@@ -131,7 +156,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         jobs = {Job.of(parameter) for parameter in model.parameters()}
         if safe_serialization and len(jobs) == 1 and (job := jobs.pop()):
             file_bytes = convert_file_size_to_int(max_shard_size)
-            weights.save(job.engine, self.unwrap_model(model), Path(save_directory), file_bytes)
+            model = self.unwrap_model(model, keep_torch_compile=False)
+            weights.save(job.engine, model, Path(save_directory), file_bytes)
         else:
             super().save_model(model, save_directory, max_shard_size, safe_serialization)
 
@@ -178,7 +204,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().load_state(os.fspath(folder), *args, **kwargs)
 
     def _jobs(self) -> list[Job]:
-        jobs = (Job.of(parameter) for model in self._models for parameter in model.parameters())
+        jobs = (next(map(Job.of, model.parameters()), None) for model in self._models)
         return sorted(dict.fromkeys(filter(None, jobs)), key=lambda job: not job.trains)
 
     def _offload(
@@ -196,23 +222,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         settings = self._all_settings()
         for model in groups:  # Frozen ones go first, so the trained ones get what is left.
             if model not in trained:
-                self._check_ranks(Job.frozen(model, settings, _usage_of(model, settings)))
+                Job.frozen(model, settings, _usage_of(model, settings))
         for model in trained:
             if len(trained) > 1 or any(job.trains for job in self._jobs()):
                 settings["units"] = units_within(model, self._settings.get("units"))
-            self._check_ranks(Job(model, settings, _usage_of(model, settings)))
+            Job(model, settings, _usage_of(model, settings))
 
     def _all_settings(self) -> dict[str, Any]:
         device = device_setting(self.device, wants_cpu=self._wants_cpu)
         return {"device": device, "accumulate": self.gradient_accumulation_steps, **self._settings}
-
-    def _check_ranks(self, job: Job) -> None:
-        if job.engine.world_size != self.num_processes:
-            raise ConfigError(
-                f"The engine has {job.engine.world_size} ranks and accelerate has "
-                f"{self.num_processes}, so the batches would not be shared out. Start the job with "
-                "`accelerate launch` or torchrun, and without GPUs pass cpu=True."
-            )
 
     @contextmanager
     def _only_the_rest(self) -> Iterator[None]:

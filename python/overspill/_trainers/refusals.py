@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from overspill._core import ConfigError
+from overspill._core import ConfigError, World
 
 #: What spreads a model over the ranks in its own way: its arguments, and its variable.
 _RIVALS = {
@@ -36,3 +36,13 @@ def require_supported(arguments: Mapping[str, Any]) -> None:
 def require_precision(mixed_precision: object) -> None:
     if (name := str(mixed_precision).lower()) in ("fp16", "fp8"):
         raise ConfigError(f"mixed_precision='{name}' cannot be combined with offload. Use 'bf16'.")
+
+
+def require_ranks(processes: int) -> None:
+    """Under a launcher but without GPUs, accelerate takes each process for the only one."""
+    if processes == 1 and (ranks := World.from_environment().size) > 1:
+        raise ConfigError(
+            f"The job has {ranks} ranks and accelerate sees one, so all would train on the same "
+            "batches. Start it with `accelerate launch` or torchrun. Without GPUs, pass cpu=True, "
+            "or to the Trainer use_cpu=True."
+        )
