@@ -1,8 +1,8 @@
 """Trains a model with one of the contenders, in a process of its own, and prints what it took.
 
-The argument is JSON: `trainer`, `model`, and optionally `settings`, `clip`, `tokens`, `dtype`,
-`warm_up`, `steps`, `random` and `recompute`. With `then_divide`, as many steps follow whose summed
-loss is divided by that. For Reflow there is also `share_cores`.
+The argument is JSON: `trainer`, `model`, and optionally `settings`, `clip`, `lr`, `tokens`,
+`dtype`, `warm_up`, `steps`, `random` and `recompute`. With `then_divide`, as many steps follow
+whose summed loss is divided by that. For Reflow there is also `share_cores`.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor
 
-ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+ADAMW: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 AUTO = transformers.AutoModelForCausalLM
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -60,7 +60,7 @@ def stock_model(job: Job) -> Any:
 
 
 def stock_step(model: Any, job: Job) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    optimizer = torch.optim.AdamW(model.parameters(), job["lr"], fused=True, **ADAMW)
 
     def clip() -> object:
         return torch.nn.utils.clip_grad_norm_(model.parameters(), job["clip"], foreach=True)
@@ -129,7 +129,7 @@ def deepspeed(job: Job) -> Step:
     config = job["settings"] | {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": job["clip"],
-        "optimizer": {"type": "AdamW", "params": ADAMW},
+        "optimizer": {"type": "AdamW", "params": ADAMW | {"lr": job["lr"]}},
     }
     deepspeed.init_distributed("nccl" if DEVICE.type == "cuda" else "gloo")
     # While this lives, transformers builds the model under zero.Init, and loads it in parts.
@@ -157,7 +157,7 @@ def overspill(job: Job) -> Step:
     on_gpu = job["random"] and DEVICE.type == "cuda"
     model = stock_model(job) if on_gpu else prepared(build(job["model"], job["dtype"]), job)
     engine = job["engine"] = overspill.offload(model, **job["settings"])
-    optimizer = overspill.AdamW(model.parameters(), **ADAMW)
+    optimizer = overspill.AdamW(model.parameters(), lr=job["lr"], **ADAMW)
 
     def clip() -> None:
         job["norms"].append(float(engine.clip_grad_norm_(job["clip"])))
@@ -199,7 +199,7 @@ def timed(step: Step, ids: Tensor, job: Job, warm_up: int, **more: object) -> di
 
 def main() -> None:
     defaults = {"clip": 1.0, "tokens": 128, "dtype": "float32", "warm_up": 2, "steps": 3}
-    defaults |= {"settings": {}, "random": False, "recompute": False}
+    defaults |= {"lr": 1e-4, "settings": {}, "random": False, "recompute": False}
     job = defaults | json.loads(sys.argv[1])
     job["dtype"] = getattr(torch, job["dtype"])
     transformers.logging.disable_progress_bar()

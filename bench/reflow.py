@@ -14,7 +14,8 @@ from typing import Any
 from harness import ROOT, contend, header, in_turns, ratio, row, save_weights, spread
 
 MODEL = ROOT / "models/llama-382m"
-JOB = {"dtype": "bfloat16", "tokens": 8, "clip": 1.0, "steps": 2, "then_divide": 10_000}
+#: At a higher rate the tokens are learned by heart, and the loss is then mostly rounding.
+JOB = {"dtype": "bfloat16", "tokens": 8, "lr": 2e-5, "clip": 1.0, "steps": 2, "then_divide": 10_000}
 KINDS = ("clips", "does not clip")
 
 #: The two round a weight to bf16 differently now and then.
@@ -81,10 +82,11 @@ def run(scratch: Path) -> None:
     def resident(name: str) -> list[float]:
         return [result["resident"] for result in results[name]]
 
-    header("Step", *(f"that {kind}, s" for kind in KINDS), "resident, GB", "fourth loss")
+    header("Step", *(f"that {kind}, s" for kind in KINDS), "resident, GB", "last loss")
     for name, (first, *_) in results.items():
         times = (spread(seconds(name, kind)) for kind in KINDS)
-        row(name, *times, spread(resident(name), 1e9), f"{first['losses'][-1]:.3f}")
+        loss = first["then"]["losses"][-1] * JOB["then_divide"] / (JOB["tokens"] - 1)
+        row(name, *times, spread(resident(name), 1e9), f"{loss:.3f}")
     header(
         "Overspill against", *(f"times as fast, {kind}" for kind in KINDS), "share of its memory"
     )
