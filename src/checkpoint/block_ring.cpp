@@ -39,14 +39,11 @@ void OpenFile::check(const char* verb, int error) const {
 
 BlockRing::BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t most_buffers)
     : timeout_(io.timeout),
-      depth_(std::min<std::uint64_t>(bytes / kBlockBytes + 1, most_buffers)),
-      pool_(std::make_unique<offload::HostPool>(depth_ * kBlockBytes)),
-      queue_(nvme::make_io_queue(io.backend, static_cast<unsigned>(depth_), pool_->memory(),
-                                 [](const std::string&) {})) {
+      most_buffers_(std::min<std::uint64_t>(bytes / kBlockBytes + 1, most_buffers)) {
+  add_buffers(std::min(most_buffers_, kUsualBuffers));
+  queue_ = nvme::make_io_queue(io.backend, static_cast<unsigned>(most_buffers_),
+                               pools_.front()->memory(), [](const std::string&) {});
   if (io.wrap_queue) queue_ = io.wrap_queue(std::move(queue_));
-  for (std::size_t i = depth_; i-- > 0;) {
-    free_.push_back(pool_->memory().subspan(i * kBlockBytes, kBlockBytes));
-  }
 }
 
 BlockRing::~BlockRing() {
@@ -54,12 +51,18 @@ BlockRing::~BlockRing() {
     abandon();
   } catch (const IoError&) {
     // A drive that has not answered may still use the buffers, and its queue would never drain.
-    static_cast<void>(pool_.release());
+    for (auto& pool : pools_) static_cast<void>(pool.release());
     static_cast<void>(queue_.release());
   }
 }
 
-std::span<std::byte> BlockRing::buffer() const {
+void BlockRing::add_buffers(std::size_t count) {
+  const auto& pool = pools_.emplace_back(std::make_unique<offload::HostPool>(count * kBlockBytes));
+  while (count-- > 0) free_.push_back(pool->memory().subspan(count * kBlockBytes, kBlockBytes));
+}
+
+std::span<std::byte> BlockRing::buffer() {
+  if (free_.empty()) add_buffers(1);
   return free_.back();
 }
 

@@ -43,13 +43,14 @@ class BlockRing {
   /// These stay in the caches. With twice as many in use, a fast drive's transfers are slower.
   static constexpr std::size_t kUsualBuffers = 8;
 
-  /// `bytes` is about how much will be moved, which a small job needs fewer buffers for.
+  /// `bytes` is about how much will be moved, which a small job needs fewer buffers for. Buffers
+  /// beyond the usual ones are made when they are first needed.
   BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t most_buffers = kUsualBuffers);
   BlockRing(const BlockRing&) = delete;
   BlockRing& operator=(const BlockRing&) = delete;
   ~BlockRing();
 
-  bool full() const { return free_.empty(); }
+  bool full() const { return in_flight_.size() == most_buffers_; }
   bool empty() const { return in_flight_.empty(); }
 
   /// The transfers that have been started, and not yet been taken by `finish`.
@@ -59,7 +60,7 @@ class BlockRing {
   bool await_oldest(std::size_t running = 0);
 
   /// The one that the next transfer uses. The ring may not be full.
-  std::span<std::byte> buffer() const;
+  std::span<std::byte> buffer();
 
   void start(nvme::Direction direction, std::shared_ptr<OpenFile> file, std::uint64_t offset = 0,
              std::size_t bytes = 0);
@@ -89,11 +90,12 @@ class BlockRing {
         cause;  ///< Set at the end, and empty if all is well.
   };
 
+  void add_buffers(std::size_t count);
   Flight take_oldest();
 
   std::chrono::duration<double> timeout_;
-  std::size_t depth_;
-  std::unique_ptr<offload::HostPool> pool_;
+  std::size_t most_buffers_;
+  std::vector<std::unique_ptr<offload::HostPool>> pools_;
   std::vector<std::span<std::byte>> free_;
   std::deque<Flight> in_flight_;
   std::shared_ptr<Endings> endings_ = std::make_shared<Endings>();
