@@ -138,7 +138,8 @@ class AdamW(torch.optim.Optimizer):
         if len(engines) != 1:
             raise UsageError(
                 f"The optimizer has trainable parameters of {len(engines)} offloaded models. Give "
-                "each trained model one, or offload them together in an nn.ModuleList."
+                "each trained model one, or offload them together: in an nn.ModuleList, or in one "
+                "call of the Accelerator's prepare."
             )
         return engines.pop(), groups
 

@@ -26,7 +26,7 @@ from overspill._settings import changed
 from overspill._storage.checkpoints import latest_checkpoint
 from overspill._support.patches import replaced
 from overspill._trainers.jobs import Job, device_setting, is_offloaded
-from overspill._trainers.optimizers import take_over
+from overspill._trainers.optimizers import require_replaceable, take_over
 from overspill._trainers.trl import opening_models_lazily
 from overspill._training.batches import padded_length
 
@@ -64,8 +64,10 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if self.model_init is not None:
             raise ConfigError("model_init cannot be combined with offload. Pass a model.")
         if self.optimizer is not None:
-            self.optimizer = take_over(self.optimizer)
+            require_replaceable(self.optimizer)
         self._offload()
+        if self.optimizer is not None:
+            self.optimizer = take_over(self.optimizer)
 
     @property
     def engine(self) -> Engine:

@@ -13,12 +13,12 @@ from torch import nn
 import overspill
 from processes import GPUS
 from test_trainer import launched
+from test_units import experts
 from twins import (
     VOCABULARY,
     Stack,
     assert_same_bits,
     assert_same_moments,
-    llama_config,
     whole_state,
 )
 
@@ -111,20 +111,23 @@ def test_reproduces_the_stock_loop_and_its_saved_model(ranks, tiny, nvme, scratc
     launched(ranks, compare_loops, tiny, nvme, scratch)
 
 
-def save_experts(out):
-    sizes = llama_config(num_hidden_layers=1).to_diff_dict()
-    sizes = {key: sizes[key] for key in sizes if key.startswith("num_") or key.endswith("_size")}
-    config = transformers.MixtralConfig(**sizes, num_local_experts=3)
-    accelerator = Accelerator(**CPU)
-    model = accelerator.prepare(overspill.from_config(config, torch.float32, AUTO))
-    accelerator.save_model(model, out)
-    whole = dict(accelerator.get_state_dict(model))
+def train_split_experts(nvme, out):
+    stock, twin = accelerate.Accelerator(**CPU), experts()
+    twin.save_pretrained(out / "base")
+    expected = run_epoch(stock, *prepared(stock, twin))
+    ours = Accelerator(offload=nvme | {"device_memory": "5MB"}, **CPU)
+    model, *rest = prepared(ours, overspill.from_pretrained(out / "base"))
+    assert len(model.model.layers[0].mlp.experts.groups) == 16
+    assert run_epoch(ours, model, *rest) == pytest.approx(expected, rel=1e-4)
+    ours.save_model(model, out)
+    whole = dict(ours.get_state_dict(model))
+    assert whole.keys() == twin.state_dict().keys()
     assert_same_bits(safetensors.torch.load_file(out / "model.safetensors"), whole)
     assert_same_bits(dict(AUTO.from_pretrained(out).state_dict()), whole)
 
 
-def test_save_model_keeps_the_names_of_fused_experts(scratch):
-    launched(1, save_experts, scratch)
+def test_experts_that_prepare_splits_are_trained_and_saved_whole(nvme, scratch):
+    launched(1, train_split_experts, nvme, scratch)
 
 
 def compile_by_blocks(tiny, nvme):
@@ -217,9 +220,19 @@ def resume(tiny, nvme, out):
     assert_same_bits(whole_state(resumed.engine, again[0]), whole_state(whole.engine, parts[0]))
 
 
+def resume_alone(tiny, folder):
+    accelerator = Accelerator(**CPU)
+    accelerator.register_for_checkpointing(Counter())
+    model, optimizer, *_ = prepared(accelerator, overspill.from_pretrained(tiny))
+    accelerator.load_state(folder)
+    assert accelerator.engine.full_state(model.lm_head.weight, "step")["step"] == 6
+    assert optimizer.param_groups[0]["lr"] <= LR / 8
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_resumes_from_the_last_complete_state_to_the_same_bits(ranks, tiny, nvme, scratch):
     launched(ranks, resume, tiny, nvme, scratch)
+    launched(1, resume_alone, tiny, scratch / "checkpoints/checkpoint_1")
 
 
 def fail_to_save(out):

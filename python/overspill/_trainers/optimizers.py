@@ -38,9 +38,11 @@ def require_replaceable(optimizer: Optimizer) -> None:
 
 def take_over(optimizer: Optimizer) -> AdamW:
     """The engine's AdamW with the same groups, so the old one's schedulers go on working."""
+    require_replaceable(optimizer)
+    for group in optimizer.param_groups:
+        group["params"] = [part for p in group["params"] for part in vars(p).get("parts", [p])]
     if isinstance(optimizer, AdamW):
         return optimizer
-    require_replaceable(optimizer)
     ours = AdamW([dict(group) for group in optimizer.param_groups])
     ours.param_groups, ours.defaults = optimizer.param_groups, optimizer.defaults
     vars(ours).update({k: hooks for k, hooks in vars(optimizer).items() if k.endswith("hooks")})

@@ -29,10 +29,11 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def follow_offload(self) -> None:
         parameters = parameters_of(self.optimizer)
-        if isinstance(self.optimizer, AdamW) or not is_offloaded(parameters):
+        if not is_offloaded(parameters):
             return
+        is_new = not isinstance(self.optimizer, AdamW)
         for held in filter(None, map(Held.of, parameters)):
-            if held.trainable and held.core.step_count(held.id):
+            if is_new and held.trainable and held.core.step_count(held.id):
                 raise ConfigError(
                     f"'{held.name}' has moments in the engine, so a new optimizer would not start "
                     "afresh. Keep the earlier one and change its groups, or pass an "

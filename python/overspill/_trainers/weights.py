@@ -6,6 +6,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from overspill._core import ConfigError, Field
@@ -15,6 +16,7 @@ from overspill._models.quantization import has_4_bit_layers
 from overspill._models.stored_form import config_to_store, is_from_transformers, write_configs
 from overspill._parameters.held import Held
 from overspill._storage.exporter import WEIGHTS, unread, write_export
+from overspill._trainers.jobs import split_stacks
 
 
 def unread_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -27,7 +29,7 @@ def whole_state_dict(model: nn.Module) -> dict[str, Any]:
         held = Held.of(tensor)
         return tensor.detach() if held is None else _values(held, tensor)
 
-    return _mapped(model, read)
+    return _joined(model, _mapped(model, read))
 
 
 def save(engine: Engine, model: Any, directory: Path, file_bytes: int) -> None:
@@ -45,7 +47,7 @@ def save(engine: Engine, model: Any, directory: Path, file_bytes: int) -> None:
     for name, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, Tensor):
             names.setdefault(value, name)
-    tensors = {name: on_demand(name, tensor) for tensor, name in names.items()}
+    tensors = _joined(model, {name: on_demand(name, tensor) for tensor, name in names.items()})
 
     def add_config(folder: Path) -> None:
         """With a config the folder looks like a model, so it gets one only if it loads as one."""
@@ -63,6 +65,12 @@ def save(engine: Engine, model: Any, directory: Path, file_bytes: int) -> None:
 def _values(held: Any, guard: Any) -> Tensor:
     values: Tensor = guard.geometry.within(held.read_field(Field.WEIGHT, held.dtype))
     return values
+
+
+def _joined(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    for name, parts in split_stacks(model).items():
+        state[name] = torch.cat([state.pop(part) for part in parts])
+    return state
 
 
 def _mapped(model: nn.Module, function: Any) -> dict[str, Any]:
