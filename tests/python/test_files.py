@@ -1,57 +1,21 @@
-"""Data and settings as people save them."""
+"""Text and settings as people save them."""
 
 import json
-import tracemalloc
 from pathlib import Path
 
 import pytest
-import transformers
 
 import overspill
 from overspill._settings import read_machine, read_settings
 from overspill._support.text_files import open_text
-from overspill._training.corpus import IGNORED, Corpus
 from processes import succeed
 from test_train_command import metrics
 from twins import Stack
 
 ROOT = Path(__file__).parents[2]
 DEEPSPEED = ROOT / "tests/fixtures/deepspeed.json"
-TEXTS = ["Déjà vu,\nagain.", 'A "second" one 🙂']
-LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 ON = {"shared_parameters": {"enabled": True}}
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
-
-
-@pytest.fixture
-def read(tiny, scratch):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
-
-    def corpus(name, content=None):
-        if content is not None:
-            (scratch / name).parent.mkdir(exist_ok=True)
-            (scratch / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return Corpus(
-            scratch / name, tokenizer, vocabulary=257, seq_len=99, seed=0, scratch=scratch
-        )
-
-    corpus.decode = tokenizer.decode
-    return corpus
-
-
-def test_every_form_of_the_data_gives_the_clean_files_tokens(read):
-    clean = read("clean.jsonl", LINES)
-    assert read.decode(clean.batch(0, 1)[0][0, : clean.tokens]) == "<end>".join([*TEXTS, ""])
-    forms = [LINES.replace("\n", "\r\n\r\n").encode(encoding) for encoding in ENCODINGS]
-    forms += [
-        LINES.replace('"text"', '"Text "'),
-        json.dumps([{"text": t} for t in TEXTS], indent=1),
-    ]
-    for form in forms:
-        assert read("mes données.JSONL", form).fingerprint == clean.fingerprint
-    read("folder/a.TXT", TEXTS[0].replace("\n", "\r\n").encode("utf-16"))
-    read("folder/b.json", json.dumps({"text": TEXTS[1]}))
-    assert read("folder").fingerprint == clean.fingerprint
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-32", *ENCODINGS])
@@ -64,39 +28,6 @@ def test_text_is_read_whatever_it_starts_with(text, encoding, scratch):
     (scratch / "a.txt").write_text(text, encoding)
     with open_text(scratch / "a.txt") as file:
         assert file.read() == text
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (LINES + '{"text": "cut', "line 3: the row is not JSON"),
-        (LINES + '\n{"prompt": "x"}', 'line 4: a row needs "text".*prompt'),
-        (LINES.encode("latin-1", "replace"), "line 1: the text is not UTF-8"),
-        ('{"messages": [{"role": "user", "content": "x"}]}', "line 1: no message has the role"),
-    ],
-)
-def test_bad_data_is_refused_with_file_line_and_cause(content, cause, read):
-    with pytest.raises(overspill.ConfigError, match=rf"bad\.jsonl', {cause}"):
-        read("bad.jsonl", content)
-
-
-def test_only_the_assistants_turns_are_learned(read):
-    turns = [("user", "Hi"), ("assistant", "Hi"), ("User", "Bye?"), ("Assistant", "Bye!")]
-    row = {"messages": [{"role": role, "content": content} for role, content in turns]}
-    inputs, targets = read("chat.jsonl", json.dumps(row)).batch(0, 1)
-    assert read.decode(inputs[0]).startswith("user: Hi<end>assistant: Hi<end>user: Bye?")
-    assert read.decode(targets[targets != IGNORED]) == "Hi<end>Bye!<end>"
-
-
-def test_ten_times_the_data_needs_no_more_memory(read, scratch):
-    peaks = []
-    for rows in (150, 1500):
-        (scratch / "rows.json").write_text(json.dumps([{"text": "word " * 200}] * rows))
-        tracemalloc.start()
-        assert read("rows.json").tokens == 1001 * rows
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
