@@ -343,13 +343,17 @@ def use_remote_code(saved, scratch):
             torch.testing.assert_close(logits(loaded.to(engine.device)), logits(model))
 
 
-def test_remote_code_runs_only_if_trusted_and_is_exported(saved, scratch):
+def add_remote_code(saved):
     for name, code in REMOTE_CODE.items():
         (saved / name).write_text(code)
     classes = {"AutoConfig": "settings.HalvedConfig", "AutoModelForCausalLM": "network.Halved"}
     changes = {"model_type": "halved", "architectures": ["Halved"], "auto_map": classes}
     config = json.loads((saved / "config.json").read_text()) | changes
     (saved / "config.json").write_text(json.dumps(config))
+
+
+def test_remote_code_runs_only_if_trusted_and_is_exported(saved, scratch):
+    add_remote_code(saved)
     in_processes(1, use_remote_code, saved, scratch)
 
 
@@ -359,9 +363,14 @@ def test_what_loading_keeps_in_fp32_is_so_without_files_too(saved, monkeypatch):
     )
     loaded, built = (
         {name: p.dtype for name, p in open_model(saved, torch.bfloat16).named_parameters()}
-        for open_model in (overspill.from_pretrained, overspill.from_config)
+        for open_model in (
+            overspill.from_pretrained,
+            lambda *given: overspill.from_config(*given, keep_in_fp32=True),
+        )
     )
     assert built == loaded and set(built.values()) == {torch.float32, torch.bfloat16}
+    # Checkpoints of such models have always been all bf16.
+    assert {p.dtype for p in overspill.from_config(saved, "bf16").parameters()} == {torch.bfloat16}
 
 
 def test_another_thread_loads_ordinary_weights_meanwhile(saved):

@@ -37,6 +37,7 @@ def build_plain(
     *,
     trust_remote_code: bool | None = False,
     attn_implementation: str | None = None,
+    keep_in_fp32: bool = True,
 ) -> Any:
     """Without 4-bit layers, whatever the config says."""
     build = getattr(model_class, "_from_config", None) or functools.partial(
@@ -63,7 +64,8 @@ def build_plain(
             f"No model can be built from the config of '{config.name_or_path}': "
             f"{str(error).rstrip('.')}. Fix its config.json."
         ) from error
-    _keep_in_fp32(model, dtype)
+    if keep_in_fp32:
+        _keep_in_fp32(model, dtype)
     return model
 
 

@@ -129,10 +129,12 @@ def from_config(
     trust_remote_code: bool | None = False,
     attn_implementation: str | None = None,
     quantization_config: Any = None,
+    keep_in_fp32: bool = False,
 ) -> Any:
     """A transformers model that `offload` initialises from the seed, a tensor at a time.
 
-    `config` is a transformers config, or the name or path of one.
+    `config` is a transformers config, or the name or path of one. With `keep_in_fp32`, the modules
+    that `from_pretrained` would keep in fp32, such as some routers, are fp32 here too.
     """
     _private.require("transformers")
     if isinstance(config, str | os.PathLike):
@@ -145,6 +147,7 @@ def from_config(
             _checked(dtype or config.dtype, allows_fp16=loader.is_frozen),
             trust_remote_code=trust_remote_code,
             attn_implementation=attn_implementation,
+            keep_in_fp32=keep_in_fp32,
         )
         for name, parameter in model.named_parameters():
             become(parameter, Guard(Pending(name, parameter)))
