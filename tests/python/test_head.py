@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 import overspill
 from overspill._cli.arguments import parse
+from overspill._data.rows import IGNORED
 from overspill._training import loop
-from overspill._training.corpus import IGNORED
 from overspill._training.job import read_job
 from overspill._training.loss import CHUNK_LOGITS, chunk_tokens, summed_loss
 from overspill._training.workload import Workload

@@ -1,8 +1,6 @@
 """`overspill train` when it is killed, stopped and resumed."""
 
-import contextlib
 import json
-import os
 import random
 import re
 import shutil
@@ -13,9 +11,8 @@ import pytest
 import safetensors.torch
 
 import overspill
-from overspill._cli import main
-from processes import DEADLINE, GPUS, command, in_processes, started_command, succeed
-from test_train_command import job, metrics
+from processes import DEADLINE, GPUS, command, started_command, succeed
+from test_train_command import job, metrics, run_as_ranks
 from twins import assert_same_bits
 
 
@@ -112,16 +109,10 @@ def test_a_resumed_run_keeps_its_moments_unless_told_otherwise(dropping, text, s
     assert train("parts", 6, *flags, "--moments", "bf16") == ("bf16", True)
 
 
-def run_on_a_rank(words, log):
-    with open(f"{log}{os.environ['RANK']}", "w") as file, contextlib.redirect_stderr(file):
-        assert main([str(word) for word in words]) == 0
-
-
 def test_a_resumed_run_keeps_its_stage_on_three_ranks_while_it_can(tiny, text, scratch):
     def train(out, steps, *flags):
         words = [*job(tiny, text, scratch / out), "--save-every", 9, "--resume", "--steps", steps]
-        in_processes(3, run_on_a_rank, [*words, *flags], scratch / "log")
-        said = (scratch / "log0").read_text()
+        said = run_as_ranks(3, [*words, *flags], scratch)
         return int(re.search(r"stage (\d), 3 ranks", said)[1]), "no longer fits" in said
 
     assert train("whole", 2, "--stage", 1) == train("parts", 1, "--stage", 1) == (1, False)

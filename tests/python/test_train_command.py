@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 import shutil
 
 import pytest
@@ -7,11 +9,13 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import overspill
+from overspill._cli import main
+from overspill._data.sequences import Joined
 from overspill._training import loop
-from overspill._training.corpus import Corpus
 from overspill._training.loss import summed_loss
-from processes import GPUS, command, on_ranks, succeed
+from processes import GPUS, command, in_processes, on_ranks, succeed
 from test_architectures import build
+from training_data import corpus_of
 from twins import Twins, tokens
 
 AUTO = transformers.AutoModelForCausalLM
@@ -37,14 +41,27 @@ def job(tiny, text, out):
     ]
 
 
+def _rank_of_a_command(words, log, status, change):
+    with open(f"{log}{os.environ['RANK']}", "w") as file, contextlib.redirect_stderr(file):
+        change()
+        assert main([str(word) for word in words]) == status
+
+
+def run_as_ranks(count, words, scratch, status=0, change=tuple):
+    """Quicker than --nproc. Each process first calls `change`. Returns rank 0's messages."""
+    in_processes(count, _rank_of_a_command, words, scratch / "log", status, change)
+    return (scratch / "log0").read_text()
+
+
 def plain_run(tiny, text, scratch, max_norm):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
-    corpus = Corpus(text, tokenizer, vocabulary=257, seq_len=32, seed=0, scratch=scratch)
+    data = Joined(corpus_of(text, tokenizer), 32)
     model = AUTO.from_pretrained(tiny)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     history = []
     for step in range(8):
-        inputs, targets = corpus.batch(step * 4, 4)
+        batch = data.batch(data.shuffled(0, step * 4, 4))
+        inputs, targets = batch.inputs, batch.targets
         loss = torch.nn.functional.cross_entropy(model(inputs).logits.transpose(1, 2), targets)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm or torch.inf)
@@ -122,6 +139,14 @@ def test_random_weights_need_only_a_config(tiny, text, scratch):
         (["--steps", "0"], ["--steps", "1 or more"]),
         (["--seq-len", "99999"], ["at most 2048"]),
         (["--betas", "0.9", "1"], ["beta2", "below 1"]),
+        (["--epochs", "2", "--steps", "2"], ["--steps", "not allowed with"]),
+        (["--eval-every", "2"], ["Add --eval-data"]),
+        (["--eval-data", "none.jsonl"], ["no data at 'none.jsonl'"]),
+        (["--quantize", "nf4"], ["Add --lora-rank"]),
+        (["--lora-targets", "q_prog", "v_proj", "--lora-rank", "2"], ["'q_prog'", "q_proj"]),
+        (["--units", "Block"], ["'Block'", "LlamaDecoderLayer"]),
+        (["--attention", "quick"], ["quick", "eager"]),
+        (["--nvme-dirs", "caf\udce9"], ["caf\\xe9", "not UTF-8", "Rename"]),
     ],
     ids=lambda value: value[0],
 )

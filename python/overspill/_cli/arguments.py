@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import math
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -39,6 +40,9 @@ _COUNT = _at_least(1, int)
 _WHOLE = _at_least(0, int)
 _AMOUNT = _at_least(0, float)
 
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
+#: None if it is left out, so that a resumed run keeps its earlier value.
+_SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 
 _Flags = dict[str, tuple[Callable[[str], Any], str]]
 
@@ -48,10 +52,15 @@ _WORKLOAD: _Flags = {
     "seq-len": (_COUNT, "tokens in a sequence (1024, or the model's limit)"),
     "accumulate": (_COUNT, "micro-batches in a step"),
     "max-grad-norm": (_AMOUNT, "clip to this; at 0 the update runs inside backward"),
+    "lora-rank": (_COUNT, "train LoRA adapters of this rank on a frozen base"),
+    "lora-alpha": (
+        _at_least(1e-6, float),
+        "the adapters count alpha / rank times (twice the rank)",
+    ),
 }
 
 _TRAINING: _Flags = {
-    "steps": (_COUNT, "optimizer steps in all (one pass over the data)"),
+    "eval-every": (_COUNT, "steps between evaluations; the last step has one too"),
     "lr": (_AMOUNT, "learning rate"),
     "warmup-steps": (_WHOLE, "over which the rate rises"),
     "eps": (_AMOUNT, "AdamW's"),
@@ -66,13 +75,18 @@ def _add_numbers(add: Callable[..., Any], flags: _Flags) -> None:
     for name, (kind, meaning) in flags.items():
         default = DEFAULTS.get(name.replace("-", "_"))
         suffix = "" if default is None else f" ({default})"
-        add(f"--{name}", type=kind, metavar="X" if kind is _AMOUNT else "N", help=meaning + suffix)
+        add(
+            f"--{name}",
+            type=kind,
+            metavar="N" if kind in (_COUNT, _WHOLE) else "X",
+            help=meaning + suffix,
+        )
 
 
 def _add_settings(add: Callable[..., Any], names: Iterable[str]) -> None:
     for name in names:
         values, meaning = SETTINGS[name]
-        several: dict[str, Any] = {"nargs": "+", "action": "extend"} if name == "nvme_dirs" else {}
+        several = _SEVERAL if name == "nvme_dirs" else {}
         add(f"--{name.replace('_', '-')}", metavar=values, help=meaning, **several)
 
 
@@ -81,6 +95,13 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("workload").add_argument
     _add_numbers(add, _WORKLOAD)
     add("--dtype", choices=["bf16", "fp32"], help="of the parameters (bf16 on GPUs, fp32 on CPUs)")
+    add("--lora-targets", **_SEVERAL, metavar="NAME", help="layers, such as q_proj (all-linear)")
+    add("--merge", **_SWITCH, help="export the base with the adapters added, not the adapters")
+    add("--quantize", choices=["nf4"], help="hold the frozen base in 4 bits")
+    add("--attention", metavar="NAME", help="such as eager, sdpa or flash_attention_2")
+    add("--compile", **_SWITCH, help="compile the model, block by block")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    add("--units", **_SEVERAL, metavar="CLASS", help="of modules that are fetched whole (blocks)")
     add = parser.add_argument_group("settings").add_argument
     add("--config", type=Path, metavar="FILE", help="JSON of settings, or DeepSpeed's; flags win")
     # --accumulate is among the workload's flags, and --machine means more to some commands.
@@ -90,9 +111,15 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
 def _add_train(parser: argparse.ArgumentParser) -> None:
     _add_job(parser)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="a .txt, .jsonl or .json file, or a folder")
+    add("--data", type=Path, required=True, help="a file, a folder, or a data set on the hub")
     add("--out", type=Path, required=True, help="directory for model, checkpoints and metrics")
     _add_settings(add, ["machine"])
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--steps", type=_COUNT, metavar="N", help="optimizer steps in all (one pass)")
+    length("--epochs", type=_COUNT, metavar="N", help="passes over the data")
+    add("--packing", choices=["auto", "joined", "whole"], help="of rows into sequences (auto)")
+    add("--eval-data", metavar="DATA", help="held-out data, for an evaluation loss")
+    add("--report-to", **_SEVERAL, choices=["tensorboard", "wandb"], help="beside metrics.jsonl")
     _add_numbers(add, _TRAINING)
     add("--schedule", choices=["constant", "linear", "cosine"], help="after warm-up (constant)")
     add("--betas", type=_AMOUNT, nargs=2, metavar="X", help="AdamW's (0.9 0.999)")
@@ -142,6 +169,21 @@ _COMMANDS = {
 }
 
 
+def _require_utf_8(arguments: argparse.Namespace) -> None:
+    """The libraries that read and write models take only such paths."""
+    given = vars(arguments)
+    written = [arguments.out] if arguments.command == "train" else []
+    for path in filter(None, [given.get("model"), *written, *(given.get("nvme_dirs") or [])]):
+        whole = os.fsencode(os.path.abspath(path))
+        try:
+            whole.decode()
+        except UnicodeDecodeError as error:
+            raise ConfigError(
+                f"The path '{whole.decode(errors='backslashreplace')}' is not UTF-8. Rename it, or "
+                "give a link to it that has a plain name."
+            ) from error
+
+
 def parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="overspill", description="Train models that are too big for their GPUs.")
     parser.add_argument("--version", action="version", version=f"overspill {__version__}")
@@ -153,4 +195,5 @@ def parse(words: list[str]) -> argparse.Namespace:
         flags = commands.choices[arguments.command]._option_string_actions
         nearest = difflib.get_close_matches(unknown[0].split("=")[0], flags, 1, 0)[0]
         raise ConfigError(f"Unknown argument '{unknown[0]}'. Did you mean '{nearest}'?")
+    _require_utf_8(arguments)
     return arguments

@@ -39,7 +39,7 @@ def report_failures(run: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        message = " ".join(str(error).split())
+        message = " ".join(str(error).split()).encode(errors="backslashreplace").decode()
         if os.environ.get("OVERSPILL_TRACEBACK"):
             traceback.print_exc()
         elif not isinstance(error, _core.Error):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import signal
@@ -13,14 +12,10 @@ import time
 from pathlib import Path
 
 from overspill._cli.failures import ERRORS_VARIABLE
+from overspill._support.children import die_with_parent
 
 #: How long the others get to notice a rank's failure and end by themselves.
 _GRACE_SECONDS = 15
-_PR_SET_PDEATHSIG = 1
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def launch(ranks: int, words: list[str]) -> int:
@@ -42,7 +37,7 @@ def run_ranks(ranks: int, words: list[str]) -> tuple[int, str]:
             subprocess.Popen(
                 [sys.executable, "-m", "overspill", *words],
                 env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                preexec_fn=_die_with_parent,
+                preexec_fn=die_with_parent,
                 process_group=0,  # So that Ctrl-C reaches them once, through this process.
             )
             for rank in range(ranks)

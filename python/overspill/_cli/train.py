@@ -8,49 +8,81 @@ import signal
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TextIO
 
 from overspill import _core
 from overspill._cli.failures import require_writable
 from overspill._cli.launch import launch
 from overspill._cli.summary import summarise
+from overspill._data.sources import require_data
+from overspill._support.files import locked
 from overspill._support.progress import progress_bar
-from overspill._training.documents import files_of
-from overspill._training.resume import noting_signals
-from overspill._training.run import start
+from overspill._training.job import require_a_gpu_each
+from overspill._training.run import Run
+from overspill._training.signals import noting_signals
+from overspill._training.start import start
 
 
 def run(arguments: argparse.Namespace, words: list[str]) -> int:
-    files_of(arguments.data)
+    for data in filter(None, (arguments.data, arguments.eval_data)):
+        require_data(Path(data))
+    require_a_gpu_each(arguments.device, arguments.nproc)
+    require_writable(arguments.out)
     world = _core.World.from_environment()
     if world.size == 1 and (arguments.nproc or 1) > 1:
+        with _owning(arguments.out):  # Only to refuse at once. Rank 0 holds the lock.
+            pass
         return launch(arguments.nproc, words)
-    require_writable(arguments.out)
     shown = world.rank == 0
 
     def say(text: str, file: TextIO | None = None) -> None:
         if shown:
             print(text, file=file or sys.stderr, flush=True)
 
-    with start(arguments, world.size, say) as training:
+    with (
+        _owning(arguments.out) if shown else nullcontext(),
+        start(arguments, world, say) as training,
+    ):
+        done = training.position.step
+        if not done and (loss := training.evaluate()) is not None:
+            say(f"The held-out loss is {loss:.3f} before the first step.")
         began = time.monotonic()
         with noting_signals(announce=shown) as signals:
-            done = training.position.step
             with progress_bar("step", training.steps, start=done, shown=shown) as show:
                 stopped_at = training.take_steps(signals, show)
             if stopped_at:
                 say(f"Stopped. '{stopped_at}' is saved: add --resume to go on.", sys.stdout)
-                return 128 + (signals[0] if signals else signal.SIGTERM)
-        outcome = _outcome(training.losses, time.monotonic() - began)
-        exported = training.export()
-        parts = (outcome, summarise(training.engine), training.engine.report())
-        say("\n".join((*parts, f"The model is in {exported}")), sys.stdout)
-        return 0
+                return 128 + (signals.received[0] if signals.received else signal.SIGTERM)
+            outcome = _outcome(training, time.monotonic() - began)
+            signals.answer = "Stopping once the model is exported."
+            exported = training.export()
+            parts = (outcome, summarise(training.engine), training.engine.report())
+            say("\n".join((*parts, f"The model is in {exported}")), sys.stdout)
+            return 0
 
 
-def _outcome(losses: list[float], seconds: float) -> str:
+@contextmanager
+def _owning(out: Path) -> Iterator[None]:
+    with locked(out / ".lock", wait=False) as held:
+        if not held:
+            raise _core.ConfigError(
+                f"Another job is using '{out}'. Wait for it to end, or give another --out."
+            )
+        yield
+
+
+def _outcome(training: Run, seconds: float) -> str:
+    losses, held_out = training.losses, training.eval_losses
     outcome = f"{len(losses)} steps in {seconds:.1f} s."
     if window := min(10, math.ceil(len(losses) / 4)):
         early, late = map(statistics.fmean, (losses[:window], losses[-window:]))
+        outcome += f" They took {training.tokens / training.seconds:,.0f} tokens a second."
         outcome += f" The loss went from {early:.3f} to {late:.3f} (means of {window})."
+    if len(held_out) > 1:
+        outcome += f" The held-out loss went from {held_out[0]:.3f} to {held_out[-1]:.3f}."
+    elif held_out:
+        outcome += f" The held-out loss is {held_out[0]:.3f}."
     return outcome

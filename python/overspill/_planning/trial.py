@@ -10,12 +10,13 @@ import time
 import torch
 
 from overspill import _core
-from overspill._models.loading import from_config
+from overspill._data.sequences import Batch
 from overspill._offload import offload_with
 from overspill._optimizer import AdamW
 from overspill._planning.resident import peak_resident_bytes
 from overspill._settings import changed
 from overspill._training import loop
+from overspill._training.building import random_model
 from overspill._training.job import read_job
 from overspill._training.workload import Workload
 
@@ -26,18 +27,19 @@ _WARM_UP = 2
 def run_trial(arguments: argparse.Namespace) -> int:
     settings, result_file = arguments.trial
     job = read_job(arguments, _core.World.from_environment().size)
-    model = from_config(job.model_config, job.dtype, job.model_class)
-    loop.prepare(model)
+    model = random_model(job)
+    loop.prepare(model, compiles=arguments.compile)
     workload = Workload(job, model)
     config, working = changed(job.config, **json.loads(settings)), workload.working_bytes
-    with offload_with(model, None, config, workload.usage, working_bytes=working) as engine:
+    usage = workload.usage
+    with offload_with(model, workload.choice, config, usage, working_bytes=working) as engine:
         optimizer = AdamW(model.parameters(), lr=1e-5)
         torch.manual_seed(engine.rank)
         vocabulary = job.model_config.get_text_config().vocab_size
         shape = (arguments.accumulate, 2, arguments.batch_size, arguments.seq_len)
         marks = []
         for _ in range(_WARM_UP + arguments.steps):
-            batches = [(ids[0], ids[1]) for ids in torch.randint(vocabulary, shape)]
+            batches = [Batch(ids[0], ids[1]) for ids in torch.randint(vocabulary, shape)]
             loss, _ = loop.take_step(engine, model, optimizer, batches, arguments.max_grad_norm)
             marks.append((time.monotonic(), engine.stats()["stall_seconds"]))
         (start, before), (end, after) = marks[_WARM_UP - 1], marks[-1]

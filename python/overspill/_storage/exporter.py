@@ -22,7 +22,6 @@ from overspill._support.tensors import DTYPES, ELEMENT_TYPES, tensor_at
 
 WEIGHTS = "model.safetensors"
 FILE_BYTES = 5_000_000_000
-_FILE_BYTES = FILE_BYTES
 
 
 def unread(name: str, shape: Sequence[int], dtype: torch.dtype, read: RangeReader) -> Tensor:

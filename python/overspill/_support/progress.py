@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 
 from rich import progress
 from rich.console import Console
@@ -14,6 +15,8 @@ from overspill._core import format_size
 
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_WORTH_A_BAR = 2
+#: For the time left. With rich's 30 seconds, a longer step would leave it no estimate.
+_SECONDS_TO_AVERAGE = 3600
 
 
 @contextmanager
@@ -30,9 +33,13 @@ def progress_bar(
         progress.TextColumn("{task.description}", markup=False),
     ]
     live = shown and console.is_terminal
-    due, last = 0.0, -1
+    began, due, last = time.monotonic(), 0.0, -1
     with progress.Progress(
-        *columns, console=console, disable=not live, refresh_per_second=2
+        *columns,
+        console=console,
+        disable=not live,
+        refresh_per_second=2,
+        speed_estimate_period=_SECONDS_TO_AVERAGE,
     ) as bar:
         task = bar.add_task("", total=total, completed=start)
 
@@ -41,7 +48,10 @@ def progress_bar(
             bar.update(task, completed=done, description=note)
             if shown and not live and (last < done == total or time.monotonic() >= due):
                 due, last = time.monotonic() + _SECONDS_BETWEEN_LINES, done
-                print(f"{label} {done}/{total}  {note}", file=sys.stderr, flush=True)
+                pace = (time.monotonic() - began) / max(1, done - start)
+                left = timedelta(seconds=round(pace * (total - done)))
+                ending = f"  {left} left" * (start < done < total)
+                print(f"{label} {done}/{total}  {note}{ending}", file=sys.stderr, flush=True)
 
         yield update
 
@@ -54,9 +64,10 @@ def byte_progress(label: str, *, shown: bool = True) -> Iterator[Callable[[int, 
     with ExitStack() as stack:
 
         def update(done: int, total: int) -> None:
+            percent = 100 * done // max(total, 1)
             if shown and not bars and time.monotonic() >= due:
-                bars.append(stack.enter_context(progress_bar(label, 100)))
+                bars.append(stack.enter_context(progress_bar(label, 100, start=percent)))
             for bar in bars:
-                bar(100 * done // max(total, 1), f"{format_size(done)} of {format_size(total)}")
+                bar(percent, f"{format_size(done)} of {format_size(total)}")
 
         yield update

@@ -1,18 +1,22 @@
-"""Opens text in the encodings that editors and shells save."""
+"""Opens text in the encodings that editors and shells save, and in the usual compressions."""
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 import chardet
+from xopen import xopen
 
 from overspill._core import ConfigError
 
 #: Older encodings cannot be told apart reliably, so they are refused.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+#: The decompressors share no base class, and which of them xopen uses depends on the machine.
+_UNPACKING_ERRORS = ("error", "IsalError", "LZMAError", "ZstdError")
 
 
 @contextmanager
@@ -21,19 +25,25 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         if path.exists() and not path.is_file():
             raise ConfigError(f"'{path}' is not a regular file. Give a file on a disk.")
-        with path.open("rb") as raw:
+        with xopen(path, "rb", threads=0) as raw:
             found = chardet.detect(
                 raw.read(4096), include_encodings=_ENCODINGS, no_match_encoding="utf-8"
             )
         encoding = (found["encoding"] or "utf-8").lower()
-        with path.open(encoding=encoding) as file:
+        with io.TextIOWrapper(xopen(path, "rb", threads=0), encoding) as file:
             yield file
-    except OSError as error:
-        raise ConfigError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        with path.open(encoding=encoding, errors="replace") as file:
+        with io.TextIOWrapper(xopen(path, "rb", threads=0), encoding, "replace") as file:
             line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
         raise ConfigError(
             f"'{path}', line {line}: the text is not {encoding.removesuffix('-sig').upper()}. "
             "Save the file as UTF-8."
         ) from error
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise ConfigError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
+        if isinstance(error, OSError | EOFError) or type(error).__name__ in _UNPACKING_ERRORS:
+            raise ConfigError(
+                f"Cannot decompress '{path}': {error}. Copy or download it again."
+            ) from error
+        raise

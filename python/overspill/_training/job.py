@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from overspill import _core
 from overspill._models.loading import read_config
 from overspill._models.sizes import largest
 from overspill._settings import changed, for_this_machine, read_settings
-from overspill._training.options import DEFAULTS, SETTINGS
+from overspill._training.options import DEFAULTS, FIXED, SETTINGS
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Job:
     model_config: Any
     model_class: Any
     on_cpu: bool
+    #: The one that is planned for, if it is not this one.
+    machine: _core.Machine | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,8 +47,12 @@ def read_job(
     machine: _core.Machine | None = None,
     earlier: Mapping[str, Any] | None = None,
     earlier_settings: Mapping[str, Any] | None = None,
+    keep_config: Callable[[Any], Any] = lambda config: config,
 ) -> Job:
-    """Fills in the flags that were left out: from --config, an `earlier` run, or the defaults."""
+    """Fills in the flags that were left out: from --config, an `earlier` run, or the defaults.
+
+    `keep_config` may replace the model's config with that of the earlier run.
+    """
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -55,23 +61,33 @@ def read_job(
     config, training = read_settings(arguments.config, config) if arguments.config else (config, {})
     config = changed(config, **given_settings(arguments))
     if machine is None:
-        if (arguments.nproc or 1) > 1 and ":" in config.device:
-            raise _core.ConfigError(
-                f"device={config.device} would put all {arguments.nproc} ranks on one GPU. Use "
-                "--device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
-            )
+        require_a_gpu_each(config.device, arguments.nproc)
         config = for_this_machine(config)
     on_cpu = config.device == "cpu" if machine is None else machine.gpus == 0
 
-    model_config = read_config(arguments.model)
+    earlier = _still_valid(earlier or {}, arguments)
+    frozen = bool(arguments.lora_rank or earlier.get("lora_rank"))
+    trusted = arguments.trust_remote_code
+    model_config = keep_config(
+        read_config(arguments.model, frozen=frozen, trust_remote_code=trusted)
+    )
     model_class = _class_to_build(model_config, arguments)
     limit = sequence_limit(model_config)
     _split_batch(arguments, training, ranks)
     fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
-    for source in (training, earlier or {}, fitting, DEFAULTS):
+    for source in (training, earlier, fitting, DEFAULTS):
         for name, value in source.items():
             if vars(arguments).get(name) is None:
                 setattr(arguments, name, value)
+    _settle_adapters(arguments)
+    for name in FIXED if earlier else ():
+        if getattr(arguments, name) != (before := earlier.get(name)):
+            flag = f"--{name.replace('_', '-')}"
+            had = f"had {flag} {before}" if before else f"had no {flag}"
+            raise _core.ConfigError(
+                f"The run in '{arguments.out}' {had}, and that cannot change. Leave the flag out, "
+                "or give another --out."
+            )
     if arguments.seq_len > limit:
         raise _core.ConfigError(
             f"'{arguments.model}' takes at most {limit} tokens. Lower --seq-len."
@@ -81,7 +97,38 @@ def read_job(
         tokens=config.tokens or arguments.batch_size * arguments.seq_len,
         accumulate=config.accumulate or arguments.accumulate,
     )
-    return Job(arguments, ranks, config, model_config, model_class, on_cpu)
+    return Job(arguments, ranks, config, model_config, model_class, on_cpu, machine)
+
+
+def require_a_gpu_each(device: str | None, nproc: int | None) -> None:
+    if (nproc or 1) > 1 and ":" in (device or ""):
+        raise _core.ConfigError(
+            f"device={device} would put all {nproc} ranks on one GPU. Use --device cuda, and "
+            "choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _still_valid(earlier: Mapping[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
+    """Either of --steps and --epochs replaces both of the earlier run's."""
+    if not earlier:
+        return {}
+    replaced = ("steps", "epochs") if arguments.steps or arguments.epochs else ()
+    # Release 0.1.0 joined every kind of data, and saved no such flag.
+    packing = {"packing": "auto" if arguments.packing == "auto" else "joined"}
+    return packing | {name: value for name, value in earlier.items() if name not in replaced}
+
+
+def _settle_adapters(arguments: argparse.Namespace) -> None:
+    if arguments.lora_rank:
+        arguments.lora_alpha = arguments.lora_alpha or 2.0 * arguments.lora_rank
+        names = ",".join(arguments.lora_targets or ["all-linear"]).split(",")
+        arguments.lora_targets = sorted({name.strip() for name in names} - {""})
+        return
+    for name in ("lora_alpha", "lora_targets", "merge", "quantize"):
+        if getattr(arguments, name):
+            raise _core.ConfigError(
+                f"--{name.replace('_', '-')} is for training adapters. Add --lora-rank."
+            )
 
 
 def _class_to_build(config: Any, arguments: argparse.Namespace) -> Any:
@@ -89,7 +136,8 @@ def _class_to_build(config: Any, arguments: argparse.Namespace) -> Any:
     import transformers
 
     if not _sees_ahead(config):
-        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+        if is_remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForCausalLM
         sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if sees_images and arguments.command != "train":
@@ -118,7 +166,7 @@ def _split_batch(arguments: argparse.Namespace, training: Mapping[str, Any], ran
 
 
 def _sees_ahead(config: Any) -> bool:
-    """Whether the model attends to later tokens, and so would read what it should predict."""
+    """What the config alone shows. `train` also tries the model, in `probing`."""
     import transformers
 
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

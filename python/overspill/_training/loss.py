@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from overspill._engine import Engine
+from overspill._data.rows import IGNORED
 from overspill._models.sizes import hidden_size
-from overspill._training.corpus import IGNORED
+
+if TYPE_CHECKING:
+    from overspill._engine import Engine
 
 #: Logits that are in fp32 at once: 128 MB.
 CHUNK_LOGITS = 1 << 25
@@ -93,13 +96,29 @@ class _Term(torch.autograd.Function):
 
 
 @contextmanager
-def _replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    original = module.forward
-    module.forward = forward
+def _replaced(module: nn.Module, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    original = getattr(module, name)
+    setattr(module, name, function)
     try:
         yield
     finally:
-        module.forward = original
+        setattr(module, name, original)
+
+
+def _no_loss(logits: Tensor, *_: Any, **__: Any) -> Tensor:
+    return logits.new_zeros((), dtype=torch.float32)
+
+
+@contextmanager
+def _without_cross_entropy(model: Any, *, wanted: bool) -> Iterator[bool]:
+    """Says whether the model's loss is now only what it adds to the cross entropy."""
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    forward = inspect.unwrap(type(inner).forward)
+    if wanted and "loss_function" in forward.__code__.co_names:
+        with _replaced(inner, "loss_function", _no_loss):
+            yield True
+    else:
+        yield False
 
 
 def _whole_head(model: Any, decoder: nn.Module, projection: nn.Module) -> nn.Module:
@@ -109,22 +128,45 @@ def _whole_head(model: Any, decoder: nn.Module, projection: nn.Module) -> nn.Mod
 
 
 def summed_loss(
-    engine: Engine, model: Any, inputs: Tensor, targets: Tensor, chunk_logits: int = CHUNK_LOGITS
+    engine: Engine,
+    model: Any,
+    inputs: Tensor,
+    targets: Tensor,
+    chunk_logits: int = CHUNK_LOGITS,
+    *,
+    positions: Tensor | None = None,
+    real: Tensor | None = None,
+    own_terms: bool = True,
 ) -> Tensor:
-    """The sum over the targets that are not ignored."""
+    """The sum over the targets that are not ignored. `real` is False for padding.
+
+    With `own_terms`, what the model adds to its mean loss, such as a router's, counts for each.
+    """
     text = model.config.get_text_config()
     tokens = chunk_tokens(text, on_cpu=inputs.is_cpu, chunk_logits=chunk_logits)
+    keywords: dict[str, Any] = {"use_cache": False}
+    if routes := bool(getattr(text, "output_router_logits", False)):
+        keywords["output_router_logits"] = own_terms
+    placed = {} if positions is None else {"position_ids": positions}
+    weight_of_terms = (targets != IGNORED).sum() / inputs.numel()
 
-    def cross_entropy(logits: Tensor, wanted: Tensor) -> Tensor:
+    def loss_of(run: Callable[..., Any], ids: Tensor, wanted: Tensor, **more: Any) -> Tensor:
+        with _without_cross_entropy(model, wanted=own_terms) as is_separate:
+            labels = {"labels": ids} if is_separate else {}
+            result = run(input_ids=ids, **keywords, **labels, **more)
         rows = max(1, chunk_logits // text.vocab_size)
-        loss: Tensor = _CrossEntropy.apply(logits.flatten(0, 1), wanted.flatten(), rows)
-        return loss
+        loss: Tensor = _CrossEntropy.apply(result.logits.flatten(0, 1), wanted.flatten(), rows)
+        return loss + result.loss * weight_of_terms * ids.numel() if is_separate else loss
 
+    # Routers must not count padding. The decoder gets no mask, since it would then ignore the
+    # positions that keep rows apart.
+    padding = {"attention_mask": real} if routes and real is not None else {}
     decoder, projection = model.get_decoder(), model.get_output_embeddings()
-    if inputs.numel() <= tokens or projection is None or projection in decoder.modules():
-        return cross_entropy(model(input_ids=inputs, use_cache=False).logits, targets)
+    is_whole = inputs.numel() <= tokens and not padding
+    if is_whole or projection is None or projection in decoder.modules():
+        return loss_of(model, inputs, targets, **placed)
 
-    outputs = decoder(input_ids=inputs, use_cache=False)
+    outputs = decoder(input_ids=inputs, **keywords, **placed)
     hidden = outputs.last_hidden_state
     pieces = [t.flatten(0, 1).unsqueeze(0).split(tokens, 1) for t in (hidden, inputs, targets)]
     head = _whole_head(model, decoder, projection)
@@ -136,10 +178,12 @@ def summed_loss(
         answer = copy.copy(outputs)
         answer.last_hidden_state = states
         terms = {name: _Term.apply(weight, weight.grad_fn) for name, weight in weights.items()}
-        keywords = {"input_ids": chunk_inputs, "use_cache": False}
-        with _replaced(decoder, lambda *_, **__: answer):
-            result = torch.func.functional_call(model, terms, (), keywords, tie_weights=False)
-        return cross_entropy(result.logits, chunk_targets)
+
+        def run(**given: Any) -> Any:
+            return torch.func.functional_call(model, terms, (), given, tie_weights=False)
+
+        with _replaced(decoder, "forward", lambda *_, **__: answer):
+            return loss_of(run, chunk_inputs, chunk_targets, **padding)
 
     with ExitStack() as calls:
         for module in head.modules():

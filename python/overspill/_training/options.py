@@ -46,7 +46,23 @@ DEFAULTS: dict[str, Any] = {
     "seed": 0,
     "save_every": None,
     "keep_checkpoints": 2,
+    "epochs": None,
+    "packing": "auto",
+    "eval_data": None,
+    "eval_every": None,
+    "report_to": None,
+    "lora_rank": None,
+    "lora_alpha": None,
+    "lora_targets": None,
+    "quantize": None,
+    "merge": False,
+    "attention": None,
+    "compile": False,
+    "units": None,
 }
+
+#: These decide what the weights and the position in the data mean, so a resumed run keeps them.
+FIXED = ("packing", "lora_rank", "lora_alpha", "lora_targets", "quantize")
 
 PLACEMENTS = {
     "none": dict.fromkeys(["weights", "gradients", "optimizer", "activations"], "device"),

@@ -1,15 +1,14 @@
-"""The checkpoints of `overspill train`, and stopping in time to write one."""
+"""Finds the checkpoint that a run of `overspill train` goes on from, and loads it."""
 
 from __future__ import annotations
 
+import datetime
 import json
+import logging
 import re
-import shutil
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,7 @@ import torch
 
 from overspill import _core
 from overspill._engine import Engine
-from overspill._storage.checkpoints import latest_checkpoint, read_shared
-from overspill._storage.exporter import write_export
+from overspill._storage.checkpoints import read_shared
 
 _NAME = re.compile(r"step-(\d+)")
 
@@ -32,88 +30,116 @@ class Position:
     sequences_per_step: int = 0
     data: str = ""
     flags: dict[str, Any] = field(default_factory=dict)
+    #: The rest is missing in a checkpoint of release 0.1.0.
+    #: The model's config.json, and the date that chat templates print.
+    config: str = ""
+    today: str = field(default_factory=lambda: datetime.date.today().isoformat())
+    #: Whether the run began with that release, and so reads its data as that did.
+    began_in_release_1: bool = True
+    #: Whether whole rows share sequences. None until that is found out.
+    packs: bool | None = None
+    #: Names the run for W&B.
+    identity: str = ""
 
 
-def find_start(out: Path, *, resume: bool) -> tuple[Path | None, Position]:
-    root = out / "checkpoints"
-    latest = latest_checkpoint(root)
-    if latest is None:
-        if any(root.glob("*/manifest.json")):
-            raise _core.CheckpointError(
-                f"Every checkpoint in '{root}' is damaged. Restore one, or give another --out."
+def numbered(root: Path) -> dict[int, Path]:
+    """The directories of a run's steps, complete or not, with the newest first."""
+    found = {int(m[1]): path for path in root.glob("step-*") if (m := _NAME.fullmatch(path.name))}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def set_aside(checkpoint: Path, reason: str) -> Path:
+    """Moves it where --resume does not look. Nothing is deleted."""
+    folder = checkpoint.parent.parent / reason
+    folder.mkdir(exist_ok=True)
+    name = checkpoint.name
+    while (folder / name).exists():
+        name += "+"
+    return checkpoint.rename(folder / name)
+
+
+def seed_ranks(engine: Engine, position: Position) -> None:
+    seed = position.flags["seed"]
+    torch.manual_seed(seed * engine.world_size + engine.rank + (position.step << 32))
+
+
+class Resumption:
+    """Damage to the state shows only as it loads, so an earlier checkpoint may still be used."""
+
+    def __init__(self, out: Path, *, resume: bool) -> None:
+        self._root = out / "checkpoints"
+        self._left = [p for p in numbered(self._root).values() if (p / "manifest.json").exists()]
+        latest = _core.Checkpoint.latest(self._root, lambda warning: None)
+        if latest and latest not in self._left:
+            self._left.insert(0, latest)
+        self._damaged: dict[Path, str] = {}
+        self.checkpoint: Path | None = None
+        self.position = Position(began_in_release_1=False)
+        if not self._left and not any(self._root.glob("*/manifest.json")):
+            return
+        if not resume:
+            raise _core.ConfigError(
+                f"'{self._root}' holds an earlier run. Add --resume to go on with it, or give "
+                "another --out."
             )
-        return None, Position()
-    if not resume:
-        raise _core.ConfigError(
-            f"'{root}' holds an earlier run. Add --resume to go on with it, or give another --out."
-        )
-    try:
-        return latest, Position(**read_shared(_core.Checkpoint(latest), latest)["extra"])
-    except TypeError as error:
+        self.checkpoint, shared = self._first_that_works(self._read)
+        try:
+            self.position = Position(**shared["extra"])
+        except TypeError as error:
+            raise _core.CheckpointError(
+                f"'{self.checkpoint}' was not saved by overspill train, or by a later release. "
+                "Load it with Engine.load."
+            ) from error
+        files = (shared["export"] or {}).get("files", {})
+        self.position.config = self.position.config or files.get("config.json", b"").decode()
+
+    def _read(self, directory: Path) -> dict[str, Any]:
+        return read_shared(_core.Checkpoint(directory), directory)
+
+    def _first_that_works(self, use: Callable[[Path], Any]) -> tuple[Path, Any]:
+        while self._left:
+            try:
+                return self._left[0], use(self._left[0])
+            except _core.CheckpointError as error:
+                self._damaged[self._left.pop(0)] = str(error)
+        cause = next(iter(self._damaged.values()), "They are damaged.")
         raise _core.CheckpointError(
-            f"'{latest}' was not saved by overspill train. Load it with Engine.load."
-        ) from error
+            f"No checkpoint in '{self._root}' can be used. {cause} Restore one, or give another "
+            "--out."
+        )
 
+    def config_instead_of(self, given: Any, *, say: bool) -> Any:
+        """The weights were trained under the checkpoint's config, whatever --model has by now."""
+        if not self.position.config:
+            return given
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            print(self.position.config, file=file, flush=True)
+            if json.loads(self.position.config).get("model_type") != given.model_type:
+                raise _core.ConfigError(
+                    f"'{self.checkpoint}' is of another type of model than '{given.name_or_path}'. "
+                    "Give the run's own --model, or another --out."
+                )
+            saved = type(given).from_json_file(file.name)
+        saved.name_or_path = given.name_or_path
+        then, now = (json.loads(config.to_json_string(use_diff=False)) for config in (saved, given))
+        changed = [key for key in sorted(then | now) if then.get(key) != now.get(key)]
+        if say and (changed := [k for k in changed if k not in ("architectures", "dtype")]):
+            logging.getLogger("overspill").warning(
+                "The config of '%s' differs from the checkpoint's in %s. The checkpoint's is used.",
+                given.name_or_path,
+                ", ".join(changed),
+            )
+        return saved
 
-def save(engine: Engine, out: Path, position: Position, tokenizer: Any, keep: int) -> Path:
-    directory = out / "checkpoints" / f"step-{position.step:08}"
-    if tokenizer is not None:
-        write_export(engine._core, directory / "tokenizer", {}, tokenizer.save_pretrained)
-    random = {"cpu": torch.get_rng_state()}
-    if engine.device.type == "cuda":
-        random["cuda"] = torch.cuda.get_rng_state()
-    engine.save(directory, asdict(position), random)
-    if engine.rank == 0:
-        _prune(directory.parent, position.step, keep)
-    return directory
-
-
-def load(engine: Engine, directory: Path) -> None:
-    """On another number of ranks, the random state stays as it was seeded."""
-    _, random = engine.load(directory)
-    if random is not None:
-        torch.set_rng_state(random["cpu"])
-        if "cuda" in random and engine.device.type == "cuda":
-            torch.cuda.set_rng_state(random["cuda"])
-
-
-def _prune(root: Path, step: int, keep: int) -> None:
-    numbered = {int(m[1]): path for path in root.iterdir() if (m := _NAME.fullmatch(path.name))}
-    earlier = [numbered[number] for number in sorted(numbered, reverse=True) if number <= step]
-    kept = [path for path in earlier if (path / "manifest.json").exists()][:keep]
-    for path in set(earlier) - set(kept):
-        _core.Checkpoint.remove(path)
-        shutil.rmtree(path / "tokenizer", ignore_errors=True)
-        with suppress(OSError):  # Whatever else is in it is the user's.
-            path.rmdir()
-
-
-def rewind_metrics(file: Path, step: int) -> None:
-    """Drops the rows of steps that are about to be taken again, and a line that was cut short."""
-    kept = []
-    for line in file.read_text(errors="replace").splitlines() if file.exists() else []:
-        with suppress(ValueError, KeyError, TypeError):
-            kept += [f"{line}\n"] * (json.loads(line)["step"] <= step)
-    draft = file.with_suffix(".part")
-    draft.write_text("".join(kept))
-    draft.replace(file)
-
-
-@contextmanager
-def noting_signals(*, announce: bool) -> Iterator[list[int]]:
-    """Records SIGTERM and Ctrl-C in the list instead of stopping. A second Ctrl-C raises."""
-    received: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-        if announce and len(received) == 1:
-            sys.stderr.write("overspill: Stopping after this step, with a checkpoint.\n")
-
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    def load(self, engine: Engine, say: Callable[[str], None]) -> None:
+        """On another number of ranks, the random state is seeded afresh."""
+        self.checkpoint, (extra, random) = self._first_that_works(engine.load)
+        self.position.step, self.position.sequences = extra["step"], extra["sequences"]
+        for damaged, cause in self._damaged.items() if engine.rank == 0 else ():
+            say(f"{cause} It is passed over, and moved to '{set_aside(damaged, 'damaged')}'.")
+        say(f"Resuming from '{self.checkpoint}'.")
+        seed_ranks(engine, self.position)
+        if random is not None:
+            torch.set_rng_state(random["cpu"])
+            if "cuda" in random and engine.device.type == "cuda":
+                torch.cuda.set_rng_state(random["cuda"])

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import logging
 import math
 from typing import Any
 
-import transformers
 from torch import nn
 
 from overspill import _core
 from overspill._models.arithmetic import Arithmetic, Usage
-from overspill._models.loading import build_empty
+from overspill._models.division import units_for
 from overspill._models.sizes import hidden_size, largest
 from overspill._offload import with_workload
 from overspill._parameters.handover import spec_of
-from overspill._parameters.units import divide
+from overspill._training.building import chosen_units, empty_model, parameter_count
 from overspill._training.job import Job
 from overspill._training.loss import CHUNK_LOGITS, chunk_tokens
 
 
 class Workload:
-    def __init__(self, job: Job, model: Any = None) -> None:
-        model = model or _model_to_plan(job)
-        self.job = job
+    def __init__(self, job: Job, model: Any = None, *, packs_rows: bool = False) -> None:
+        model = model or empty_model(job)
+        self.job, self._packs_rows = job, packs_rows
+        self.choice = chosen_units(job, model)
+        units = units_for(model, self.choice, job.config, job.ranks, job.machine)
         self._text = model.config.get_text_config()
         if not (largest(self._text, "vocab_size") and hidden_size(self._text)):
             raise _core.ConfigError(
@@ -39,12 +39,12 @@ class Workload:
             updates_after_backward=job.arguments.max_grad_norm > 0,
             idle=_beside_the_text(model),
         )
-        units = divide(model, None)
         self._owners = [unit for unit in units if unit.parameters]
         self.arithmetic = Arithmetic(model, units, usage)
         self._set_batch(job.arguments.batch_size, job.arguments.seq_len)
         self.spec = spec_of(self._owners)
-        self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
+        self.parameters: int = parameter_count(model)
+        self._trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
 
     def _set_batch(self, batch_size: int, seq_len: int) -> None:
         self.tokens = batch_size * seq_len
@@ -91,7 +91,7 @@ class Workload:
         falls_back = drops if self.job.on_cpu else width == 4 and shares
         if self._text._attn_implementation != "eager" and not falls_back:
             window = largest(self._text, "sliding_window") or math.inf
-            masked = bool(heads) and window <= seq_len
+            masked = bool(heads) and (window <= seq_len or self._packs_rows)
             return masked * pairs * width, masked * pairs * (1 + 2 * width)
         # Softmax works in fp32, and its backward holds its result and two gradients.
         extra = 4 * drops + width * self._has("attn_logit_softcapping")
@@ -104,7 +104,7 @@ class Workload:
         logits = self._chunk * self._text.vocab_size
         copies = 2 + self._has("final_logit_softcapping", "logits_soft_cap")
         peak = logits * width * copies + min(logits, CHUNK_LOGITS) * (4 if width == 4 else 8)
-        if self._chunked and self._head is not None:
+        if self._chunked and self._head is not None and self._head.weight.requires_grad:
             # `gradient_bytes` counts the chunk's gradient, which is made when one copy is left.
             peak = max(peak - self._head.weight.nbytes, logits * width)
         return int(peak)
@@ -127,8 +127,9 @@ class Workload:
     @property
     def gradient_bytes(self) -> int:
         """Autograd holds a unit's gradient until the engine has it. Chunks add a sum in fp32."""
-        sizes = [sum(p.nbytes for p in unit.parameters.values()) for unit in self._owners]
-        head = [] if self._head is None else self._head.parameters()
+        units = (unit.parameters.values() for unit in self._owners)
+        sizes = [sum(p.nbytes for p in unit if p.requires_grad) for unit in units]
+        head = [p for p in self._head.parameters() if p.requires_grad] if self._head else []
         return int(max(*sizes, sum(p.nbytes + 4 * p.numel() * self._chunked for p in head)))
 
     @property
@@ -159,30 +160,21 @@ class Workload:
 
     def describe(self) -> str:
         arguments = self.job.arguments
-        count = self.parameters
-        size = f"{count / 1e9:.3g} B" if count >= 1e9 else f"{count / 1e6:.3g} M"
+        size, held = _count(self.parameters), arguments.quantize or arguments.dtype
+        if arguments.lora_rank:
+            held += f", of which {_count(self._trained)} are trained"
         tokens, accumulate = self._planned
         differs = (tokens, accumulate) != (self.tokens, arguments.accumulate)
         hinted = f" The settings plan and predict for {accumulate} x {tokens:,}." * differs
         return (
-            f"{arguments.model}: {size} parameters in {arguments.dtype}, on {self.job.ranks} "
+            f"{arguments.model}: {size} parameters in {held}, on {self.job.ranks} "
             f"rank{'s' * (self.job.ranks > 1)}. In a step each takes {arguments.accumulate} x "
             f"{arguments.batch_size} x {arguments.seq_len:,} tokens.{hinted}"
         )
 
 
-def _model_to_plan(job: Job) -> Any:
-    """A tower may need a library that the planning machine lacks, as Gemma 3n's needs timm."""
-    try:
-        return build_empty(job.model_class, job.model_config, job.dtype)
-    except _core.ConfigError as error:
-        text = job.model_config.get_text_config()
-        separable = type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if not (separable and isinstance(error.__cause__, ImportError)):
-            raise
-        model = build_empty(transformers.AutoModelForCausalLM, text, job.dtype)
-        logging.getLogger("overspill").warning("Only the language model is counted. %s", error)
-        return model
+def _count(count: int) -> str:
+    return f"{count / 1e9:.3g} B" if count >= 1e9 else f"{count / 1e6:.3g} M"
 
 
 def _beside_the_text(model: Any) -> set[nn.Module]:

@@ -1,0 +1,253 @@
+"""Streams the rows of a file in each format, with where each row stands."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import ijson
+from xopen import xopen
+
+from overspill._core import ConfigError
+from overspill._data.rows import COLUMNS, Text
+from overspill._support.text_files import open_text
+
+#: In characters.
+LONGEST_ROW = 1 << 26
+
+COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+_PIECE = 1 << 16
+_BLANK = " \t\n\ufeff"  # Joined files have a byte order mark at each seam.
+_TITLE_LINES = 10
+#: Python and pandas write NaN, which strict parsers refuse. It passes ijson as this number.
+_NAN = "-0.73105857863e-73"
+
+
+class Row(NamedTuple):
+    where: str
+    value: Any
+    #: Roughly, in characters.
+    size: int
+    #: Bytes of the file that have been read, for a progress bar.
+    offset: int
+
+
+def format_of(path: Path) -> str | None:
+    """The suffix before any of compression, if it is one of `READERS`."""
+    bare = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    return suffix if (suffix := bare.suffix.lower()) in READERS else None
+
+
+def _offset(file: TextIO) -> int:
+    return os.lseek(file.fileno(), 0, os.SEEK_CUR)
+
+
+def _too_long(where: str) -> ConfigError:
+    return ConfigError(f"{where}: the row has over 64 M characters. Split it, or save it as .txt.")
+
+
+def _text(path: Path, scratch: Path) -> Iterator[Row]:
+    with open_text(path) as file:
+        line, first = 1, True
+        piece = file.read(_PIECE) + file.readline(_PIECE)
+        while piece:
+            if "\0" in piece:
+                line += piece.count("\n", 0, piece.index("\0"))
+                raise ConfigError(
+                    f"'{path}', line {line}: this is not text. Save the file as UTF-8."
+                )
+            following = file.read(_PIECE) + file.readline(_PIECE)
+            text = Text(piece, first=first, last=not following, is_row=False)
+            yield Row(f"'{path}', line {line}", text, len(piece), _offset(file))
+            line, first, piece = line + piece.count("\n"), False, following
+
+
+def _json(path: Path, scratch: Path) -> Iterator[Row]:
+    """One row on each line. From the first line that is not one, the file is parsed as a stream."""
+    with open_text(path) as file:
+        for number in itertools.count(1):
+            where, line = f"'{path}', line {number}", file.readline(_PIECE)
+            if not line:
+                return
+            line = line.lstrip(_BLANK)
+            if line.startswith("{") and not line.endswith("\n"):
+                line += file.readline(LONGEST_ROW + 1)
+                if len(line) - line.endswith("\n") > LONGEST_ROW:
+                    raise _too_long(where)
+            if not line:
+                continue
+            try:
+                value = json.loads(line) if line.startswith("{") else None
+            except (ValueError, RecursionError):
+                value = None
+            if value is None:
+                yield from _json_stream(path, file, line, number)
+                return
+            yield Row(where, value, len(line), _offset(file))
+
+
+def _json_stream(path: Path, file: TextIO, piece: str, line: int) -> Iterator[Row]:
+    """Arrays of rows, and rows that span lines. The parser gets a line at a time, to count them."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True, use_float=True)
+    builder, depth, start = ijson.ObjectBuilder(), 0, line
+    # Characters of the open row's strings, and those read since the last row, strings or not.
+    held = size = 0
+    in_array = False
+    while True:
+        while piece.endswith(("N", "Na")) and (more := file.read(1)):
+            piece += more
+        fault = None
+        try:
+            if piece:
+                parser.send(piece.replace("NaN", _NAN).encode())
+            else:
+                parser.close()
+        except (ijson.JSONError, UnicodeError) as error:
+            fault = error
+        size, rows = size + len(piece), []
+        for event, value in events:
+            if depth == 0 and event == ("end_array" if in_array else "start_array"):
+                in_array = not in_array
+                continue
+            if depth == 0:
+                builder, start, held = ijson.ObjectBuilder(), line, 0
+            if isinstance(value, str):
+                value = value.replace(_NAN, "NaN")
+                if (held := held + len(value)) > LONGEST_ROW:
+                    raise _too_long(f"'{path}', line {start}")
+            builder.event(event, value)
+            depth += event.startswith("start") - event.startswith("end")
+            if depth == 0:
+                rows.append((f"'{path}', line {start}", builder.value))
+        events.clear()
+        where = f"'{path}', line {start if depth else line}"
+        if size > LONGEST_ROW + _PIECE:
+            raise _too_long(where)
+        yield from (Row(*row, size // len(rows), _offset(file)) for row in rows)
+        if fault:
+            cause = str(fault).splitlines()[0].strip(" .")
+            remedy = "Fix or remove it." if piece else "The file is cut short."
+            raise ConfigError(f"{where}: the row is not JSON ({cause}). {remedy}") from fault
+        if not piece:
+            return
+        size = 0 if rows else size
+        ended = piece.endswith("\n")
+        line, piece = line + ended, file.readline(_PIECE)
+        if ended and piece.startswith("\ufeff"):
+            piece = f" {piece[1:]}"
+
+
+def _csv(path: Path, scratch: Path) -> Iterator[Row]:
+    csv.field_size_limit(LONGEST_ROW)
+    with open_text(path) as file:
+        names, delimiter, skipped = _header(path, file)
+        lines = iter(lambda: file.readline(LONGEST_ROW + 1), "")
+        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        while True:
+            where = f"'{path}', line {skipped + reader.line_num + 1}"
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                raise ConfigError(
+                    f"{where}: the row is not CSV, or has over 64 M characters ({error}). Put "
+                    "each cell in quotes, and double the quotes in it."
+                ) from error
+            if cells is None:
+                return
+            if (size := sum(map(len, cells))) > LONGEST_ROW:
+                raise _too_long(where)
+            if not "".join(cells).strip():
+                continue
+            if any(cells[len(names) :]) or any(names[len(cells) :]):
+                raise ConfigError(
+                    f"{where}: the row has {len(cells)} cells, and the header has {len(names)}. "
+                    f"Put quotes around cells that hold {delimiter!r} or a line break."
+                )
+            if cells != names:  # Joined files repeat their header.
+                yield Row(where, dict(zip(names, cells, strict=False)), size, _offset(file))
+
+
+def _header(path: Path, file: TextIO) -> tuple[list[str], str, int]:
+    """The first line that names a known column gives the names, the delimiter and its number."""
+    usual = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
+    for number in range(1, _TITLE_LINES + 1):
+        line = file.readline(_PIECE)
+        for delimiter in usual:
+            names = next(csv.reader([line], delimiter=delimiter), [])
+            known = [key for name in names if (key := name.strip().lower()) in COLUMNS]
+            if len(set(known)) < len(known):
+                raise ConfigError(f"'{path}', line {number}: a column comes twice. Remove one.")
+            if known:
+                return names, delimiter, number
+    raise ConfigError(
+        f"'{path}' has no header that names its columns. Start it with one, such as text, or "
+        "prompt,completion."
+    )
+
+
+def _parquet(path: Path, scratch: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with ExitStack() as stack:
+            file = stack.enter_context(path.open("rb"))
+            # pandas' names end in .gzip where only the pages are compressed. Reading must seek.
+            if path.suffix.lower() in COMPRESSIONS and file.read(4) != b"PAR1":
+                file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+                with xopen(path, "rb", threads=0) as packed:
+                    shutil.copyfileobj(packed, file)
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            names = table.schema_arrow.names
+            known = [name for name in names if name.strip().lower() in COLUMNS] or None
+            batches = table.iter_batches(64, columns=known, use_threads=False)
+            yield from arrow_rows(path, batches, table.metadata.num_rows, path.stat().st_size)
+    except (OSError, EOFError, pyarrow.ArrowException) as error:
+        raise ConfigError(
+            f"Cannot read '{path}' as Parquet: {error} Copy or download it again."
+        ) from error
+
+
+def arrow_rows(name: object, batches: Iterable[Any], count: int, size: int) -> Iterator[Row]:
+    """`count` rows of `size` bytes in all."""
+    number = 0
+    for batch in batches:
+        for index, value in enumerate(batch.to_pylist()):
+            number += 1
+            where = f"'{name}', row {number}"
+            if batch.nbytes > LONGEST_ROW and _is_too_long(batch.slice(index, 1), value):
+                raise _too_long(where)
+            yield Row(where, _present(value), batch.nbytes // len(batch), size * number // count)
+
+
+def _is_too_long(stored: Any, value: Any) -> bool:
+    return bool(stored.nbytes > LONGEST_ROW and len(str(value)) > LONGEST_ROW)
+
+
+def _present(value: Any) -> Any:
+    """Arrow gives every row the keys of all rows, so a tool call would get the others' as null."""
+    if isinstance(value, dict):
+        return {key: _present(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_present(item) for item in value]
+    return value
+
+
+#: Each takes the file, and a folder for temporary files.
+READERS: dict[str, Callable[[Path, Path], Iterator[Row]]] = {
+    ".txt": _text,
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".json": _json,
+    ".parquet": _parquet,
+    ".csv": _csv,
+    ".tsv": _csv,
+}

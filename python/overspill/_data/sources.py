@@ -1,0 +1,131 @@
+"""What `--data` names: a file, a folder of them, or a data set on the hub."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from overspill._core import ConfigError
+from overspill._data.formats import READERS, Row, arrow_rows, format_of
+from overspill._data.release_1 import SUFFIXES
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.+-]+))?(?:@(.+))?", re.ASCII)
+_NAMED_AT_MOST = 20
+
+
+@dataclass
+class Source:
+    name: str
+    #: For a data set on the hub, those of its copy on this machine.
+    files: list[Path]
+    passed_over: list[str] = field(default_factory=list)
+    dataset: Any = None
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def identity(self) -> object:
+        """It changes whenever a file does, even if the file's size and date are put back."""
+        states = [(os.path.abspath(file), file.stat()) for file in self.files]
+        return self.name, [(f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in states]
+
+    def rows(self, scratch: Path) -> Iterator[Row]:
+        if self.dataset is not None:
+            batches = self.dataset.with_format("arrow").iter(64)
+            yield from arrow_rows(self.name, batches, len(self.dataset), self.size)
+            return
+        done = 0
+        for file in self.files:
+            for where, value, size, offset in READERS[str(format_of(file))](file, scratch):
+                yield Row(where, value, size, done + offset)
+            done += file.stat().st_size
+
+    def notes(self) -> list[str]:
+        if not self.passed_over:
+            return []
+        more = len(self.passed_over) - _NAMED_AT_MOST
+        names = ", ".join(map(repr, self.passed_over[:_NAMED_AT_MOST]))
+        return [f"Passed over in '{self.name}': {names}{f' and {more} more' * (more > 0)}."]
+
+
+def require_data(path: Path) -> None:
+    """Refuses at once what neither exists nor can be a name on the hub."""
+    local = format_of(path) or (len(path.parts) > 1 and path.parent.is_dir())
+    if not os.path.exists(path) and (local or not _HUB_NAME.fullmatch(str(path))):
+        raise ConfigError(
+            f"There is no data at '{path}'. Give a file, a folder, or a data set's name on the hub."
+        )
+
+
+def open_source(path: Path, splits: tuple[str, ...], *, as_release_1: bool = False) -> Source:
+    """Of a data set on the hub, the first of `splits` that it has is read."""
+    require_data(path)
+    if not path.exists():
+        return _on_the_hub(str(path), splits)
+
+    def is_data(file: Path) -> bool:
+        return file.suffix.lower() in SUFFIXES if as_release_1 else bool(format_of(file))
+
+    source = Source(str(path), [])
+    if not path.is_dir():
+        source.files = [path] * is_data(path)
+    else:
+        for entry in _entries(path):
+            if entry.is_file() and not entry.name.startswith(".") and is_data(entry):
+                source.files.append(entry)
+            else:
+                source.passed_over.append(str(entry.relative_to(path)))
+    if not source.files:
+        raise ConfigError(
+            f"'{path}' has no training data. Files must end in {', '.join(READERS)}, and then "
+            "perhaps in .gz, .bz2, .xz or .zst."
+        )
+    return source
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """All files in order. A hidden or linked folder stands for what it holds."""
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise ConfigError(f"Cannot read '{folder}': {error.strerror}. Check the path.") from error
+    for entry in entries:
+        if entry.is_dir() and not entry.is_symlink() and not entry.name.startswith("."):
+            yield from _entries(entry)
+        elif entry.is_symlink() and not entry.exists() and format_of(entry):
+            raise ConfigError(f"'{entry}' links to a missing file. Restore or remove it.")
+        else:
+            yield entry
+
+
+def _on_the_hub(name: str, splits: tuple[str, ...]) -> Source:
+    try:
+        import datasets
+    except ImportError as error:
+        raise ConfigError(
+            f"There is no data at '{name}'. To look for it on the hub, run pip install "
+            "'overspill[hub]'."
+        ) from error
+    repository, subset, split = _HUB_NAME.findall(name)[0]
+    try:
+        found = datasets.load_dataset(repository, subset or None, split=split or None)
+    except Exception as error:  # It meets the network, the hub and the files in many ways.
+        raise ConfigError(
+            f"There is no data at '{name}', and the hub gave none: {str(error).rstrip('.')}. Give "
+            "a file, a folder, or NAME[:SUBSET][@SPLIT]."
+        ) from error
+    if not split:
+        split = next((each for each in splits if each in found), None)
+        if split is None:
+            raise ConfigError(
+                f"'{name}' has the splits {', '.join(found)}. Choose one, as in "
+                f"{name}@{next(iter(found))}."
+            )
+        name, found = f"{name}@{split}", found[split]
+    return Source(name, [Path(file["filename"]) for file in found.cache_files], dataset=found)

@@ -1,0 +1,145 @@
+"""Turns documents into tokens, and says which of them are learned."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from overspill._core import ConfigError
+from overspill._data.replies import Replies
+from overspill._data.rows import Chat, Completion, Document, Ready, RowError, Text
+from overspill._data.template import Span
+
+Tokens = NDArray[np.uint32]
+
+#: Marks a token that is context only.
+NOT_LEARNED = 1 << 31
+
+#: A tokenizer takes over a hundred bytes for each character, so longer texts go in windows.
+_WINDOW = 1 << 17
+#: A window's tokens count only this far from its ends, where they are those of the whole text.
+_MARGIN = 1 << 11
+
+
+def open_tokenizer(model: str, *, optional: bool, trust_remote_code: bool = False) -> Any:
+    """If it is `optional` and missing, returns None, and each byte is then a token."""
+    import transformers
+
+    try:
+        names = os.listdir(model) if Path(model).is_dir() else ["tokenizer"]
+        if not any(part in name for name in names for part in ("token", "vocab", "spiece")):
+            raise OSError("there are no tokenizer files")
+        auto = transformers.AutoTokenizer
+        return auto.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The Rust library raises the base class for a damaged file.
+        if optional and isinstance(error, OSError | ValueError):
+            return None
+        raise ConfigError(
+            f"Cannot open the tokenizer of '{model}': {str(error).splitlines()[0].rstrip('.')}. "
+            "Save it beside the model."
+        ) from error
+
+
+def masked(ids: Any, learned: Any) -> Tokens:
+    tokens = np.asarray(ids, np.uint32)
+    return np.where(learned, tokens, tokens | np.uint32(NOT_LEARNED))
+
+
+def overlapping(offsets: NDArray[np.int64], spans: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Which tokens have a character in one of the spans, which are in order."""
+    following = np.searchsorted(spans[:, 1], offsets[:, 0], side="right")
+    starts = np.append(spans[:, 0], np.iinfo(np.int64).max)
+    return starts[following] < offsets[:, 1]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, today: str) -> None:
+        self._tokenizer = tokenizer
+        self._replies = Replies(tokenizer, today)
+
+    def encode(self, document: Document) -> tuple[Tokens, set[str]]:
+        """The tokens, and remarks on the document that the user should hear."""
+        try:
+            match document:
+                case Text():
+                    return self._text(document), set()
+                case Chat():
+                    chat = self._replies.find(document)
+                    return self.with_spans(chat.text, chat.learned, special=False), chat.remarks
+                case Completion():
+                    return self._completion(document), set()
+                case Ready():
+                    return masked(document.ids, document.learned), set()
+        except UnicodeEncodeError as error:
+            raise RowError("the text has half of a character. Fix the row.") from error
+
+    def _text(self, document: Text) -> Tokens:
+        text, tokenizer = document.text, self._tokenizer
+        if tokenizer is None or not text:
+            return np.frombuffer(text.encode(), np.uint8).astype(np.uint32)
+        if len(text) > _WINDOW and tokenizer.is_fast:
+            ids = np.concatenate([ids for ids, _ in self._windows(text, special=document.first)])
+        else:
+            ids = np.array(self._call(text, special=document.first)["input_ids"], np.uint32)
+        end = tokenizer.eos_token_id
+        if document.first and len(ids) and ids[-1] == end:
+            ids = ids[:-1]
+        return np.append(ids, np.uint32(end)) if document.last and end is not None else ids
+
+    def _completion(self, document: Completion) -> Tokens:
+        prompt, completion, tokenizer = document.prompt, document.completion, self._tokenizer
+        if tokenizer is None:
+            ids = np.frombuffer((prompt + completion).encode(), np.uint8)
+            return masked(ids, np.arange(len(ids)) >= len(prompt.encode()))
+        text = prompt + completion
+        tokens = self.with_spans(text, [(len(prompt), len(text))], special=True)
+        if (end := tokenizer.eos_token_id) is None:
+            return tokens
+        ends_already = len(tokens) and tokens[-1] % NOT_LEARNED == end
+        return np.append(tokens[:-1] if ends_already else tokens, np.uint32(end))
+
+    def with_spans(self, text: str, learned: list[Span], *, special: bool) -> Tokens:
+        if not self._tokenizer.is_fast:
+            raise RowError(
+                "the tokenizer does not say where its tokens stand, so replies cannot be found. "
+                'Save it as a tokenizer.json, or give rows of "text" or "input_ids".'
+            )
+        spans = np.array([span for span in learned if span[0] < span[1]], np.int64).reshape(-1, 2)
+        windows = self._windows(text, special=special)
+        return np.concatenate([masked(ids, overlapping(where, spans)) for ids, where in windows])
+
+    def _call(self, text: str, *, special: bool) -> Any:
+        text.encode()  # The tokenizer's own error for half a character does not say so.
+        return self._tokenizer(
+            text, add_special_tokens=special, return_attention_mask=False, verbose=False
+        )
+
+    def _windows(self, text: str, *, special: bool) -> Iterator[tuple[Tokens, NDArray[np.int64]]]:
+        """Tokens and their offsets. Each window starts at a token of the one before."""
+        start = done = 0
+        size = _WINDOW
+        while True:
+            result = self._call(text[start : start + size], special=special and not start)
+            ids, pairs = np.array(result["input_ids"], np.uint32), result.encodings[0].offsets
+            flat = np.fromiter(itertools.chain.from_iterable(pairs), np.int64, 2 * len(pairs))
+            offsets = flat.reshape(-1, 2) + start
+            starts = np.maximum.accumulate(offsets[:, 0])  # Added tokens are all at 0.
+            first = np.searchsorted(starts, done) if start else 0
+            if start < done and done not in starts[first : first + 1]:
+                start = done  # The windows disagree, and no character may be lost or repeated.
+                continue
+            if start + size >= len(text):
+                yield ids[first:], offsets[first:]
+                return
+            again, cut = np.searchsorted(starts, start + size - _MARGIN * np.array([2, 1]))
+            if again == cut or cut == len(ids):  # One token, or none, covers a margin.
+                size *= 2
+                continue
+            yield ids[first:cut], offsets[first:cut]
+            start, done, size = int(starts[again]), int(starts[cut]), _WINDOW

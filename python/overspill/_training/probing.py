@@ -1,0 +1,94 @@
+"""Tries a model, to find which tokens its predictions depend on.
+
+A gradient shows that exactly: it is zero for a token that has no influence. Changing the token and
+comparing logits would not, since experts and kernels then round the others differently.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from overspill._core import ConfigError
+from overspill._data.sequences import Batch, batch_of
+from overspill._data.tokens import Tokens
+from overspill._engine import Engine
+from overspill._training.loop import evaluating, same_random_state
+
+#: Longer than the blocks in which some layers pool or scan their tokens.
+_LENGTH = 300
+_LOGITS = 1024
+#: Shares of the largest influence. A false leak costs only speed, and a false refusal the run.
+_LEAK, _SIGHT = 1e-7, 1e-3
+#: Of a row's logits when it is packed, against those when it is alone.
+_MOST_DIFFERENCE = 0.05
+
+
+class Probe:
+    """Every rank makes the same calls, and gets the same answers."""
+
+    def __init__(self, engine: Engine, model: Any, sample: Tokens, seq_len: int) -> None:
+        self._engine, self._model = engine, model
+        tokens = np.resize(sample, max(4, min(seq_len, _LENGTH)))
+        cut = len(tokens) // 2 | 1 if len(tokens) > 8 else len(tokens) // 2
+        self._first, self._second = tokens[:cut], tokens[cut:]
+
+    def require_causal(self, name: str) -> None:
+        place = (len(self._second) - 1) // 2
+        influence = self._influence(batch_of([[self._second]]), slice(place + 1))
+        if self._on_any_rank(influence is not None and influence[0, place + 1 :].max() > _SIGHT):
+            raise ConfigError(
+                f"'{name}' sees the next token, so it would read what it should predict. Use a "
+                "causal model, check is_causal and the like in its config.json, or train it from "
+                "Python."
+            )
+
+    def keeps_rows_apart(self, *, stacked: bool) -> bool:
+        """With `stacked`, in a batch of several sequences."""
+        cut = len(self._first)
+        watched = slice(cut, cut + (len(self._second) + 1) // 2)
+        batch = batch_of([[self._first, self._second]] * (1 + stacked))
+        try:
+            influence = self._influence(batch, watched)
+        except (TypeError, ValueError):  # It takes no positions.
+            return False
+        if influence is None:
+            return False
+        influence[0, watched] = 0
+        if self._on_any_rank(not influence.max() <= _LEAK):
+            return False
+        # Rows that do not see each other may still be numbered otherwise than when they are alone.
+        with evaluating(self._model), torch.no_grad():
+            packed, alone = self._logits(batch)[cut:], self._logits(batch_of([[self._second]]))
+        errors = (packed - alone).norm(dim=1) / alone.norm(dim=1)
+        return not self._on_any_rank(errors.median() > _MOST_DIFFERENCE)
+
+    def _on_any_rank(self, found: Any) -> bool:
+        return self._engine._core.mean(bool(found)) > 0
+
+    def _logits(self, batch: Batch) -> Tensor:
+        """Some of the first sequence's, since the plan has no room for many in fp32."""
+        device = self._engine.device
+        placed = {} if batch.positions is None else {"position_ids": batch.positions.to(device)}
+        result = self._model(input_ids=batch.inputs.to(device), use_cache=False, **placed)
+        logits: Tensor = result.logits[0, :, :_LOGITS].float()
+        return logits
+
+    def _influence(self, batch: Batch, watched: slice) -> Tensor | None:
+        """Each token's on those predictions. The model is in training, so blocks are recomputed."""
+        embedded = []
+
+        def watch(module: object, inputs: object, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with same_random_state(), self._model.get_input_embeddings().register_forward_hook(watch):
+            logits = self._logits(batch)[watched]
+            if [each.shape[:2] for each in embedded[:1]] != [batch.inputs.shape]:
+                return None
+            (gradient,) = torch.autograd.grad(logits, embedded[0], torch.randn_like(logits))
+        influence: Tensor = gradient.float().flatten(2).norm(dim=2)
+        return influence / influence.max()

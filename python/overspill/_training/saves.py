@@ -1,0 +1,77 @@
+"""Writes the checkpoints of `overspill train`, and removes those that are no longer needed."""
+
+from __future__ import annotations
+
+import shutil
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from overspill import _core
+from overspill._engine import Engine
+from overspill._storage.exporter import write_export
+from overspill._training.resume import Position, numbered, set_aside
+
+_SUSPECT = "suspect"
+
+
+class Saves:
+    """A checkpoint replaces an earlier one only once a good step has followed it.
+
+    A step can ruin the weights, and only the next one shows that.
+    """
+
+    def __init__(self, engine: Engine, out: Path, tokenizer: Any, keep: int) -> None:
+        self._engine, self._tokenizer, self._keep = engine, tokenizer, keep
+        self._root = out / "checkpoints"
+        #: The step of this process's newest checkpoint, until a good step has followed it.
+        self.unproven: int | None = None
+
+    def save(self, position: Position) -> Path:
+        self.unproven = position.step
+        return self._write(self._root, position)
+
+    def _write(self, root: Path, position: Position) -> Path:
+        engine, directory = self._engine, root / f"step-{position.step:08}"
+        if self._tokenizer is not None:
+            write_export(engine._core, directory / "tokenizer", {}, self._tokenizer.save_pretrained)
+        random = {"cpu": torch.get_rng_state()}
+        if engine.device.type == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state()
+        engine.save(directory, asdict(position), random)
+        return directory
+
+    def weights_were_good(self, step: int) -> None:
+        """Removes all but the newest checkpoints up to this step."""
+        self.unproven = None
+        if self._engine.rank > 0:
+            return
+        earlier = [path for number, path in numbered(self._root).items() if number <= step]
+        kept = [path for path in earlier if (path / "manifest.json").exists()][: self._keep]
+        for path in set(earlier) - set(kept):
+            _core.Checkpoint.remove(path)
+            shutil.rmtree(path / "tokenizer", ignore_errors=True)
+            with suppress(OSError):  # Whatever else is in it is the user's.
+                path.rmdir()
+
+    def give_up(self, position: Position | None = None) -> str:
+        """Says how to go on. Weights that may be ruined are kept where --resume does not look.
+
+        Without `position`, the engine cannot save them.
+        """
+        folder = self._root.with_name(_SUSPECT)
+        saved = (path for n, path in numbered(self._root).items() if n != self.unproven)
+        good = next((path for path in saved if (path / "manifest.json").exists()), None)
+        if self.unproven is not None:  # It has the weights as they are now.
+            if self._engine.rank == 0:
+                set_aside(self._root / f"step-{self.unproven:08}", _SUSPECT)
+        elif position:
+            self._write(folder, position)
+        remedy = "There is no earlier checkpoint: start again"
+        if good:
+            remedy = f"The last good checkpoint is '{good}': add --resume"
+        kept = f" The latest weights are in '{folder}'." * bool(position or self.unproven)
+        return f"{remedy}, perhaps with a lower --lr.{kept}"

@@ -1,0 +1,36 @@
+"""Puts off SIGTERM and Ctrl-C until the run can end without losing anything."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Signals:
+    received: list[int] = field(default_factory=list)
+    #: What the user is told of the first one.
+    answer: str = "Stopping after this step, with a checkpoint."
+
+
+@contextmanager
+def noting_signals(*, announce: bool) -> Iterator[Signals]:
+    """A second Ctrl-C raises."""
+    signals = Signals()
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in signals.received:
+            raise KeyboardInterrupt
+        signals.received.append(number)
+        if announce and len(signals.received) == 1:
+            sys.stderr.write(f"overspill: {signals.answer}\n")
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,182 @@
+"""Takes a run of `overspill train` from its flags to its first step."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from overspill import _core
+from overspill._data import account
+from overspill._data.corpus import Corpus, Reading, remove_others
+from overspill._data.sequences import Sequences, Whole, sequences_of
+from overspill._data.sources import open_source
+from overspill._data.tokens import open_tokenizer
+from overspill._engine import Engine
+from overspill._offload import offload_with
+from overspill._storage.saved_stage import SavedStage
+from overspill._training import loop
+from overspill._training.building import stored_model
+from overspill._training.job import Job, read_job
+from overspill._training.metrics import require_trackers
+from overspill._training.options import DEFAULTS
+from overspill._training.probing import Probe
+from overspill._training.resume import Position, Resumption, seed_ranks
+from overspill._training.room import require_room
+from overspill._training.run import Run
+from overspill._training.workload import Workload
+
+_Say = Callable[[str], None]
+
+
+@contextmanager
+def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Iterator[Run]:
+    """Reads the data, offloads the model and resumes if asked. `say` gets notes for the user."""
+    resumption = Resumption(arguments.out, resume=arguments.resume)
+    checkpoint, position = resumption.checkpoint, resumption.position
+    job = read_job(
+        arguments,
+        world.size,
+        earlier=position.flags,
+        earlier_settings={"moments": _core.Checkpoint(checkpoint).moments} if checkpoint else {},
+        keep_config=functools.partial(resumption.config_instead_of, say=world.rank == 0),
+    )
+    _require_sensible(arguments)
+    position.flags = {name: getattr(arguments, name) for name in DEFAULTS}
+    position.config = job.model_config.to_json_string(use_diff=False)
+    position.identity = position.identity or secrets.token_hex(8)
+    trusted = arguments.trust_remote_code
+    tokenizer = open_tokenizer(
+        arguments.model, optional=arguments.random_init, trust_remote_code=trusted
+    )
+    model = stored_model(job, checkpoint)
+    loop.prepare(model)
+    data, held_out = _read_data(job, tokenizer, position, checkpoint)
+    all_data = [data, held_out] if held_out else [data]
+    if world.rank == 0:
+        remove_others(arguments.out / "tokens", [each.corpus for each in all_data])
+    whole = [each for each in all_data if isinstance(each, Whole)]
+    workload = Workload(job, model, packs_rows=bool(whole))
+    with offload_with(
+        model,
+        workload.choice,
+        job.config,
+        workload.usage,
+        working_bytes=workload.working_bytes,
+        read_weights=checkpoint is None,
+        saved=SavedStage.of(checkpoint, job.config, world.size) if checkpoint else None,
+    ) as engine:
+        notes: list[str] = []
+        if checkpoint:
+            resumption.load(engine, notes.append)
+        else:
+            seed_ranks(engine, position)
+            if arguments.resume:
+                notes.append("There is no checkpoint to resume from, so this is the start.")
+        probe = Probe(engine, model, data.corpus.read(0, 1024), arguments.seq_len)
+        probe.require_causal(arguments.model)
+        notes += _pack(job, model, probe, whole, position, trains_on_them=data in whole)
+        loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
+        run = Run(arguments, engine, model, (data, held_out), position, tokenizer, notes.append)
+        require_room(engine, job, model, run.saves_left, notes.append)
+        _introduce(engine, all_data, tokenizer, notes + _warnings(job), say)
+        yield run
+
+
+def _require_sensible(arguments: argparse.Namespace) -> None:
+    if max(arguments.betas) >= 1:
+        raise _core.ConfigError("AdamW's beta1 and beta2 must be below 1. Lower --betas.")
+    if arguments.eval_every and not arguments.eval_data:
+        raise _core.ConfigError("--eval-every has nothing to evaluate. Add --eval-data.")
+    require_trackers(arguments.report_to)
+
+
+def _read_data(
+    job: Job, tokenizer: Any, position: Position, checkpoint: Path | None
+) -> tuple[Sequences, Sequences | None]:
+    arguments = job.arguments
+    vocabulary = job.model_config.get_text_config().vocab_size
+
+    def read(path: str | Path, splits: tuple[str, ...], packing: str, *, old: bool) -> Sequences:
+        source = open_source(Path(path), splits, as_release_1=old)
+        reading = Reading(tokenizer, vocabulary, position.today, as_release_1=old)
+        corpus = Corpus(source, reading, arguments.out / "tokens")
+        return sequences_of(corpus, arguments.seq_len, packing)
+
+    old = position.began_in_release_1
+    data = read(arguments.data, ("train",), "joined" if old else arguments.packing, old=old)
+    summary = data.corpus.summary
+    identity = f"{summary.fingerprint} {arguments.seq_len} {arguments.seed}"
+    identity += f" {summary.rows_fingerprint}" * isinstance(data, Whole)
+    if checkpoint and position.data != identity:
+        raise _core.ConfigError(
+            f"'{checkpoint}' was trained with other data, tokenizer, --seq-len or --seed, so its "
+            "position in the data would mean nothing. Give the same, or export it and start a new "
+            "run."
+        )
+    position.data = identity
+    if not arguments.eval_data:
+        return data, None
+    return data, read(arguments.eval_data, ("validation", "test"), arguments.packing, old=False)
+
+
+def _pack(
+    job: Job,
+    model: Any,
+    probe: Probe,
+    whole: list[Whole],
+    position: Position,
+    *,
+    trains_on_them: bool,
+) -> list[str]:
+    """Packs the rows if the model keeps them apart. A resumed run must keep its sequences."""
+    if not whole:
+        return []
+    # Flash attention finds the rows' ends only in a batch of one sequence.
+    flat = "flash" in str(model.config.get_text_config()._attn_implementation)
+    stacked = job.arguments.batch_size > 1 and not flat
+    packs = position.packs is not False and probe.keeps_rows_apart(stacked=stacked)
+    if trains_on_them:
+        if position.packs and not packs:
+            raise _core.ConfigError(
+                "This run packs its rows, and they would now attend to each other. Give its "
+                "earlier --attention and --batch-size."
+            )
+        position.packs = packs
+    if not packs:
+        return [
+            "In this model packed rows would influence each other, so each is a sequence of its "
+            "own. --batch-size counts rows."
+        ]
+    for sequences in whole:
+        sequences.pack(job.arguments.seed, flat=flat)
+    return []
+
+
+def _warnings(job: Job) -> list[str]:
+    found = []
+    text, finished = job.model_config.get_text_config(), job.arguments.out / "model"
+    if getattr(text, "router_aux_loss_coef", 0) and not getattr(text, "output_router_logits", True):
+        found.append(
+            "The router's load-balancing loss is off, as the config has it. To train with it, set "
+            "output_router_logits to true in config.json."
+        )
+    if any(finished.glob("*.safetensors")):
+        found.append(
+            f"'{finished}' holds a finished model, which this run will replace at its end."
+        )
+    return found
+
+
+def _introduce(
+    engine: Engine, all_data: list[Sequences], tokenizer: Any, notes: list[str], say: _Say
+) -> None:
+    lines = [str(engine.plan), *account.describe("The data", all_data[0], tokenizer)]
+    lines.append(account.example(all_data[0], tokenizer))
+    for held_out in all_data[1:]:
+        lines += account.describe("The evaluation data", held_out, tokenizer)
+    say("\n".join(lines + notes))

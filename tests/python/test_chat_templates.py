@@ -1,0 +1,180 @@
+"""Which part of a chat is learned, in every template that TRL installs."""
+
+import collections
+import re
+
+import pytest
+import tokenizers
+import transformers
+
+from overspill._data import replies
+from overspill._data.replies import Replies
+from overspill._data.rows import RowError, document_of
+from training_data import chat, trl_templates
+
+pytest.importorskip("trl")
+TEMPLATES = trl_templates()
+MARKS = re.compile(r"(\{%-?)\s*(?:end)?generation\s*(-?%\})")
+SCHEMA = {"type": "object", "properties": {"k": {"type": "string", "description": "d"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "fn", "description": "U9", "parameters": SCHEMA}}
+]
+
+
+def calls(*arguments, content=""):
+    made = [
+        {"id": f"abcdefgh{n}", "type": "function", "function": {"name": "fn", "arguments": each}}
+        for n, each in enumerate(arguments)
+    ]
+    return {"role": "assistant", "content": content, "tool_calls": made}
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def result(content, number=0):
+    return said("tool", content, name="fn", tool_call_id=f"abcdefgh{number}")
+
+
+#: An A must be printed and learned, a B learned if it is printed, and a U never learned.
+CHATS = {
+    "plain": chat("U1", "A1", ' U2 "x"\n', "A2\n"),
+    "system": chat(said("system", "U0"), said("user", "U1"), said("assistant", "A1")),
+    "weight": chat("U1", {"content": "U2", "weight": 0}, "U3", "A1"),
+    "last weight": chat("U1", "A1", "U3", {"content": "U2", "weight": 0}),
+    "ends with the user": chat("U1", "A1", "U2"),
+    "call": chat("U1", calls('{"k": "A1"}'), result("U2"), "A2", "U3", "A3", tools=TOOLS),
+    "calls": chat(
+        "U1",
+        calls({"k": "A1"}, {"k": "A2"}, content="B1"),
+        result("U2"),
+        result("U3", 1),
+        said("assistant", "A3"),
+        said("user", "U4"),
+        calls({"k": "A4"}),
+        tools=TOOLS,
+    ),
+    "reasoning": chat(
+        "U1", "<think>B1</think>A1", "U2", {"content": "A2", "reasoning_content": "B2"}
+    ),
+    "two replies": chat("U1", "A1", said("assistant", "U2", weight=0), said("user", "U3")),
+    "greeting": chat(said("assistant", "A1"), said("user", "U1"), said("assistant", "A2")),
+    "empty": chat("U1", "", "U2", "A1"),
+    "later system": chat(
+        "U1", "A1", said("system", "U2"), said("user", "U3"), said("assistant", "A2")
+    ),
+    "result as user": chat("U1", "A1", "<tool_response>U2</tool_response>", "A2"),
+}
+
+
+def finder(template):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+    found = Replies(tokenizer, "2026-01-02")
+    return lambda row: found.find(document_of(row)[0])
+
+
+def parts(marked):
+    return [marked.text[start:end] for start, end in marked.learned]
+
+
+def test_every_template_has_the_right_mask_or_refuses_with_the_reason():
+    refused = collections.defaultdict(dict)
+    for name, template in TEMPLATES.items():
+        find = finder(template)
+        for kind, row in CHATS.items():
+            try:
+                marked = find(row)
+            except RowError as error:
+                refused[kind][name] = str(error)
+                continue
+            learned = re.findall(r"[ABU]\d", " ".join(parts(marked)))
+            wanted = set(re.findall(r"A\d", str(row))) | set(re.findall(r"B\d", marked.text))
+            assert sorted(learned) == sorted(wanted), (name, kind, marked)
+            assert "\\" not in "".join(parts(marked)), (name, kind)
+        if MARKS.search(template):
+            compare_with_own_marks(name, find)
+        # Short replies that occur in the template's own words, and a user who quotes a reply.
+        usual = parts(find(chat("U1", "A1", "U2", "A2")))
+        for reply in ("a", "user", "assistant"):
+            quoting = chat(f"{reply} {usual[0]}", reply, usual[0], reply)
+            assert parts(find(quoting)) == [re.sub(r"A\d", reply, each) for each in usual], name
+    assert not {"plain", "weight", "ends with the user", "result as user"} & set(refused)
+    reasons = [reason for kind in ("system", "call") for reason in refused[kind].values()]
+    assert all(
+        re.search("refuses these messages: .|drops (tool calls|messages)", r) for r in reasons
+    )
+    assert not {"qwen3", "qwen2_5", "llama3_1", "glm4moe", "gptoss"} & set(refused["call"])
+    assert len(refused["call"]) < len(TEMPLATES) / 3
+
+
+def compare_with_own_marks(name, own):
+    """A template that has marks is an independent reference for itself without them."""
+    ours = finder(MARKS.sub(r"\1 print '' \2", TEMPLATES[name]))
+    for row in (CHATS["plain"], CHATS["call"]):
+        try:
+            expected = own(row)
+        except RowError:
+            continue
+        ends = {len(expected.text[:end].rstrip()) for _, end in expected.learned}
+        found = ours(row)
+        assert {len(found.text[:end].rstrip()) for _, end in found.learned} <= ends, name
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("llama3", ["A1<|eot_id|>", "A2<|eot_id|>"]),
+        ("qwen3", ["A1<|im_end|>\n", "<think>\n\n</think>\n\nA2<|im_end|>\n"]),
+        ("glm4moe", ["\n<think></think>\nA1<|user|>", "\n<think></think>\nA2<|user|>"]),
+        (
+            "gptoss",
+            ["<|channel|>final<|message|>A1<|end|>", "<|channel|>final<|message|>A2<|return|>"],
+        ),
+    ],
+)
+def test_the_token_that_ends_a_turn_is_learned(name, expected):
+    assert parts(finder(TEMPLATES[name])(chat("U1", "A1", "U2", "A2"))) == expected
+
+
+def test_a_call_is_learned_up_to_the_marker_of_its_result():
+    marked = finder(TEMPLATES["glm4moe"])(CHATS["call"])
+    assert parts(marked)[0].endswith("</tool_call><|observation|>") and "U9" in marked.text
+
+
+def test_sharegpts_calls_are_those_of_messages():
+    turns = [("human", "U1"), ("function_call", '{"name": "fn", "arguments": {"k": "A1"}}')]
+    turns += [("observation", "U2"), ("gpt", "A2"), ("human", "U3"), ("gpt", "A3")]
+    row = {"conversations": [{"from": who, "value": text} for who, text in turns]}
+    find = finder(TEMPLATES["qwen2_5"])
+    assert find(row | {"tools": str([TOOLS[0]["function"]])}) == find(CHATS["call"])
+
+
+def test_a_templates_own_marks_decide_also_inside_a_macro():
+    find = finder(
+        "{% macro turn(m) %}{{ m.role }}: {% if m.role == 'assistant' %}{% generation %}"
+        "so {{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}<end>"
+        "{% endmacro %}{% for m in messages %}{{ turn(m) }}{% endfor %}"
+    )
+    marked = find(chat("U1", "A1", "U2", {"content": "U3", "weight": 0}, tools=TOOLS))
+    assert parts(marked) == ["so A1"]
+    assert marked.remarks == {replies.END_NOT_MARKED, replies.TOOLS_NOT_SHOWN}
+
+
+def test_a_templates_date_is_the_runs_first_day():
+    assert "02 Jan 2026" in finder(TEMPLATES["llama3_2"])(CHATS["plain"]).text
+
+
+def test_a_long_chat_is_rendered_no_more_often_than_a_short_one(monkeypatch):
+    base, sizes = transformers.PreTrainedTokenizerFast, []
+    render = base.apply_chat_template
+    find = finder(TEMPLATES["qwen3"])
+    find(CHATS["plain"])
+    monkeypatch.setattr(
+        base, "apply_chat_template", lambda s, m, **k: sizes.append(len(m)) or render(s, m, **k)
+    )
+    assert len(find(chat(*["U1", "A1"] * 500)).learned) == 500
+    assert sizes == [1000, 1000]

@@ -1,0 +1,338 @@
+"""Training data as people save it."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import tracemalloc
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import transformers
+from xopen import xopen
+
+import overspill
+from overspill._data import account, batching, formats, tokens
+from overspill._data.rows import IGNORED
+from overspill._data.sequences import Joined, Whole, sequences_of
+from overspill._data.sources import open_source
+from training_data import (
+    chat,
+    chats,
+    corpus_of,
+    learned_text,
+    stored,
+    trained_tokenizer,
+    write_rows,
+)
+
+TEXTS = ["Déjà vu,\nagain; NaN.", 'A "second" one 🙂']
+ROWS = [{"text": text} for text in TEXTS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+
+
+@pytest.fixture
+def tokenizer(tiny):
+    return transformers.AutoTokenizer.from_pretrained(tiny)
+
+
+@pytest.fixture
+def read(tokenizer, scratch):
+    def corpus(name, content=None):
+        path = scratch / name
+        path.parent.mkdir(exist_ok=True)
+        if isinstance(content, list):
+            write_rows(path, content)
+        elif content is not None:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return corpus_of(path, tokenizer, 257)
+
+    return corpus
+
+
+def as_csv(rows, **dialect):
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(rows[0]), **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return file.getvalue()
+
+
+def as_parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+def test_every_form_of_the_data_gives_the_clean_files_tokens(read, tokenizer, scratch):
+    clean = read("clean.jsonl", LINES)
+    assert tokenizer.decode(stored(clean)) == "<end>".join([*TEXTS, ""])
+    scored = [{"score": float("nan"), "id": n} | row for n, row in enumerate(ROWS)]
+    with xopen(scratch / "packed.zst", "wt", threads=0) as file:
+        file.write(LINES)
+    forms = {
+        "mes données.JSONL": [
+            *(LINES.replace("\n", "\r\n\r\n").encode(encoding) for encoding in ENCODINGS),
+            LINES.replace('"text"', '"Text "'),
+            LINES.replace("\n", "\n\ufeff"),
+            json.dumps(ROWS, indent=1),
+            json.dumps(scored),
+            scored,
+            "".join(json.dumps(row, indent=2) for row in ROWS),
+            f"{json.dumps(ROWS[:1])}\n\ufeff{json.dumps(ROWS[1])}",
+        ],
+        "caf\udce9.json": [LINES],
+        "a.jsonl.gz": [gzip.compress(LINES.encode("utf-16"))],
+        "a.json.bz2": [bz2.compress(json.dumps(ROWS).encode())],
+        "a.jsonl.zst": [(scratch / "packed.zst").read_bytes()],
+        "a.csv.xz": [lzma.compress(as_csv(ROWS).encode())],
+        "a.csv": [
+            as_csv(scored).encode("utf-8-sig"),
+            "sep=;\n" + as_csv(scored, delimiter=";") + ";;\n",
+            as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
+        ],
+        "a.tsv": [as_csv(scored, delimiter="\t").encode("utf-16")],
+        "a.parquet": [as_parquet(scored)],
+        "a.parquet.gzip": [as_parquet(ROWS), gzip.compress(as_parquet(ROWS))],
+    }
+    for name, contents in forms.items():
+        for content in contents:
+            assert read(name, content).summary == clean.summary, (name, content)
+
+
+def test_no_file_of_a_folder_is_passed_over_in_silence(read, scratch):
+    read("folder/a.TXT", TEXTS[0].replace("\n", "\r\n").encode("utf-16"))
+    read("folder/b/c.json.gz", gzip.compress(json.dumps(ROWS[1]).encode()))
+    for name in ("README.md", "more.zip", ".hidden.jsonl"):
+        (scratch / "folder" / name).write_text(LINES)
+    (scratch / "folder/linked").symlink_to(scratch)
+    corpus = read("folder")
+    assert corpus.summary.fingerprint == read("clean.jsonl", LINES).summary.fingerprint
+    (note,) = corpus.source.notes()
+    assert all(name in note for name in ("README.md", "more.zip", ".hidden.jsonl", "linked"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", LINES + '{"text": "cut', "line 3: the row is not JSON.*cut short"),
+        ("a.jsonl", LINES + '{"text": x}\n' + LINES, "line 3: the row is not JSON"),
+        ("a.json", json.dumps(ROWS, indent=1)[:-2], "line 7: the row is not JSON.*cut short"),
+        ("a.json", "[" * 100_000 + "]" * 100_000, "line 1: a row needs"),
+        ("a.jsonl", LINES + '\n{"prompt": "x"}', 'line 4: a row needs "text".*prompt'),
+        ("a.jsonl", LINES.encode("latin-1", "replace"), "line 1: the text is not UTF-8"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text has half of a character"),
+        ("a.jsonl", [chat("x")], "line 1: no message has the role"),
+        ("a.jsonl", [chat("x", "y"), chat("x", "y", label=False)], 'line 2: .*"label": false'),
+        ("a.csv", "prompt,completion,label\nx,y,False", 'line 2: .*"label": false'),
+        ("a.jsonl", [{"prompt": "x", "chosen": "y", "rejected": "z"}], "line 1: .*preferences"),
+        ("a.jsonl", [chat("x", {"content": "y", "weight": 0.5})], "line 1: .*must be 0 or 1"),
+        ("a.jsonl", [{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}], "line 1: .*not shift"),
+        ("a.jsonl", [{"input_ids": [1, 2, 3], "labels": [1, 2]}], 'line 1: "labels" has 2'),
+        ("a.jsonl", [{"input_ids": [1, 2.5]}], "line 1: .*whole numbers"),
+        ("a.jsonl", [{"input_ids": [1, 257]}], "line 1: the row has token 257"),
+        ("a.csv", "text\nfine\none, two\n", "line 3: the row has 2 cells"),
+        ("a.csv", 'text\n"open\n', "line 2: the row is not CSV"),
+        ("a.csv", "a,b\n1,2\n", "has no header"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Copy or download it again"),
+        ("a.jsonl.xz", b"nonsense" * 9, "Copy or download it again"),
+        ("a.parquet", as_parquet(ROWS)[:-20], "as Parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 45 else "",
+)
+def test_bad_data_is_refused_with_file_line_and_cause(name, content, cause, read):
+    with pytest.raises(overspill.ConfigError, match=rf"{name}'.*{cause}"):
+        read(name, content)
+
+
+def test_the_limit_on_a_row_holds_in_every_format(read, monkeypatch):
+    monkeypatch.setattr(formats, "LONGEST_ROW", 100_000)
+    for size in (90_000, 170_000):
+        rows = [*ROWS, {"text": "x" * size}]
+        forms = {"jsonl": rows, "json": json.dumps(rows), "csv": as_csv(rows)}
+        for suffix, content in (forms | {"parquet": as_parquet(rows)}).items():
+            if size < 100_000:
+                assert read(f"a.{suffix}", content).summary.rows == 3
+                continue
+            with pytest.raises(overspill.ConfigError, match="over 64 M characters"):
+                read(f"a.{suffix}", content)
+
+
+def test_every_layout_of_a_chat_gives_the_same_tokens(read, tokenizer):
+    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hi")]
+    turns += [("User", "Bye?\n\nNow."), ("Assistant", "Bye!")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    clean = read("a.jsonl", [{"messages": messages}])
+    assert learned_text(clean, tokenizer) == "Hi<end>Bye!<end>"
+    speakers = ["human", "gpt"] * 2
+    shared = [{"from": who, "value": m["content"]} for who, m in zip(speakers, messages[1:])]  # noqa: B905
+    alpaca = {"instruction": "Bye?", "input": "Now.", "output": "Bye!", "history": [["Hi", "Hi"]]}
+    parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    for name, content in [
+        ("a.jsonl", [{"conversations": shared, "system": "Be brief."}]),
+        ("a.jsonl", [alpaca | {"system": "Be brief."}]),
+        ("a.jsonl", [{"messages": parts}]),
+        ("a.csv", as_csv([{"messages": json.dumps(messages)}])),
+        ("a.csv", as_csv([{"messages": messages}])),
+        ("a.parquet", as_parquet([{"messages": messages}])),
+    ]:
+        assert read(name, content).summary.fingerprint == clean.summary.fingerprint, content
+    split = read("a.jsonl", [{"prompt": messages[:4], "completion": messages[4:]}])
+    assert learned_text(split, tokenizer) == "Bye!<end>"
+
+
+def test_a_completion_and_ready_labels_say_what_is_learned(read, tokenizer):
+    plain = read("a.csv", "prompt,completion\n2+2=,4\n")
+    assert learned_text(plain, tokenizer) == "4<end>"
+    ids = tokenizer("2+2=4<end><end>")["input_ids"]
+    for row in (
+        {"labels": [IGNORED] * 4 + ids[4:]},
+        {"completion_mask": [0] * 4 + [1] * 3},
+    ):
+        ready = read("a.jsonl", [row | {"input_ids": ids, "attention_mask": [1] * 6 + [0]}])
+        assert ready.summary.fingerprint == plain.summary.fingerprint
+
+
+def test_parquet_does_not_give_a_call_the_arguments_of_others(read, tokenizer):
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls %}"
+        "{{ c.function | tojson }}{% endfor %}<end>{% endfor %}"
+    )
+    calls = [{"function": {"name": "f", "arguments": {key: 1}}} for key in "ab"]
+    rows = [chat("?", {"content": "", "tool_calls": [call]}) for call in calls]
+    said = learned_text(read("a.parquet", as_parquet(rows)), tokenizer)
+    assert said == "".join(f" {json.dumps(call['function'])}<end>" for call in calls)
+
+
+def test_a_data_set_on_the_hub_is_read_by_its_name(read, tokenizer, scratch, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    load, asked = datasets.load_dataset, []
+    files = {"train": ROWS, "test": ROWS[:1]}
+    files = {name: str(write_rows(scratch / f"{name}.jsonl", rows)) for name, rows in files.items()}
+
+    def hub(name, subset, split):
+        asked.append((name, subset))
+        return load("json", data_files=files, split=split, cache_dir=scratch / "cache")
+
+    monkeypatch.setattr(datasets, "load_dataset", hub)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(scratch)
+    assert corpus_of(Path("notes"), tokenizer).summary == read("a.jsonl", LINES).summary
+    for name, splits in (("org/notes:en@train[:1]", ()), ("org/notes:en", ("validation", "test"))):
+        assert [row.value for row in open_source(Path(name), splits).rows(scratch)] == ROWS[:1]
+    assert asked == [("notes", None), ("org/notes", "en"), ("org/notes", "en")]
+    with pytest.raises(overspill.ConfigError, match="has the splits train, test"):
+        open_source(Path("org/notes"), ("validation",))
+
+
+def test_tokens_are_kept_until_the_data_or_the_tokenizer_changes(read, tokenizer, scratch):
+    assert not read("a.jsonl", chats(3)).was_kept
+    kept = read("a.jsonl")
+    assert kept.was_kept
+    os.truncate(kept.folder / "tokens", 8)
+    assert not read("a.jsonl").was_kept
+    tokenizer.chat_template = tokenizer.chat_template.replace(": ", ":: ")
+    assert not read("a.jsonl").was_kept
+    before = (path := scratch / "a.jsonl").stat()
+    path.write_text(path.read_text().replace("Yes", "Nay"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "Nay" in learned_text(read("a.jsonl"), tokenizer)
+
+
+def test_workers_give_the_same_tokens_and_the_place_of_an_error(read, monkeypatch):
+    alone = read("a.jsonl", chats(40)).summary
+    monkeypatch.setattr(batching, "_BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+    assert read("b.jsonl", chats(40)).summary == alone
+    with pytest.raises(overspill.ConfigError, match="line 31: a row needs"):
+        read("c.jsonl", [*chats(30), {}, *chats(30)])
+
+
+@pytest.mark.parametrize("kind", ["bytes", "spaces"])
+def test_a_long_row_in_windows_has_the_tokens_of_the_whole(kind, scratch, monkeypatch):
+    text = topics["with"] + "-" * 3000 + " é🙂" * 400 + " " * 900 + topics["try"]
+    tokenizer = trained_tokenizer(topics["with"] + " é🙂 --------" * 99, kind)
+    rows = [{"text": text}, {"prompt": text, "completion": text}]
+    whole = stored(corpus_of(write_rows(scratch / "a.jsonl", rows), tokenizer))
+    expected = [*tokenizer(text)["input_ids"], 2]
+    assert whole[: len(expected)].tolist() == expected
+    monkeypatch.setattr(tokens, "_WINDOW", 700)
+    monkeypatch.setattr(tokens, "_MARGIN", 100)
+    seen, call = [], tokens.Encoder._call
+    monkeypatch.setattr(
+        tokens.Encoder, "_call", lambda self, t, **k: seen.append(len(t)) or call(self, t, **k)
+    )
+    assert np.array_equal(
+        stored(corpus_of(write_rows(scratch / "b.jsonl", rows), tokenizer)), whole
+    )
+    assert max(seen) <= 1400
+
+
+def test_ten_times_the_data_needs_no_more_memory(read, scratch, monkeypatch):
+    monkeypatch.setattr(batching, "_BATCH_CHARACTERS", 4000)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    peaks = []
+    for rows in (150, 1500):
+        (scratch / "rows.json").write_text(json.dumps([{"text": "word " * 200}] * rows))
+        tracemalloc.start()
+        assert read("rows.json").summary.tokens == 1001 * rows
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+def rows_in(batch, tokenizer):
+    """Each row's text, and that of its targets."""
+    for number, (inputs, targets) in enumerate(zip(batch.inputs, batch.targets, strict=True)):
+        length = len(inputs) if batch.real is None else int(batch.real[number].sum())
+        starts = [0] if batch.positions is None else np.flatnonzero(batch.positions[number] == 0)
+        for start, end in zip(starts, [*starts[1:], length], strict=True):
+            wanted = targets[start:end]
+            yield tokenizer.decode(inputs[start:end]), tokenizer.decode(wanted[wanted != IGNORED])
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_packing_keeps_each_row_whole_and_counts_the_rest(flat, read, tokenizer):
+    rows = [chat("a" * (n % 30), f"<{n}>") for n in range(200)]
+    rows += [chat("b", "c" * 200), chat("d" * 200, "e"), chat("f", {"content": "g", "weight": 0})]
+    data = sequences_of(read("a.jsonl", rows), 128, "auto")
+    data.pack(0, flat=flat)
+    batch = data.batch(range(data.count))
+    expected = [
+        (f"user: {'a' * (n % 30)}<end>assistant: <{n}><end>", f"<{n}><end>") for n in range(200)
+    ]
+    expected.append((f"user: b<end>assistant: {'c' * 109}", "c" * 109))
+    assert sorted(rows_in(batch, tokenizer)) == sorted(expected)
+    assert (data.cut, data.left_out) == (1, 2)
+    assert (data.tokens, data.learned) == (batch.tokens, batch.learned)
+    assert data.tokens / 128 <= data.count < 1.06 * data.tokens / 128
+    assert len(batch.inputs) == (1 if flat else data.count)
+    said = "\n".join(account.describe("It", data, tokenizer))
+    assert "203 rows of messages" in said and "--seq-len: 1 row." in said and ": 2 rows." in said
+
+
+def test_text_beside_chats_is_split_and_not_cut(read, tokenizer):
+    assert isinstance(sequences_of(read("mix/a.jsonl", [{"text": "x" * 99}]), 32, "auto"), Joined)
+    read("mix/b.txt", "y" * 70_000 + "\n" + "y" * 70_000)
+    read("mix/c.jsonl", [chat("a", "b")])
+    for packing, cut, xs in (("auto", 0, 98), ("whole", 1, 31)):
+        data = sequences_of(read("mix"), 32, packing)
+        batch = data.batch(range(data.count))
+        learned = tokenizer.decode(batch.targets[batch.targets != IGNORED])
+        assert isinstance(data, Whole) and data.learned == batch.learned
+        assert (data.cut, learned.count("x"), learned.count("y")) == (cut, xs, 139_999)
+
+
+def test_the_example_marks_what_is_learned_and_stays_text(read, tokenizer):
+    data = sequences_of(read("a.jsonl", [chat("\x1b[2J?", "No.\n")]), 99, "auto")
+    assert account.example(data, tokenizer).endswith(
+        r"user: \x1b[2J?<end>assistant: [[No.\n<end>]]"
+    )

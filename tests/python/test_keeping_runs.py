@@ -1,0 +1,179 @@
+"""The ways in which `overspill train` could lose a run."""
+
+import collections
+import json
+import math
+import os
+import resource
+import shutil
+import signal
+
+import pytest
+import safetensors
+
+import overspill
+from overspill._cli.arguments import parse
+from overspill._engine import Engine
+from overspill._training import room
+from overspill._training.building import stored_model
+from overspill._training.job import read_job
+from processes import command, started_command, succeed
+from test_resume_command import wait_for
+from test_train_command import AUTO, job, metrics, run_as_ranks
+from training_data import chats, write_rows
+
+
+@pytest.fixture
+def train(tiny, text, scratch):
+    return lambda *flags, out="out": [*job(tiny, text, scratch / out), *flags]
+
+
+def steps_in(folder):
+    return sorted(int(path.name[5:]) for path in folder.iterdir())
+
+
+def losses(out):
+    return [row["loss"] for row in metrics(out)]
+
+
+def test_a_second_job_is_refused_until_the_first_is_dead(train, scratch):
+    with started_command(*train("--steps", 10**6)) as (process, finish):
+        wait_for((scratch / "out/metrics.jsonl").exists, process)
+        for ranks in (1, 2):
+            result = command(*train("--nproc", ranks))
+            assert result.status == 2 and "Another job is using" in result.err
+        process.kill()
+        finish()
+    assert "will replace" not in succeed(*train("--steps", 1)).err
+    said = succeed(*train("--steps", 1)).err
+    assert said.index("finished model, which this run will replace") < said.index("step 1/1")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [],
+        ["--dtype", "bf16", "--moments", "int8"],
+        ["--lora-rank", 8],
+        ["--lora-rank", 8, "--merge"],
+    ],
+)
+def test_the_room_that_is_asked_for_is_what_is_written(flags, train, scratch):
+    words = train("--steps", 1, "--save-every", 1, *flags)
+    succeed(*words)
+    described = read_job(parse([str(word) for word in words]), 1)
+    estimates = room.sizes_of(described, stored_model(described))
+    for estimate, pattern in zip(
+        estimates, ("checkpoints/*/state*", "model/*tensors"), strict=True
+    ):
+        (path,) = (scratch / "out").glob(pattern)
+        with safetensors.safe_open(path, "pt") as file:
+            keys = [key for key in file.keys() if "extra" not in key]  # noqa: SIM118
+            assert estimate == pytest.approx(sum(file.get_tensor(k).nbytes for k in keys), rel=0.01)
+
+
+def nearly_full():
+    shutil.disk_usage = lambda _: collections.namedtuple("Usage", "free")(1_000_000)
+
+
+def small_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+def tiny_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "phrases"),
+    [
+        (nearly_full, 2, ["has 1 MB free", "--keep-checkpoints"]),
+        (small_files, 2, ["only 100 kB", "ulimit"]),
+        (tiny_files, 1, ["Cannot write", "/tokens'", "Free some space"]),
+    ],
+)
+def test_a_lack_of_room_is_found_before_the_first_step(change, status, phrases, train, scratch):
+    (line,) = run_as_ranks(
+        1, train("--steps", 9, "--save-every", 2), scratch, status, change
+    ).splitlines()
+    assert all(phrase in line for phrase in phrases), line
+    assert not (scratch / "out/metrics.jsonl").exists()
+
+
+def sigterm_in_the_export():
+    export = Engine.export
+    Engine.export = lambda *a, **k: (os.kill(os.getpid(), signal.SIGTERM), export(*a, **k))
+
+
+def test_sigterm_during_the_export_leaves_the_model(train, scratch):
+    assert "once the model is" in run_as_ranks(
+        1, train("--steps", 1), scratch, 0, sigterm_in_the_export
+    )
+    assert not AUTO.from_pretrained(scratch / "out/model", output_loading_info=True)[1][
+        "missing_keys"
+    ]
+
+
+def test_an_export_that_fails_leaves_a_checkpoint(train, scratch):
+    (scratch / "out").mkdir()
+    (scratch / "out/model").touch()
+    result = command(*train("--steps", 2))
+    assert result.status and "step-00000002': add --resume" in result.err, result.err
+    (scratch / "out/model").unlink()
+    assert "0 steps" in succeed(*train("--resume")).out
+    assert (scratch / "out/model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("steps", "ranks"), [(5, 1), (9, 2), (999, 1)])
+def test_a_run_that_diverges_keeps_its_last_good_checkpoint(steps, ranks, train, scratch):
+    succeed(*train("--steps", 4, "--save-every", 1, "--keep-checkpoints", 1))
+    finished = (scratch / "out/model/model.safetensors").read_bytes()
+    words = train("--resume", "--steps", steps, "--lr", 1e38)
+    assert "step-00000004': add --resume" in run_as_ranks(ranks, words, scratch, 1)
+    assert len(metrics(scratch / "out")) == min(steps, 14)
+    assert (steps_in(scratch / "out/checkpoints"), steps_in(scratch / "out/suspect")) == ([4], [5])
+    assert (scratch / "out/model/model.safetensors").read_bytes() == finished
+    succeed(*train("--resume", "--steps", 6))
+    assert all(map(math.isfinite, losses(scratch / "out")))
+
+
+def flip_a_bit(checkpoint):
+    file = max(checkpoint.glob("*.safetensors"))
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+def test_resume_falls_back_past_damage_to_the_same_losses(tiny, scratch):
+    data = write_rows(scratch / "chats.jsonl", chats(9))
+    words = [*job(tiny, data, out := scratch / "out"), "--seq-len", 160, "--lr", 0.01]
+    succeed(*words, "--epochs", 2, "--save-every", 2, "--keep-checkpoints", 3)
+    expected = losses(out)
+    first, second, third = sorted((out / "checkpoints").iterdir())
+    flip_a_bit(second)
+    os.truncate(next(third.glob("*.safetensors")), 1000)
+    said = succeed(*words, "--resume").err
+    assert f"Resuming from '{first}'" in said and said.count("It is passed over") == 2
+    assert losses(out) == expected and len(steps_in(out / "damaged")) == 2
+    for checkpoint in (out / "checkpoints").iterdir():
+        flip_a_bit(checkpoint)
+    result = command(*words, "--resume")
+    assert result.status == 2 and "No checkpoint in" in result.err
+    assert len(steps_in(out / "checkpoints")) == 3
+
+
+def test_resume_keeps_the_config_and_needs_no_base_weights(tiny, text, scratch):
+    base = shutil.copytree(tiny, scratch / "base")
+    whole, parts = ([*job(base, text, scratch / out), "--resume", "--lr", 0.01] for out in "ab")
+    succeed(*whole, "--steps", 3)
+    assert "differs" not in succeed(*parts, "--steps", 1, "--save-every", 1).err
+    assert "differs" not in succeed(*parts, "--steps", 2).err
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"model_type": "mistral"}))
+    assert "another type of model" in command(*parts).err
+    (base / "config.json").write_text(json.dumps(config | {"hidden_act": "relu"}))
+    os.truncate(base / "model.safetensors", 5000)
+    assert "in hidden_act. The checkpoint's is used" in succeed(*parts, "--steps", 3).err
+    assert losses(scratch / "b") == losses(scratch / "a")
+    assert AUTO.from_pretrained(scratch / "b/model").config.hidden_act == "silu"
+    assert overspill.latest_checkpoint(scratch / "b/checkpoints").name == "step-00000003"
