@@ -70,6 +70,7 @@ NAMES = {
         "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint",
         "_orig_mod in torch._dynamo.eval_frame",
         "_torchdynamo_disable in torch._dynamo.eval_frame",
+        "_torchdynamo_orig_backend in torch._dynamo.convert_frame",
         "_torchdynamo_orig_callable in torch._dynamo.eval_frame",
     ),
     "transformers": (

@@ -301,6 +301,8 @@ def test_cuda_graphs_are_refused(monkeypatch):
     for options in ({"mode": "reduce-overhead"}, {"options": {"triton.cudagraphs": True}}):
         with pytest.raises(overspill.ConfigError, match="no-cudagraphs"):
             compile_blocks(twins.model, **options)
+        with pytest.raises(overspill.ConfigError, match="no-cudagraphs"):
+            torch.compile(twins.model, **options)()
     compile_blocks(twins.model, backend="eager")
     with monkeypatch.context() as patch:
         patch.setattr(leases, "current_stream", lambda device: 7)

@@ -92,6 +92,15 @@ def train_tied_adapters(nvme):
     require_tied()
 
 
+def test_an_edit_of_tied_adapters_after_a_failed_step_stands():
+    twins = Twins(tied_adapters(), reference=tied_adapters())
+    with pytest.raises(RuntimeError, match="scalar outputs"):
+        twins.optimizer.backward_and_step(language_loss(twins.model).expand(2))
+    for model in (twins.model, twins.reference):
+        model.get_input_embeddings().lora_embedding_A["default"].data.fill_(0.5)
+    twins.train()
+
+
 def test_adapters_that_are_tied_as_transposes(nvme):
     train_tied_adapters(nvme)
 

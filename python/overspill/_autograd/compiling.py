@@ -24,6 +24,7 @@ from overspill._parameters.guard import Args, Kwargs
 from overspill._parameters.units import Unit, divide
 from overspill._support.frames import hide_from_compiler, with_compiler
 
+_CUDA_GRAPHS = "triton.cudagraphs"
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
@@ -32,12 +33,9 @@ def compile_blocks(model: nn.Module, **options: Any) -> None:
     if (
         options.get("mode") in _CUDA_GRAPH_MODES
         or options.get("backend") == "cudagraphs"
-        or (options.get("options") or {}).get("triton.cudagraphs")
+        or (options.get("options") or {}).get(_CUDA_GRAPHS)
     ):
-        raise ConfigError(
-            "These options of torch.compile use CUDA graphs, which need weights that stay at one "
-            "address. Use the default mode, or max-autotune-no-cudagraphs."
-        )
+        raise _cuda_graphs_refused()
     units = divide(without_compiler(model), None)
     inside = units_inside(units)
     for unit in [unit for unit in units if is_block(unit) and not inside[unit.module]] or units[:1]:
@@ -86,9 +84,21 @@ def run_compiled(
 ) -> Any:
     """`compiler` is the callback, or None if `forward` brings its own. `kind` is the module's."""
     entry = _entry_for(kind)
+    backend = compiler
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None):
+        backend = inner
+    if isinstance(options := getattr(backend, "config", None), dict) and options.get(_CUDA_GRAPHS):
+        raise _cuda_graphs_refused()
     # Otherwise any side effect, even transformers' warning, leaves a checkpointed block uncompiled.
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         return with_compiler(compiler, entry, forward, args, kwargs)
+
+
+def _cuda_graphs_refused() -> ConfigError:
+    return ConfigError(
+        "These options of torch.compile use CUDA graphs, which need weights that stay at one "
+        "address. Use the default mode, or max-autotune-no-cudagraphs."
+    )
 
 
 @functools.cache

@@ -91,10 +91,10 @@ class UnitForward:
         places, run = self.places, self._run
         if self._all_places and (compiler is not None or self._inner_is_compiled):
             places, run = self._all_places, self._run_as_one
-        work = places, run, (compiler, args, kwargs), {}
+        call = compiler, args, kwargs
         if parts.activations is None:
-            return parts.passes.run_module(*work)
-        return parts.activations.during(lambda: parts.passes.run_module(*work))
+            return parts.passes.run_module(places, run, call, {})
+        return parts.activations.during(lambda: parts.passes.run_module(places, run, call, {}))
 
     def _run(self, compiler: object, args: Args, kwargs: Kwargs) -> Any:
         parts, module = self._parts, self._module

@@ -67,12 +67,12 @@ class Lender:
 
     def _replace_guards(self, module: nn.Module) -> None:
         # A subclass of Guard stays, since its layer knows more about it than a view would show.
-        spots = [
-            (member, name, guard)
-            for member in module.modules()
-            for name, guard in member._parameters.items()
-            if type(guard) is Guard and self._passes.holds(guard)
-        ]
+        spots: list[tuple[nn.Module, str, Guard]] = []
+        for member in module.modules():
+            parameters: dict[str, Any] = member._parameters
+            for name, guard in parameters.items():
+                if type(guard) is Guard and self._passes.holds(guard):
+                    spots.append((member, name, guard))
         guards = {id(guard): guard for _, _, guard in spots}
         trained = [g for g in guards.values() if g.requires_grad and torch.is_grad_enabled()]
         views = _Lend.apply(self._view_of, *trained) if trained else ()

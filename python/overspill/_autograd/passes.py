@@ -167,7 +167,7 @@ class Passes:
     def swap(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         """Replaces a parameter until the running call ends."""
         self._calls[-1].swapped.setdefault((module, name), module._parameters[name])
-        module._parameters[name] = tensor
+        module._parameters[name] = tensor  # type: ignore[assignment]
 
     def run_module(
         self, places: Places, forward: Callable[..., Any], args: Args, kwargs: Kwargs
@@ -318,7 +318,7 @@ class Passes:
             for held, taken in self._take(unit, weights).items():
                 for module, name in weights[held]:
                     call.swapped[module, name] = held.parameter
-                    module._parameters[name] = taken
+                    module._parameters[name] = taken  # type: ignore[assignment]
 
     def _complete_call(self, call: _Call) -> None:
         if call.is_pass:

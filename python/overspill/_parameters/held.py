@@ -34,6 +34,8 @@ class Held(Backing):
         self.unit, self.index = self.id = tensor_id
         #: The parameter that shared this one's memory before offload, as its transpose.
         self.transpose: Held | None = None
+        #: Its values before a step whose update has yet to be added to its transpose's.
+        self.before_step: Tensor | None = None
 
     @classmethod
     def of(cls, tensor: object) -> Self | None:
@@ -59,6 +61,7 @@ class Held(Backing):
         self.core.write(self.id, bytes_of(values.cpu()))
         if self.transpose is not None:
             self.core.write(self.transpose.id, bytes_of(values.cpu().T.contiguous()))
+            self.before_step = self.transpose.before_step = None
 
     def take_accumulated(self) -> Tensor | None:
         """Removes and returns what autograd has put in the parameter's own `grad`."""

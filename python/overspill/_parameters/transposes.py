@@ -27,29 +27,27 @@ class Transposes:
 
     def __init__(self, weights: list[Held]) -> None:
         self._weights = weights
-        #: For the first of each pair, its values before the step.
-        self._before: dict[Held, Tensor] = {}
-        self._sums: dict[Held, Tensor] = {}
+        #: By the first of each pair in the running step, the result once it is known.
+        self._sums: dict[Held, Tensor | None] = {}
 
     def before_step(self) -> None:
-        self._before = {
-            held: _values(held)
-            for held in self._weights
-            if (other := held.transpose) and held.id < other.id
-            if held.trainable or other.trainable
-        }
+        for held in self._weights:
+            other = held.transpose
+            if other and held.id < other.id and (held.trainable or other.trainable):
+                self._sums[held] = None
+                held.before_step = _values(held)
 
     def after_step(self) -> None:
-        for held, before in list(self._before.items()):
-            assert held.transpose is not None
-            if held not in self._sums:
-                self._sums[held] = _values(held) + (_values(held.transpose).T - before)
-            held.store(self._sums[held].to(held.dtype))
-            del self._before[held]
-        self._sums.clear()
+        for held, total in list(self._sums.items()):
+            if held.transpose and held.before_step is not None:  # An edit since has set both.
+                if total is None:
+                    update = _values(held.transpose).T - held.before_step
+                    total = self._sums[held] = _values(held) + update
+                held.store(total.to(held.dtype))
+        self.forget()
 
     def forget(self) -> None:
-        self._before, self._sums = {}, {}
+        self._sums.clear()
 
 
 def _values(held: Held) -> Tensor:
