@@ -1,5 +1,6 @@
 """Every causal model type, shrunk: trained beside PyTorch, exported and reloaded."""
 
+import collections
 import contextlib
 import copy
 import os
@@ -14,7 +15,11 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import overspill
+from overspill._data.sequences import batch_of
 from overspill._storage.export_checkpoint import export_checkpoint
+from overspill._training import loop
+from overspill._training.loss import summed_loss
+from overspill._training.probing import Probe
 from twins import assert_same_bits
 
 AUTO = transformers.AutoModelForCausalLM
@@ -42,7 +47,8 @@ SIZES = {
     "num_global_key_value_heads mamba_n_heads mamba_num_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
     "num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
+    1: "num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups mamba_n_groups "
+    "first_k_dense_replace num_dense_layers",
     0: "num_kv_shared_layers",
 }
 VALUES = {name: value for value, names in SIZES.items() for name in names.split()}
@@ -166,3 +172,66 @@ def test_every_causal_model_type_that_can_be_shrunk(scratch, nvme, capsys, caplo
         print(f"{len(left_out)} could not be shrunk: {' '.join(left_out)}")
     assert not failures, "\n".join(f"{kind}: {text}" for kind, text in failures.items())
     assert passed > len(kinds) / 2
+
+
+def verdict_of_train(folder, routed):
+    """How `overspill train` runs two rows, which must give the model's own loss for each alone."""
+    plain, model = (
+        open_model(folder, **routed)
+        for open_model in (AUTO.from_pretrained, overspill.from_pretrained)
+    )
+    loop.prepare(model)
+    rows = [IDS[0].numpy(), IDS[1, :5].numpy()]
+    with overspill.offload(model, device="cpu") as engine:
+        probe = Probe(engine, model, IDS.flatten().numpy().astype("uint32"), 24)
+        try:
+            probe.require_causal("it")
+        except overspill.ConfigError:
+            changed = IDS[:1].index_fill(1, torch.tensor(7), 100)
+            first, second = (
+                plain(input_ids=ids, use_cache=False).logits for ids in (IDS[:1], changed)
+            )
+            assert not first[0, :7].equal(second[0, :7]), "It was refused, and is causal."
+            return "see ahead"
+        packs = probe.keeps_rows_apart(stacked=True)
+        model.eval()
+        batch = batch_of([rows] if packs else [[row] for row in rows])
+        alone = [torch.tensor(row)[None] for row in rows]
+        scores = (plain(input_ids=ids, use_cache=False).logits[0, :-1] for ids in alone)
+        expected = torch.nn.functional.cross_entropy(
+            torch.cat(list(scores)), torch.cat([ids[0, 1:] for ids in alone]), reduction="sum"
+        )
+        for chunk in (3 * 128, 1 << 20):
+            given = vars(batch) | {"chunk_logits": chunk, "own_terms": False}
+            torch.testing.assert_close(
+                summed_loss(engine, model, **given), expected, rtol=1e-4, atol=0
+            )
+            if routed:
+                one = batch_of([rows[:1]])
+                own = plain(input_ids=one.inputs, labels=one.inputs, use_cache=False).loss
+                ours = summed_loss(engine, model, one.inputs, one.targets, chunk) / one.learned
+                torch.testing.assert_close(ours, own, rtol=1e-4, atol=0)
+    return ("are packed" if packs else "are padded") + ", with a router's loss" * bool(routed)
+
+
+@pytest.mark.slow
+def test_train_has_the_own_loss_of_every_causal_model_type(scratch, capsys):
+    kinds = os.environ.get("OVERSPILL_TEST_TYPES", "").split() or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    verdicts, failures = collections.defaultdict(list), {}
+    warnings.simplefilter("ignore")
+    for kind in kinds:
+        if plain_losses(kind, folder := scratch / kind) is not None:
+            config = transformers.AutoConfig.from_pretrained(folder)
+            routed = {}
+            if hasattr(text := config.get_text_config(), "output_router_logits"):
+                text.output_router_logits, text.router_aux_loss_coef = True, 0.5
+                routed = {"config": config}
+            try:
+                verdicts[verdict_of_train(folder, routed)].append(kind)
+            except Exception:
+                failures[kind] = traceback.format_exc(limit=-3)
+        shutil.rmtree(folder, ignore_errors=True)
+    with capsys.disabled():
+        for verdict, found in verdicts.items():
+            print(f"\n{len(found)} types {verdict}: {' '.join(found)}")
+    assert not failures, "\n".join(f"{kind}: {text}" for kind, text in failures.items())
