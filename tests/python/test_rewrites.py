@@ -97,7 +97,7 @@ def test_an_edit_of_tied_adapters_after_a_failed_step_stands():
     with pytest.raises(RuntimeError, match="scalar outputs"):
         twins.optimizer.backward_and_step(language_loss(twins.model).expand(2))
     for model in (twins.model, twins.reference):
-        model.get_input_embeddings().lora_embedding_A["default"].data.fill_(0.5)
+        model.get_input_embeddings().lora_embedding_A["default"].data.mul_(2)
     twins.train()
 
 
