@@ -22,6 +22,7 @@ NAMES = [
     "prediction",
     "recipes",
     "checkpoint",
+    "tokenising",
     "overhead",
     "compiled",
     "memory",

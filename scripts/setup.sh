@@ -19,7 +19,8 @@ show_progress() {
   local start=$SECONDS due=20 seconds line
   while sleep 1 2>/dev/null && kill -0 "$3" 2>/dev/null; do
     seconds=$((SECONDS - start))
-    line=$(tail -n 20 "$2" | awk 'NF && !/^ *Start +[0-9]+:/ { $1 = $1; last = $0 } END { print last }')
+    line=$(tail -n 20 "$2" | tr '\r' '\n' |
+      awk 'NF && !/^ *Start +[0-9]+:/ { $1 = $1; last = $0 } END { print last }')
     printf -v line '%s, %d:%02d  %s' "$1" $((seconds / 60)) $((seconds % 60)) "$line"
     if [[ -t 2 ]]; then
       printf '\e[K%.79s\r' "$line" >&2
