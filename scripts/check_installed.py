@@ -15,7 +15,8 @@ import transformers
 
 import overspill
 
-TEXT = topics["with"]
+#: Short enough to be learned by heart in 30 steps.
+TEXT = topics["with"][:400] * 30
 
 
 def require(condition: object, fault: str) -> None:
@@ -53,6 +54,7 @@ def stock_loss(path: Path) -> float:
 
 def main() -> None:
     require(Path(overspill.__file__).is_relative_to(sys.prefix), "Another Overspill is imported.")
+    transformers.logging.disable_progress_bar()
     work = Path(sys.argv[1])
     work.mkdir()
     (work / "text.txt").write_text(TEXT)
