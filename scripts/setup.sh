@@ -116,10 +116,10 @@ install_overspill() {
     --no-build-isolation --no-deps --config-settings build-dir="$2" --editable .
 }
 
-# Usage: run_pytest PYTHON [WORD...]
+# Usage: run_pytest ENVIRONMENT [WORD...]
 run_pytest() {
   # Hundreds of processes import the tests, and each would compile them again without bytecode.
-  env -u PYTHONDONTWRITEBYTECODE "$1" -m pytest --quiet --numprocesses "$TEST_PROCESSES" \
+  env -u PYTHONDONTWRITEBYTECODE "$1/bin/pytest" --quiet --numprocesses "$TEST_PROCESSES" \
     --dist worksteal "${@:2}"
 }
 
