@@ -30,7 +30,7 @@ _DELAYS = {
 #: Every other file of tests runs. These need the network or the checkout, or no device.
 _LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
 _LEFT_OUT |= {"bench", "chat_templates", "data", "imports", "version"}
-_LEFT_OUT |= {"release_1_runs", "released_examples"}
+_LEFT_OUT |= {"diffusers", "model_types", "release_1_runs", "released_examples"}
 #: These spend their time starting processes, and jobs/ does what they do on a GPU.
 _LEFT_OUT |= {"planning_commands", "resume_command"}
 #: These check the source with scripts that are not packed.
@@ -39,7 +39,7 @@ _LEFT_OUT |= {"cpp_layers", "python_layers"}
 _LEFT_OUT |= {"quantized"}
 #: Delays would add minutes to these, and little evidence.
 _UNDELAYED = {"device", "interrupts", "loading", "machine", "refusals", "train_command"}
-_UNDELAYED |= {"exports", "fine_tuning", "keeping_runs", "lightning", "model_types", "units"}
+_UNDELAYED |= {"exports", "fine_tuning", "keeping_runs", "lightning", "units"}
 
 #: By name. One that slips through only runs in another part.
 _SEVERAL_RANKS = "2ranks or 3ranks or two_ranks or three_ranks or test_ranks.py"

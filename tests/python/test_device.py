@@ -102,3 +102,11 @@ def test_the_tests_can_hold_up_the_trainers_stream_in_both_passes():
             assert sleep.call_count == 9
     finally:
         delays.delay_the_trainer()
+
+
+def test_a_long_wait_for_host_memory_shows_progress(capsys, monkeypatch):
+    overspill.offload(Stack(), optimizer="host").close()
+    assert "pinning" not in capsys.readouterr().err
+    monkeypatch.setattr("overspill._support.progress._SECONDS_WORTH_A_BAR", 0)
+    overspill.offload(Stack(), optimizer="host").close()
+    assert "pinning memory 100/100" in capsys.readouterr().err
