@@ -45,6 +45,7 @@ def test_the_engine_gets_pytorchs_gpu_with_its_cache_emptied(current, settings, 
         "is_available": lambda: True,
         "current_device": lambda: current,
         "empty_cache": lambda: seen.append("emptied"),
+        "get_device_properties": lambda gpu: mock.Mock(total_memory=80 << 30),
     }
     with (
         mock.patch.multiple(torch.cuda, **cuda),
