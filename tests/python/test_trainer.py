@@ -2,6 +2,7 @@
 
 import logging
 import math
+import multiprocessing
 import os
 import sys
 from pydoc_data.topics import topics
@@ -88,6 +89,8 @@ def assert_saves_the_same(ours, stock, out):
 
 
 def compare_trainers(tiny, nvme, out):
+    # With the method that this process inherits, every worker would import PyTorch again.
+    multiprocessing.set_start_method("fork", force=True)
     for changes in ({}, {"max_grad_norm": 0, "optim": "adamw_torch", "dataloader_num_workers": 1}):
         stock = transformers.Trainer(
             AUTO.from_pretrained(tiny), arguments(out, **changes), **plain_job(tiny)
