@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import math
 import os
 import tracemalloc
 from pathlib import Path
@@ -33,7 +34,7 @@ from training_data import (
     write_rows,
 )
 
-TEXTS = ["Déjà vu,\nagain; NaN.", 'A "second" one 🙂']
+TEXTS = ["Déjà vu,\nagain; NaN, Infinity.", 'A "second" one 🙂']
 ROWS = [{"text": text} for text in TEXTS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
@@ -75,7 +76,11 @@ def as_parquet(rows):
 def test_every_form_of_the_data_gives_the_clean_files_tokens(read, tokenizer, scratch):
     clean = read("clean.jsonl", LINES)
     assert tokenizer.decode(stored(clean)) == "<end>".join([*TEXTS, ""])
-    scored = [{"score": float("nan"), "id": n} | row for n, row in enumerate(ROWS)]
+    scored = [
+        {"label": math.nan, "messages": math.nan, "id": n - math.inf} | row
+        for n, row in enumerate(ROWS)
+    ]
+    numbered = [{"id": n} | row for n, row in enumerate(ROWS)]
     with xopen(scratch / "packed.zst", "wt", threads=0) as file:
         file.write(LINES)
     forms = {
@@ -85,6 +90,7 @@ def test_every_form_of_the_data_gives_the_clean_files_tokens(read, tokenizer, sc
             LINES.replace("\n", "\n\ufeff"),
             json.dumps(ROWS, indent=1),
             json.dumps(scored),
+            "[\n" + LINES.replace("\n", ",\n") + "]\n\n",
             scored,
             "".join(json.dumps(row, indent=2) for row in ROWS),
             f"{json.dumps(ROWS[:1])}\n\ufeff{json.dumps(ROWS[1])}",
@@ -95,11 +101,12 @@ def test_every_form_of_the_data_gives_the_clean_files_tokens(read, tokenizer, sc
         "a.jsonl.zst": [(scratch / "packed.zst").read_bytes()],
         "a.csv.xz": [lzma.compress(as_csv(ROWS).encode())],
         "a.csv": [
-            as_csv(scored).encode("utf-8-sig"),
-            "sep=;\n" + as_csv(scored, delimiter=";") + ";;\n",
+            as_csv(numbered).encode("utf-8-sig"),
+            "sep=;\n" + as_csv(numbered, delimiter=";") + ";;\n",
+            "id, text\n" + "".join(f"1, {as_csv([row])[6:]}" for row in ROWS),
             as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
         ],
-        "a.tsv": [as_csv(scored, delimiter="\t").encode("utf-16")],
+        "a.tsv": [as_csv(numbered, delimiter="\t").encode("utf-16")],
         "a.parquet": [as_parquet(scored)],
         "a.parquet.gzip": [as_parquet(ROWS), gzip.compress(as_parquet(ROWS))],
     }

@@ -47,8 +47,8 @@ SIZES = {
     "num_global_key_value_heads mamba_n_heads mamba_num_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
     "num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups mamba_n_groups "
-    "first_k_dense_replace num_dense_layers",
+    1: "num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups "
+    "mamba_n_groups first_k_dense_replace num_dense_layers",
     0: "num_kv_shared_layers",
 }
 VALUES = {name: value for value, names in SIZES.items() for name in names.split()}
@@ -225,7 +225,9 @@ def test_train_has_the_own_loss_of_every_causal_model_type(scratch, capsys):
             routed = {}
             if hasattr(text := config.get_text_config(), "output_router_logits"):
                 text.output_router_logits, text.router_aux_loss_coef = True, 0.5
-                routed = {"config": config}
+                with contextlib.suppress(IndexError):  # It was shrunk to layers without experts.
+                    AUTO.from_pretrained(folder, config=config)(input_ids=IDS, use_cache=False)
+                    routed = {"config": config}
             try:
                 verdicts[verdict_of_train(folder, routed)].append(kind)
             except Exception:

@@ -13,11 +13,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-import ijson
 from xopen import xopen
 
 from overspill._core import ConfigError
-from overspill._data.rows import COLUMNS, Text
+from overspill._data.json_stream import stream_rows
+from overspill._data.rows import COLUMNS, Text, too_long
 from overspill._support.text_files import open_text
 
 #: In characters.
@@ -27,8 +27,6 @@ COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _PIECE = 1 << 16
 _BLANK = " \t\n\ufeff"  # Joined files have a byte order mark at each seam.
 _TITLE_LINES = 10
-#: Python and pandas write NaN, which strict parsers refuse. It passes ijson as this number.
-_NAN = "-0.73105857863e-73"
 
 
 class Row(NamedTuple):
@@ -48,10 +46,6 @@ def format_of(path: Path) -> str | None:
 
 def _offset(file: TextIO) -> int:
     return os.lseek(file.fileno(), 0, os.SEEK_CUR)
-
-
-def _too_long(where: str) -> ConfigError:
-    return ConfigError(f"{where}: the row has over 64 M characters. Split it, or save it as .txt.")
 
 
 def _text(path: Path, scratch: Path) -> Iterator[Row]:
@@ -81,7 +75,7 @@ def _json(path: Path, scratch: Path) -> Iterator[Row]:
             if line.startswith("{") and not line.endswith("\n"):
                 line += file.readline(LONGEST_ROW + 1)
                 if len(line) - line.endswith("\n") > LONGEST_ROW:
-                    raise _too_long(where)
+                    raise too_long(where)
             if not line:
                 continue
             try:
@@ -89,61 +83,10 @@ def _json(path: Path, scratch: Path) -> Iterator[Row]:
             except (ValueError, RecursionError):
                 value = None
             if value is None:
-                yield from _json_stream(path, file, line, number)
+                for place, value, size in stream_rows(path, file, line, number, LONGEST_ROW):
+                    yield Row(place, value, size, _offset(file))
                 return
             yield Row(where, value, len(line), _offset(file))
-
-
-def _json_stream(path: Path, file: TextIO, piece: str, line: int) -> Iterator[Row]:
-    """Arrays of rows, and rows that span lines. The parser gets a line at a time, to count them."""
-    events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, multiple_values=True, use_float=True)
-    builder, depth, start = ijson.ObjectBuilder(), 0, line
-    # Characters of the open row's strings, and those read since the last row, strings or not.
-    held = size = 0
-    in_array = False
-    while True:
-        while piece.endswith(("N", "Na")) and (more := file.read(1)):
-            piece += more
-        fault = None
-        try:
-            if piece:
-                parser.send(piece.replace("NaN", _NAN).encode())
-            else:
-                parser.close()
-        except (ijson.JSONError, UnicodeError) as error:
-            fault = error
-        size, rows = size + len(piece), []
-        for event, value in events:
-            if depth == 0 and event == ("end_array" if in_array else "start_array"):
-                in_array = not in_array
-                continue
-            if depth == 0:
-                builder, start, held = ijson.ObjectBuilder(), line, 0
-            if isinstance(value, str):
-                value = value.replace(_NAN, "NaN")
-                if (held := held + len(value)) > LONGEST_ROW:
-                    raise _too_long(f"'{path}', line {start}")
-            builder.event(event, value)
-            depth += event.startswith("start") - event.startswith("end")
-            if depth == 0:
-                rows.append((f"'{path}', line {start}", builder.value))
-        events.clear()
-        where = f"'{path}', line {start if depth else line}"
-        if size > LONGEST_ROW + _PIECE:
-            raise _too_long(where)
-        yield from (Row(*row, size // len(rows), _offset(file)) for row in rows)
-        if fault:
-            cause = str(fault).splitlines()[0].strip(" .")
-            remedy = "Fix or remove it." if piece else "The file is cut short."
-            raise ConfigError(f"{where}: the row is not JSON ({cause}). {remedy}") from fault
-        if not piece:
-            return
-        size = 0 if rows else size
-        ended = piece.endswith("\n")
-        line, piece = line + ended, file.readline(_PIECE)
-        if ended and piece.startswith("\ufeff"):
-            piece = f" {piece[1:]}"
 
 
 def _csv(path: Path, scratch: Path) -> Iterator[Row]:
@@ -151,7 +94,10 @@ def _csv(path: Path, scratch: Path) -> Iterator[Row]:
     with open_text(path) as file:
         names, delimiter, skipped = _header(path, file)
         lines = iter(lambda: file.readline(LONGEST_ROW + 1), "")
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        # A space after a delimiter is part of the text, unless the header has such spaces too.
+        spaced = any(name.startswith(" ") for name in names[1:])
+        names = [name.lstrip(" ") for name in names] if spaced else names
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         while True:
             where = f"'{path}', line {skipped + reader.line_num + 1}"
             try:
@@ -164,7 +110,7 @@ def _csv(path: Path, scratch: Path) -> Iterator[Row]:
             if cells is None:
                 return
             if (size := sum(map(len, cells))) > LONGEST_ROW:
-                raise _too_long(where)
+                raise too_long(where)
             if not "".join(cells).strip():
                 continue
             if any(cells[len(names) :]) or any(names[len(cells) :]):
@@ -224,7 +170,7 @@ def arrow_rows(name: object, batches: Iterable[Any], count: int, size: int) -> I
             number += 1
             where = f"'{name}', row {number}"
             if batch.nbytes > LONGEST_ROW and _is_too_long(batch.slice(index, 1), value):
-                raise _too_long(where)
+                raise too_long(where)
             yield Row(where, _present(value), batch.nbytes // len(batch), size * number // count)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from overspill._core import ConfigError
+
 Message = dict[str, Any]
 
 #: The label of a token that has no loss.
@@ -69,6 +71,15 @@ class Ready:
 Document = Text | Chat | Completion | Ready
 
 
+def too_long(where: str) -> ConfigError:
+    return ConfigError(f"{where}: the row has over 64 M characters. Split it, or save it as .txt.")
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without nulls, and without NaN, which is pandas' way to write one."""
+    return {key: value for key, value in fields.items() if value is not None and value == value}
+
+
 def lowered(row: object) -> dict[str, Any]:
     return {key.strip().lower(): v for key, v in row.items()} if isinstance(row, dict) else {}
 
@@ -78,7 +89,7 @@ def document_of(row: object) -> tuple[Document, str]:
     if isinstance(row, Text):
         return row, "text"
     everything = lowered(row)
-    fields = {key: value for key, value in everything.items() if value is not None}
+    fields = _given(everything)
     require_supervised(fields)
 
     def has(*names: str) -> str | None:
@@ -157,7 +168,7 @@ def content_of(message: Message) -> Any:
 
 
 def _message(key: str, turn: object) -> Message:
-    message = {name: value for name, value in lowered(turn).items() if value is not None}
+    message = _given(lowered(turn))
     for ours, sharegpt in (("role", "from"), ("content", "value")):
         if ours not in message and sharegpt in message:
             message[ours] = message.pop(sharegpt)

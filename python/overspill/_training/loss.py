@@ -162,7 +162,8 @@ def summed_loss(
     # positions that keep rows apart.
     padding = {"attention_mask": real} if routes and real is not None else {}
     decoder, projection = model.get_decoder(), model.get_output_embeddings()
-    is_whole = inputs.numel() <= tokens and not padding
+    # ProphetNet's head reads several streams of the decoder, and not its last hidden state.
+    is_whole = (inputs.numel() <= tokens and not padding) or text.model_type == "prophetnet"
     if is_whole or projection is None or projection in decoder.modules():
         return loss_of(model, inputs, targets, **placed)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from overspill._core import ConfigError
 from overspill._data.sequences import Batch, batch_of
-from overspill._data.tokens import Tokens
+from overspill._data.tokens import NOT_LEARNED, Tokens
 from overspill._engine import Engine
 from overspill._training.loop import evaluating, same_random_state
 
@@ -39,7 +39,8 @@ class Probe:
     def require_causal(self, name: str) -> None:
         place = (len(self._second) - 1) // 2
         influence = self._influence(batch_of([[self._second]]), slice(place + 1))
-        if self._on_any_rank(influence is not None and influence[0, place + 1 :].max() > _SIGHT):
+        sight = self._change(place) if influence is None else influence[0, place + 1 :].max()
+        if self._on_any_rank(sight > _SIGHT):
             raise ConfigError(
                 f"'{name}' sees the next token, so it would read what it should predict. Use a "
                 "causal model, check is_causal and the like in its config.json, or train it from "
@@ -65,6 +66,17 @@ class Probe:
             packed, alone = self._logits(batch)[cut:], self._logits(batch_of([[self._second]]))
         errors = (packed - alone).norm(dim=1) / alone.norm(dim=1)
         return not self._on_any_rank(errors.median() > _MOST_DIFFERENCE)
+
+    def _change(self, place: int) -> Tensor:
+        """Of the logits up to `place`, with other tokens after it. For embeddings of odd shapes."""
+        other = self._second.copy()
+        other[place + 1 :] = other[place + 1 :] % NOT_LEARNED == 0
+        with evaluating(self._model), torch.no_grad():
+            usual, changed = (
+                self._logits(batch_of([[row]]))[: place + 1] for row in (self._second, other)
+            )
+        change: Tensor = (changed - usual).norm() / usual.norm()
+        return change
 
     def _on_any_rank(self, found: Any) -> bool:
         return self._engine._core.mean(bool(found)) > 0

@@ -1,0 +1,97 @@
+"""Streams the rows of JSON arrays, and rows that span lines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import ijson
+
+from overspill._core import ConfigError
+from overspill._data.rows import too_long
+
+_PIECE = 1 << 16
+#: Python writes these words, which strict parsers refuse. They pass ijson as unlikely numbers.
+_STAND_INS = {"NaN": "0.73105857863e-73", "Infinity": "0.73105857863e-74"}
+_NUMBERS = {float(number): float(word) for word, number in _STAND_INS.items()}
+_WORD_STARTS = tuple(word[:end] for word in _STAND_INS for end in range(1, len(word)))
+
+
+def _pieces(file: TextIO, piece: str, line: int) -> Iterator[tuple[str, int]]:
+    """Each lies within one line, and has its number. A bracket that ends a line comes alone."""
+    while piece:
+        while piece.endswith(_WORD_STARTS) and (more := file.read(1)):
+            piece += more
+        body, bracket, rest = piece.rpartition("]")
+        parts = (body, bracket, rest) if bracket and not rest.strip() else (piece,)
+        yield from ((part, line) for part in parts if part)
+        ended, piece = piece.endswith("\n"), file.readline(_PIECE)
+        line += ended
+        if ended and piece.startswith("\ufeff"):  # Joined files have one at each seam.
+            piece = f" {piece[1:]}"
+    yield "", line
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, str):
+        for word, number in _STAND_INS.items():
+            value = value.replace(number, word)
+    elif isinstance(value, float):
+        return math.copysign(_NUMBERS.get(abs(value), value), value)
+    return value
+
+
+def stream_rows(
+    path: Path, file: TextIO, first: str, number: int, longest: int
+) -> Iterator[tuple[str, Any, int]]:
+    """Each row's place, value and size. The text `first` of line `number` is read already."""
+    events = ijson.sendable_list()
+    parser = _new_parser(events)
+    builder, depth, start, in_array = ijson.ObjectBuilder(), 0, number, False
+    # Characters of the open row's strings, and all that were read since the last row ended.
+    held = size = 0
+    for piece, line in _pieces(file, first, number):
+        fault = _feed(parser, piece)
+        if fault and piece == "]" and in_array and not depth:  # A comma follows the last row.
+            parser, fault, in_array = _new_parser(events), None, False
+            parser.send(b"[]")
+        size, rows = size + len(piece), []
+        for event, value in events:
+            if not depth and event == ("end_array" if in_array else "start_array"):
+                in_array = not in_array
+                continue
+            if not depth:
+                builder, start, held = ijson.ObjectBuilder(), line, 0
+            builder.event(event, value := _restored(value))
+            depth += event.startswith("start") - event.startswith("end")
+            held += len(value) if isinstance(value, str) else 0
+            if held > longest:
+                raise too_long(f"'{path}', line {start}")
+            if not depth:
+                rows.append((f"'{path}', line {start}", builder.value))
+        events.clear()
+        where = f"'{path}', line {start if depth else line}"
+        if size > longest + _PIECE:
+            raise too_long(where)
+        yield from ((place, value, size // len(rows)) for place, value in rows)
+        if fault:
+            remedy = "Fix or remove it." if piece else "The file is cut short."
+            raise ConfigError(f"{where}: the row is not JSON ({fault}). {remedy}")
+        size = 0 if rows else size
+
+
+def _new_parser(events: Any) -> Any:
+    return ijson.basic_parse_coro(events, multiple_values=True, use_float=True)
+
+
+def _feed(parser: Any, piece: str) -> str | None:
+    """An empty piece ends the file. Returns what is wrong, so that the rows before it count."""
+    for word, number in _STAND_INS.items():
+        piece = piece.replace(word, number)
+    try:
+        parser.send(piece.encode()) if piece else parser.close()
+    except (ijson.JSONError, UnicodeError) as error:
+        return str(error).splitlines()[0].strip(" .")
+    return None
