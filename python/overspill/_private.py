@@ -99,7 +99,6 @@ NAMES = {
     "accelerate": (
         "_load_model_state_pre_hook in accelerate.accelerator",
         "_optimizers in accelerate.accelerator",
-        "_original_forward in accelerate.utils.other",
         "_save_model_state_pre_hook in accelerate.accelerator",
         "self._models in accelerate.accelerator",
     ),

@@ -20,7 +20,9 @@ def run_example(name, *words):
 
 @pytest.mark.parametrize("name", sorted(file.name for file in EXAMPLES.glob("*.py")))
 def test_the_example_learns_and_saves(name, tiny, scratch):
-    launched(2 if name.endswith("loop.py") else 1, run_example, name, tiny, scratch, scratch / "out")
+    launched(
+        2 if name.endswith("loop.py") else 1, run_example, name, tiny, scratch, scratch / "out"
+    )
     losses = [
         float(x) for x in re.findall(r"[ ']loss'?:? '?([\d.]+)", (scratch / "log").read_text())
     ]

@@ -24,7 +24,7 @@ from overspill._optimizer import AdamW
 from overspill._trainers import meetings, refusals, states, weights
 from overspill._trainers.jobs import Job, device_setting, is_offloaded, units_within
 from overspill._trainers.optimizers import clip_norm, parameters_of, require_replaceable
-from overspill._trainers.prepared import PreparedOptimizer, run_under_autocast
+from overspill._trainers.prepared import PreparedOptimizer, set_autocast
 
 _Path = str | os.PathLike[str]
 
@@ -90,7 +90,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self.num_processes > 1:
             meetings.follow(model)
         if self.native_amp:
-            run_under_autocast(model, self)
+            set_autocast(model, self)
         dynamo = self.state.dynamo_plugin
         if dynamo.backend != DynamoBackend.NO:
             compile_blocks(model, **dynamo.to_kwargs())
@@ -137,6 +137,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "join_uneven_inputs out, and keep even_batches on."
             )
         return nullcontext()
+
+    def unwrap_model(
+        self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
+    ) -> Any:
+        if not keep_fp32_wrapper:
+            set_autocast(model, None)
+        return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """Every rank calls it, and gets a whole copy in RAM."""
@@ -246,10 +253,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         }
         kept = {name: getattr(self, name) for name in rest}
         try:
-            vars(self).update(rest)
+            self.__dict__.update(rest)
             yield
         finally:
-            vars(self).update(kept)
+            self.__dict__.update(kept)
 
 
 class TrainersAccelerator(Accelerator):
@@ -286,7 +293,8 @@ def _groups_of(models: list[nn.Module], optimizers: list[Optimizer]) -> list[nn.
     """Models that share parameters, or an optimizer, need one engine."""
     groups = [[model] for model in models]
     links = [set(parameters_of(optimizer)) for optimizer in optimizers]
-    for link in (*links, *(set(model.parameters()) for model in models)):
+    links += [set(model.parameters()) for model in models]
+    for link in links:
         linked = [g for g in groups if any(p in link for m in g for p in m.parameters())]
         for group in linked[1:]:
             linked[0] += group

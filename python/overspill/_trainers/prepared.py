@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -49,15 +50,21 @@ class _UnderAutocast:
 
     def __init__(self, forward: Callable[..., Any], accelerator: Any) -> None:
         functools.update_wrapper(self, forward, updated=())
+        #: None once it is turned off. It stays in place, since something may have wrapped it.
         self.accelerator = accelerator
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.accelerator is None:
+            return self.__wrapped__(*args, **kwargs)
         with self.accelerator.autocast():
             result = self.__wrapped__(*args, **kwargs)
         return convert_to_fp32(result)
 
 
-def run_under_autocast(model: nn.Module, accelerator: Any) -> None:
-    if "_original_forward" not in vars(model):
-        vars(model)["_original_forward"] = model.forward  # What `unwrap_model` puts back.
+def set_autocast(model: nn.Module, accelerator: Any) -> None:
+    """Runs the model under this accelerator's autocast, or with None under none."""
+    forward = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, _UnderAutocast))
+    if isinstance(forward, _UnderAutocast):
+        forward.accelerator = accelerator
+    elif accelerator is not None:
         model.forward = _UnderAutocast(model.forward, accelerator)
