@@ -24,6 +24,7 @@ from overspill._autograd.turns import Turns
 from overspill._engine import Engine
 from overspill._models.arithmetic import Arithmetic, Usage, checkpoints_blocks
 from overspill._models.division import units_for
+from overspill._models.hints import OFF_DEVICE, with_workload
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.handover import (
     Named,
@@ -45,10 +46,6 @@ from overspill._support.device import prepare_gpu
 from overspill._support.progress import byte_progress
 from overspill._support.world import find_world
 
-#: What is planned for without the setting `tokens`, as in C++.
-_USUAL_TOKENS = 4096
-_OFF_DEVICE = ("host", "nvme")
-
 
 def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engine:
     """Moves the model's parameters into an engine, in place. Every rank calls it.
@@ -60,21 +57,8 @@ def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engi
     model = without_compiler(model)
     recomputes = checkpoints_blocks(model)
     if recomputes is None:  # A home that the user has named gets room for either case.
-        recomputes = config.activations not in _OFF_DEVICE
+        recomputes = config.activations not in OFF_DEVICE
     return offload_with(model, units, config, Usage(recomputes_blocks=recomputes))
-
-
-def with_workload(
-    config: _core.Config, arithmetic: Arithmetic, working_bytes: int, *, keeps: bool = True
-) -> _core.Config:
-    """Without this the engine would take embeddings for products, and every expert for active."""
-    result = _core.Config(config)
-    tokens = config.tokens or _USUAL_TOKENS
-    keeps = keeps and (config.tokens is not None or config.activations in _OFF_DEVICE)
-    if calls := arithmetic.calls(tokens, (arithmetic.usage.tokens or tokens) * keeps):
-        clips = arithmetic.usage.updates_after_backward
-        _core.set_workload(result, calls, config.accumulate or 1, clips, working_bytes)
-    return result
 
 
 def offload_with(
@@ -175,7 +159,7 @@ def _attach(
     passes = Passes(
         core, leases=leases, lent=lent, gradients=gradients, turns=turns, last_uses=last_uses
     )
-    moves = any(plan.kept_activation_bytes[tier] for tier in _OFF_DEVICE)
+    moves = any(plan.kept_activation_bytes[tier] for tier in OFF_DEVICE)
     activations = Activations(core, passes) if moves else None
     hooks = Hooks(Parts(passes, Lender(passes, lent), activations, leases.most_pins))
     steps = Steps(

@@ -58,6 +58,7 @@ CHATS = {
     "reasoning": chat(
         "U1", "<think>B1</think>A1", "U2", {"content": "A2", "reasoning_content": "B2"}
     ),
+    "reasoning by another name": chat("U1", {"content": "A1", "reasoning": "B1"}),
     "two replies": chat("U1", "A1", said("assistant", "U2", weight=0), said("user", "U3")),
     "greeting": chat(said("assistant", "A1"), said("user", "U1"), said("assistant", "A2")),
     "empty": chat("U1", "", "U2", "A1"),
@@ -143,6 +144,8 @@ def test_the_token_that_ends_a_turn_is_learned(name, expected):
 def test_a_call_is_learned_up_to_the_marker_of_its_result():
     marked = finder(TEMPLATES["glm4moe"])(CHATS["call"])
     assert parts(marked)[0].endswith("</tool_call><|observation|>") and "U9" in marked.text
+    marked = finder(TEMPLATES["olmo3_instruct"])(CHATS["call"])
+    assert parts(marked)[0].endswith("</function_calls><|im_end|>\n")
 
 
 def test_sharegpts_calls_are_those_of_messages():

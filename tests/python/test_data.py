@@ -77,7 +77,7 @@ def test_every_form_of_the_data_gives_the_clean_files_tokens(read, tokenizer, sc
     clean = read("clean.jsonl", LINES)
     assert tokenizer.decode(stored(clean)) == "<end>".join([*TEXTS, ""])
     scored = [
-        {"label": math.nan, "messages": math.nan, "id": n - math.inf} | row
+        {"label": math.nan, "messages": math.nan, "id": n - math.inf, "hash": 1 << 70} | row
         for n, row in enumerate(ROWS)
     ]
     numbered = [{"id": n} | row for n, row in enumerate(ROWS)]
@@ -107,7 +107,7 @@ def test_every_form_of_the_data_gives_the_clean_files_tokens(read, tokenizer, sc
             as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
         ],
         "a.tsv": [as_csv(numbered, delimiter="\t").encode("utf-16")],
-        "a.parquet": [as_parquet(scored)],
+        "a.parquet": [as_parquet(numbered)],
         "a.parquet.gzip": [as_parquet(ROWS), gzip.compress(as_parquet(ROWS))],
     }
     for name, contents in forms.items():
@@ -148,7 +148,7 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(read, scratch):
         ("a.jsonl", [{"input_ids": [1, 257]}], "line 1: the row has token 257"),
         ("a.csv", "text\nfine\none, two\n", "line 3: the row has 2 cells"),
         ("a.csv", 'text\n"open\n', "line 2: the row is not CSV"),
-        ("a.csv", "a,b\n1,2\n", "has no header"),
+        ("a.csv", "question,answer\nName a word.,text\nx,y\n", "has no header"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Copy or download it again"),
         ("a.jsonl.xz", b"nonsense" * 9, "Copy or download it again"),
         ("a.parquet", as_parquet(ROWS)[:-20], "as Parquet"),
@@ -192,8 +192,21 @@ def test_every_layout_of_a_chat_gives_the_same_tokens(read, tokenizer):
         ("a.parquet", as_parquet([{"messages": messages}])),
     ]:
         assert read(name, content).summary.fingerprint == clean.summary.fingerprint, content
-    split = read("a.jsonl", [{"prompt": messages[:4], "completion": messages[4:]}])
-    assert learned_text(split, tokenizer) == "Bye!<end>"
+    split = [{"prompt": messages[:4], "completion": messages[4:]}]
+    for corpus in (read("a.jsonl", split), read("a.csv", as_csv(split))):
+        assert learned_text(corpus, tokenizer) == "Bye!<end>"
+
+
+def test_columns_that_are_ignored_are_named(read):
+    rows = [{"instruction": "a", "output": "b", "text": "ab"}, chat("a", "b", system="c")]
+    first, second = read("a.jsonl", rows).summary.remarks
+    assert 'to use "output"' in first and '"system" column' in second
+
+
+def test_a_tools_records_are_not_taken_for_parts_of_text(read, tokenizer):
+    result = {"role": "tool", "content": [{"url": "u", "text": "t"}]}
+    said = tokenizer.decode(stored(read("a.jsonl", [chat("a", "b", result)])) % (1 << 31))
+    assert said.endswith('tool: [{"url": "u", "text": "t"}]<end>')
 
 
 def test_a_completion_and_ready_labels_say_what_is_learned(read, tokenizer):

@@ -12,6 +12,8 @@ UNUSED = [
     "bitsandbytes",
     "datasets",
     "matplotlib",
+    "overspill._data.sources",
+    "overspill._engine",
     "overspill._training.run",
     "overspill.transformers",
     "pandas",

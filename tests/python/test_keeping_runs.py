@@ -1,12 +1,15 @@
 """The ways in which `overspill train` could lose a run."""
 
 import collections
+import io
+import itertools
 import json
 import math
 import os
 import resource
 import shutil
 import signal
+import sys
 
 import pytest
 import safetensors
@@ -14,7 +17,7 @@ import safetensors
 import overspill
 from overspill._cli.arguments import parse
 from overspill._engine import Engine
-from overspill._training import room
+from overspill._training import loop, room
 from overspill._training.building import stored_model
 from overspill._training.job import read_job
 from processes import command, started_command, succeed
@@ -135,6 +138,59 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(steps, ranks, train,
     assert (scratch / "out/model/model.safetensors").read_bytes() == finished
     succeed(*train("--resume", "--steps", 6))
     assert all(map(math.isfinite, losses(scratch / "out")))
+
+
+def signal_at_call(number, function):
+    calls = itertools.count(1)
+
+    def signalling(*args, **kwargs):
+        if next(calls) == number:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return function(*args, **kwargs)
+
+    return signalling
+
+
+def stop_in_the_first_step_with_the_log_closed():
+    reader, writer = os.pipe()
+    os.close(reader)
+    sys.stderr = io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True)
+    loop.take_step = signal_at_call(1, loop.take_step)
+
+
+def test_a_stop_saves_without_a_log_and_ruined_weights_are_not_resumed(train, scratch):
+    succeed(*train("--steps", 2, "--save-every", 2))
+    words = train("--resume", "--steps", 9, "--lr", 1e38)
+    run_as_ranks(1, words, scratch, 143, stop_in_the_first_step_with_the_log_closed)
+    assert steps_in(scratch / "out/checkpoints") == [2, 3]
+    said = succeed(*train("--resume", "--steps", 4, "--lr", 1e-5)).err
+    assert "step-00000003' give no finite gradient" in said
+    assert all(map(math.isfinite, losses(scratch / "out")))
+
+
+def killed_in_the_last_evaluation():
+    def mean_loss(engine, model, batches, usual=loop.mean_loss):
+        if engine.stats()["steps"]:
+            os.kill(os.getpid(), signal.SIGTERM)
+            next(iter(batches))
+            os._exit(0)
+        return usual(engine, model, batches)
+
+    loop.mean_loss = mean_loss
+
+
+def test_a_signal_in_the_last_evaluation_saves_at_once(train, text, scratch):
+    words = train("--steps", 2, "--batch-size", 64, "--eval-data", text, "--resume")
+    run_as_ranks(1, words, scratch, 0, killed_in_the_last_evaluation)
+    assert steps_in(scratch / "out/checkpoints") == [2]
+    succeed(*words)
+    assert ["eval_loss" in row for row in metrics(scratch / "out")] == [False, True]
+
+
+def test_out_may_lie_among_the_data(tiny, text, scratch):
+    for steps in (1, 2):
+        said = succeed(*job(tiny, scratch, scratch / "out"), "--steps", steps).err
+        assert "1 row of text" in said and "'out'" in said
 
 
 def flip_a_bit(checkpoint):

@@ -42,7 +42,7 @@ _AMOUNT = _at_least(0, float)
 
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 #: None if it is left out, so that a resumed run keeps its earlier value.
-_SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
 _Flags = dict[str, tuple[Callable[[str], Any], str]]
 
@@ -119,7 +119,12 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     length("--epochs", type=_COUNT, metavar="N", help="passes over the data")
     add("--packing", choices=["auto", "joined", "whole"], help="of rows into sequences (auto)")
     add("--eval-data", metavar="DATA", help="held-out data, for an evaluation loss")
-    add("--report-to", **_SEVERAL, choices=["tensorboard", "wandb"], help="beside metrics.jsonl")
+    add(
+        "--report-to",
+        **_SEVERAL,
+        choices=["tensorboard", "wandb", "none"],
+        help="beside metrics.jsonl",
+    )
     _add_numbers(add, _TRAINING)
     add("--schedule", choices=["constant", "linear", "cosine"], help="after warm-up (constant)")
     add("--betas", type=_AMOUNT, nargs=2, metavar="X", help="AdamW's (0.9 0.999)")

@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -40,15 +40,16 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
 
     def say(text: str, file: TextIO | None = None) -> None:
         if shown:
-            print(text, file=file or sys.stderr, flush=True)
+            with suppress(OSError):  # A log that is full or closed must not end the run.
+                print(text, file=file or sys.stderr, flush=True)
 
     with (
         _owning(arguments.out) if shown else nullcontext(),
         start(arguments, world, say) as training,
     ):
         done = training.position.step
-        if not done and (loss := training.evaluate()) is not None:
-            say(f"The held-out loss is {loss:.3f} before the first step.")
+        if not done and training.evaluates:
+            say(f"The held-out loss is {training.evaluate():.3f} before the first step.")
         began = time.monotonic()
         with noting_signals(announce=shown) as signals:
             with progress_bar("step", training.steps, start=done, shown=shown) as show:
@@ -76,7 +77,7 @@ def _owning(out: Path) -> Iterator[None]:
 
 def _outcome(training: Run, seconds: float) -> str:
     losses, held_out = training.losses, training.eval_losses
-    outcome = f"{len(losses)} steps in {seconds:.1f} s."
+    outcome = f"{len(losses)} step{'s' * (len(losses) != 1)} in {seconds:.1f} s."
     if window := min(10, math.ceil(len(losses) / 4)):
         early, late = map(statistics.fmean, (losses[:window], losses[-window:]))
         outcome += f" They took {training.tokens / training.seconds:,.0f} tokens a second."

@@ -19,7 +19,7 @@ import numpy as np
 from overspill._core import ConfigError
 from overspill._data.formats import Row
 from overspill._data.release_1 import OldEncoder
-from overspill._data.rows import RowError, Text, document_of
+from overspill._data.rows import RowError, Text, document_of, remarks_on
 from overspill._data.tokens import NOT_LEARNED, Encoder, Tokens
 from overspill._support.children import die_with_parent
 
@@ -69,6 +69,7 @@ class BatchEncoder:
                 else:
                     document, layout = document_of(value)
                     tokens, remarks = self._encoder.encode(document)
+                    remarks |= remarks_on(value, layout)
                 self._require_known(tokens)
             except RowError as error:
                 raise ConfigError(f"{where}: {error}") from error

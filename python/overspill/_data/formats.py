@@ -6,24 +6,21 @@ import csv
 import itertools
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
-
-from xopen import xopen
+from typing import IO, Any, NamedTuple, TextIO
 
 from overspill._core import ConfigError
 from overspill._data.json_stream import stream_rows
 from overspill._data.rows import COLUMNS, Text, too_long
-from overspill._support.text_files import open_text
+from overspill._support.files import writing
+from overspill._support.text_files import COMPRESSIONS, open_bytes, open_text
 
 #: In characters.
 LONGEST_ROW = 1 << 26
 
-COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _PIECE = 1 << 16
 _BLANK = " \t\n\ufeff"  # Joined files have a byte order mark at each seam.
 _TITLE_LINES = 10
@@ -125,18 +122,23 @@ def _csv(path: Path, scratch: Path) -> Iterator[Row]:
 def _header(path: Path, file: TextIO) -> tuple[list[str], str, int]:
     """The first line that names a known column gives the names, the delimiter and its number."""
     usual = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
+    titles: list[str] = []
     for number in range(1, _TITLE_LINES + 1):
         line = file.readline(_PIECE)
         for delimiter in usual:
-            names = next(csv.reader([line], delimiter=delimiter), [])
+            *above, names = (
+                next(csv.reader([t], delimiter=delimiter), []) for t in (*titles, line)
+            )
             known = [key for name in names if (key := name.strip().lower()) in COLUMNS]
             if len(set(known)) < len(known):
                 raise ConfigError(f"'{path}', line {number}: a column comes twice. Remove one.")
-            if known:
+            # Under lines that are as wide as it is, this is a row of data.
+            if known and all(sum(map(bool, cells)) < len(names) for cells in above):
                 return names, delimiter, number
+        titles += [line] * (not line.startswith("sep="))
     raise ConfigError(
         f"'{path}' has no header that names its columns. Start it with one, such as text, or "
-        "prompt,completion."
+        "prompt,completion. If it is no training data, move it out of the folder."
     )
 
 
@@ -145,12 +147,14 @@ def _parquet(path: Path, scratch: Path) -> Iterator[Row]:
 
     try:
         with ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
             # pandas' names end in .gzip where only the pages are compressed. Reading must seek.
             if path.suffix.lower() in COMPRESSIONS and file.read(4) != b"PAR1":
                 file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
-                with xopen(path, "rb", threads=0) as packed:
-                    shutil.copyfileobj(packed, file)
+                with open_bytes(path) as packed:
+                    while piece := packed.read(1 << 20):
+                        with writing(scratch):
+                            file.write(piece)
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             names = table.schema_arrow.names
             known = [name for name in names if name.strip().lower() in COLUMNS] or None

@@ -107,7 +107,8 @@ class Framing:
         marker = _first_marker(rest)
         if marker and not own.strip():
             return Ending(marker.lstrip(), opens_next=True)
-        if marker and not _FIRST_MARKER.search(ending) and _FIRST_MARKER.search(last):
+        ends_otherwise = _FIRST_MARKER.search(last[len(ending) :])
+        if marker and ends_otherwise and (calls or not _FIRST_MARKER.search(ending)):
             # The last turn ends with another marker than the others.
             return Ending(_with_space(marker, rest).lstrip())
         return Ending(_last_marker(ending))

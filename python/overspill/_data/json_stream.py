@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -36,10 +37,11 @@ def _pieces(file: TextIO, piece: str, line: int) -> Iterator[tuple[str, int]]:
 
 def _restored(value: Any) -> Any:
     if isinstance(value, str):
-        for word, number in _STAND_INS.items():
-            value = value.replace(number, word)
-    elif isinstance(value, float):
-        return math.copysign(_NUMBERS.get(abs(value), value), value)
+        for word, stand_in in _STAND_INS.items():
+            value = value.replace(stand_in, word)
+    elif isinstance(value, Decimal):  # With floats, ijson would refuse integers of 64 bits.
+        number = float(value)
+        return math.copysign(_NUMBERS.get(abs(number), number), number)
     return value
 
 
@@ -83,7 +85,7 @@ def stream_rows(
 
 
 def _new_parser(events: Any) -> Any:
-    return ijson.basic_parse_coro(events, multiple_values=True, use_float=True)
+    return ijson.basic_parse_coro(events, multiple_values=True)
 
 
 def _feed(parser: Any, piece: str) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from overspill._data.framing import REMEDY, Framing, shared_start
-from overspill._data.rows import Chat, RowError
+from overspill._data.rows import Chat, RowError, lowered
 from overspill._data.template import Rendered, Span, Template
 
 #: What is counted, and said of the chats concerned.
@@ -73,7 +73,7 @@ class Replies:
             )
             marked.text += walk.missing_stop
             marked.learned.append((start, len(marked.text)))
-        names = (tool.get("function", {}).get("name") for tool in chat.tools or ())
+        names = (lowered(tool.get("function")).get("name") for tool in chat.tools or ())
         if any(isinstance(name, str) and name not in marked.text for name in names):
             marked.remarks.add(TOOLS_NOT_SHOWN)
         return marked
@@ -178,7 +178,10 @@ class _Walk:
     def _require_reasoning_marked(self, number: int, unmarked: str) -> None:
         message = self._chat.messages[number]
         inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-        for reasoning in (inline, *map(message.get, ("reasoning_content", "thinking"))):
+        for reasoning in (
+            inline,
+            *map(message.get, ("reasoning_content", "thinking", "reasoning")),
+        ):
             text = reasoning.strip() if isinstance(reasoning, str) else ""
             if text and (f"\n{text}\n" in unmarked or f">{text}<" in unmarked):
                 raise RowError(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,6 +120,16 @@ def document_of(row: object) -> tuple[Document, str]:
     )
 
 
+def remarks_on(row: object, layout: str) -> set[str]:
+    """On columns that the layout ignores, and that the user may count on."""
+    present = {key for key, value in _given(lowered(row)).items() if value}
+    if layout == "text":
+        masks = present & {"output", "completion", "response", "conversations", "labels"}
+        return {f'are learned whole, as "text". Remove that column to use "{k}"' for k in masks}
+    ignores = layout == "messages" and "system" in present
+    return {'have a "system" column, which is ignored: make it a message'} if ignores else set()
+
+
 def require_supervised(fields: dict[str, Any]) -> None:
     # Text with a label of 0 is a document from a data set for classifying.
     rejections = ("false",) if fields.get("text") else ("false", "0", "0.0")
@@ -167,6 +179,13 @@ def content_of(message: Message) -> Any:
     return "" if content is None and message.get("tool_calls") else content
 
 
+def _is_text(content: Any) -> bool:
+    """A tool may also give a list of records, which happen to have a "text"."""
+    if not isinstance(content, list):
+        return isinstance(content, str)
+    return bool(content) and all(lowered(part).get("type") == "text" for part in content)
+
+
 def _message(key: str, turn: object) -> Message:
     message = _given(lowered(turn))
     for ours, sharegpt in (("role", "from"), ("content", "value")):
@@ -179,8 +198,8 @@ def _message(key: str, turn: object) -> Message:
         calls = _parsed(calls, "a tool call", (dict, list))
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     role, content = _ROLES.get(role or "", role), content_of(message)
-    if role == "tool" and content is not None and not isinstance(content, str):
-        content = json.dumps(content, ensure_ascii=False)
+    if role == "tool" and not _is_text(result := message.get("content", "")):
+        content = json.dumps(result, ensure_ascii=False)
     if role is None or not isinstance(content, str):
         raise RowError(f'each of "{key}" needs a "role" and a "content" of text.')
     return message | {"role": role, "content": content}
@@ -195,7 +214,7 @@ def _call(given: Any) -> dict[str, Any]:
     if not (function.get("name") and isinstance(function["name"], str)):
         raise RowError('each tool call needs a "name".')
     arguments = _parsed(function.get("arguments") or {}, 'the "arguments" of a tool call', dict)
-    return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
+    return {"type": "function", **call, "function": function | {"arguments": arguments}}
 
 
 def is_learned(message: Message) -> bool:
@@ -238,16 +257,28 @@ def _alpaca(fields: dict[str, Any], answer: str) -> Chat:
     return _chat(fields, messages, system=True)
 
 
+def _turns_in_a_cell(value: Any) -> Any:
+    """Messages, if that is what the text spells out. Other JSON is text to learn."""
+    if isinstance(value, str) and re.match(r"\[\s*\{", value):
+        with suppress(RowError):
+            turns = _parsed(value, "", list)
+            if all({"role", "content"} <= lowered(turn).keys() for turn in turns):
+                return turns
+    return value
+
+
 def _completion(fields: dict[str, Any], answer: str) -> Chat | Completion:
+    fields = fields | {key: _turns_in_a_cell(fields[key]) for key in ("prompt", answer)}
     if not any(isinstance(fields[key], list) for key in ("prompt", answer)):
-        return Completion(_string(fields, "prompt"), _string(fields, answer))
-    prompt, completion = (
+        prompt = "\n\n".join(filter(None, (_string(fields, "system"), _string(fields, "prompt"))))
+        return Completion(prompt, _string(fields, answer))
+    asked, completion = (
         _turns(fields, key)
         if isinstance(fields[key], list)
         else [{"role": role, "content": _string(fields, key)}]
         for key, role in (("prompt", "user"), (answer, "assistant"))
     )
-    return _chat(fields, prompt + completion, len(prompt), system=True)
+    return _chat(fields, asked + completion, len(asked), system=True)
 
 
 def _ready(fields: dict[str, Any]) -> Ready:

@@ -63,8 +63,13 @@ def require_data(path: Path) -> None:
         )
 
 
-def open_source(path: Path, splits: tuple[str, ...], *, as_release_1: bool = False) -> Source:
-    """Of a data set on the hub, the first of `splits` that it has is read."""
+def open_source(
+    path: Path, splits: tuple[str, ...], *, out: Path | None = None, as_release_1: bool = False
+) -> Source:
+    """Of a data set on the hub, the first of `splits` that it has is read.
+
+    `out` is the run's own folder, which may lie among the data.
+    """
     require_data(path)
     if not path.exists():
         return _on_the_hub(str(path), splits)
@@ -76,7 +81,7 @@ def open_source(path: Path, splits: tuple[str, ...], *, as_release_1: bool = Fal
     if not path.is_dir():
         source.files = [path] * is_data(path)
     else:
-        for entry in _entries(path):
+        for entry in _entries(path, out and out.resolve()):
             if entry.is_file() and not entry.name.startswith(".") and is_data(entry):
                 source.files.append(entry)
             else:
@@ -89,15 +94,16 @@ def open_source(path: Path, splits: tuple[str, ...], *, as_release_1: bool = Fal
     return source
 
 
-def _entries(folder: Path) -> Iterator[Path]:
-    """All files in order. A hidden or linked folder stands for what it holds."""
+def _entries(folder: Path, out: Path | None) -> Iterator[Path]:
+    """All files in order. A folder that is hidden, linked or `out` stands for what it holds."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
         raise ConfigError(f"Cannot read '{folder}': {error.strerror}. Check the path.") from error
     for entry in entries:
-        if entry.is_dir() and not entry.is_symlink() and not entry.name.startswith("."):
-            yield from _entries(entry)
+        is_apart = entry.is_symlink() or entry.name.startswith(".")
+        if entry.is_dir() and not is_apart and entry.resolve() != out:
+            yield from _entries(entry, out)
         elif entry.is_symlink() and not entry.exists() and format_of(entry):
             raise ConfigError(f"'{entry}' links to a missing file. Restore or remove it.")
         else:

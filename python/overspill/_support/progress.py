@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 
 from rich import progress
@@ -51,7 +51,8 @@ def progress_bar(
                 pace = (time.monotonic() - began) / max(1, done - start)
                 left = timedelta(seconds=round(pace * (total - done)))
                 ending = f"  {left} left" * (start < done < total)
-                print(f"{label} {done}/{total}  {note}{ending}", file=sys.stderr, flush=True)
+                with suppress(OSError):  # A log that is full or closed must not end the work.
+                    print(f"{label} {done}/{total}  {note}{ending}", file=sys.stderr, flush=True)
 
         yield update
 

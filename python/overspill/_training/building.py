@@ -43,8 +43,8 @@ def random_model(job: Job) -> Any:
 
 
 def _random_base(job: Job, *, keep_in_fp32: bool) -> Any:
-    options = _options(job) | {"seed": job.arguments.seed, "keep_in_fp32": keep_in_fp32}
-    return from_config(job.model_config, job.dtype, job.model_class, **options)
+    described = job.model_config, job.dtype, job.model_class, job.arguments.seed
+    return from_config(*described, keep_in_fp32=keep_in_fp32, **_options(job))
 
 
 def empty_model(job: Job) -> Any:
@@ -64,7 +64,7 @@ def empty_model(job: Job) -> Any:
 
 def _options(job: Job) -> dict[str, Any]:
     arguments = job.arguments
-    options = {"trust_remote_code": arguments.trust_remote_code}
+    options: dict[str, Any] = {"trust_remote_code": arguments.trust_remote_code}
     options["attn_implementation"] = arguments.attention
     if arguments.quantize:
         options["quantization_config"] = transformers.BitsAndBytesConfig(

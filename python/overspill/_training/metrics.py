@@ -7,6 +7,7 @@ import importlib.util
 import json
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -62,15 +63,22 @@ def _lines(file: Path, step: int) -> Sink:
         draft = file.with_suffix(".part")
         draft.write_text("".join(kept))
         draft.replace(file)
-    size = file.stat().st_size
+    # Where the last row starts and ends.
+    end = file.stat().st_size
+    start, last = (end - len(kept[-1].encode()), json.loads(kept[-1])) if kept else (0, {})
 
     def append(row: Row) -> None:
-        nonlocal size
-        finite = {key: x if math.isfinite(x) else None for key, x in row.items()}
-        with writing(file), file.open("a") as opened:
-            opened.truncate(size)  # A full disk may have cut the last row.
-            print(json.dumps(finite), file=opened, flush=True)
-            size = opened.tell()
+        """More figures of the same step join its row."""
+        nonlocal start, end, last
+        if row["step"] != last.get("step"):
+            start, last = end, {}
+        last |= {key: x if math.isfinite(x) else None for key, x in row.items()}
+        line = f"{json.dumps(last)}\n".encode()
+        with writing(file), open(os.open(file, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as opened:
+            opened.seek(start)  # That also writes over a row that a full disk has cut.
+            opened.write(line)
+            opened.truncate()
+        end = start + len(line)
 
     return append
 

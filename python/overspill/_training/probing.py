@@ -36,6 +36,11 @@ class Probe:
         cut = len(tokens) // 2 | 1 if len(tokens) > 8 else len(tokens) // 2
         self._first, self._second = tokens[:cut], tokens[cut:]
 
+    def is_sound(self) -> bool:
+        """False for weights that a step has ruined."""
+        influence = self._influence(batch_of([[self._second]]), slice(len(self._second)))
+        return not self._on_any_rank(influence is not None and not influence.isfinite().all())
+
     def require_causal(self, name: str) -> None:
         place = (len(self._second) - 1) // 2
         influence = self._influence(batch_of([[self._second]]), slice(place + 1))

@@ -8,6 +8,7 @@ import logging
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ class Position:
     #: The rest is missing in a checkpoint of release 0.1.0.
     #: The model's config.json, and the date that chat templates print.
     config: str = ""
-    today: str = field(default_factory=lambda: datetime.date.today().isoformat())
+    today: str = ""
     #: Whether the run began with that release, and so reads its data as that did.
     began_in_release_1: bool = True
     #: Whether whole rows share sequences. None until that is found out.
@@ -74,7 +75,7 @@ class Resumption:
             self._left.insert(0, latest)
         self._damaged: dict[Path, str] = {}
         self.checkpoint: Path | None = None
-        self.position = Position(began_in_release_1=False)
+        self.position = Position(today=datetime.date.today().isoformat(), began_in_release_1=False)
         if not self._left and not any(self._root.glob("*/manifest.json")):
             return
         if not resume:
@@ -131,12 +132,44 @@ class Resumption:
             )
         return saved
 
-    def load(self, engine: Engine, say: Callable[[str], None]) -> None:
+    def possible_days(self) -> list[str]:
+        """When the run began. Release 0.1.0 did not save that, so it follows from the times."""
+        if self.position.today or not self.checkpoint:
+            return [self.position.today]
+        saved_at = json.loads((self.checkpoint / "manifest.json").read_bytes())["saved_at"] / 1e9
+        seconds = 0.0
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            for line in self._root.with_name("metrics.jsonl").read_text().splitlines():
+                row = json.loads(line)
+                seconds += row["seconds"] * (row["step"] <= self.position.step)
+        began = datetime.date.fromtimestamp(saved_at - seconds)
+        return [(began + datetime.timedelta(days)).isoformat() for days in (0, -1, 1, -2)]
+
+    def load(
+        self, engine: Engine, is_sound: Callable[[], bool], say: Callable[[str], None]
+    ) -> None:
         """On another number of ranks, the random state is seeded afresh."""
-        self.checkpoint, (extra, random) = self._first_that_works(engine.load)
+        newest, loaded = self._first_that_works(engine.load)
+
+        def load_if_sound(directory: Path) -> Any:
+            extras = loaded if directory == newest else engine.load(directory)
+            if not is_sound():
+                raise _core.CheckpointError(
+                    f"The weights in '{directory}' give no finite gradient."
+                )
+            return extras
+
+        self.checkpoint, (extra, random) = newest, loaded
+        if len(self._left) > 1:
+            damaged = dict(self._damaged)
+            try:
+                self.checkpoint, (extra, random) = self._first_that_works(load_if_sound)
+            except _core.CheckpointError:  # Then the tokens that were tried may be to blame.
+                self._damaged = damaged
+                engine.load(newest)
         self.position.step, self.position.sequences = extra["step"], extra["sequences"]
-        for damaged, cause in self._damaged.items() if engine.rank == 0 else ():
-            say(f"{cause} It is passed over, and moved to '{set_aside(damaged, 'damaged')}'.")
+        for directory, cause in self._damaged.items() if engine.rank == 0 else ():
+            say(f"{cause} It is passed over, and moved to '{set_aside(directory, 'damaged')}'.")
         say(f"Resuming from '{self.checkpoint}'.")
         seed_ranks(engine, self.position)
         if random is not None:

@@ -6,7 +6,6 @@ import argparse
 import resource
 import shutil
 from collections.abc import Callable
-from pathlib import Path
 
 from torch import nn
 
@@ -76,9 +75,14 @@ def _padded(size: int) -> int:
 
 def _peak(arguments: argparse.Namespace, saves: int, checkpoint: int, exported: int) -> int:
     """The most bytes beyond today's. An earlier model or checkpoint goes only after the new one."""
-    root: Path = arguments.out / "checkpoints"
-    have = sum((path / "manifest.json").exists() for path in numbered(root).values())
-    keep = arguments.keep_checkpoints
-    at_a_save = min(saves, max(1, keep + 1 - have)) * checkpoint
-    at_the_end = min(saves, max(0, keep - have)) * checkpoint + exported
-    return int(max(at_a_save, at_the_end))
+    steps = numbered(arguments.out / "checkpoints").values()
+    have, keep = (
+        sum((path / "manifest.json").exists() for path in steps),
+        arguments.keep_checkpoints,
+    )
+    # What a stop or a crash has left beyond that goes after the first good step.
+    torn = [path for path in steps if not (path / "manifest.json").exists()]
+    freed = sum(file.stat().st_size for path in torn for file in path.glob("state-*"))
+    at_a_save = min(saves, keep + 1 - have) * checkpoint
+    at_the_end = min(saves, keep - have) * checkpoint + exported
+    return int(max(at_a_save, at_the_end) - freed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,10 @@ from overspill._training.metrics import recording
 from overspill._training.resume import Position
 from overspill._training.saves import Saves
 from overspill._training.signals import Signals
+
+
+class _Stop(Exception):
+    """A signal has reached one of the ranks."""
 
 
 class Run:
@@ -53,53 +57,81 @@ class Run:
         self.eval_losses: list[float] = []
         self.tokens, self.seconds = 0, 0.0
         self._last_batch: Batch | None = None
+        self._save_is_due = False
 
     @property
     def saves_left(self) -> int:
         every, done = self._arguments.save_every, self.position.step
         return math.ceil(self.steps / every) - done // every if every and done < self.steps else 0
 
-    def evaluate(self) -> float | None:
-        if self._held_out is None:
-            return None
-        numbers, size = range(self._held_out.count), self._arguments.batch_size
-        batches = dealt(self._held_out, numbers, self.engine, size)
-        self.eval_losses.append(loop.mean_loss(self.engine, self._model, batches))
+    @property
+    def evaluates(self) -> bool:
+        return self._held_out is not None
+
+    def evaluate(self, between_batches: Callable[[], None] = lambda: None) -> float:
+        def batches(data: Sequences) -> Iterator[Batch]:
+            for batch in dealt(data, range(data.count), self.engine, self._arguments.batch_size):
+                between_batches()
+                yield batch
+
+        held_out = batches(self._held_out) if self._held_out else ()
+        self.eval_losses.append(loop.mean_loss(self.engine, self._model, held_out))
         return self.eval_losses[-1]
 
     def take_steps(self, signals: Signals, show: Callable[[int, str], None]) -> Path | None:
         """If a signal stops the run early, returns the checkpoint that it saved."""
         arguments, position = self._arguments, self.position
         records = recording(arguments.out, position) if self.engine.rank == 0 else None
-        save_is_due = False
+
+        def is_told_to_stop() -> bool:
+            return self.engine._core.mean(bool(signals.received)) > 0
+
+        def stop_if_told() -> None:
+            if is_told_to_stop():
+                raise _Stop
+
+        def save_if_told() -> None:
+            """The run is as good as done, but the signal may be followed by a kill."""
+            if is_told_to_stop():
+                self._saves.save(position)
+
         with records or nullcontext(lambda row: None) as record:
-            while position.step < self.steps:
-                row = self._step()
-                last, skipped = position.step == self.steps, self._optimizer.step_was_skipped
-                if not skipped and self._saves.unproven is not None:
-                    self._saves.weights_were_good(position.step - 1)
-                stop = self.engine._core.mean(bool(signals.received)) > 0
-                # A signal leaves little time, so only the last row then gets its evaluation.
-                if self._held_out and (last or (self._is_due(arguments.eval_every) and not stop)):
-                    if stop and not skipped:
-                        self._saves.save(position)
-                    row["eval_loss"] = self.evaluate() or 0.0
-                record(row)
-                show(position.step, _note(row))
-                if skipped and (stop or last):
-                    raise self._diverged(
-                        "The last step was skipped: its gradients were not finite."
-                    )
-                if last:
-                    self._require_sound_weights()
-                save_is_due = save_is_due or self._is_due(arguments.save_every)
-                wanted = bool(arguments.save_every) if last else save_is_due or stop
-                if wanted and not skipped and self._saves.unproven != position.step:
-                    saved, save_is_due = self._saves.save(position), False
-                    if stop and not last:
-                        return saved
+            try:
+                while position.step < self.steps:
+                    record(row := self._step())
+                    self._save_if_due()
+                    if position.step < self.steps:
+                        stop_if_told()
+                        if self.evaluates and self._is_due(arguments.eval_every):
+                            row["eval_loss"] = self.evaluate(stop_if_told)
+                            record({"step": position.step, "eval_loss": row["eval_loss"]})
+                    show(position.step, _note(row))
+            except _Stop:
+                self._require_not_skipped()
+                return self._saves.save(position)
+            if self._last_batch:
+                self._require_not_skipped()
+                self._require_sound_weights(self._last_batch)
+                if arguments.save_every:
+                    self._saves.save(position)
+            if self.evaluates:
+                record({"step": position.step, "eval_loss": self.evaluate(save_if_told)})
         self._saves.weights_were_good(position.step)
         return None
+
+    def _save_if_due(self) -> None:
+        """A skipped step puts it off. The last step's waits until its weights have been tried."""
+        self._save_is_due |= self._is_due(self._arguments.save_every)
+        if self._optimizer.step_was_skipped:
+            return
+        self._saves.good_step_followed(self.position.step - 1)
+        if self._save_is_due and self.position.step < self.steps:
+            self._saves.save(self.position)
+            self._save_is_due = False
+
+    def _require_not_skipped(self) -> None:
+        if self._optimizer.step_was_skipped:
+            raise self._diverged("The last step was skipped: its gradients were not finite.")
 
     def _is_due(self, every: int | None) -> bool:
         return bool(every and self.position.step % every == 0)
@@ -128,10 +160,9 @@ class Run:
         row = {"step": self.position.step, "loss": loss, "grad_norm": norm, "seconds": seconds}
         return row | {"lr": rate, "tokens": tokens, "tokens_per_second": tokens / seconds}
 
-    def _require_sound_weights(self) -> None:
+    def _require_sound_weights(self, batch: Batch) -> None:
         """No step follows the last one to show that it has ruined them."""
-        engine, batch = self.engine, self._last_batch
-        if batch and not loop.has_finite_gradients(engine, self._model, self._optimizer, batch):
+        if not loop.has_finite_gradients(self.engine, self._model, self._optimizer, batch):
             raise self._diverged("After the last step, the gradients are no longer finite.")
 
     def _diverged(self, cause: str) -> Exception:

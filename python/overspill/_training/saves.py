@@ -28,13 +28,21 @@ class Saves:
         self._engine, self._tokenizer, self._keep = engine, tokenizer, keep
         self._root = out / "checkpoints"
         #: The step of this process's newest checkpoint, until a good step has followed it.
-        self.unproven: int | None = None
+        self._unproven: int | None = None
+        self._has_pruned = False
 
     def save(self, position: Position) -> Path:
-        self.unproven = position.step
-        return self._write(self._root, position)
+        """Once for each step."""
+        if self._unproven != position.step:
+            self._write(self._root, position)
+            self._unproven = position.step
+        return self._root / f"step-{position.step:08}"
 
-    def _write(self, root: Path, position: Position) -> Path:
+    def good_step_followed(self, step: int) -> None:
+        if self._unproven is not None or not self._has_pruned:
+            self.weights_were_good(step)
+
+    def _write(self, root: Path, position: Position) -> None:
         engine, directory = self._engine, root / f"step-{position.step:08}"
         if self._tokenizer is not None:
             write_export(engine._core, directory / "tokenizer", {}, self._tokenizer.save_pretrained)
@@ -42,11 +50,10 @@ class Saves:
         if engine.device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state()
         engine.save(directory, asdict(position), random)
-        return directory
 
     def weights_were_good(self, step: int) -> None:
         """Removes all but the newest checkpoints up to this step."""
-        self.unproven = None
+        self._unproven, self._has_pruned = None, True
         if self._engine.rank > 0:
             return
         earlier = [path for number, path in numbered(self._root).items() if number <= step]
@@ -63,15 +70,15 @@ class Saves:
         Without `position`, the engine cannot save them.
         """
         folder = self._root.with_name(_SUSPECT)
-        saved = (path for n, path in numbered(self._root).items() if n != self.unproven)
+        saved = (path for n, path in numbered(self._root).items() if n != self._unproven)
         good = next((path for path in saved if (path / "manifest.json").exists()), None)
-        if self.unproven is not None:  # It has the weights as they are now.
+        if self._unproven is not None:  # It has the weights as they are now.
             if self._engine.rank == 0:
-                set_aside(self._root / f"step-{self.unproven:08}", _SUSPECT)
+                set_aside(self._root / f"step-{self._unproven:08}", _SUSPECT)
         elif position:
             self._write(folder, position)
         remedy = "There is no earlier checkpoint: start again"
         if good:
             remedy = f"The last good checkpoint is '{good}': add --resume"
-        kept = f" The latest weights are in '{folder}'." * bool(position or self.unproven)
+        kept = f" The latest weights are in '{folder}'." * bool(position or self._unproven)
         return f"{remedy}, perhaps with a lower --lr.{kept}"

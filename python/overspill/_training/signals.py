@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 
@@ -26,7 +27,8 @@ def noting_signals(*, announce: bool) -> Iterator[Signals]:
             raise KeyboardInterrupt
         signals.received.append(number)
         if announce and len(signals.received) == 1:
-            sys.stderr.write(f"overspill: {signals.answer}\n")
+            with suppress(OSError):  # The same signal may have ended the reader of a pipe.
+                os.write(sys.stderr.fileno(), f"overspill: {signals.answer}\n".encode())
 
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

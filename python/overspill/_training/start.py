@@ -49,13 +49,10 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
     position.flags = {name: getattr(arguments, name) for name in DEFAULTS}
     position.config = job.model_config.to_json_string(use_diff=False)
     position.identity = position.identity or secrets.token_hex(8)
-    trusted = arguments.trust_remote_code
-    tokenizer = open_tokenizer(
-        arguments.model, optional=arguments.random_init, trust_remote_code=trusted
-    )
+    tokenizer = _open_tokenizer(arguments, checkpoint)
     model = stored_model(job, checkpoint)
     loop.prepare(model)
-    data, held_out = _read_data(job, tokenizer, position, checkpoint)
+    data, held_out = _read_data(job, tokenizer, resumption)
     all_data = [data, held_out] if held_out else [data]
     if world.rank == 0:
         remove_others(arguments.out / "tokens", [each.corpus for each in all_data])
@@ -71,13 +68,13 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
         saved=SavedStage.of(checkpoint, job.config, world.size) if checkpoint else None,
     ) as engine:
         notes: list[str] = []
+        probe = Probe(engine, model, data.corpus.read(0, 1024), arguments.seq_len)
         if checkpoint:
-            resumption.load(engine, notes.append)
+            resumption.load(engine, probe.is_sound, notes.append)
         else:
             seed_ranks(engine, position)
             if arguments.resume:
                 notes.append("There is no checkpoint to resume from, so this is the start.")
-        probe = Probe(engine, model, data.corpus.read(0, 1024), arguments.seq_len)
         probe.require_causal(arguments.model)
         notes += _pack(job, model, probe, whole, position, trains_on_them=data in whole)
         loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
@@ -90,38 +87,59 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
 def _require_sensible(arguments: argparse.Namespace) -> None:
     if max(arguments.betas) >= 1:
         raise _core.ConfigError("AdamW's beta1 and beta2 must be below 1. Lower --betas.")
+    if arguments.seed >= 1 << 56:
+        raise _core.ConfigError("--seed must be below 2^56. Give a smaller one.")
     if arguments.eval_every and not arguments.eval_data:
         raise _core.ConfigError("--eval-every has nothing to evaluate. Add --eval-data.")
+    arguments.report_to = sorted(set(arguments.report_to or ()) - {"none"})
     require_trackers(arguments.report_to)
 
 
+def _open_tokenizer(arguments: argparse.Namespace, checkpoint: Path | None) -> Any:
+    trusted, optional = arguments.trust_remote_code, arguments.random_init
+    try:
+        return open_tokenizer(arguments.model, optional=optional, trust_remote_code=trusted)
+    except _core.ConfigError:
+        if not (checkpoint and (checkpoint / "tokenizer").is_dir()):
+            raise
+    return open_tokenizer(str(checkpoint / "tokenizer"), optional=False, trust_remote_code=trusted)
+
+
 def _read_data(
-    job: Job, tokenizer: Any, position: Position, checkpoint: Path | None
+    job: Job, tokenizer: Any, resumption: Resumption
 ) -> tuple[Sequences, Sequences | None]:
-    arguments = job.arguments
+    arguments, position = job.arguments, resumption.position
     vocabulary = job.model_config.get_text_config().vocab_size
 
     def read(path: str | Path, splits: tuple[str, ...], packing: str, *, old: bool) -> Sequences:
-        source = open_source(Path(path), splits, as_release_1=old)
+        source = open_source(Path(path), splits, out=arguments.out, as_release_1=old)
         reading = Reading(tokenizer, vocabulary, position.today, as_release_1=old)
         corpus = Corpus(source, reading, arguments.out / "tokens")
         return sequences_of(corpus, arguments.seq_len, packing)
 
     old = position.began_in_release_1
-    data = read(arguments.data, ("train",), "joined" if old else arguments.packing, old=old)
-    summary = data.corpus.summary
-    identity = f"{summary.fingerprint} {arguments.seq_len} {arguments.seed}"
-    identity += f" {summary.rows_fingerprint}" * isinstance(data, Whole)
-    if checkpoint and position.data != identity:
+    # The day makes other tokens only if the template prints it. Otherwise the kept ones are used.
+    for day in resumption.possible_days():
+        position.today = day
+        data = read(arguments.data, ("train",), "joined" if old else arguments.packing, old=old)
+        summary = data.corpus.summary
+        identity = f"{summary.fingerprint} {arguments.seq_len} {arguments.seed}"
+        identity += f" {summary.rows_fingerprint}" * isinstance(data, Whole)
+        if not resumption.checkpoint or position.data == identity:
+            break
+    else:
         raise _core.ConfigError(
-            f"'{checkpoint}' was trained with other data, tokenizer, --seq-len or --seed, so its "
-            "position in the data would mean nothing. Give the same, or export it and start a new "
-            "run."
+            f"'{resumption.checkpoint}' was trained with other data, tokenizer, --seq-len or "
+            "--seed, so its position in the data would mean nothing. Give the same, or export it "
+            "and start a new run."
         )
     position.data = identity
     if not arguments.eval_data:
         return data, None
-    return data, read(arguments.eval_data, ("validation", "test"), arguments.packing, old=False)
+    try:
+        return data, read(arguments.eval_data, ("validation", "test"), arguments.packing, old=False)
+    except _core.ConfigError as error:
+        raise _core.ConfigError(f"--eval-data: {error}") from error
 
 
 def _pack(
@@ -141,12 +159,12 @@ def _pack(
     stacked = job.arguments.batch_size > 1 and not flat
     packs = position.packs is not False and probe.keeps_rows_apart(stacked=stacked)
     if trains_on_them:
-        if position.packs and not packs:
+        if position.packs and not packs and probe.is_sound():
             raise _core.ConfigError(
                 "This run packs its rows, and they would now attend to each other. Give its "
                 "earlier --attention and --batch-size."
             )
-        position.packs = packs
+        packs = position.packs = packs or bool(position.packs)
     if not packs:
         return [
             "In this model packed rows would influence each other, so each is a sequence of its "

@@ -12,8 +12,8 @@ from torch import nn
 from overspill import _core
 from overspill._models.arithmetic import Arithmetic, Usage
 from overspill._models.division import units_for
+from overspill._models.hints import with_workload
 from overspill._models.sizes import hidden_size, largest
-from overspill._offload import with_workload
 from overspill._parameters.handover import spec_of
 from overspill._training.building import chosen_units, empty_model, parameter_count
 from overspill._training.job import Job
