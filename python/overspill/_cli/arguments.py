@@ -65,7 +65,7 @@ _TRAINING: _Flags = {
     "warmup-steps": (_WHOLE, "over which the rate rises"),
     "eps": (_AMOUNT, "AdamW's"),
     "weight-decay": (_AMOUNT, "AdamW's"),
-    "seed": (_WHOLE, "of the data's order and of dropout"),
+    "seed": (_WHOLE, "of the data's order, of dropout and of new adapters"),
     "save-every": (_COUNT, "steps between checkpoints; the last step is saved too"),
     "keep-checkpoints": (_COUNT, "how many of the newest stay"),
 }
@@ -98,6 +98,7 @@ def _add_job(parser: argparse.ArgumentParser) -> None:
     add("--lora-targets", **_SEVERAL, metavar="NAME", help="layers, such as q_proj (all-linear)")
     add("--merge", **_SWITCH, help="export the base with the adapters added, not the adapters")
     add("--quantize", choices=["nf4"], help="hold the frozen base in 4 bits")
+    add("--packing", choices=["auto", "joined", "whole"], help="of rows into sequences (auto)")
     add("--attention", metavar="NAME", help="such as eager, sdpa or flash_attention_2")
     add("--compile", **_SWITCH, help="compile the model, block by block")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
@@ -117,7 +118,6 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     length = parser.add_mutually_exclusive_group().add_argument
     length("--steps", type=_COUNT, metavar="N", help="optimizer steps in all (one pass)")
     length("--epochs", type=_COUNT, metavar="N", help="passes over the data")
-    add("--packing", choices=["auto", "joined", "whole"], help="of rows into sequences (auto)")
     add("--eval-data", metavar="DATA", help="held-out data, for an evaluation loss")
     add(
         "--report-to",
@@ -129,7 +129,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--schedule", choices=["constant", "linear", "cosine"], help="after warm-up (constant)")
     add("--betas", type=_AMOUNT, nargs=2, metavar="X", help="AdamW's (0.9 0.999)")
     add("--resume", action="store_true", help="go on from the newest complete checkpoint, if any")
-    add("--random-init", action="store_true", help="start from random weights, with config.json")
+    add("--random-init", **_SWITCH, help="start from random weights, with config.json")
 
 
 def _add_plan(parser: argparse.ArgumentParser) -> None:

@@ -59,6 +59,7 @@ DEFAULTS: dict[str, Any] = {
     "attention": None,
     "compile": False,
     "units": None,
+    "random_init": False,
 }
 
 #: These decide what the weights and the position in the data mean, so a resumed run keeps them.

@@ -23,7 +23,7 @@ from overspill._training.loss import CHUNK_LOGITS, chunk_tokens
 class Workload:
     def __init__(self, job: Job, model: Any = None, *, packs_rows: bool = False) -> None:
         model = model or empty_model(job)
-        self.job, self._packs_rows = job, packs_rows
+        self.job, self._packs_rows = job, packs_rows or job.arguments.packing == "whole"
         self.choice = chosen_units(job, model)
         units = units_for(model, self.choice, job.config, job.ranks, job.machine)
         self._text = model.config.get_text_config()
