@@ -59,6 +59,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._job: Job | None = None
         #: The engines of the frozen models: a reference model, teachers, and reward models.
         self.frozen_engines: list[Engine] = []
+        #: That of the reference model or of the first teacher, if the trainer has one.
+        self.reference_engine: Engine | None = None
         with opening_models_lazily(type(self)):
             super().__init__(*args, **kwargs)
         if self.model_init is not None:
@@ -72,11 +74,6 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     @property
     def engine(self) -> Engine:
         return self._offload().engine
-
-    @property
-    def reference_engine(self) -> Engine | None:
-        """The engine of the reference model or of the first teacher, if the trainer has one."""
-        return next(iter(self.frozen_engines), None)
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, remedy in _UNSUPPORTED.items():
@@ -116,7 +113,17 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         tokenizer = self.processing_class
         if tokenizer is None:
             tokenizer = getattr(self.data_collator, "tokenizer", None)
-        self.engine.export(directory, tokenizer=tokenizer)
+        try:
+            self.engine.export(directory, tokenizer=tokenizer)
+        except ConfigError as error:
+            if not (_internal_call and output_dir) or self.args.save_only_model:
+                raise
+            # It is part of a checkpoint, which resumes from the engine's own files.
+            os.makedirs(directory, exist_ok=True)
+            if self.engine.rank == 0:
+                logging.getLogger("overspill").warning(
+                    "'%s' can be resumed, but holds no model to load. %s", directory, error
+                )
         if self.engine.rank == 0:
             torch.save(self.args, os.path.join(directory, "training_args.bin"))
         if self.args.push_to_hub and not _internal_call:
@@ -155,7 +162,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def _offload_prepared(self, model: nn.Module, only_evaluated: bool) -> None:
         """TRL prepares its reference, teacher and reward models for evaluation."""
-        if any(model is each for each in getattr(self, "reward_funcs", ())):
+        if self._gives_rewards(model):
             # One that is in memory already is small, and may be quantised in its own way.
             only_evaluated = any(isinstance(parameter, Guard) for parameter in model.parameters())
         if model is self.model:
@@ -168,6 +175,11 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         is_separate = parameters and parameters.isdisjoint(self.model.parameters())
         if is_separate and not is_offloaded(parameters):
             self.frozen_engines.append(Job.frozen(model, *self._workload()).engine)
+            if self.reference_engine is None and not self._gives_rewards(model):
+                self.reference_engine = self.frozen_engines[-1]
+
+    def _gives_rewards(self, model: nn.Module) -> bool:
+        return any(model is each for each in getattr(self, "reward_funcs", ()))
 
     def _follow_optim(self) -> None:
         """An 8-bit `optim` selects the moments, unless the user has brought an optimizer."""

@@ -14,6 +14,12 @@ StoredState::StoredState(std::filesystem::path directory, const FileIo& io)
     tensors_[manifest_.tensors[i].spec.name] = i;
   }
   for (std::size_t file = 0; file < manifest_.files.size(); ++file) index(file);
+  // Release 0.1.0 stored the name of torch.compile's wrapper, which models no longer have.
+  constexpr std::string_view kWrapper = "_orig_mod.";
+  for (std::size_t i = 0; i < manifest_.tensors.size(); ++i) {
+    const std::string& name = manifest_.tensors[i].spec.name;
+    if (name.starts_with(kWrapper)) tensors_.try_emplace(name.substr(kWrapper.size()), i);
+  }
   std::vector<FileRange> ranges;
   for (const SavedTensor& saved : manifest_.tensors) {
     for (const TypedPlane& typed :

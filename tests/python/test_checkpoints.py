@@ -162,6 +162,26 @@ def test_a_checkpoint_of_format_1_opens_whole():
     assert_same_bits(state, safetensors.torch.load_file(FIXTURES / "checkpoint-v1.safetensors"))
 
 
+def test_a_compiled_model_loads_the_names_that_release_0_1_gave_it(scratch):
+    def start(wrap):
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+        engine = overspill.offload(wrap(model))
+        groups = [{"params": layer.parameters()} for layer in model]
+        return model, engine, overspill.AdamW(groups)
+
+    # That release took the wrapper for the model, with `_orig_mod` as its child.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("overspill._offload.without_compiler", lambda model: model)
+        old, saver, optimizer = start(lambda model: torch.nn.ModuleDict({"_orig_mod": model}))
+    optimizer.backward_and_step(old(torch.randn(4, 3, device=saver.device)).pow(3).sum())
+    saver.save(scratch)
+    assert "_orig_mod.0.weight" in (scratch / "manifest.json").read_text()
+    new, loader, optimizer = start(torch.compile)
+    loader.load(scratch)
+    assert_same_bits(whole_state(loader, new), whole_state(saver, old))
+    assert_same_bits(new[1].running_mean, old[1].running_mean)
+
+
 @pytest.mark.parametrize("kind", ["tied", "experts", "adapter"])
 def test_export_writes_what_transformers_or_peft_loads(kind, scratch):
     def fresh():

@@ -319,3 +319,25 @@ def test_export_is_refused_with_a_remedy_that_works():
         torch.export.export(model, (x,))
     exported = torch.export.export(copy.deepcopy(model), (x,)).module()
     torch.testing.assert_close(exported(x), model(x))
+
+
+@pytest.mark.parametrize("compiled_first", [True, False])
+def test_a_pass_without_gradients_does_not_change_how_blocks_are_recomputed(compiled_first):
+    twins = Twins(Tower(recomputed=True), reference=Tower())
+    ways = [torch.compile(twins.model, backend=Graphs()), twins.model]
+    for trained, evaluated in (ways, ways[::-1])[:: 1 if compiled_first else -1]:
+        twins.model = trained
+        losses = [*twins.losses(stack_loss), *twins.losses(stack_loss)]
+        with torch.no_grad():
+            evaluated()
+        sum(losses).backward()
+        twins.step()
+        twins.check()
+
+
+def test_compiled_and_uncompiled_passes_before_one_backward_are_refused():
+    model = Tower(recomputed=True)
+    with overspill.offload(model):
+        loss = torch.compile(model, backend=Graphs())() + model()
+        with pytest.raises(overspill.UsageError, match="both compiled and uncompiled"):
+            loss.backward()

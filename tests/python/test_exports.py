@@ -164,6 +164,8 @@ def test_the_trainer_saves_a_merged_model_over_its_adapter(base, scratch):
         trainer.model = model.merge_and_unload()
         trainer.save_model()
         assert_reloads_as(scratch / "out", trainer.model)
+    kept = {"adapter_config.json.earlier", "adapter_model.safetensors"}
+    assert kept < {file.name for file in (scratch / "out").iterdir()}
 
 
 def hide_the_norm(module, state, prefix, _):

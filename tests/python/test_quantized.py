@@ -14,7 +14,7 @@ from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 import overspill
 from exporting import adapted, assert_reloads_as, trained
-from overspill._models import loading
+from overspill._models import loading, weight_files
 from overspill._planning.resident import peak_resident_bytes
 from overspill.transformers import Trainer
 from processes import GPUS, command, in_processes, on_ranks, succeed
@@ -246,8 +246,10 @@ def test_the_trainer_trains_a_4_bit_base(bnb, plain, scratch):
 @pytest.fixture
 def reads(monkeypatch):
     """The keys that are read from files."""
-    keys, read = [], loading._map_file
-    monkeypatch.setattr(loading, "_map_file", lambda f, k=None: keys.extend(k or ()) or read(f, k))
+    keys, read = [], weight_files._map_file
+    monkeypatch.setattr(
+        weight_files, "_map_file", lambda f, k=None: keys.extend(k or ()) or read(f, k)
+    )
     return keys
 
 

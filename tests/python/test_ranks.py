@@ -57,6 +57,30 @@ def start_without_a_launcher(scratch):
     assert (engine.rank, engine.world_size) == (rank, 2)
 
 
+def pass_weights_to_collectives(scratch):
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=2)
+    model = torch.nn.Linear(3, 3)
+    with overspill.offload(model, device="cpu", stage=1):
+        weight, before = model.weight.data, model.weight.detach().clone()
+        dist.broadcast(weight, 0)
+        gathered = [torch.zeros(3, 3), torch.zeros(3, 3)]
+        dist.all_gather(gathered, weight)
+        assert all(map(before.equal, gathered))
+        with pytest.raises(overspill.UsageError, match=r"allreduce cannot write.*clone"):
+            dist.all_reduce(weight)
+        if rank == 0:
+            dist.broadcast(before + 1, 0)
+        else:
+            with pytest.raises(overspill.UsageError, match="broadcast cannot write"):
+                dist.broadcast(weight, 0)
+        assert before.equal(model.weight.detach().clone())
+
+
+def test_a_collective_reads_a_weight_and_cannot_write_it(tmp_path):
+    on_ranks(2, pass_weights_to_collectives, tmp_path)
+
+
 def test_ranks_that_only_torch_distributed_knows_of(tmp_path):
     on_ranks(2, start_without_a_launcher, tmp_path)
 

@@ -370,6 +370,52 @@ def test_a_resumed_trainer_keeps_its_stage_on_two_ranks(tiny, scratch):
     launched(2, resume_at_the_saved_stage, tiny, scratch)
 
 
+def resume_tied_adapters(tiny, out):
+    import peft
+
+    def train(resume=None, **settings):
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(r=4, target_modules=["embed_tokens"], ensure_weight_tying=True)
+        base = AUTO.from_config(transformers.AutoConfig.from_pretrained(tiny, **tied))
+        args = arguments(out, save_strategy="steps", save_steps=3, eval_strategy="no")
+        trainer = Trainer(
+            peft.get_peft_model(base, lora), args, **plain_job(tiny), offload=settings
+        )
+        first = trainer.engine
+        trainer.train(resume)
+        assert (trainer.engine is not first) == bool(resume)
+        return whole_state(trainer.engine, trainer.model)
+
+    tied = {"tie_word_embeddings": True}
+    assert_same_bits(train(stage=2), train(str(out / "checkpoint-3")))
+
+
+def test_tied_adapters_stay_tied_when_a_resume_changes_the_stage(tiny, scratch):
+    launched(1, resume_tied_adapters, tiny, scratch)
+
+
+def resume_a_pruned_model(tiny, out):
+    from torch.nn.utils import prune
+
+    def train(resume=None):
+        model = AUTO.from_pretrained(tiny)
+        prune.identity(model.model.norm, "weight")
+        args = arguments(out, save_strategy="steps", save_steps=3, eval_strategy="no")
+        trainer = Trainer(model, args, **plain_job(tiny))
+        trainer.train(resume)
+        with pytest.raises(overspill.ConfigError, match="would not load as this model"):
+            trainer.save_model(out / "model")
+        return whole_state(trainer.engine, trainer.model)
+
+    with mock.patch.object(logging.getLogger("overspill"), "warning") as warning:
+        assert_same_bits(train(), train(str(out / "checkpoint-3")))
+    assert any("holds no model" in call.args[0] for call in warning.call_args_list)
+
+
+def test_a_model_that_cannot_be_exported_still_has_checkpoints(tiny, scratch):
+    launched(1, resume_a_pruned_model, tiny, scratch)
+
+
 def plan_for_the_batches(tiny, out):
     import datasets
 

@@ -12,7 +12,6 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from overspill._autograd.activations import Activations
-from overspill._autograd.backward import graph_task
 from overspill._autograd.compiling import (
     in_list,
     is_block,
@@ -22,6 +21,7 @@ from overspill._autograd.compiling import (
 )
 from overspill._autograd.lending import Lender
 from overspill._autograd.passes import Passes, Places, in_transform
+from overspill._autograd.recomputing import Recomputation
 from overspill._core import UsageError
 from overspill._parameters.guard import Args, Kwargs
 from overspill._parameters.units import Unit
@@ -65,8 +65,7 @@ class UnitForward:
         self._inner_is_compiled = is_compiled(self.inner)
         # A unit that is an OptimizedModule covers all its layers.
         self._layers = [] if self._inner_is_compiled else unit.members[1:]
-        #: The last forward pass's. Checkpointing must recompute with the same one.
-        self._compiler: object = None
+        self._recomputation = Recomputation()
         skip_own_frame(unit.module._compiled_call_impl)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,10 +99,7 @@ class UnitForward:
         parts, module = self._parts, self._module
         if compiler is None and self._is_block:
             compiler = parts.compiler
-        if graph_task() == -1:
-            self._compiler = compiler
-        elif compiler is None:
-            compiler = self._compiler
+        compiler = self._recomputation.compiler_for_call(compiler)
         if compiler is None and not self._inner_is_compiled:
             self._adopt_compiled_layers()
             return self.inner(*args, **kwargs)

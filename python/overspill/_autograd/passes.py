@@ -40,7 +40,8 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def _in_function_forward() -> bool:
+def in_function_forward() -> bool:
+    """Whether an autograd function's forward is running, as under reentrant checkpointing."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -363,7 +364,7 @@ class Passes:
             else:
                 self._last_uses.unpredictable.add(unit)
         if not weights or not torch.is_grad_enabled():
-            self._last_uses.hidden[unit] += bool(weights) and _in_function_forward()
+            self._last_uses.hidden[unit] += bool(weights) and in_function_forward()
             return {}
         taken = _Take.apply(self, weights, *(held.parameter for held in weights))
         return dict(zip(weights, taken, strict=True))

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import logging
 import os
-import pickle
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor, nn
 
 from overspill import _private
-from overspill._core import CheckpointError, ConfigError
+from overspill._core import ConfigError
 from overspill._models import quantization
 from overspill._models.classes import (
     borrows,
@@ -25,17 +20,15 @@ from overspill._models.classes import (
     explaining_attention,
     explaining_remote_code,
     one_line,
-    saved_class,
 )
 from overspill._models.empty import build_empty as build_empty
 from overspill._models.empty import build_plain
+from overspill._models.mismatches import report_unused, require_shapes, require_stored
+from overspill._models.weight_files import explaining_indexes, open_weights
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.pending import Pending, realise
 from overspill._support.patches import replaced
 
-_log = logging.getLogger("overspill")
-
-_MOST_NAMES = 8
 _LOOKUP_KEYWORDS = (
     "cache_dir",
     "local_files_only",
@@ -44,14 +37,6 @@ _LOOKUP_KEYWORDS = (
     "token",
     "trust_remote_code",
 )
-
-
-class DamagedFileError(ConfigError, CheckpointError):
-    """A model's file is bad input, and is also what a caller would catch for a checkpoint's."""
-
-    @classmethod
-    def of(cls, file: str, cause: str) -> DamagedFileError:
-        return cls(f"Cannot read '{file}': {cause}. Copy or download it again.")
 
 
 def from_pretrained(
@@ -93,17 +78,17 @@ def from_pretrained(
     def load_later(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any
     ) -> Any:
-        for tensors in [state_dict] if state_dict else map(_open, checkpoint_files):
+        for tensors in [state_dict] if state_dict else map(open_weights, checkpoint_files):
             stored.update(tensors)
         result = load(model, dict(stored), None, load_config, **rest)
         if not load_config.ignore_mismatched_sizes:
-            _require_shapes(source, result[0].mismatched_keys)
+            require_shapes(source, result[0].mismatched_keys)
         return result
 
     try:
         with (
             _loading_with(load_later),
-            _explaining_indexes(),
+            explaining_indexes(),
             explaining_attention(kwargs.get("attn_implementation")),
             explaining_remote_code(source),
             loader.deferring() as options,
@@ -113,9 +98,9 @@ def from_pretrained(
             )
     except OSError as error:
         raise ConfigError(f"Cannot open the weights of '{source}': {one_line(error)}.") from error
-    _require_stored(model, saved, source, set(report["missing_keys"]))
+    require_stored(model, saved, source, set(report["missing_keys"]))
     loader.finish(model, stored)
-    _report_unused(model, source, report["unexpected_keys"])
+    report_unused(model, source, report["unexpected_keys"])
     _finish(model, source)
     return model
 
@@ -220,108 +205,6 @@ def load_report(model_class: Any, config: Any, tensors: dict[str, Guard]) -> tup
     except Stop as stop:
         return stop.args[0], stop.args[1]
     raise ConfigError(f"{model_class.__name__} does not load its weights through transformers.")
-
-
-def _explaining_indexes() -> AbstractContextManager[None]:
-    from transformers import modeling_utils
-
-    find = modeling_utils.get_checkpoint_shard_files
-
-    def find_files(source: str, index: str, **options: Any) -> Any:
-        try:
-            files, metadata = find(source, index, **options)
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-            cause = (
-                f"it is not an index of weight files ({type(error).__name__}: {one_line(error)})"
-            )
-            raise DamagedFileError.of(index, cause) from error
-        if not files:
-            raise DamagedFileError.of(index, "it lists no weights")
-        return files, metadata
-
-    return replaced(modeling_utils, "get_checkpoint_shard_files", find_files)
-
-
-def _map_file(file: str, keys: list[str] | None = None) -> dict[str, Tensor]:
-    """The tensors take memory only where they are touched, and until they are dropped."""
-    try:
-        if not file.endswith(".safetensors"):
-            tensors: dict[str, Tensor] = torch.load(file, "cpu", weights_only=True, mmap=True)
-            return tensors
-        with safetensors.safe_open(file, "pt") as opened:
-            return {key: opened.get_tensor(key) for key in keys or opened.keys()}
-    except (
-        EOFError,
-        OSError,
-        RuntimeError,
-        pickle.UnpicklingError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise DamagedFileError.of(file, one_line(error)) from error
-
-
-def _identity(file: str) -> tuple[int, int] | None:
-    return (os.path.getsize(file), os.stat(file).st_mtime_ns) if os.path.exists(file) else None
-
-
-def _open(file: str) -> dict[str, Guard]:
-    file = os.path.abspath(file)
-    identity = _identity(file)
-
-    def read(key: str, first: int, count: int) -> Tensor:
-        if _identity(file) != identity:
-            raise CheckpointError(
-                f"'{file}' has changed since from_pretrained. Open the model again."
-            )
-        return _map_file(file, [key])[key].reshape(-1)[first : first + count].clone()
-
-    return {
-        key: Guard(Pending(key, tensor, read_range=functools.partial(read, key)))
-        for key, tensor in _map_file(file).items()
-    }
-
-
-def _require_shapes(source: str, mismatches: set[tuple[str, torch.Size, torch.Size]]) -> None:
-    for name, stored, needed in sorted(mismatches):
-        raise CheckpointError(
-            f"'{source}' holds '{name}' as {list(stored)}, and the model needs {list(needed)}. Fix "
-            "the config, or pass ignore_mismatched_sizes=True to initialise it afresh."
-        )
-
-
-def _require_stored(model: Any, saved_config: Any, source: str, missing: set[str]) -> None:
-    """Refuses files that lack a weight of the class that wrote them. Others may be new."""
-    if not missing:
-        return
-    prefix = f"{model.base_model_prefix}."
-    if writer_class := saved_class(saved_config):
-        writer = build_plain(writer_class, saved_config, torch.float32)
-    else:
-        wrote = type(model).__name__ in (saved_config.architectures or ())
-        writer = model if wrote else model.base_model
-    expected = {name.removeprefix(prefix) for name in writer.state_dict()}
-    if lost := sorted(name for name in missing if name.removeprefix(prefix) in expected):
-        raise CheckpointError(
-            f"'{source}' lacks {len(lost)} of the model's weights, such as '{lost[0]}'. Check "
-            "that the files are complete and belong to this config."
-        )
-    _log.warning("Not in '%s', so newly initialised: %s", source, ", ".join(sorted(missing)))
-
-
-def _report_unused(model: nn.Module, source: str, keys: Collection[str]) -> None:
-    """Names each outermost module that the model lacks, or the tensor if it is the only one."""
-    if not keys or os.environ.get("RANK", "0") != "0":
-        return
-    modules = dict(model.named_modules(remove_duplicate=False))
-    groups: dict[str, list[str]] = {}
-    for key in sorted(keys):
-        parents = itertools.accumulate(key.split("."), "{}.{}".format)
-        groups.setdefault(next((p for p in parents if p not in modules), key), []).append(key)
-    names = [f"{name}.* ({len(g)} tensors)" if g[1:] else g[0] for name, g in groups.items()]
-    more = f", and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-    _log.warning(
-        "In '%s', but not used by the model: %s%s", source, ", ".join(names[:_MOST_NAMES]), more
-    )
 
 
 def _finish(model: nn.Module, origin: str) -> None:

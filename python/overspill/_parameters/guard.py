@@ -205,6 +205,8 @@ class Guard(Tensor):
         if func is _SET and (result := _set(*args)) is not NotImplemented:
             return result
         guards = guards_in(args) + guards_in(kwargs) if kwargs else guards_in(args)
+        if "c10d" in func.namespace:
+            return _collective(func, args, kwargs)
         result = guards[0].backing.postpone(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -406,6 +408,25 @@ def _edit(
         backing.write(values)
     originals = {id(target): guard for guard, target in targets}
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _collective(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Gives it copies, since it runs on after the call, and does not declare what it writes."""
+    name = func._schema.name.partition("::")[2]
+    targets = guards_in(args[:1]) if name.endswith("_") else []
+    copies = {id(guard): guard.in_memory() for guard in guards_in([args, kwargs])}
+    if not targets or name == "broadcast_":
+        args, kwargs = map_tensors(lambda t: copies.get(id(t), t), (args, kwargs))
+        result = func(*args, **kwargs)
+        if targets and func.namespace == "c10d":
+            torch.distributed.Work.unbox(result[1]).wait()
+            targets = [guard for guard in targets if not copies[id(guard)].equal(guard)]
+        if not targets:  # Ranks have the same weights, so a broadcast among them changes none.
+            return result
+    raise UsageError(
+        f"The collective {name.strip('_')} cannot write to the offloaded "
+        f"'{targets[0].backing.name}'. Give it a clone, and copy_ that back on every rank."
+    )
 
 
 @functools.lru_cache(1 << 12)

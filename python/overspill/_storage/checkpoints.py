@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
 
 _Group = dict[str, Any]
+
+_EXPERT_GROUP = re.compile(r"(?<=\bexperts)\.groups\.\d+")
 
 
 def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
@@ -59,8 +62,11 @@ def save(
 def load(
     core: _core.Engine, model: nn.Module, directory: Path, progress: _Progress
 ) -> tuple[Any, Any]:
-    shared = read_shared(_core.Checkpoint(directory), directory)
+    checkpoint = _core.Checkpoint(directory)
+    shared = read_shared(checkpoint, directory)
+    shared["buffers"] = {_unwrapped(name): saved for name, saved in shared["buffers"].items()}
     buffers, groups = _buffers(model), _groups(core)
+    _require_same_experts(directory, [row[0] for row in checkpoint.tensors()], model)
     _require_same_merge(directory, shared["adapters"], merge_status(model))
     _require_same_buffers(directory, shared["buffers"], buffers)
     _require_same_groups(directory, shared["groups"], [_names_in(g, core) for g in groups])
@@ -68,10 +74,15 @@ def load(
     own = unpack(data, directory) if data else {"rank_extra": None, "buffers": None}
     with torch.no_grad():
         for name, saved in (own["buffers"] or shared["buffers"]).items():
-            buffers[name].copy_(saved)
+            buffers[_unwrapped(name)].copy_(saved)
     for group, saved in zip(groups, shared["groups"], strict=False):
         group.update(saved["settings"])
     return shared["extra"], own["rank_extra"]
+
+
+def _unwrapped(name: str) -> str:
+    """Release 0.1.0 stored the name of `torch.compile`'s wrapper."""
+    return name.removeprefix("_orig_mod.")
 
 
 def _buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -110,6 +121,19 @@ def _require_same_merge(directory: Path, saved: str | None, live: str) -> None:
         )
 
 
+def _require_same_experts(directory: Path, saved: list[str], model: nn.Module) -> None:
+    live = dict(model.named_parameters())
+    whole = {_EXPERT_GROUP.sub("", name): name for name in live}
+    for name in saved:
+        other = whole.get(_EXPERT_GROUP.sub("", name))
+        if other and name not in live:
+            raise CheckpointError(
+                f"'{directory}' holds '{name}', and the model has '{other}'. Experts are split "
+                "into groups only where they do not fit the device. Set device_memory as it was "
+                "for the save, or start from an export of the checkpoint."
+            )
+
+
 def _require_same_buffers(
     directory: Path, saved: dict[str, Tensor], live: dict[str, Tensor]
 ) -> None:
@@ -125,7 +149,7 @@ def _require_same_buffers(
 
 
 def _require_same_groups(directory: Path, saved: list[_Group], live: list[list[str]]) -> None:
-    place = {name: number for number, group in enumerate(saved) for name in group["params"]}
+    place = {_unwrapped(n): number for number, group in enumerate(saved) for n in group["params"]}
     moved = [
         n for number, names in enumerate(live) for n in names if place.get(n, number) != number
     ]

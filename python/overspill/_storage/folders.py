@@ -61,20 +61,25 @@ def retire_earlier_export(directory: Path, files: Collection[str]) -> None:
     if not config.exists():
         return
     if ADAPTER_WEIGHTS not in files:
-        # transformers would add that adapter to these weights, which may hold it already.
-        stale = [directory / ADAPTER_CONFIG, directory / ADAPTER_WEIGHTS]
+        if (directory / ADAPTER_CONFIG).exists():  # These weights may hold that adapter already.
+            _set_aside(directory / ADAPTER_CONFIG, "adapter, which transformers would add")
         if DIFFUSERS_WEIGHTS in files:  # diffusers prefers an index to a single file.
-            stale.append(directory / f"{DIFFUSERS_WEIGHTS}.index.json")
-            stale += directory.glob(DIFFUSERS_WEIGHTS.replace(".", "-*-of-*."))
-        for file in stale:
-            file.unlink(missing_ok=True)
+            shards = directory.glob(DIFFUSERS_WEIGHTS.replace(".", "-*-of-*."))
+            for file in (directory / f"{DIFFUSERS_WEIGHTS}.index.json", *shards):
+                file.unlink(missing_ok=True)
         return
     base = json.loads((directory / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
     is_base = base and os.path.isdir(base) and directory.samefile(base)
     if any(directory.glob("model*.safetensors")) and not is_base:
-        config.replace(config.with_name("config.json.earlier"))
-        logging.getLogger("overspill").warning(
-            "'%s' holds an earlier model, which transformers would take for the adapter's base. "
-            "Its config.json is now config.json.earlier.",
-            directory,
-        )
+        _set_aside(config, "model, which transformers would take for the adapter's base")
+
+
+def _set_aside(config: Path, what: str) -> None:
+    config.replace(f"{config}.earlier")
+    logging.getLogger("overspill").warning(
+        "'%s' holds an earlier %s. Its %s is now %s.earlier.",
+        config.parent,
+        what,
+        config.name,
+        config.name,
+    )

@@ -58,8 +58,16 @@ class Job:
         """
         saved = SavedStage.of(checkpoint, config_of(self._settings), self.engine.world_size)
         if saved and saved.stage != self.engine.plan.stage:
+            # Without their values, nothing else shows which parameters are transposes.
+            pairs = [(h.parameter, h.transpose.parameter) for h in self._weights() if h.transpose]
             take_back(self.model, self.engine)
             self._offload(saved)
+            weights = {id(held.parameter): held for held in self._weights()}
+            for first, second in pairs:
+                weights[id(first)].transpose = weights[id(second)]
+
+    def _weights(self) -> list[Held]:
+        return list(filter(None, map(Held.of, self.model.parameters())))
 
     def _offload(self, saved: SavedStage | None = None) -> None:
         config = config_of(self._settings)
@@ -67,8 +75,8 @@ class Job:
             self.model, self._units, config, self._usage, read_weights=not saved, saved=saved
         )
         # The model then leads to its job, even after the accelerator's `free_memory`.
-        for parameter in self.model.parameters():
-            vars(Held.of(parameter))["job"] = self
+        for held in self._weights():
+            vars(held)["job"] = self
 
 
 def device_setting(device: torch.device, *, wants_cpu: bool) -> Any:

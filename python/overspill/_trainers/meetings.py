@@ -7,7 +7,6 @@ engine, would deadlock with them. So before either, the ranks meet in the engine
 
 from __future__ import annotations
 
-import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +17,8 @@ from overspill._core import UsageError
 from overspill._support.frames import hide_from_compiler
 from overspill._trainers.jobs import Job
 
-_latest: weakref.ref[Job] | None = None
+#: Not a weak reference, since ranks collect garbage at different times and must meet alike.
+_latest: Job | None = None
 
 
 def follow(model: nn.Module) -> None:
@@ -31,16 +31,16 @@ def follow(model: nn.Module) -> None:
 
 
 def meet() -> None:
-    if job := _latest and _latest():
+    if _latest:
         with suppress(UsageError):  # It is closed, so it has nothing to serve.
-            job.engine.mean(0)
+            _latest.engine.mean(0)
 
 
 def turn_to(job: Job) -> None:
     global _latest
-    if not _latest or _latest() is not job:
+    if _latest is not job:
         meet()
-        _latest = weakref.ref(job)
+        _latest = job
 
 
 def _before_forward(module: nn.Module, args: Any) -> None:
