@@ -27,7 +27,7 @@ PARTS = {
 
 
 def deepspeed_jobs(scratch: Path) -> tuple[dict[str, Any], ...]:
-    """The best of the settings that were tried: in RAM, and on NVMe the leanest and the fastest."""
+    """Tuned for this job: one in RAM, and on NVMe the leanest and the fastest."""
 
     def job(optimizer: dict[str, Any], weights: dict[str, Any], **zero: object) -> dict[str, Any]:
         zero |= {"stage": 3, "offload_optimizer": optimizer, "offload_param": weights}
