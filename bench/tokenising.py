@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -46,10 +46,10 @@ def _ours(path: Path, tokenizer: Any) -> tuple[float, int]:
     return time.monotonic() - start, corpus.summary.tokens
 
 
-def _theirs(texts: list[str], tokenizer: Any) -> tuple[float, int]:
+def _theirs(rows: list[Any], call: Callable[[list[Any]], Any]) -> tuple[float, int]:
     start, tokens = time.monotonic(), 0
-    for first in range(0, len(texts), BATCH):
-        tokens += sum(map(len, tokenizer(texts[first : first + BATCH], verbose=False)["input_ids"]))
+    for first in range(0, len(rows), BATCH):
+        tokens += sum(map(len, call(rows[first : first + BATCH])["input_ids"]))
     return time.monotonic() - start, tokens
 
 
@@ -58,26 +58,30 @@ def run(scratch: Path) -> None:
 
     tokenizer, paragraphs = transformers.AutoTokenizer.from_pretrained(MODEL), _paragraphs()
     chats = [_chat(4, paragraphs) for _ in range(MEGABYTES * 600)]
-    rendered = tokenizer.apply_chat_template([each["messages"] for each in chats], tokenize=False)
-    plain = ["".join(turn["content"] for turn in each["messages"]) for each in chats]
+    turns = [each["messages"] for each in chats]
+    rendered = tokenizer.apply_chat_template(turns, tokenize=False)
+    plain = ["".join(turn["content"] for turn in each) for each in turns]
+    call = functools.partial(tokenizer, verbose=False)
+    templated = functools.partial(tokenizer.apply_chat_template, return_dict=True)
+    chat_peers = {"chats": (turns, templated), "chats, already rendered": (rendered, call)}
     header("Tokenising, MB/s", "Overspill", "The tokenizer", "Ratio")
-    for name, rows, texts, ends in (
-        ("rows of text", [{"text": text} for text in plain], plain, len(plain)),
-        ("chats of four turns", chats, rendered, 0),
+    for rows, texts, ends, peers in (
+        ([{"text": text} for text in plain], plain, len(plain), {"rows of text": (plain, call)}),
+        (chats, rendered, 0, chat_peers),
     ):
-        contenders = {
-            "ours": functools.partial(_ours, _write(scratch / "rows.jsonl", rows), tokenizer),
-            "theirs": functools.partial(_theirs, texts, tokenizer),
-        }
-        ours, theirs = alternate(contenders, 3, warm_up=False).values()
-        if ours[0][1] != theirs[0][1] + ends:
-            raise RuntimeError(f"{name}: {ours[0][1]} tokens, and the tokenizer has {theirs[0][1]}")
-        size = sum(map(len, texts))
-        rates = [[size / seconds for seconds, _ in each] for each in (ours, theirs)]
-        row(name, *(spread(each, 1e6) for each in rates), ratio(*rates))
+        contenders = {name: functools.partial(_theirs, *peer) for name, peer in peers.items()}
+        path = _write(scratch / "rows.jsonl", rows)
+        contenders["ours"] = functools.partial(_ours, path, tokenizer)
+        results = alternate(contenders, 5, warm_up=False)
+        ours, size = results.pop("ours"), sum(map(len, texts))
+        for name, theirs in results.items():
+            if ours[0][1] != theirs[0][1] + ends:
+                raise RuntimeError(f"{name}: {ours[0][1]} tokens, and the peer has {theirs[0][1]}")
+            rates = [[size / seconds for seconds, _ in each] for each in (ours, theirs)]
+            row(name, *(spread(each, 1e6) for each in rates), ratio(*rates))
 
     header("One row", "Seconds", "More memory, MB")
-    rows = {f"{turns:,} turns": _chat(turns, paragraphs) for turns in (2000, 20_000)}
+    rows = {f"{count:,} turns": _chat(count, paragraphs) for count in (2000, 20_000)}
     for megabytes in (2, 20):
         rows[f"{megabytes} MB of text"] = {
             "text": "".join(itertools.islice(paragraphs, megabytes * 2470))

@@ -296,6 +296,24 @@ def test_a_long_row_in_windows_has_the_tokens_of_the_whole(kind, scratch, monkey
     assert max(seen) <= 1400
 
 
+@pytest.mark.parametrize("kind", ["bytes", "spaces"])
+def test_a_chat_has_the_same_mask_in_windows_and_in_a_batch(kind, scratch, monkeypatch):
+    tokenizer = trained_tokenizer(topics["with"] + " é🙂" * 99, kind)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}{% generation %}"
+        "{{ m.content }}</s>{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    said = [f"{topics['with'][n : 40 * n]}🙃 é🙂" for n in range(1, 25)]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": s} for n, s in enumerate(said)]
+    rows = [{"messages": turns[n : n + 4]} for n in range(0, 24, 4)]
+    together = stored(corpus_of(write_rows(scratch / "a.jsonl", rows), tokenizer))
+    assert 0.4 < np.mean(together < tokens.NOT_LEARNED) < 0.7
+    monkeypatch.setattr(tokens, "_WINDOW", 700)
+    monkeypatch.setattr(tokens, "_MARGIN", 100)
+    apart = stored(corpus_of(write_rows(scratch / "b.jsonl", rows), tokenizer))
+    assert np.array_equal(apart, together)
+
+
 def test_ten_times_the_data_needs_no_more_memory(read, scratch, monkeypatch):
     monkeypatch.setattr(batching, "_BATCH_CHARACTERS", 4000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})

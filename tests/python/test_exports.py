@@ -38,8 +38,11 @@ def merge_and_export(base, scratch, nvme):
             engine.export(scratch / "merged", merge=True)
             assert_reloads_as(scratch / "merged", model)
             model.merge_and_unload()
+            adapter = (out / "adapter_model.safetensors").read_bytes()
             engine.export(out)
-            assert not list(out.glob("adapter*"))
+            assert not (out / "adapter_config.json").exists()
+            assert (out / "adapter_config.json.earlier").exists()
+            assert (out / "adapter_model.safetensors").read_bytes() == adapter
             loaded = assert_reloads_as(out, model)
             assert loaded.config.tie_word_embeddings == (saved is None)
             torch.testing.assert_close(logits(loaded), expected)

@@ -59,20 +59,28 @@ class BatchEncoder:
         self._old = OldEncoder(tokenizer, today) if as_release_1 else None
 
     def __call__(self, rows: list[Row]) -> Encoded:
+        try:
+            return self._encode(rows)
+        except RowError as error:
+            if len(rows) == 1:
+                raise ConfigError(f"{rows[0].where}: {error}") from error
+            for row in rows:  # The first that is wrong raises, with its place.
+                self([row])
+            raise
+
+    def _encode(self, rows: list[Row]) -> Encoded:
         result = Encoded(np.empty(0, np.uint32), offset=rows[-1].offset)
-        parts, old_parts = [], []
-        for where, value, _, _ in rows:
-            try:
-                if self._old:
-                    tokens, old, layout, remarks = self._old.encode(value)
-                    old_parts.append(old)
-                else:
-                    document, layout = document_of(value)
-                    tokens, remarks = self._encoder.encode(document)
-                    remarks |= remarks_on(value, layout)
-                self._require_known(tokens)
-            except RowError as error:
-                raise ConfigError(f"{where}: {error}") from error
+        values = [row.value for row in rows]
+        if self._old:
+            parts, old_parts, layouts, said = zip(*map(self._old.encode, values), strict=True)
+            result.checked = np.concatenate(old_parts)
+        else:
+            documents, layouts = zip(*map(document_of, values), strict=True)
+            parts, found = zip(*self._encoder.encode(list(documents)), strict=True)
+            said = tuple(map(set.union, found, map(remarks_on, values, layouts)))
+        result.tokens = np.concatenate(parts)
+        self._require_known(result.tokens)
+        for value, tokens, layout, remarks in zip(values, parts, layouts, said, strict=True):
             kind = Kind.TEXT_ROW if layout == "text" else Kind.EXAMPLE
             if isinstance(value, Text):
                 kind = Kind.TEXT_FILE if value.first else Kind.MORE
@@ -80,9 +88,6 @@ class BatchEncoder:
             result.rows.append((len(tokens), int(kind), 1 + int(learned.argmax())))
             result.layouts[layout] += kind != Kind.MORE
             result.remarks.update(remarks)
-            parts.append(tokens)
-        result.tokens = np.concatenate(parts)
-        result.checked = np.concatenate(old_parts) if old_parts else None
         return result
 
     def _require_known(self, tokens: Tokens) -> None:

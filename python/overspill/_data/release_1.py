@@ -42,7 +42,8 @@ class OldEncoder:
         if fields.get("messages") is None:
             if not isinstance(row, Text) and not isinstance(fields.get("text"), str):
                 raise RowError('this run began with rows of "text" or "messages". Give the same.')
-            tokens, _ = self._encoder.encode(row if isinstance(row, Text) else Text(fields["text"]))
+            document = row if isinstance(row, Text) else Text(fields["text"])
+            [(tokens, _)] = self._encoder.encode([document])
             return tokens, tokens, "text", set()
         messages = [_message(turn) for turn in fields["messages"]]
         text = self._replies.render(Chat(messages, []))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overspill._core import ConfigError
-from overspill._data.replies import Replies
+from overspill._data.replies import Marked, Replies
 from overspill._data.rows import Chat, Completion, Document, Ready, RowError, Text
 from overspill._data.template import Span
 
@@ -58,26 +59,49 @@ def overlapping(offsets: NDArray[np.int64], spans: NDArray[np.int64]) -> NDArray
     return starts[following] < offsets[:, 1]
 
 
+def _masked_by_search(ids: list[int], encoding: Any, spans: list[Span]) -> Tokens:
+    """As by `overlapping`, without listing every token's offsets. It needs them in order, so no
+    special token may have been added."""
+    tokens, places = np.array(ids, np.uint32) | np.uint32(NOT_LEARNED), range(len(ids))
+    for start, stop in (span for span in spans if span[0] < span[1]):
+        first = bisect.bisect_right(places, start, key=lambda n: encoding.token_to_chars(n)[1])
+        last = bisect.bisect_left(places, stop, key=lambda n: encoding.token_to_chars(n)[0])
+        tokens[first:last] &= np.uint32(NOT_LEARNED - 1)
+    return tokens
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, today: str) -> None:
         self._tokenizer = tokenizer
         self._replies = Replies(tokenizer, today)
 
-    def encode(self, document: Document) -> tuple[Tokens, set[str]]:
-        """The tokens, and remarks on the document that the user should hear."""
+    def encode(self, documents: list[Document]) -> list[tuple[Tokens, set[str]]]:
+        """Each one's tokens, and remarks on it that the user should hear."""
+        chats = [self._replies.find(each) for each in documents if isinstance(each, Chat)]
+        results: list[tuple[Tokens, set[str]]] = []
         try:
-            match document:
-                case Text():
-                    return self._text(document), set()
-                case Chat():
-                    chat = self._replies.find(document)
-                    return self.with_spans(chat.text, chat.learned, special=False), chat.remarks
-                case Completion():
-                    return self._completion(document), set()
-                case Ready():
-                    return masked(document.ids, document.learned), set()
+            encoded = zip(self._chats(chats), (chat.remarks for chat in chats), strict=True)
+            for document in documents:
+                match document:
+                    case Text():
+                        results.append((self._text(document), set()))
+                    case Chat():
+                        results.append(next(encoded))
+                    case Completion():
+                        results.append((self._completion(document), set()))
+                    case Ready():
+                        results.append((masked(document.ids, document.learned), set()))
         except UnicodeEncodeError as error:
             raise RowError("the text has half of a character. Fix the row.") from error
+        return results
+
+    def _chats(self, chats: list[Marked]) -> list[Tokens]:
+        longest = max((len(chat.text) for chat in chats), default=0)
+        if not 0 < longest <= _WINDOW or not self._tokenizer.is_fast:
+            return [self.with_spans(chat.text, chat.learned, special=False) for chat in chats]
+        result = self._call([chat.text for chat in chats], special=False)
+        spans = (chat.learned for chat in chats)
+        return list(map(_masked_by_search, result["input_ids"], result.encodings, spans))
 
     def _text(self, document: Text) -> Tokens:
         text, tokenizer = document.text, self._tokenizer
@@ -114,8 +138,9 @@ class Encoder:
         windows = self._windows(text, special=special)
         return np.concatenate([masked(ids, overlapping(where, spans)) for ids, where in windows])
 
-    def _call(self, text: str, *, special: bool) -> Any:
-        text.encode()  # The tokenizer's own error for half a character does not say so.
+    def _call(self, text: str | list[str], *, special: bool) -> Any:
+        for each in [text] if isinstance(text, str) else text:
+            each.encode()  # The tokenizer's own error for half a character does not say so.
         return self._tokenizer(
             text, add_special_tokens=special, return_attention_mask=False, verbose=False
         )
