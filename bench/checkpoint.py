@@ -12,8 +12,8 @@ from pathlib import Path
 from harness import UNITS, alternate, header, paced, ratio, row, spread
 from nvme import fio
 
-PART = UNITS[:11]
-BYTES = sum(PART) * 12 >> 20 << 20
+#: fio does not time the making of its buffers. With less, ours would be much of a load.
+BYTES = sum(UNITS) * 12 >> 20 << 20
 
 
 def peak(process: float) -> int:
@@ -39,10 +39,10 @@ def saving(scratch: Path, other: str | None) -> float:
 
 
 def run(scratch: Path) -> None:
-    header("Checkpoint of 1.9 GB", "Overspill, GB/s", "fio, GB/s", "ratio", "added resident, MB")
+    header("Checkpoint of 4.6 GB", "Overspill, GB/s", "fio, GB/s", "ratio", "added resident, MB")
     place = scratch / "checkpoint"
     for placement in ("all-host", "all-nvme"):
-        with paced(scratch, placement, PART, checkpoint=place) as ask:
+        with paced(scratch, placement, UNITS, checkpoint=place) as ask:
             ask("settle")
             training = peak(ask("pid"))
 

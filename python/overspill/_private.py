@@ -52,7 +52,7 @@ NAMES = {
         "torch.UntypedStorage._cdata",
         "torch.autograd.Variable._execution_engine.queue_callback",
         "torch.autograd._engine_run_backward",
-        "torch.autograd._get_sequence_nr",
+        "torch._C._autograd._get_sequence_nr",
         "torch.autograd._is_checkpoint_valid",
         "torch.autograd.graph.Node._sequence_nr",
         "torch.distributed.distributed_c10d._get_default_store",

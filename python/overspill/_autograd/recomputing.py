@@ -26,7 +26,7 @@ class Recomputation:
         if graph_task() != -1:
             return self._of_forward() if compiler is None else compiler
         if torch.is_grad_enabled():
-            now = torch.autograd._get_sequence_nr()
+            now = torch._C._autograd._get_sequence_nr()
             if now < self._since:  # Each thread counts from zero.
                 self._since = 0
             if compiler is not self._compiler and self._has_graphs:
