@@ -11,10 +11,9 @@
 namespace overspill::detail {
 namespace {
 
-/// While the reader waits for a block, it keeps this many reads running. Drives end them in any
-/// order, so more buffers than that hold the ones that come early.
-constexpr std::size_t kReadsWhileWaiting = 16;
-constexpr std::size_t kMostReadBuffers = 32;
+/// This many reads stay running. Drives end them in any order, so as many spare buffers hold those
+/// that come before a late one.
+constexpr std::size_t kReads = 16;
 
 }  // namespace
 
@@ -24,7 +23,7 @@ BlockReader::BlockReader(const FileIo& io, const std::filesystem::path& director
       ring_(io,
             std::transform_reduce(records_.begin(), records_.end(), std::uint64_t{0}, std::plus(),
                                   std::mem_fn(&SavedFile::bytes)),
-            kMostReadBuffers) {
+            kReads, kReads) {
   for (const SavedFile& record : records_) {
     files_.push_back(std::make_shared<OpenFile>(directory / record.name, O_RDONLY));
     nvme::enable_direct_io(files_.back()->descriptor());
@@ -58,8 +57,8 @@ void BlockReader::start_next() {
 
 void BlockReader::advance() {
   held_.reset();
-  while (can_start() && ring_.size() < BlockRing::kUsualBuffers) start_next();
-  while (can_start() && !ring_.await_oldest(kReadsWhileWaiting)) start_next();
+  while (can_start() && ring_.size() < kReads) start_next();
+  while (can_start() && !ring_.await_oldest(kReads)) start_next();
   const auto [file, number] = blocks_.at(finished_++);
   contents_ = ring_.finish();
   if (!records_[file].matches(number, contents_)) {

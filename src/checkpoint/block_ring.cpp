@@ -37,10 +37,10 @@ void OpenFile::check(const char* verb, int error) const {
   if (error != 0) fail(verb, std::generic_category().message(error));
 }
 
-BlockRing::BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t most_buffers)
+BlockRing::BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t buffers, std::size_t spare)
     : timeout_(io.timeout),
-      most_buffers_(std::min<std::uint64_t>(bytes / kBlockBytes + 1, most_buffers)) {
-  add_buffers(std::min(most_buffers_, kUsualBuffers));
+      most_buffers_(std::min<std::uint64_t>(bytes / kBlockBytes + 1, buffers + spare)) {
+  add_buffers(std::min(most_buffers_, buffers));
   queue_ = nvme::make_io_queue(io.backend, static_cast<unsigned>(most_buffers_),
                                pools_.front()->memory(), [](const std::string&) {});
   if (io.wrap_queue) queue_ = io.wrap_queue(std::move(queue_));

@@ -40,12 +40,9 @@ struct FileIo {
 /// was freed last is used first, since it is the likeliest to be in the caches.
 class BlockRing {
  public:
-  /// These stay in the caches. With twice as many in use, a fast drive's transfers are slower.
-  static constexpr std::size_t kUsualBuffers = 8;
-
-  /// `bytes` is about how much will be moved, which a small job needs fewer buffers for. Buffers
-  /// beyond the usual ones are made when they are first needed.
-  BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t most_buffers = kUsualBuffers);
+  /// `bytes` is about how much will be moved, which a small job needs fewer buffers for. Spare
+  /// buffers are made when they are first needed.
+  BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t buffers = 8, std::size_t spare = 0);
   BlockRing(const BlockRing&) = delete;
   BlockRing& operator=(const BlockRing&) = delete;
   ~BlockRing();
