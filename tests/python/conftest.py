@@ -26,6 +26,14 @@ def pytest_collection():
         atexit.register(gc.unfreeze)  # Or Triton reports its types as leaked.
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Shows what tests record as "summary", since what xdist's workers print is lost."""
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for name, text in getattr(report, "user_properties", ()):
+            if name == "summary":
+                terminalreporter.write_line(text)
+
+
 @pytest.fixture
 def scratch():
     """A directory on a real drive, which /tmp often is not."""

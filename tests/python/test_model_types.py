@@ -147,7 +147,7 @@ def train_export_and_reload(folder, expected, nvme):
 
 
 @pytest.mark.slow
-def test_every_causal_model_type_that_can_be_shrunk(scratch, nvme, capsys, caplog):
+def test_every_causal_model_type_that_can_be_shrunk(scratch, nvme, record_property, caplog):
     """OVERSPILL_TEST_TYPES picks some, with spaces between them."""
     kinds = os.environ.get("OVERSPILL_TEST_TYPES", "").split() or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     left_out, failures = [], {}
@@ -165,11 +165,11 @@ def test_every_causal_model_type_that_can_be_shrunk(scratch, nvme, capsys, caplo
                 failures[kind] = traceback.format_exc(limit=-3)
         shutil.rmtree(folder, ignore_errors=True)
     passed = len(kinds) - len(left_out) - len(failures)
-    with capsys.disabled():
-        print(
-            f"\n{passed} of {len(kinds)} causal model types train, export and reload as they must."
-        )
-        print(f"{len(left_out)} could not be shrunk: {' '.join(left_out)}")
+    record_property(
+        "summary",
+        f"{passed} of {len(kinds)} causal model types train, export and reload as they must.\n"
+        f"{len(left_out)} could not be shrunk: {' '.join(left_out)}",
+    )
     assert not failures, "\n".join(f"{kind}: {text}" for kind, text in failures.items())
     assert passed > len(kinds) / 2
 
@@ -215,7 +215,7 @@ def verdict_of_train(folder, routed):
 
 
 @pytest.mark.slow
-def test_train_has_the_own_loss_of_every_causal_model_type(scratch, capsys):
+def test_train_has_the_own_loss_of_every_causal_model_type(scratch, record_property):
     kinds = os.environ.get("OVERSPILL_TEST_TYPES", "").split() or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     verdicts, failures = collections.defaultdict(list), {}
     warnings.simplefilter("ignore")
@@ -233,7 +233,6 @@ def test_train_has_the_own_loss_of_every_causal_model_type(scratch, capsys):
             except Exception:
                 failures[kind] = traceback.format_exc(limit=-3)
         shutil.rmtree(folder, ignore_errors=True)
-    with capsys.disabled():
-        for verdict, found in verdicts.items():
-            print(f"\n{len(found)} types {verdict}: {' '.join(found)}")
+    for verdict, found in verdicts.items():
+        record_property("summary", f"{len(found)} types {verdict}: {' '.join(found)}")
     assert not failures, "\n".join(f"{kind}: {text}" for kind, text in failures.items())

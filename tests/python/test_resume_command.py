@@ -1,5 +1,6 @@
 """`overspill train` when it is killed, stopped and resumed."""
 
+import glob
 import json
 import random
 import re
@@ -37,8 +38,13 @@ def wait_for(condition, process):
         time.sleep(0.0005)
 
 
+def state_files(out):
+    """Path.glob raises if the run removes a checkpoint meanwhile."""
+    return {out / name for name in glob.glob("checkpoints/*/state-*", root_dir=out)}
+
+
 def unfinished_saves(out):
-    states = {file.parent for file in out.glob("checkpoints/*/state-*")}
+    states = {file.parent for file in state_files(out)}
     return {place for place in states if not (place / "manifest.json").exists()}
 
 
@@ -49,9 +55,9 @@ def test_a_run_that_is_killed_at_random_resumes_to_the_same_bits(kills, dropping
     succeed(*job(dropping, text, scratch / "whole"), *flags, "--save-every", 1000)
     out, draw, inside = scratch / "torn", random.Random(0), 0
     for kill in range(kills):
-        before = set(out.glob("checkpoints/*/state-*"))
+        before = state_files(out)
         with started_command(*job(dropping, text, out), *flags) as (process, finish):
-            wait_for(lambda: set(out.glob("checkpoints/*/state-*")) - before, process)  # noqa: B023
+            wait_for(lambda: state_files(out) - before, process)  # noqa: B023
             time.sleep(draw.uniform(0, 0.004 if kill % 2 else 0.08))
             process.kill()
             assert finish().status == -signal.SIGKILL
