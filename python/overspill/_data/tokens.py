@@ -60,8 +60,10 @@ def overlapping(offsets: NDArray[np.int64], spans: NDArray[np.int64]) -> NDArray
 
 
 def _masked_by_search(ids: list[int], encoding: Any, spans: list[Span]) -> Tokens:
-    """As by `overlapping`, without listing every token's offsets. It needs them in order, so no
-    special token may have been added."""
+    """Gives the mask of `overlapping` by bisection, which is quicker than listing all offsets.
+
+    The offsets must be in order, so the tokenizer may not have added special tokens.
+    """
     tokens, places = np.array(ids, np.uint32) | np.uint32(NOT_LEARNED), range(len(ids))
     for start, stop in (span for span in spans if span[0] < span[1]):
         first = bisect.bisect_right(places, start, key=lambda n: encoding.token_to_chars(n)[1])
@@ -77,9 +79,9 @@ class Encoder:
 
     def encode(self, documents: list[Document]) -> list[tuple[Tokens, set[str]]]:
         """Each one's tokens, and remarks on it that the user should hear."""
-        chats = [self._replies.find(each) for each in documents if isinstance(each, Chat)]
         results: list[tuple[Tokens, set[str]]] = []
         try:
+            chats = [self._replies.find(each) for each in documents if isinstance(each, Chat)]
             encoded = zip(self._chats(chats), (chat.remarks for chat in chats), strict=True)
             for document in documents:
                 match document:
