@@ -20,7 +20,7 @@ import transformers
 from xopen import xopen
 
 import overspill
-from overspill._data import account, batching, formats, tokens
+from overspill._data import account, batching, formats, json_stream, tokens
 from overspill._data.rows import IGNORED
 from overspill._data.sequences import Joined, Whole, sequences_of
 from overspill._data.sources import open_source
@@ -115,6 +115,18 @@ def test_every_form_of_the_data_gives_the_clean_files_tokens(read, tokenizer, sc
             assert read(name, content).summary == clean.summary, (name, content)
 
 
+def test_a_streamed_row_is_pythons_wherever_the_pieces_end(monkeypatch):
+    text = (
+        r'[{"a": "\ud83d\ude42\uD83D\uDE42\\ud83d\\\ud83d\u00e9 \ude42\ud83d\ud83d\ude42\ud83d\n",'
+        r' "NaN": [-Infinity, NaN, Infinity], "\ud83d": "NNaN IInfinity \\\\\" \ud83d"}]'
+    )
+    for size in range(1, len(text) + 1):
+        monkeypatch.setattr(json_stream, "_PIECE", size)
+        file = io.StringIO(text)
+        rows = json_stream.stream_rows(Path("a.json"), file, file.read(size), 1, 1000)
+        assert ascii([value for _, value, _ in rows]) == ascii(json.loads(text)), size
+
+
 def test_no_file_of_a_folder_is_passed_over_in_silence(read, scratch):
     read("folder/a.TXT", TEXTS[0].replace("\n", "\r\n").encode("utf-16"))
     read("folder/b/c.json.gz", gzip.compress(json.dumps(ROWS[1]).encode()))
@@ -137,6 +149,7 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(read, scratch):
         ("a.jsonl", LINES + '\n{"prompt": "x"}', 'line 4: a row needs "text".*prompt'),
         ("a.jsonl", LINES.encode("latin-1", "replace"), "line 1: the text is not UTF-8"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text has half of a character"),
+        ("a.json", '[{"text": "a \\ud83d b"}]', "line 1: the text has half of a character"),
         ("a.jsonl", [chat("x")], "line 1: no message has the role"),
         ("a.jsonl", [chat("x", "y"), chat("x", "y", label=False)], 'line 2: .*"label": false'),
         ("a.csv", "prompt,completion,label\nx,y,False", 'line 2: .*"label": false'),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -17,28 +18,41 @@ _PIECE = 1 << 16
 #: Python writes these words, which strict parsers refuse. They pass ijson as unlikely numbers.
 _STAND_INS = {"NaN": "0.73105857863e-73", "Infinity": "0.73105857863e-74"}
 _NUMBERS = {float(number): float(word) for word, number in _STAND_INS.items()}
-_WORD_STARTS = tuple(word[:end] for word in _STAND_INS for end in range(1, len(word)))
+#: ijson turns half of a character into "?", or joins it to the next one. So that passes as text.
+_HALF = "0.73105857863e-75"
+_HALVES = re.compile(re.escape(_HALF) + "(.{4})")
+_ESCAPES = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f][0-9a-f]{2})")
+_UNFINISHED = re.compile(r"(?i)(\\ud[89ab]..)?(\\(u.{0,3})?)?\Z|(?-i:Na?N?|I[nfit]{0,6})\Z")
 
 
 def _pieces(file: TextIO, piece: str, line: int) -> Iterator[tuple[str, int]]:
     """Each lies within one line, and has its number. A bracket that ends a line comes alone."""
     while piece:
-        while piece.endswith(_WORD_STARTS) and (more := file.read(1)):
-            piece += more
+        ended, following = piece.endswith("\n"), file.readline(_PIECE)
+        if following and not ended:
+            cut = _start_of_unfinished(piece)
+            piece, following = piece[:cut], piece[cut:] + following
         body, bracket, rest = piece.rpartition("]")
         parts = (body, bracket, rest) if bracket and not rest.strip() else (piece,)
         yield from ((part, line) for part in parts if part)
-        ended, piece = piece.endswith("\n"), file.readline(_PIECE)
-        line += ended
+        piece, line = following, line + ended
         if ended and piece.startswith("\ufeff"):  # Joined files have one at each seam.
             piece = f" {piece[1:]}"
     yield "", line
+
+
+def _start_of_unfinished(piece: str) -> int:
+    """Of a word or an escape that may go on in the next piece. Without one, the length."""
+    found = _UNFINISHED.search(piece.replace("\\\\", "  "), max(0, len(piece) - 12))
+    return found.start() if found else len(piece)
 
 
 def _restored(value: Any) -> Any:
     if isinstance(value, str):
         for word, stand_in in _STAND_INS.items():
             value = value.replace(stand_in, word)
+        if _HALF in value:
+            value = _HALVES.sub(lambda half: chr(int(half[1], 16)), value)
     elif isinstance(value, Decimal):  # With floats, ijson would refuse integers of 64 bits.
         number = float(value)
         return math.copysign(_NUMBERS.get(abs(number), number), number)
@@ -92,6 +106,8 @@ def _feed(parser: Any, piece: str) -> str | None:
     """An empty piece ends the file. Returns what is wrong, so that the rows before it count."""
     for word, number in _STAND_INS.items():
         piece = piece.replace(word, number)
+    if "\\ud" in piece or "\\uD" in piece:
+        piece = _ESCAPES.sub(lambda found: _HALF + found[1] if found[1] else found[0], piece)
     try:
         parser.send(piece.encode()) if piece else parser.close()
     except (ijson.JSONError, UnicodeError) as error:
