@@ -27,6 +27,7 @@ NAMES = {
         "torch._C.DispatchKey",
         "torch._C.TensorBase",
         "torch._C._are_functorch_transforms_active",
+        "torch._C._autograd._get_data_attr",
         "torch._C._autograd._top_saved_tensors_default_hooks",
         "torch._C._cuda_getCurrentRawStream",
         "torch._C._current_autograd_node",

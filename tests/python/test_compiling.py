@@ -235,8 +235,35 @@ def edits(layer, x):
     return nn.functional.linear(x, layer.weight, layer.bias)
 
 
-def test_an_edit_in_compiled_code_reaches_the_engine(nvme):
-    odd_stack(edits, nvme).train(stack_loss)
+def assigns(layer, x):
+    layer.bias.data = layer.bias.data * 0.5
+    return nn.functional.linear(x, layer.weight, layer.bias)
+
+
+def assigns_and_puts_back(layer, x):
+    before = layer.bias.data
+    layer.bias.data = before * 0.5
+    result = x @ layer.weight + layer.bias
+    layer.bias.data = before
+    return result
+
+
+@pytest.mark.parametrize("habit", [edits, assigns, assigns_and_puts_back])
+@pytest.mark.parametrize("way", ["aot_eager", "eager", "skipped"])
+def test_an_edit_in_compiled_code_reaches_the_engine(habit, way, nvme):
+    if way == "skipped":
+        habit, way = torch.compiler.disable(habit), "aot_eager"
+    odd_stack(habit, nvme, backend=way).train(stack_loss)
+    assert torch.Tensor.data is torch._C.TensorBase.data
+
+
+def test_compiled_code_cannot_give_a_weight_another_shape(nvme):
+    def shortens(layer, x):
+        layer.bias.data = layer.bias.data[:1]
+        return x
+
+    with pytest.raises(overspill.UsageError, match=r"blocks.0.bias.*shape, dtype and device"):
+        odd_stack(torch.compiler.disable(shortens), nvme).model()
 
 
 def test_an_edit_that_changes_nothing_is_written_only_the_first_time(nvme):

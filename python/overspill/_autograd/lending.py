@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from overspill._autograd.backward import graph_task
+from overspill._autograd.data_edits import counting_data_edits
 from overspill._autograd.passes import Passes
 from overspill._autograd.saving import current_hooks, modified_in_place, with_hooks
-from overspill._parameters.guard import Geometry, Guard
+from overspill._parameters.guard import Geometry, Guard, require_alike
 from overspill._parameters.held import Held
 from overspill._parameters.lent import LentWeights
 
@@ -44,7 +45,7 @@ class Lender:
 
     def during(self, module: nn.Module, forward: Callable[[], _Result]) -> _Result:
         """Call it inside `Passes.run_module`, whose end puts the guards back."""
-        self._replace_guards(module)
+        pairs = self._replace_guards(module)
         outer = current_hooks()
 
         def pack(tensor: Tensor) -> Any:
@@ -63,9 +64,25 @@ class Lender:
                 raise modified_in_place(tensor.dtype, tensor.shape)
             return tensor
 
-        return with_hooks(pack, unpack, forward) if torch.is_grad_enabled() else forward()
+        def run() -> _Result:
+            return with_hooks(pack, unpack, forward) if torch.is_grad_enabled() else forward()
 
-    def _replace_guards(self, module: nn.Module) -> None:
+        result = counting_data_edits(self._lent, run)
+        for guard, real in pairs:
+            self._keep_assignment(guard, real)
+        return result
+
+    def _keep_assignment(self, guard: Guard, real: Tensor) -> None:
+        """`weight.data = other` points the lent tensor elsewhere, and leaves the weight alone."""
+        unmoved = self._lent.weight_behind(real) is guard.backing
+        if (unmoved and Geometry.of(real) == guard.geometry) or not guard.numel():
+            return
+        require_alike(guard, real)
+        with torch.no_grad():
+            self._view_of(guard).copy_(real.clone())  # It may overlap the weight.
+
+    def _replace_guards(self, module: nn.Module) -> list[tuple[Guard, Tensor]]:
+        """Returns each guard with the tensor that stands for it."""
         # A subclass of Guard stays, since its layer knows more about it than a view would show.
         spots: list[tuple[nn.Module, str, Guard]] = []
         for member in module.modules():
@@ -81,6 +98,7 @@ class Lender:
         real |= {key: self._view_of(guard) for key, guard in guards.items() if key not in real}
         for member, name, guard in spots:
             self._passes.swap(member, name, real[id(guard)])
+        return [(guard, real[key]) for key, guard in guards.items()]
 
     def _view_of(self, guard: Guard) -> Tensor:
         return guard.backing.real_view(guard.geometry)

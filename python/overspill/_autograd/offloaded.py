@@ -13,7 +13,7 @@ from overspill._autograd.gradients import Gradients
 from overspill._autograd.passes import Passes
 from overspill._autograd.steps import Steps
 from overspill._core import Field, UsageError
-from overspill._parameters.guard import Geometry, Guard, Loan, no_memory
+from overspill._parameters.guard import Geometry, Guard, Loan, no_memory, require_alike
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
 from overspill._parameters.lent import LentWeights
@@ -99,11 +99,11 @@ class Offloaded(Held):
         self.exclusively(write)
 
     def assign(self, guard: Guard, value: Tensor) -> None:
-        alike = (value.shape, value.dtype, value.device) == (guard.shape, guard.dtype, guard.device)
-        if guard is not self.parameter or not alike:
+        require_alike(guard, value)
+        if guard is not self.parameter:
             raise UsageError(
-                f"'{self.name}' is offloaded, so its shape, dtype and device are fixed. Resize "
-                "or convert the model before offload, and do not move it."
+                f"'{self.name}' is offloaded, so its `data` cannot be assigned inside a pass or "
+                "through a view. Call `data.copy_(values)`."
             )
         # In PyTorch an earlier `.data` keeps the old values. Loops that swap in an EMA need that.
         if aliases := [alias for alias in self.aliases.values() if alias.backing is self]:

@@ -316,6 +316,14 @@ def no_memory(backing: Backing) -> UsageError:
     )
 
 
+def require_alike(guard: Guard, value: Tensor) -> None:
+    if (value.shape, value.dtype, value.device) != (guard.shape, guard.dtype, guard.device):
+        raise UsageError(
+            f"'{guard.backing.name}' is offloaded, so its shape, dtype and device are fixed. "
+            "Resize or convert the model before offload, and do not move it."
+        )
+
+
 def become(parameter: Tensor, value: Tensor) -> None:
     """Turns the parameter into `value` in place, so every reference to it sees the change."""
     new = torch.nn.Parameter(value, parameter.requires_grad)
