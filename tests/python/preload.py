@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import os
 
 # Collecting among these imports takes seconds, and finds nothing.
 gc.disable()
@@ -16,6 +17,10 @@ for name in (
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(name)
+
+# PEFT's first adapter imports the compiler. With a GPU, that might start CUDA before the fork.
+if not os.path.exists("/dev/nvidiactl"):
+    importlib.import_module("torch._inductor.compile_fx")
 
 # Each of these builds tables at its first call, in about a tenth of a second.
 importlib.import_module("chardet").detect(b"{}")
