@@ -254,6 +254,17 @@ class Engine:
             raise UsageError("Read gradients after backward, not from a module or a hook.")
         self._steps.settle_gradients()
 
+    def _has_unused_gradients(self) -> bool:
+        """On any rank. It also raises for whatever else `save` refuses in the model."""
+
+        def check() -> bool:
+            self._steps.settle_gradients()
+            weights = filter(None, map(Held.of, self._model.parameters()))
+            mine = any(held.core is self._core and self._gradients.exists(held) for held in weights)
+            return self._core.mean(mine) > 0
+
+        return self._passes.with_all_ranks("save", check)
+
     def _read_gradient(self, held: Held) -> Tensor:
         self._settle_gradients()
         values = torch.zeros(held.meta.shape, dtype=torch.float32, device="cpu")

@@ -97,6 +97,7 @@ NAMES = {
         "transformers.Trainer._load_optimizer_and_scheduler",
         "transformers.Trainer._move_model_to_device",
         "transformers.Trainer._prepare_inputs",
+        "transformers.Trainer._save",
         "transformers.Trainer._save_optimizer_and_scheduler",
     ),
     "accelerate": (
@@ -108,7 +109,11 @@ NAMES = {
 }
 
 #: Names that the package uses only where the library has them.
-OPTIONAL = ("torch.UntypedStorage._swap_data_ptr_", "_is_fsdp_managed_module")
+OPTIONAL = (
+    "torch.UntypedStorage._swap_data_ptr_",
+    "_is_fsdp_managed_module",
+    "_checkpoint_wrapped_module",
+)
 
 
 def _exists(name: str) -> bool:

@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 from overspill import _core, _private
-from overspill._core import CheckpointError, ConfigError
+from overspill._core import CheckpointError, ConfigError, UsageError
 
 _private.require("torch")  # The modules below use PyTorch's private names as they are imported.
 
@@ -109,6 +109,17 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls it."""
+        if not is_offloaded(self.model.parameters()):  # The user has put another in its place.
+            super().save_model(output_dir, _internal_call)
+            return
+        if self._job not in map(Job.of, self.model.parameters()):
+            raise UsageError("trainer.model belongs to another engine. Call that engine's export.")
+        if type(self)._save is not transformers.Trainer._save and self.engine.rank == 0:
+            logging.getLogger("overspill").warning(
+                "%s._save is not called, since the engine writes the model. To add files, "
+                "override save_model.",
+                type(self).__name__,
+            )
         directory = output_dir or self.args.output_dir
         tokenizer = self.processing_class
         if tokenizer is None:
@@ -135,7 +146,13 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
         if resume_from_checkpoint:
-            self._offload().keep_stage(Path(resume_from_checkpoint))
+            folder = Path(resume_from_checkpoint)
+            if (folder / "trainer_state.json").exists() and not latest_checkpoint(folder):
+                raise CheckpointError(
+                    f"'{folder}' holds no state of the engine: it was saved with save_only_model, "
+                    "or by the stock Trainer. Open it as the model, and start a new run."
+                )
+            self._offload().keep_stage(folder)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

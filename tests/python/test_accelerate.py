@@ -261,6 +261,21 @@ def test_a_refused_save_loses_nothing_and_a_torn_one_is_not_loaded(scratch):
     launched(1, fail_to_save, scratch)
 
 
+def fail_to_save_the_second(out):
+    accelerator, models = Accelerator(**CPU), [Stack(), Stack()]
+    accelerator.prepare(*models, *(torch.optim.AdamW(model.parameters()) for model in models))
+    accelerator.save_state(out)
+    accelerator.backward(models[1]())
+    with pytest.raises(overspill.UsageError, match=r"engines\[1\] holds gradients"):
+        accelerator.save_state(out)
+    models[1].zero_grad()
+    accelerator.load_state(out)
+
+
+def test_a_save_that_a_later_engine_refuses_leaves_the_folder_whole(scratch):
+    launched(1, fail_to_save_the_second, scratch)
+
+
 def train_several_models(nvme, out):
     """Two models share an optimizer, one has its own, one is frozen, and a scale is in none."""
 
@@ -342,6 +357,39 @@ def generate_unevenly(tiny, nvme):
 
 def test_two_ranks_may_generate_unevenly_before_a_gather_or_another_model(tiny, nvme):
     launched(2, generate_unevenly, tiny, nvme)
+
+
+def pass_unevenly(out):
+    accelerator = Accelerator(offload={"stage": 3, "weights": "host", "timeout": 20}, **CPU)
+    loader = torch.utils.data.DataLoader(rows(4), shuffle=True)
+    *models, loader = accelerator.prepare(Stack(), Stack().requires_grad_(False), loader)
+    trained, frozen = models
+
+    @torch.no_grad()
+    def run(*by_rank):
+        for model in by_rank[accelerator.process_index]:
+            torch.manual_seed(0)
+            assert float(model()) == expected
+
+    twin = Stack().to(accelerator.device)
+    torch.manual_seed(0)
+    expected = twin().item()
+    for call in (
+        lambda: list(loader),
+        lambda: accelerator.save_state(out),
+        lambda: accelerator.load_state(out),
+        lambda: accelerator.save_model(trained, out / "model"),
+        lambda: accelerator.get_state_dict(trained),
+    ):
+        run([frozen], [frozen] * 3)
+        call()
+    for by_rank in (([trained, frozen, trained], []), ([frozen, trained], [trained, frozen])):
+        run(*by_rank)
+        accelerator.wait_for_everyone()
+
+
+def test_uneven_passes_may_come_before_an_epoch_a_save_or_other_ranks_models(scratch):
+    launched(2, pass_unevenly, scratch)
 
 
 def ask_for_what_cannot_work():

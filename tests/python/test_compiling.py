@@ -266,6 +266,17 @@ def test_compiled_code_cannot_give_a_weight_another_shape(nvme):
         odd_stack(torch.compiler.disable(shortens), nvme).model()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_sees_the_attributes_of_its_parameters(compiled, nvme):
+    def scales(layer, x):
+        return x @ layer.weight * getattr(layer.weight, "multiplier", 1) + layer.bias
+
+    twins = odd_stack(scales, nvme, disable=not compiled)
+    for block in (*twins.model.blocks, *twins.reference.blocks):
+        block.weight.multiplier = 3
+    twins.train(stack_loss)
+
+
 def test_an_edit_that_changes_nothing_is_written_only_the_first_time(nvme):
     twins = odd_stack(lambda layer, x: x + layer.bias.data.clamp_(-9, 9), nvme)
     written = []

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import prune
 
 import overspill
@@ -108,6 +109,74 @@ def test_an_adapter_holds_all_that_was_trained(kind, base, scratch):
         out = export_both_ways(engine, scratch)
         loaded = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), out)
         torch.testing.assert_close(logits(loaded.to(engine.device)), logits(model))
+
+
+@pytest.mark.parametrize("wrapped", ["compiled base", "compiled blocks", "checkpointed blocks"])
+def test_wrappers_inside_a_peft_model_leave_no_trace(wrapped, base, scratch):
+    inner = overspill.from_pretrained(base)
+    wrap = torch.compile if "compiled" in wrapped else checkpoint_wrapper
+    model = adapted(wrap(inner) if "base" in wrapped else inner)
+    if "blocks" in wrapped:
+        inner.model.layers = nn.ModuleList(map(wrap, inner.model.layers))
+    with torch.compiler.set_stance("force_eager"), trained(model) as engine:
+        out = export_both_ways(engine, scratch)
+        loaded = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), out)
+        torch.testing.assert_close(logits(loaded.to(engine.device)), logits(model))
+        engine.export(scratch / "merged", merge=True)
+        assert_reloads_as(scratch / "merged", model)
+
+
+@pytest.mark.parametrize("name", ["1", "mlp"])
+def test_an_adapter_may_have_the_name_of_a_trained_module(name, base, scratch):
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    model = peft.get_peft_model(overspill.from_pretrained(base), config, adapter_name=name)
+    model.get_base_model().model.layers[1].mlp.requires_grad_()
+    with trained(model) as engine:
+        engine.export(scratch / "out")
+        loaded = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), scratch / "out" / name)
+        torch.testing.assert_close(logits(loaded.to(engine.device)), logits(model))
+
+
+def test_a_merge_keeps_a_head_that_hangs_on_pefts_wrapper(base, scratch):
+    model = adapted(overspill.from_pretrained(base))
+    model.value_head = nn.Linear(36, 1)
+    with trained(model) as engine:
+        engine.export(scratch / "merged", merge=True)
+        model.merge_and_unload()
+        for out in (scratch / "merged", export_both_ways(engine, scratch)):
+            stored = safetensors.torch.load_file(out / "model.safetensors")
+            expected = engine.full_state(model.value_head.weight)["weight"]
+            assert stored["value_head.weight"].equal(expected)
+
+
+def test_configs_that_their_library_would_not_save_stop_no_export(base, scratch):
+    model = overspill.from_pretrained(base)
+    model.generation_config.temperature = 0.5
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]), mixed=True)
+    with trained(model) as engine:
+        engine.export(scratch / "adapter")
+        loaded = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), scratch / "adapter")
+        torch.testing.assert_close(logits(loaded.to(engine.device)), logits(model))
+        engine.export(scratch / "merged", merge=True)
+        assert AUTO.from_pretrained(scratch / "merged").generation_config.temperature == 0.5
+
+
+def test_the_trainer_saves_a_model_that_has_replaced_its_own(base, scratch, caplog):
+    class Mine(Trainer):
+        def _save(self, *args, **kwargs):
+            super()._save(*args, **kwargs)
+
+    arguments = transformers.TrainingArguments(scratch / "out", report_to=[])
+    trainer = Mine(overspill.from_pretrained(base), arguments)
+    with trainer.engine:
+        trainer.save_model()
+        assert "Mine._save is not called" in caplog.text
+        trainer.model = llama(num_hidden_layers=1)
+        trainer.save_model()
+        assert_reloads_as(scratch / "out", trainer.model)
+        (scratch / "out/trainer_state.json").write_text("{}")
+        with pytest.raises(overspill.CheckpointError, match="save_only_model"):
+            trainer.train(resume_from_checkpoint=scratch / "out")
 
 
 @pytest.mark.skipif("exaone" not in transformers.CONFIG_MAPPING, reason="needs EXAONE")

@@ -94,7 +94,8 @@ class Hooks:
                 raise UsageError(
                     f"'{held.name}' was replaced after offload, so the engine would train a "
                     "weight that the model no longer uses. Change it in place, with copy_. Add "
-                    "or remove pruning, weight norm and parametrizations before offload."
+                    "or remove pruning, weight norm and parametrizations before offload, and "
+                    "put no adapter on nn.MultiheadAttention."
                 )
             if held.parameter.requires_grad and not held.trainable:
                 raise UsageError(

@@ -12,7 +12,7 @@ from overspill._autograd.backward import graph_task
 from overspill._autograd.data_edits import counting_data_edits
 from overspill._autograd.passes import Passes
 from overspill._autograd.saving import current_hooks, modified_in_place, with_hooks
-from overspill._parameters.guard import Geometry, Guard, require_alike
+from overspill._parameters.guard import Geometry, Guard, attributes_of, require_alike
 from overspill._parameters.held import Held
 from overspill._parameters.lent import LentWeights
 
@@ -96,6 +96,8 @@ class Lender:
         real = dict(zip(map(id, trained), views, strict=True))
         # Not as Parameters, since the compiler would keep those that it traces with.
         real |= {key: self._view_of(guard) for key, guard in guards.items() if key not in real}
+        for key, guard in guards.items():
+            real[key].__dict__.update(attributes_of(guard))
         for member, name, guard in spots:
             self._passes.swap(member, name, real[id(guard)])
         return [(guard, real[key]) for key, guard in guards.items()]

@@ -45,6 +45,14 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def _stand_in(parameter: Tensor) -> Tensor:
+    """A layer may read attributes of its parameter. Only a leaf may count as a `Parameter`."""
+    guard = parameter.detach()
+    guard.__dict__ = attributes = parameter.__dict__.copy()
+    attributes.pop("_is_param", None)
+    return guard
+
+
 class _Take(torch.autograd.Function):
     """Gives one call of a module its own guards, and hands that call's gradients to the engine.
 
@@ -60,7 +68,7 @@ class _Take(torch.autograd.Function):
         ctx.passes = passes
         ctx.taken_weights = weights
         ctx.recomputed = _in_backward()
-        return tuple(parameter.detach() for parameter in parameters)
+        return tuple(map(_stand_in, parameters))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

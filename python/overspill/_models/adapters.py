@@ -66,8 +66,15 @@ def folder_of(adapter: str) -> str:
     return "" if adapter == "default" else f"{adapter}/"
 
 
-def belongs_to_an_adapter(model: Any, key: str) -> bool:
-    return not model.peft_config.keys().isdisjoint(key.split("."))
+def adapters_parameters(model: Any) -> set[int]:
+    """Their ids. PEFT keeps them by the adapter's name, which a module of the base may have too."""
+    names = getattr(model, "peft_config", {}).keys()
+    return {
+        id(parameter)
+        for module in model.modules()
+        if isinstance(module, nn.ModuleDict | nn.ParameterDict) and set(module.keys()) <= names
+        for parameter in module.parameters()
+    }
 
 
 def adapter_state(
@@ -79,16 +86,24 @@ def adapter_state(
     tensors = dict(peft.get_peft_model_state_dict(model, dict(state), adapter))
     saved = set(map(id, tensors.values()))
     tensors |= {key: tensor for key, tensor in more.items() if id(tensor) not in saved}
-    prefix = "" if isinstance(model, peft.PeftModel) else _PREFIX
+    prefix = "" if isinstance(model, peft.PeftModel | peft.PeftMixedModel) else _PREFIX
     if _is_wrapper(model) and prefix:  # A tuner by itself, which calls its base `model`.
         prefix = "base_model."
-    return {prefix + key: tensor for key, tensor in tensors.items()}
+    return {prefix + _uncompiled(key): tensor for key, tensor in tensors.items()}
+
+
+def _uncompiled(path: str) -> str:
+    """Without the names of `torch.compile`'s wrappers, which the loader's model lacks."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 
 def write_adapter_configs(model: Any, path: Path) -> None:
     base = model.get_base_model() if hasattr(type(model), "get_base_model") else base_of(model)
+    base = getattr(base, "_orig_mod", base)
     for adapter, live in model.peft_config.items():
         config = copy.copy(live)
+        if isinstance(targets := getattr(config, "target_modules", None), set | list):
+            config.target_modules = set(map(_uncompiled, targets))
         config.inference_mode = True
         config.base_model_name_or_path = (
             config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
@@ -97,5 +112,5 @@ def write_adapter_configs(model: Any, path: Path) -> None:
         config.save_pretrained(
             path / folder_of(adapter), auto_mapping_dict=None if config.task_type else origin
         )
-    if hasattr(type(model), "create_or_update_model_card"):
+    if isinstance(model, sys.modules["peft"].PeftModel):
         model.create_or_update_model_card(path)

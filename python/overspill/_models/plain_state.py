@@ -61,7 +61,8 @@ def plain_state(model: nn.Module, state: dict[str, Tensor], *, merge: bool) -> S
             rewrite = functools.partial(_dequantized, module, dtype)
         else:
             continue
-        prefix = f"{name}." if name else ""
+        # PyTorch's wrapper for checkpointing takes its own name out of the state dict.
+        prefix = f"{name}.".replace("_checkpoint_wrapped_module.", "") if name else ""
         own = {k.removeprefix(prefix): result.pop(k) for k in list(result) if k.startswith(prefix)}
         result |= {prefix + key: source for key, source in rewrite(own).items()}
     return result
@@ -133,7 +134,10 @@ def _add_weight(layer: Any, adapter: str, weight: Tensor) -> Tensor:
     flip = is_4_bit_layer(base) and not issubclass(base.source_cls, nn.Linear)
     weight = weight.T if flip else weight
     if variant := layer.lora_variant.get(adapter):  # Such as DoRA.
-        weight = variant.merge_safe(layer, adapter, weight)
+        try:
+            weight = variant.merge_safe(layer, adapter, weight)
+        except NotImplementedError as error:
+            raise _cannot_merge(f"PEFT has no merge for {type(variant).__name__}") from error
     else:
         weight = weight + layer.get_delta_weight(adapter)
     merged: Tensor = weight.T if flip else weight

@@ -270,7 +270,7 @@ class Guard(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = self._like_self(self.backing.duplicate(self))
-        result.__dict__.update(copy.deepcopy(_attributes(self), memo))
+        result.__dict__.update(copy.deepcopy(attributes_of(self), memo))
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -327,7 +327,7 @@ def require_alike(guard: Guard, value: Tensor) -> None:
 def become(parameter: Tensor, value: Tensor) -> None:
     """Turns the parameter into `value` in place, so every reference to it sees the change."""
     new = torch.nn.Parameter(value, parameter.requires_grad)
-    attributes = _attributes(parameter) | new.__dict__
+    attributes = attributes_of(parameter) | new.__dict__
     hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     # torch.utils.swap_tensors refuses tensors with weak references, as recurrent layers keep.
     torch._C._swap_tensor_impl(parameter, new)
@@ -385,7 +385,8 @@ def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]
     return written
 
 
-def _attributes(tensor: Tensor) -> dict[str, Any]:
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """Those that the user and other libraries have set."""
     return {
         k: v for k, v in tensor.__dict__.items() if k not in ("backing", "geometry", "_is_param")
     }

@@ -37,8 +37,7 @@ class Contents:
 
 
 def contents_of(model: Any, dtype: torch.dtype | None = None, *, merge: bool = False) -> Contents:
-    while is_compiled(model):
-        model = next(model.children())
+    model = _uncompiled(model)
     if adapters.has_adapters(model) and not merge:
         return _adapters(model)
     if has_4_bit_layers(model) and not (merge or adapters.is_unloaded(model)):
@@ -49,7 +48,25 @@ def contents_of(model: Any, dtype: torch.dtype | None = None, *, merge: bool = F
     base = adapters.base_of(model)
     if base is model and adapters.has_adapters(model) and not any(adapters.adapter_layers(model)):
         raise ConfigError("Learned prompts cannot be merged into a model. Leave merge out.")
-    return _whole_model(base, dtype, merge=merge)
+    base = _uncompiled(base)
+    state = plain_state(base, _state_of(base), merge=merge)
+    return _whole_model(base, state | _trained_beside(base, model), dtype)
+
+
+def _uncompiled(model: Any) -> Any:
+    while is_compiled(model):
+        model = next(model.children())
+    return model
+
+
+def _trained_beside(base: Any, wrapper: Any) -> State:
+    """What the user has added to PEFT's wrapper, such as a value head."""
+    known = adapters.adapters_parameters(wrapper) | set(map(id, base.parameters()))
+    return {
+        name: parameter
+        for name, parameter in wrapper.named_parameters()
+        if id(parameter) not in known and _is_trained(parameter)
+    }
 
 
 def _state_of(model: Any) -> dict[str, Tensor]:
@@ -74,12 +91,8 @@ def _is_trained(tensor: Tensor) -> bool:
 
 
 def _adapters(model: Any) -> Contents:
-    state = _state_of(model)
-    of_the_base = {
-        key: tensor
-        for key, tensor in state.items()
-        if _is_trained(tensor) and not adapters.belongs_to_an_adapter(model, key)
-    }
+    state, own = _state_of(model), adapters.adapters_parameters(model)
+    of_the_base = {k: v for k, v in state.items() if _is_trained(v) and id(v) not in own}
     merged = {
         id(parameter)
         for layer in adapters.merged_layers(model)
@@ -104,8 +117,7 @@ def _adapters(model: Any) -> Contents:
     return Contents(files, functools.partial(adapters.write_adapter_configs, model))
 
 
-def _whole_model(model: Any, dtype: torch.dtype | None, *, merge: bool) -> Contents:
-    state = plain_state(model, _state_of(model), merge=merge)
+def _whole_model(model: Any, state: State, dtype: torch.dtype | None) -> Contents:
     if is_from_diffusers(model):
         return Contents({DIFFUSERS_WEIGHTS: state}, model.save_config, model, model.config)
     if not is_from_transformers(model):

@@ -17,7 +17,7 @@ from torch import Tensor
 from overspill import _core
 from overspill._parameters.guard import Backing, Guard
 from overspill._parameters.pending import Pending, RangeReader, read_view, realise
-from overspill._storage.folders import failure_in, retire_earlier_export
+from overspill._storage.folders import failure_in, retire_earlier_export, retire_earlier_tokenizer
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, tensor_at
 
 WEIGHTS = "model.safetensors"
@@ -70,6 +70,7 @@ def write_export(
     """
     total = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
     done = 0
+    added: set[Path] = set()
 
     @functools.lru_cache(maxsize=1)
     def whole(backing: Backing) -> Tensor:
@@ -94,6 +95,7 @@ def write_export(
     def try_to_add_files(folder: Path) -> str | None:
         try:
             add_files(folder)
+            added.update(file.relative_to(folder) for file in folder.rglob("*"))
         except _core.CheckpointError:
             raise
         except Exception as error:  # Libraries wrap a full disk in types of their own.
@@ -111,6 +113,7 @@ def write_export(
     try:
         if core is None or core.rank == 0:
             retire_earlier_export(directory, files)
+            retire_earlier_tokenizer(directory, added)
     finally:
         if core is not None:  # The other ranks may load the export as soon as they return.
             core.mean(0)

@@ -14,6 +14,10 @@ from overspill import _core
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+_TOKENIZER_PARTS = (
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 
 
 def failure_in(folder: Path, error: Exception) -> str:
@@ -72,6 +76,15 @@ def retire_earlier_export(directory: Path, files: Collection[str]) -> None:
     is_base = base and os.path.isdir(base) and directory.samefile(base)
     if any(directory.glob("model*.safetensors")) and not is_base:
         _set_aside(config, "model, which transformers would take for the adapter's base")
+
+
+def retire_earlier_tokenizer(directory: Path, written: Collection[Path]) -> None:
+    """A tokenizer is loaded from all of these that exist, whichever export wrote them."""
+    if Path("tokenizer_config.json") in written:
+        for pattern in _TOKENIZER_PARTS:
+            for file in directory.glob(pattern):
+                if file.relative_to(directory) not in written:
+                    _set_aside(file, "tokenizer, which transformers would mix with this one")
 
 
 def _set_aside(config: Path, what: str) -> None:

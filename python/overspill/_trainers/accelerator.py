@@ -109,6 +109,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._optimizers.append(optimizer)
         return optimizer
 
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().prepare_data_loader(*args, **kwargs)
+        if type(types := getattr(loader, "rng_types", None)) is list and types:
+            loader.rng_types = meetings.MeetingList(types)
+        return loader
+
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         if self.num_processes > 1 and (jobs := self._jobs()):
             meetings.turn_to(jobs[0])  # A frozen model may have run last.
@@ -149,6 +155,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Every rank calls it, and gets a whole copy in RAM."""
         if not is_offloaded(model.parameters()):
             return super().get_state_dict(model, unwrap)
+        meetings.meet()
         model = self.unwrap_model(model) if unwrap else model
         return weights.whole_state_dict(model)
 
@@ -162,6 +169,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Every rank calls it. Only with `safe_serialization` is the model never whole in RAM."""
         jobs = {Job.of(parameter) for parameter in model.parameters()}
         if safe_serialization and len(jobs) == 1 and (job := jobs.pop()):
+            meetings.meet()
             file_bytes = convert_file_size_to_int(max_shard_size)
             model = self.unwrap_model(model, keep_torch_compile=False)
             weights.save(job.engine, model, Path(save_directory), file_bytes)
@@ -180,6 +188,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         elif output_dir is None:
             raise ConfigError("save_state needs output_dir, or automatic_checkpoint_naming.")
         folder = Path(output_dir)
+        meetings.meet()
         with states.saving(jobs, folder, self.wait_for_everyone):
             state_dicts = [weights.unread_state_dict(model) for model in self._models]
             for hook in self._save_model_state_pre_hook.values():
@@ -203,6 +212,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         elif input_dir is None:
             raise ConfigError("load_state needs input_dir, or automatic_checkpoint_naming.")
         folder = Path(input_dir).expanduser()
+        meetings.meet()
         states.load(jobs, folder)
         models = list(self._models)
         for hook in self._load_model_state_pre_hook.values():

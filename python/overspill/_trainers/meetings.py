@@ -3,10 +3,13 @@
 Ranks may run different numbers of passes, as `generate` does, but a rank serves the others' fetches
 only while it waits in that engine. One that went on to a collective of PyTorch's, or to another
 engine, would deadlock with them. So before either, the ranks meet in the engine that ran last.
+If some of them go on to another engine, the rest follow, and wait for them there.
 """
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +22,16 @@ from overspill._trainers.jobs import Job
 
 #: Not a weak reference, since ranks collect garbage at different times and must meet alike.
 _latest: Job | None = None
+#: In the order of `follow`, which all ranks share.
+_followed: list[weakref.ref[Job]] = []
+
+
+class MeetingList(list[Any]):
+    """A loader's `rng_types`. It goes through them just before it broadcasts its random state."""
+
+    def __iter__(self) -> Iterator[Any]:
+        meet()
+        return super().__iter__()
 
 
 def follow(model: nn.Module) -> None:
@@ -27,20 +40,33 @@ def follow(model: nn.Module) -> None:
         is_entry = module is model or hasattr(type(module), "get_input_embeddings")
         if is_entry and _before_forward not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_before_forward)
+    for job in dict.fromkeys(filter(None, map(Job.of, model.parameters()))):
+        if weakref.ref(job) not in _followed:
+            _followed.append(weakref.ref(job))
     _before_forward(model, ())
 
 
 def meet() -> None:
-    if _latest:
-        with suppress(UsageError):  # It is closed, so it has nothing to serve.
-            _latest.engine.mean(0)
+    """Returns once no rank has a pass to run."""
+    global _latest
+    while following := _next_engine(None):
+        _latest = following
 
 
 def turn_to(job: Job) -> None:
     global _latest
-    if _latest is not job:
-        meet()
-        _latest = job
+    while _latest is not job:
+        _latest = _next_engine(job) or job
+
+
+def _next_engine(wanted: Job | None) -> Job | None:
+    """The ranks agree on one of those that any of them wants."""
+    with suppress(UsageError):  # The engine is closed, so it has nothing to serve.
+        if _latest and _latest.engine.mean(wanted is not None):
+            for job in (reference() for reference in reversed(_followed)):
+                if _latest.engine.mean(wanted is not None and job is wanted):
+                    return job
+    return None
 
 
 def _before_forward(module: nn.Module, args: Any) -> None:

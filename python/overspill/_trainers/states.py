@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from overspill import _core
-from overspill._core import CheckpointError
+from overspill._core import CheckpointError, UsageError
 from overspill._storage.checkpoints import read_shared
 from overspill._trainers.jobs import Job
 
@@ -24,7 +24,13 @@ _PREFIX = "checkpoint_"
 
 @contextmanager
 def saving(jobs: Sequence[Job], folder: Path, barrier: Callable[[], None]) -> Iterator[None]:
-    """The engines go first, so a save that they refuse changes nothing. The block adds the rest."""
+    """All engines are asked before any writes, so a refusal loses nothing. The block adds more."""
+    for index, job in enumerate(jobs):
+        if job.engine._has_unused_gradients():
+            raise UsageError(
+                f"engines[{index}] holds gradients that no step has used, and a checkpoint would "
+                "lose them. Save after step(), or drop them with zero_grad()."
+            )
     mark = uuid.uuid4().hex
     for index, job in enumerate(jobs):
         job.engine.save(_folder_of(index, folder), {"mark": mark, "engines": len(jobs)})
