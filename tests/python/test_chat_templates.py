@@ -121,6 +121,9 @@ def compare_with_own_marks(name, own):
         except RowError:
             continue
         ends = {len(expected.text[:end].rstrip()) for _, end in expected.learned}
+        if "gemma4_training" not in TEMPLATES:  # TRL's marks did not yet enclose this end of turn.
+            marker = "<tool_call|><|tool_response>"
+            ends |= {match.end() for match in re.finditer(re.escape(marker), expected.text)}
         found = ours(row)
         assert {len(found.text[:end].rstrip()) for _, end in found.learned} <= ends, name
 
@@ -144,8 +147,22 @@ def test_the_token_that_ends_a_turn_is_learned(name, expected):
 def test_a_call_is_learned_up_to_the_marker_of_its_result():
     marked = finder(TEMPLATES["glm4moe"])(CHATS["call"])
     assert parts(marked)[0].endswith("</tool_call><|observation|>") and "U9" in marked.text
+
+
+@pytest.mark.skipif("olmo3_instruct" not in TEMPLATES, reason="needs OLMo 3's template")
+def test_a_call_is_learned_up_to_the_end_of_its_turn():
     marked = finder(TEMPLATES["olmo3_instruct"])(CHATS["call"])
     assert parts(marked)[0].endswith("</function_calls><|im_end|>\n")
+
+
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_a_calls_arguments_may_have_another_name(key):
+    rows = [
+        chat("U1", {"content": "", "tool_calls": [{"name": "fn", name: {"k": "A1"}}]})
+        for name in (key, "arguments")
+    ]
+    other, usual = map(finder(TEMPLATES["qwen2_5"]), rows)
+    assert other == usual and "A1" in usual.text
 
 
 def test_sharegpts_calls_are_those_of_messages():

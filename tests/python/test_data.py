@@ -37,6 +37,7 @@ from training_data import (
 TEXTS = ["Déjà vu,\nagain; NaN, Infinity.", 'A "second" one 🙂']
 ROWS = [{"text": text} for text in TEXTS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+NUMPY_ROW = {"prompt": str(np.array(chat("x", "y", "z")["messages"])), "completion": "w"}
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
 
 
@@ -159,6 +160,8 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(read, scratch):
         ("a.jsonl", [{"input_ids": [1, 2, 3], "labels": [1, 2]}], 'line 1: "labels" has 2'),
         ("a.jsonl", [{"input_ids": [1, 2.5]}], "line 1: .*whole numbers"),
         ("a.jsonl", [{"input_ids": [1, 257]}], "line 1: the row has token 257"),
+        ("a.json", '{"text": {"0": "x"}}', 'line 1: .*orient="records"'),
+        ("a.csv", as_csv([NUMPY_ROW]), "line 2: .*no commas"),
         ("a.csv", "text\nfine\none, two\n", "line 3: the row has 2 cells"),
         ("a.csv", 'text\n"open\n', "line 2: the row is not CSV"),
         ("a.csv", "question,answer\nName a word.,text\nx,y\n", "has no header"),
@@ -214,6 +217,34 @@ def test_columns_that_are_ignored_are_named(read):
     rows = [{"instruction": "a", "output": "b", "text": "ab"}, chat("a", "b", system="c")]
     first, second = read("a.jsonl", rows).summary.remarks
     assert 'to use "output"' in first and '"system" column' in second
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"prompt": "a", "context": "b", "response": "c"}, "context"),
+        ({"prompt": "a", "input": "b", "completion": "c"}, "input"),
+        (chat("a", "b", "c", completion="d"), "completion"),
+    ],
+)
+def test_a_lost_context_or_answer_is_named(row, column, read):
+    (remark,) = read("a.jsonl", [row]).summary.remarks
+    assert f'"{column}" column, which is ignored' in remark
+
+
+def test_empty_cells_do_not_choose_the_layout(read):
+    rows = [{"instruction": "a", "output": "b"}, {"prompt": "c", "completion": "d"}]
+    empty = dict.fromkeys([*rows[0], *rows[1]], "")
+    mixed = read("a.csv", as_csv([empty | row for row in rows]))
+    assert mixed.summary == read("a.jsonl", rows).summary
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(scratch):
+    for kind in ("Llama", "Qwen2", "Gemma"):
+        config = {"tokenizer_class": f"{kind}Tokenizer"}
+        (scratch / "tokenizer_config.json").write_text(json.dumps(config))
+        with pytest.raises(overspill.ConfigError, match="no vocabulary"):
+            tokens.open_tokenizer(str(scratch), optional=False)
 
 
 def test_a_tools_records_are_not_taken_for_parts_of_text(read, tokenizer):

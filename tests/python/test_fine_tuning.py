@@ -128,6 +128,15 @@ def test_a_step_has_the_loss_of_its_rows_alone(kind, changes, flags, packs, tiny
     assert "11 rows of messages" in said and "assistant: [[0.<end>]]" in said
 
 
+@pytest.mark.parametrize("limit", [100, 160])
+def test_rows_are_not_packed_past_longropes_original_limit(limit, tiny, data, scratch):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": limit}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [1.01] * 4, "factor": 2.0}
+    base = saved(tiny, scratch, "llama", rope_parameters=rope)
+    said = succeed(*job(base, data, scratch / "out"), "--seq-len", 160, "--steps", 1).err
+    assert ("each is a sequence of its own" in said) == (limit < 160)
+
+
 @pytest.mark.parametrize("changes", [{"is_causal": False}, {"use_bidirectional_attention": True}])
 def test_a_model_that_sees_the_next_token_is_refused(changes, tiny, text, scratch):
     base = saved(tiny, scratch, "gemma3_text" if len(*changes) > 9 else "llama", **changes)

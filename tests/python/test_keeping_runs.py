@@ -13,6 +13,7 @@ import sys
 
 import pytest
 import safetensors
+import transformers
 
 import overspill
 from overspill._cli.arguments import parse
@@ -191,6 +192,36 @@ def test_out_may_lie_among_the_data(tiny, text, scratch):
     for steps in (1, 2):
         said = succeed(*job(tiny, scratch, scratch / "out"), "--steps", steps).err
         assert "1 row of text" in said and "'out'" in said
+
+
+def test_out_may_be_the_folder_of_the_data_and_evaluating_on_it_is_named(tiny, text, scratch):
+    words = [*job(tiny, scratch, scratch), "--eval-data", text, "--save-every", 1, "--resume"]
+    for steps in (1, 2):
+        said = succeed(*words, "--batch-size", 64, "--steps", steps).err
+        assert "1 row of text" in said and "is in --data too" in said
+    assert "had --dtype fp32" in command(*words, "--dtype", "bf16").err
+
+
+def test_a_new_model_gets_no_part_of_the_earlier_ones_tokenizer(train, tiny, text, scratch):
+    succeed(*train("--steps", 1))
+    base = shutil.copytree(tiny, scratch / "base")
+    (base / "chat_template.jinja").unlink()
+    succeed(*job(base, text, scratch / "out"), "--steps", 1)
+    assert transformers.AutoTokenizer.from_pretrained(scratch / "out/model").chat_template is None
+    (base / "adapter_config.json").write_text("{}")
+    result = command(*job(base, text, scratch / "out"))
+    assert result.status == 2 and "an adapter beside a model" in result.err
+
+
+def test_damage_is_set_aside_on_the_drive_that_the_checkpoints_link_to(train, scratch):
+    for name in ("out", "drive"):
+        (scratch / name).mkdir()
+    (scratch / "out/checkpoints").symlink_to(scratch / "drive")
+    succeed(*train("--steps", 2, "--save-every", 1))
+    flip_a_bit(scratch / "drive/step-00000002")
+    succeed(*train("--resume"))
+    assert steps_in(scratch / "drive/damaged") == [2]
+    assert "step-00000002'" in succeed(*train("--resume", "--steps", 3)).err
 
 
 def flip_a_bit(checkpoint):

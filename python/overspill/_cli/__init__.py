@@ -35,6 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def program() -> NoReturn:
     """Exits without Python's teardown, which takes a second once PyTorch is imported."""
     status = main()
-    with suppress(BrokenPipeError):
+    with suppress(OSError if sys.argv[1:2] == ["train"] else BrokenPipeError):  # It is only a log.
         sys.stdout.flush()
     os._exit(status)

@@ -37,6 +37,17 @@ def describe(title: str, sequences: Sequences, tokenizer: Any) -> list[str]:
     return lines + corpus.source.notes()
 
 
+def overlap(trained: Sequences, held_out: Sequences) -> list[str]:
+    sources = trained.corpus.source, held_out.corpus.source
+    if any(source.dataset is not None for source in sources):  # Slices of a split share its files.
+        return []
+    first, second = ({file.resolve() for file in source.files} for source in sources)
+    return [
+        f"'{file}' is in --data too, so its loss is not held out. Move it out of --data."
+        for file in sorted(first & second)[:1]
+    ]
+
+
 def example(sequences: Sequences, tokenizer: Any) -> str:
     if isinstance(sequences, Whole):
         tokens = sequences.row(0)

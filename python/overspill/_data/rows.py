@@ -27,6 +27,10 @@ COLUMNS = {
     *("label", "chosen", "rejected"),
 }
 
+_ANSWERS = ("completion", "output", "response")
+#: Where Llama, LangChain and Anthropic put a call's arguments.
+_OTHER_ARGUMENTS = ("parameters", "args", "input")
+
 _ROLES = {
     **dict.fromkeys(["human"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
@@ -97,6 +101,10 @@ def document_of(row: object) -> tuple[Document, str]:
     def has(*names: str) -> str | None:
         return next((name for name in names if fields.get(name, "") != ""), None)
 
+    def best(*names: str) -> str | None:
+        """In a CSV file of several layouts, every row has every column."""
+        return has(*names) or next((name for name in names if name in fields), None)
+
     # `text` comes early since that is how rows were read when it was the only other layout.
     if has("messages"):
         return _chat(fields, _turns(fields, "messages")), "messages"
@@ -106,13 +114,15 @@ def document_of(row: object) -> tuple[Document, str]:
         return _ready(fields), "input_ids"
     if has("conversations"):
         return _chat(fields, _turns(fields, "conversations"), system=True), "ShareGPT"
-    answer = next((key for key in ("completion", "output", "response") if key in fields), None)
-    if answer and "instruction" in fields:
+    answer, question = best(*_ANSWERS), best("instruction", "prompt")
+    if answer and question == "instruction":
         return _alpaca(fields, answer), "Alpaca"
-    if answer and "prompt" in fields:
+    if answer and question:
         return _completion(fields, answer), "prompt and completion"
     if fields.get("text") == "":
         return Text(""), "text"
+    if "text" in fields:
+        raise RowError('"text" must be one string. With pandas\' to_json, pass orient="records".')
     found = f" It has: {', '.join(list(everything)[:8])}." if everything else ""
     raise RowError(
         'a row needs "text", "messages", "conversations", "instruction" and "output", "prompt" '
@@ -124,10 +134,14 @@ def remarks_on(row: object, layout: str) -> set[str]:
     """On columns that the layout ignores, and that the user may count on."""
     present = {key for key, value in _given(lowered(row)).items() if value}
     if layout == "text":
-        masks = present & {"output", "completion", "response", "conversations", "labels"}
+        masks = present & {*_ANSWERS, "conversations", "labels"}
         return {f'are learned whole, as "text". Remove that column to use "{k}"' for k in masks}
-    ignores = layout == "messages" and "system" in present
-    return {'have a "system" column, which is ignored: make it a message'} if ignores else set()
+    ignored, remedy = {
+        "messages": (("system", *_ANSWERS), "make it a message"),
+        "ShareGPT": (_ANSWERS, "make it a message"),
+        "prompt and completion": (("input", "context", "history"), "add it to the prompt"),
+    }.get(layout, ((), ""))
+    return {f'have a "{key}" column, which is ignored: {remedy}' for key in present & {*ignored}}
 
 
 def require_supervised(fields: dict[str, Any]) -> None:
@@ -213,7 +227,9 @@ def _call(given: Any) -> dict[str, Any]:
     function = _parsed(call["function"], 'the "function" of a tool call', dict)
     if not (function.get("name") and isinstance(function["name"], str)):
         raise RowError('each tool call needs a "name".')
-    arguments = _parsed(function.get("arguments") or {}, 'the "arguments" of a tool call', dict)
+    stored: Any = next(filter(None, map(function.get, ("arguments", *_OTHER_ARGUMENTS))), {})
+    arguments = _parsed(stored, 'the "arguments" of a tool call', dict)
+    function = {key: value for key, value in function.items() if key not in _OTHER_ARGUMENTS}
     return {"type": "function", **call, "function": function | {"arguments": arguments}}
 
 
@@ -264,6 +280,11 @@ def _turns_in_a_cell(value: Any) -> Any:
             turns = _parsed(value, "", list)
             if all({"role", "content"} <= lowered(turn).keys() for turn in turns):
                 return turns
+        if re.match(r"(?s)\[\{'(role|content)': .*['\"\w]\}\s+\{'(role|content)': ", value):
+            raise RowError(
+                "a cell lists messages with no commas between them, as NumPy prints them. Save "
+                "the data as JSON Lines or Parquet."
+            )
     return value
 
 

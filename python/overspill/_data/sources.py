@@ -15,6 +15,11 @@ from overspill._data.release_1 import SUFFIXES
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.+-]+))?(?:@(.+))?", re.ASCII)
 _NAMED_AT_MOST = 20
+#: What a run writes in its folder.
+_OUTPUTS = (
+    *("model", "metrics.jsonl", "checkpoints", "tokens"),
+    *("tensorboard", "wandb", "suspect", "damaged"),
+)
 
 
 @dataclass
@@ -68,7 +73,7 @@ def open_source(
 ) -> Source:
     """Of a data set on the hub, the first of `splits` that it has is read.
 
-    `out` is the run's own folder, which may lie among the data.
+    `out` is the run's own folder, which may lie among the data, or be the data's folder.
     """
     require_data(path)
     if not path.exists():
@@ -81,8 +86,10 @@ def open_source(
     if not path.is_dir():
         source.files = [path] * is_data(path)
     else:
-        for entry in _entries(path, out and out.resolve()):
-            if entry.is_file() and not entry.name.startswith(".") and is_data(entry):
+        own = {out.resolve() / name for name in ("", *_OUTPUTS)} if out else set()
+        for entry in _entries(path, own):
+            is_apart = entry.name.startswith(".") or entry.resolve() in own
+            if entry.is_file() and not is_apart and is_data(entry):
                 source.files.append(entry)
             else:
                 source.passed_over.append(str(entry.relative_to(path)))
@@ -94,16 +101,16 @@ def open_source(
     return source
 
 
-def _entries(folder: Path, out: Path | None) -> Iterator[Path]:
-    """All files in order. A folder that is hidden, linked or `out` stands for what it holds."""
+def _entries(folder: Path, own: set[Path]) -> Iterator[Path]:
+    """All files in order. A folder that is hidden, linked or in `own` stands for what it holds."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
         raise ConfigError(f"Cannot read '{folder}': {error.strerror}. Check the path.") from error
     for entry in entries:
         is_apart = entry.is_symlink() or entry.name.startswith(".")
-        if entry.is_dir() and not is_apart and entry.resolve() != out:
-            yield from _entries(entry, out)
+        if entry.is_dir() and not is_apart and entry.resolve() not in own:
+            yield from _entries(entry, own)
         elif entry.is_symlink() and not entry.exists() and format_of(entry):
             raise ConfigError(f"'{entry}' links to a missing file. Restore or remove it.")
         else:

@@ -37,7 +37,11 @@ def open_tokenizer(model: str, *, optional: bool, trust_remote_code: bool = Fals
         if not any(part in name for name in names for part in ("token", "vocab", "spiece")):
             raise OSError("there are no tokenizer files")
         auto = transformers.AutoTokenizer
-        return auto.from_pretrained(model, trust_remote_code=trust_remote_code)
+        tokenizer = auto.from_pretrained(model, trust_remote_code=trust_remote_code)
+        # From a config alone, transformers builds one that knows only the special tokens.
+        if "tokenizer.json" not in names and len(tokenizer) < len(tokenizer.get_added_vocab()) + 2:
+            raise OSError("it has no vocabulary, such as tokenizer.json")
+        return tokenizer
     except Exception as error:  # The Rust library raises the base class for a damaged file.
         if optional and isinstance(error, OSError | ValueError):
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 from rich import progress
@@ -34,13 +34,11 @@ def progress_bar(
     ]
     live = shown and console.is_terminal
     began, due, last = time.monotonic(), 0.0, -1
-    with progress.Progress(
-        *columns,
-        console=console,
-        disable=not live,
-        refresh_per_second=2,
-        speed_estimate_period=_SECONDS_TO_AVERAGE,
-    ) as bar:
+    bar = progress.Progress(
+        *columns, console=console, refresh_per_second=2, speed_estimate_period=_SECONDS_TO_AVERAGE
+    )
+    # Even a disabled bar may print as it ends, and rich exits if the log is closed.
+    with bar if live else nullcontext():
         task = bar.add_task("", total=total, completed=start)
 
         def update(done: int, note: str) -> None:

@@ -63,7 +63,7 @@ DEFAULTS: dict[str, Any] = {
 }
 
 #: These decide what the weights and the position in the data mean, so a resumed run keeps them.
-FIXED = ("packing", "lora_rank", "lora_alpha", "lora_targets", "quantize")
+FIXED = ("dtype", "packing", "lora_rank", "lora_alpha", "lora_targets", "quantize")
 
 PLACEMENTS = {
     "none": dict.fromkeys(["weights", "gradients", "optimizer", "activations"], "device"),

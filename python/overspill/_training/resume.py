@@ -49,9 +49,19 @@ def numbered(root: Path) -> dict[int, Path]:
     return dict(sorted(found.items(), reverse=True))
 
 
+def is_elsewhere(root: Path) -> bool:
+    """Whether the folder of checkpoints may be on another drive than the run's."""
+    return root.is_symlink() or root.is_mount()
+
+
+def folder_for(root: Path, reason: str) -> Path:
+    """Where checkpoints are set aside. A rename cannot leave its drive."""
+    return root / reason if is_elsewhere(root) else root.with_name(reason)
+
+
 def set_aside(checkpoint: Path, reason: str) -> Path:
     """Moves it where --resume does not look. Nothing is deleted."""
-    folder = checkpoint.parent.parent / reason
+    folder = folder_for(checkpoint.parent, reason)
     folder.mkdir(exist_ok=True)
     name = checkpoint.name
     while (folder / name).exists():

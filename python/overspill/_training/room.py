@@ -43,15 +43,19 @@ def require_room(
     checkpoint, exported = sizes_of(job, model)
     out, problem = job.arguments.out, None
     if engine.rank == 0:
-        free = shutil.disk_usage(out).free
-        needed = _peak(job.arguments, saves, _padded(checkpoint), _padded(exported))
+        root = out / "checkpoints"
+        apart = root.exists() and root.stat().st_dev != out.stat().st_dev
+        free = shutil.disk_usage(place := root if apart else out).free
+        needed = _peak(job.arguments, saves, _padded(checkpoint), 0 if apart else _padded(exported))
+        if apart and (left := shutil.disk_usage(out).free) < _padded(exported):
+            place, free, needed = out, left, _padded(exported)
         largest = max(min(exported, FILE_BYTES), checkpoint // engine.world_size if saves else 0)
         limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
         size = _core.format_size
         if free < needed:
             what = f" and checkpoints of {size(checkpoint)}" * bool(saves)
             problem = (
-                f"'{out}' has {size(free)} free, and needs {size(needed)} for a model of "
+                f"'{place}' has {size(free)} free, and needs {size(needed)} for a model of "
                 f"{size(exported)}{what}. Free some space, "
                 f"{'lower --keep-checkpoints, ' * bool(saves)}or give another --out."
             )
@@ -62,7 +66,7 @@ def require_room(
             )
         elif not saves and free < checkpoint:
             say(
-                f"'{out}' has no room for the checkpoint of {size(checkpoint)} that SIGTERM or "
+                f"'{place}' has no room for the checkpoint of {size(checkpoint)} that SIGTERM or "
                 "Ctrl-C would save."
             )
     if problem := broadcast_json(engine._core, problem):

@@ -13,7 +13,7 @@ import torch
 from overspill import _core
 from overspill._engine import Engine
 from overspill._storage.exporter import write_export
-from overspill._training.resume import Position, numbered, set_aside
+from overspill._training.resume import Position, folder_for, numbered, set_aside
 
 _SUSPECT = "suspect"
 
@@ -69,7 +69,7 @@ class Saves:
 
         Without `position`, the engine cannot save them.
         """
-        folder = self._root.with_name(_SUSPECT)
+        folder = folder_for(self._root, _SUSPECT)
         saved = (path for n, path in numbered(self._root).items() if n != self._unproven)
         good = next((path for path in saved if (path / "manifest.json").exists()), None)
         if self._unproven is not None:  # It has the weights as they are now.

@@ -18,6 +18,7 @@ from overspill._data.sources import open_source
 from overspill._data.tokens import open_tokenizer
 from overspill._engine import Engine
 from overspill._offload import offload_with
+from overspill._storage.folders import ADAPTER_CONFIG
 from overspill._storage.saved_stage import SavedStage
 from overspill._training import loop
 from overspill._training.building import stored_model
@@ -46,6 +47,11 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
         keep_config=functools.partial(resumption.config_instead_of, say=world.rank == 0),
     )
     _require_sensible(arguments)
+    if not checkpoint and Path(arguments.model, ADAPTER_CONFIG).exists():
+        raise _core.ConfigError(
+            f"'{arguments.model}' holds an adapter beside a model. Merge the two, or move "
+            f"{ADAPTER_CONFIG} away to train the model alone."
+        )
     position.flags = {name: getattr(arguments, name) for name in DEFAULTS}
     position.config = job.model_config.to_json_string(use_diff=False)
     position.identity = position.identity or secrets.token_hex(8)
@@ -157,7 +163,8 @@ def _pack(
     # Flash attention finds the rows' ends only in a batch of one sequence.
     flat = "flash" in str(model.config.get_text_config()._attn_implementation)
     stacked = job.arguments.batch_size > 1 and not flat
-    packs = position.packs is not False and probe.keeps_rows_apart(stacked=stacked)
+    may_pack = position.packs is not False and not _length_changes_rope(job)
+    packs = may_pack and probe.keeps_rows_apart(stacked=stacked)
     if trains_on_them:
         if position.packs and not packs and probe.is_sound():
             raise _core.ConfigError(
@@ -173,6 +180,15 @@ def _pack(
     for sequences in whole:
         sequences.pack(job.arguments.seed, flat=flat)
     return []
+
+
+def _length_changes_rope(job: Job) -> bool:
+    """LongRoPE picks its factors by a batch's longest row, which is longer than the probe's."""
+    text = job.model_config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    name = "original_max_position_embeddings"
+    limit = rope.get(name) or getattr(text, name, None) or job.arguments.seq_len
+    return bool(rope.get("rope_type") == "longrope" and job.arguments.seq_len > limit)
 
 
 def _warnings(job: Job) -> list[str]:
@@ -197,4 +213,5 @@ def _introduce(
     lines.append(account.example(all_data[0], tokenizer))
     for held_out in all_data[1:]:
         lines += account.describe("The evaluation data", held_out, tokenizer)
+        lines += account.overlap(all_data[0], held_out)
     say("\n".join(lines + notes))
