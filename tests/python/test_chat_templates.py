@@ -6,6 +6,7 @@ import re
 import pytest
 import tokenizers
 import transformers
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from overspill._data import replies
 from overspill._data.replies import Replies
@@ -109,7 +110,19 @@ def test_every_template_has_the_right_mask_or_refuses_with_the_reason():
         re.search("refuses these messages: .|drops (tool calls|messages)", r) for r in reasons
     )
     assert not {"qwen3", "qwen2_5", "llama3_1", "glm4moe", "gptoss"} & set(refused["call"])
-    assert len(refused["call"]) < len(TEMPLATES) / 3
+    assert prints_the_call(TEMPLATES["qwen3"])
+    assert [name for name in refused["call"] if prints_the_call(TEMPLATES[name])] == []
+
+
+def prints_the_call(template):
+    """Whether transformers alone prints a call and its result."""
+    messages = [said("user", "U1"), calls({"k": "A1"}), result("U2"), said("assistant", "A2")]
+    try:
+        ends = {"bos_token": "<s>", "eos_token": "</s>"}
+        [text], _ = render_jinja_template([messages], TOOLS, chat_template=template, **ends)
+    except Exception:
+        return False
+    return "A1" in text and "U2" in text
 
 
 def compare_with_own_marks(name, own):

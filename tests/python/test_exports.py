@@ -137,6 +137,20 @@ def test_an_adapter_may_have_the_name_of_a_trained_module(name, base, scratch):
         torch.testing.assert_close(logits(loaded.to(engine.device)), logits(model))
 
 
+def test_an_adapter_of_which_peft_would_drop_a_part_is_refused(base, scratch, monkeypatch):
+    pick = peft.get_peft_model_state_dict
+    monkeypatch.setattr(
+        peft,
+        "get_peft_model_state_dict",
+        lambda *args: {key: value for key, value in pick(*args).items() if ".1." not in key},
+    )
+    with (
+        trained(adapted(overspill.from_pretrained(base))) as engine,
+        pytest.raises(overspill.ConfigError, match=r"leave '.*layers\.1\..*lora_A"),
+    ):
+        engine.export(scratch / "out")
+
+
 def test_a_merge_keeps_a_head_that_hangs_on_pefts_wrapper(base, scratch):
     model = adapted(overspill.from_pretrained(base))
     model.value_head = nn.Linear(36, 1)

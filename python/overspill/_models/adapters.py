@@ -10,8 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from overspill._core import ConfigError
+
 #: Of the keys of a `PeftModel`. Adapters that were added to a model in place are stored with it.
 _PREFIX = "base_model.model."
+#: Wrappers add these to a module's path: `torch.compile`'s, and that of `checkpoint_wrapper`.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def adapter_layers(model: nn.Module) -> Iterator[Any]:
@@ -83,18 +87,34 @@ def adapter_state(
     """What PEFT would save. It loads `more`, which are weights of the base, from there too."""
     import peft
 
-    tensors = dict(peft.get_peft_model_state_dict(model, dict(state), adapter))
+    # Older versions look a tensor up by its module's path, which a wrapper may keep from the keys.
+    by_path = {path: p for path, p in model.named_parameters() if _unwrapped(path) in state}
+    tensors = dict(peft.get_peft_model_state_dict(model, by_path | state, adapter))
     saved = set(map(id, tensors.values()))
+    _require_all_matrices(model, adapter, saved)
     tensors |= {key: tensor for key, tensor in more.items() if id(tensor) not in saved}
     prefix = "" if isinstance(model, peft.PeftModel | peft.PeftMixedModel) else _PREFIX
     if _is_wrapper(model) and prefix:  # A tuner by itself, which calls its base `model`.
         prefix = "base_model."
-    return {prefix + _uncompiled(key): tensor for key, tensor in tensors.items()}
+    return {prefix + _unwrapped(key): tensor for key, tensor in tensors.items()}
 
 
-def _uncompiled(path: str) -> str:
-    """Without the names of `torch.compile`'s wrappers, which the loader's model lacks."""
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+def _unwrapped(path: str) -> str:
+    """As in the loader's model, which has no wrappers."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def _require_all_matrices(model: Any, adapter: str, saved: set[int]) -> None:
+    """PEFT picks tensors by their names. Its methods other than LoRA may store them transformed."""
+    if model.peft_config[adapter].peft_type != "LORA":
+        return
+    ends = tuple(f".lora_{matrix}.{adapter}.weight" for matrix in "AB")
+    for name, parameter in model.named_parameters():
+        if name.endswith(ends) and id(parameter) not in saved:
+            raise ConfigError(
+                f"PEFT would leave '{name}' out of the adapter's file. Give no adapter the name "
+                "of a module, or export with merge=True."
+            )
 
 
 def write_adapter_configs(model: Any, path: Path) -> None:
@@ -103,7 +123,7 @@ def write_adapter_configs(model: Any, path: Path) -> None:
     for adapter, live in model.peft_config.items():
         config = copy.copy(live)
         if isinstance(targets := getattr(config, "target_modules", None), set | list):
-            config.target_modules = set(map(_uncompiled, targets))
+            config.target_modules = set(map(_unwrapped, targets))
         config.inference_mode = True
         config.base_model_name_or_path = (
             config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
