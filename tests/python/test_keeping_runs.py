@@ -249,6 +249,16 @@ def test_resume_falls_back_past_damage_to_the_same_losses(tiny, scratch):
     assert len(steps_in(out / "checkpoints")) == 3
 
 
+def test_resume_keeps_the_attention_that_the_config_asks_for(tiny, text, scratch):
+    base = shutil.copytree(tiny, scratch / "base")
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"attn_implementation": "eager"}))
+    for out, steps in (("a", 3), ("b", 1), ("b", 3)):
+        succeed(*job(base, text, scratch / out), "--resume", "--save-every", 1, "--steps", steps)
+    whole, parts = ((scratch / out / "model/model.safetensors").read_bytes() for out in "ab")
+    assert whole == parts
+
+
 def test_resume_keeps_the_config_and_needs_no_base_weights(tiny, text, scratch):
     base = shutil.copytree(tiny, scratch / "base")
     whole, parts = ([*job(base, text, scratch / out), "--resume", "--lr", 0.01] for out in "ab")

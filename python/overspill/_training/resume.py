@@ -74,6 +74,15 @@ def seed_ranks(engine: Engine, position: Position) -> None:
     torch.manual_seed(seed * engine.world_size + engine.rank + (position.step << 32))
 
 
+def _copy_kernels(given: Any, saved: Any) -> None:
+    """transformers reads these choices from a config.json, but never writes them to one."""
+    saved._attn_implementation = given._attn_implementation
+    saved._experts_implementation = given._experts_implementation
+    for name in given.sub_configs:
+        if all(parts := [getattr(config, name, None) for config in (given, saved)]):
+            _copy_kernels(*parts)
+
+
 class Resumption:
     """Damage to the state shows only as it loads, so an earlier checkpoint may still be used."""
 
@@ -132,6 +141,7 @@ class Resumption:
                 )
             saved = type(given).from_json_file(file.name)
         saved.name_or_path = given.name_or_path
+        _copy_kernels(given, saved)
         then, now = (json.loads(config.to_json_string(use_diff=False)) for config in (saved, given))
         changed = [key for key in sorted(then | now) if then.get(key) != now.get(key)]
         if say and (changed := [k for k in changed if k not in ("architectures", "dtype")]):
