@@ -255,7 +255,7 @@ class Engine:
         self._steps.settle_gradients()
 
     def _has_unused_gradients(self) -> bool:
-        """On any rank. It also raises for whatever else `save` refuses in the model."""
+        """On any rank. Like `save`, it raises inside a pass, or after one that failed."""
 
         def check() -> bool:
             self._steps.settle_gradients()

@@ -147,10 +147,11 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
         if resume_from_checkpoint:
             folder = Path(resume_from_checkpoint)
-            if (folder / "trainer_state.json").exists() and not latest_checkpoint(folder):
+            if (folder / "trainer_state.json").exists() and not (folder / "manifest.json").exists():
                 raise CheckpointError(
                     f"'{folder}' holds no state of the engine: it was saved with save_only_model, "
-                    "or by the stock Trainer. Open it as the model, and start a new run."
+                    "or by the stock Trainer, or it has lost its manifest.json. Open it as the "
+                    "model, and start a new run."
                 )
             self._offload().keep_stage(folder)
         return super().train(resume_from_checkpoint, *args, **kwargs)

@@ -257,6 +257,12 @@ def test_an_edit_in_compiled_code_reaches_the_engine(habit, way, nvme):
     assert torch.Tensor.data is torch._C.TensorBase.data
 
 
+def test_a_block_that_uses_data_has_no_graph_break(nvme):
+    graphs = Graphs()
+    odd_stack(edits, nvme, backend=graphs, fullgraph=True).train(stack_loss)
+    graphs.require(1, 1)  # The first block's input needs no gradient.
+
+
 def test_compiled_code_cannot_give_a_weight_another_shape(nvme):
     def shortens(layer, x):
         layer.bias.data = layer.bias.data[:1]

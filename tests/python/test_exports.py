@@ -191,6 +191,10 @@ def test_the_trainer_saves_a_model_that_has_replaced_its_own(base, scratch, capl
         (scratch / "out/trainer_state.json").write_text("{}")
         with pytest.raises(overspill.CheckpointError, match="save_only_model"):
             trainer.train(resume_from_checkpoint=scratch / "out")
+        (scratch / "out/manifest.json").write_text("{")
+        with pytest.raises(overspill.CheckpointError) as damaged:
+            trainer.train(resume_from_checkpoint=scratch / "out")
+        assert "save_only_model" not in str(damaged.value)
 
 
 @pytest.mark.skipif("exaone" not in transformers.CONFIG_MAPPING, reason="needs EXAONE")

@@ -27,7 +27,7 @@ _followed: list[weakref.ref[Job]] = []
 
 
 class MeetingList(list[Any]):
-    """A loader's `rng_types`. It goes through them just before it broadcasts its random state."""
+    """Replaces `rng_types`, which a loader iterates just before it broadcasts its random state."""
 
     def __iter__(self) -> Iterator[Any]:
         meet()

@@ -24,7 +24,7 @@ _PREFIX = "checkpoint_"
 
 @contextmanager
 def saving(jobs: Sequence[Job], folder: Path, barrier: Callable[[], None]) -> Iterator[None]:
-    """All engines are asked before any writes, so a refusal loses nothing. The block adds more."""
+    """Checks all engines first, so a refusal loses nothing. The block saves the other files."""
     for index, job in enumerate(jobs):
         if job.engine._has_unused_gradients():
             raise UsageError(
