@@ -65,6 +65,7 @@ _TRAINING: _Flags = {
     "warmup-steps": (_WHOLE, "over which the rate rises"),
     "eps": (_AMOUNT, "AdamW's"),
     "weight-decay": (_AMOUNT, "AdamW's"),
+    "router-loss": (_AMOUNT, "weight of the routers' balancing loss (the config's)"),
     "seed": (_WHOLE, "of the data's order, of dropout and of new adapters"),
     "save-every": (_COUNT, "steps between checkpoints; the last step is saved too"),
     "keep-checkpoints": (_COUNT, "how many of the newest stay"),
@@ -118,6 +119,9 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     length = parser.add_mutually_exclusive_group().add_argument
     length("--steps", type=_COUNT, metavar="N", help="optimizer steps in all (one pass)")
     length("--epochs", type=_COUNT, metavar="N", help="passes over the data")
+    add("--overwrite", action="store_true", help="let a new run replace a finished model in --out")
+    add("--columns", **_SEVERAL, metavar="ROLE=NAME", help="to read, such as prompt=query")
+    add("--chat-template", type=Path, metavar="FILE", help="replaces the tokenizer's template")
     add("--eval-data", metavar="DATA", help="held-out data, for an evaluation loss")
     add(
         "--report-to",
@@ -162,6 +166,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     _add_verify(parser)
     parser.add_argument("out", type=Path, metavar="DIR", help="for the model")
     parser.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="(the parameters' own)")
+    parser.add_argument("--merge", **_SWITCH, help="add the adapters to the base (as the run did)")
 
 
 _COMMANDS = {

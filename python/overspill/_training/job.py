@@ -13,6 +13,7 @@ from overspill import _core
 from overspill._models.loading import read_config
 from overspill._models.sizes import largest
 from overspill._settings import changed, for_this_machine, read_settings
+from overspill._training.model_class import class_to_build
 from overspill._training.options import DEFAULTS, FIXED, SETTINGS
 
 
@@ -71,7 +72,7 @@ def read_job(
     model_config = keep_config(
         read_config(arguments.model, frozen=frozen, trust_remote_code=trusted)
     )
-    model_class = _class_to_build(model_config, arguments)
+    model_class = class_to_build(model_config, arguments)
     limit = sequence_limit(model_config)
     _split_batch(arguments, training, ranks)
     fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
@@ -131,22 +132,6 @@ def _settle_adapters(arguments: argparse.Namespace) -> None:
             )
 
 
-def _class_to_build(config: Any, arguments: argparse.Namespace) -> Any:
-    """An Auto class, since those know which part of a composite config a model is built from."""
-    import transformers
-
-    if not _sees_ahead(config):
-        is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-        if is_remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return transformers.AutoModelForCausalLM
-        sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if sees_images and arguments.command != "train":
-            return transformers.AutoModelForImageTextToText
-    raise _core.ConfigError(
-        f"'{arguments.model}' is not a causal language model. Train it from Python instead."
-    )
-
-
 def _split_batch(arguments: argparse.Namespace, training: Mapping[str, Any], ranks: int) -> None:
     """DeepSpeed's train_batch_size is the micro-batch times accumulation times ranks."""
     total = training.get("global_batch_size")
@@ -163,11 +148,3 @@ def _split_batch(arguments: argparse.Namespace, training: Mapping[str, Any], ran
             "or give both --batch-size and --accumulate."
         )
     arguments.batch_size, arguments.accumulate = size, accumulate
-
-
-def _sees_ahead(config: Any) -> bool:
-    """What the config alone shows. `train` also tries the model, in `probing`."""
-    import transformers
-
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    return bool(config.is_encoder_decoder or (masked and not getattr(config, "is_decoder", False)))

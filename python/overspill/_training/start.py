@@ -12,10 +12,8 @@ from typing import Any
 
 from overspill import _core
 from overspill._data import account
-from overspill._data.corpus import Corpus, Reading, remove_others
-from overspill._data.sequences import Sequences, Whole, sequences_of
-from overspill._data.sources import open_source
-from overspill._data.tokens import open_tokenizer
+from overspill._data.corpus import remove_others
+from overspill._data.sequences import Sequences, Whole
 from overspill._engine import Engine
 from overspill._offload import offload_with
 from overspill._storage.folders import ADAPTER_CONFIG
@@ -26,6 +24,7 @@ from overspill._training.job import Job, read_job
 from overspill._training.metrics import require_trackers
 from overspill._training.options import DEFAULTS
 from overspill._training.probing import Probe
+from overspill._training.reading import read_data, run_tokenizer
 from overspill._training.resume import Position, Resumption, seed_ranks
 from overspill._training.room import require_room
 from overspill._training.run import Run
@@ -55,10 +54,10 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
     position.flags = {name: getattr(arguments, name) for name in DEFAULTS}
     position.config = job.model_config.to_json_string(use_diff=False)
     position.identity = position.identity or secrets.token_hex(8)
-    tokenizer = _open_tokenizer(arguments, checkpoint)
+    tokenizer = run_tokenizer(arguments, checkpoint)
     model = stored_model(job, checkpoint)
     loop.prepare(model)
-    data, held_out = _read_data(job, tokenizer, resumption)
+    data, held_out = read_data(job, model, tokenizer, resumption)
     all_data = [data, held_out] if held_out else [data]
     if world.rank == 0:
         remove_others(arguments.out / "tokens", [each.corpus for each in all_data])
@@ -99,53 +98,6 @@ def _require_sensible(arguments: argparse.Namespace) -> None:
         raise _core.ConfigError("--eval-every has nothing to evaluate. Add --eval-data.")
     arguments.report_to = sorted(set(arguments.report_to or ()) - {"none"})
     require_trackers(arguments.report_to)
-
-
-def _open_tokenizer(arguments: argparse.Namespace, checkpoint: Path | None) -> Any:
-    trusted, optional = arguments.trust_remote_code, arguments.random_init
-    try:
-        return open_tokenizer(arguments.model, optional=optional, trust_remote_code=trusted)
-    except _core.ConfigError:
-        if not (checkpoint and (checkpoint / "tokenizer").is_dir()):
-            raise
-    return open_tokenizer(str(checkpoint / "tokenizer"), optional=False, trust_remote_code=trusted)
-
-
-def _read_data(
-    job: Job, tokenizer: Any, resumption: Resumption
-) -> tuple[Sequences, Sequences | None]:
-    arguments, position = job.arguments, resumption.position
-    vocabulary = job.model_config.get_text_config().vocab_size
-
-    def read(path: str | Path, splits: tuple[str, ...], packing: str, *, old: bool) -> Sequences:
-        source = open_source(Path(path), splits, out=arguments.out, as_release_1=old)
-        reading = Reading(tokenizer, vocabulary, position.today, as_release_1=old)
-        corpus = Corpus(source, reading, arguments.out / "tokens")
-        return sequences_of(corpus, arguments.seq_len, packing)
-
-    old = position.began_in_release_1
-    # The day makes other tokens only if the template prints it. Otherwise the kept ones are used.
-    for day in resumption.possible_days():
-        position.today = day
-        data = read(arguments.data, ("train",), "joined" if old else arguments.packing, old=old)
-        summary = data.corpus.summary
-        identity = f"{summary.fingerprint} {arguments.seq_len} {arguments.seed}"
-        identity += f" {summary.rows_fingerprint}" * isinstance(data, Whole)
-        if not resumption.checkpoint or position.data == identity:
-            break
-    else:
-        raise _core.ConfigError(
-            f"'{resumption.checkpoint}' was trained with other data, tokenizer, --seq-len or "
-            "--seed, so its position in the data would mean nothing. Give the same, or export it "
-            "and start a new run."
-        )
-    position.data = identity
-    if not arguments.eval_data:
-        return data, None
-    try:
-        return data, read(arguments.eval_data, ("validation", "test"), arguments.packing, old=False)
-    except _core.ConfigError as error:
-        raise _core.ConfigError(f"--eval-data: {error}") from error
 
 
 def _pack(
