@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from overspill import _core
+from overspill import __version__, _core
 from overspill._engine import Engine
 from overspill._storage.checkpoints import read_shared
 
@@ -35,12 +35,23 @@ class Position:
     #: The model's config.json, and the date that chat templates print.
     config: str = ""
     today: str = ""
-    #: Whether the run began with that release, and so reads its data as that did.
-    began_in_release_1: bool = True
+    #: The version that began the run. Where later ones differ, the run keeps that one's rules.
+    release: str = max(__version__, "0.3.0")
     #: Whether whole rows share sequences. None until that is found out.
     packs: bool | None = None
     #: Names the run for W&B.
     identity: str = ""
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> Position:
+        """Release 0.2.0 saved only whether 0.1.0 had begun the run, and 0.1.0 saved nothing."""
+        values = dict(saved)
+        early = "0.1.0" if values.pop("began_in_release_1", True) else "0.2.0"
+        return cls(**{"release": early} | values)
+
+    @property
+    def began_in_release_1(self) -> bool:
+        return self.release == "0.1.0"
 
 
 def numbered(root: Path) -> dict[int, Path]:
@@ -94,7 +105,7 @@ class Resumption:
             self._left.insert(0, latest)
         self._damaged: dict[Path, str] = {}
         self.checkpoint: Path | None = None
-        self.position = Position(today=datetime.date.today().isoformat(), began_in_release_1=False)
+        self.position = Position(today=datetime.date.today().isoformat())
         if not self._left and not any(self._root.glob("*/manifest.json")):
             return
         if not resume:
@@ -104,8 +115,8 @@ class Resumption:
             )
         self.checkpoint, shared = self._first_that_works(self._read)
         try:
-            self.position = Position(**shared["extra"])
-        except TypeError as error:
+            self.position = Position.from_saved(shared["extra"])
+        except (TypeError, ValueError) as error:
             raise _core.CheckpointError(
                 f"'{self.checkpoint}' was not saved by overspill train, or by a later release. "
                 "Load it with Engine.load."

@@ -1,0 +1,38 @@
+"""Runs that release 0.2.0 saved after two steps. went-on.json has its losses up to the ninth.
+
+They had --seq-len 128 --lr 0.02 --weight-decay 0.5, and one of them --lora-rank 2.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from overspill._training.resume import Position, Resumption
+from processes import succeed
+from test_train_command import metrics
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+WENT_ON = json.loads((FIXTURES / "runs-0.2.0/went-on.json").read_text())
+
+
+def release_of(out):
+    return Resumption(out, resume=True).position.release
+
+
+@pytest.mark.parametrize("kind", WENT_ON)
+def test_a_run_goes_on_to_the_same_losses(kind, scratch):
+    folder = shutil.copytree(FIXTURES / "runs-0.2.0", scratch / "runs")
+    out = folder / f"{kind}-run"
+    words = ["train", "--model", folder / "base", "--data", folder / "chats.jsonl", "--out", out]
+    for steps in (5, 9):
+        succeed(*words, "--resume", "--device", "cpu", "--steps", steps)
+    assert [row["loss"] for row in metrics(out)] == pytest.approx(WENT_ON[kind], rel=1e-5)
+    assert release_of(out) == "0.2.0"
+
+
+def test_the_release_that_began_a_run_is_known(scratch):
+    assert release_of(FIXTURES / "runs-0.1.0/text-run") == "0.1.0"
+    assert Position.from_saved({"began_in_release_1": True}).release == "0.1.0"
+    assert release_of(scratch) not in ("0.1.0", "0.2.0")
