@@ -12,7 +12,9 @@ import overspill
 from overspill._cli import main
 from overspill._data.sequences import Joined
 from overspill._training import loop
+from overspill._training.groups import parameter_groups
 from overspill._training.loss import summed_loss
+from overspill._training.resume import Position
 from processes import GPUS, command, in_processes, on_ranks, succeed
 from test_architectures import build
 from training_data import corpus_of
@@ -57,7 +59,9 @@ def plain_run(tiny, text, scratch, max_norm):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     data = Joined(corpus_of(text, tokenizer), 32)
     model = AUTO.from_pretrained(tiny)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    matrices, norms = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
+    groups = [{"params": matrices}, {"params": norms, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, lr=3e-3)
     history = []
     for step in range(8):
         batch = data.batch(data.shuffled(0, step * 4, 4))
@@ -113,6 +117,17 @@ def test_trains_as_plain_pytorch_would(max_norm, flags, tiny, text, scratch):
     assert result.out.count("Peak resident memory") == 1
     assert f" {0 if max_norm else 32} unit updates inside backward" in result.out
     assert "step 8/8" in result.err
+
+
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "Gemma2ForCausalLM", "MambaForCausalLM"])
+def test_weight_decay_spares_what_the_trainers_does(name):
+    model = build(name)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    decayed, spared = parameter_groups(model, Position().release)
+    wanted = set(transformers.Trainer.get_decay_parameter_names(None, model)) & {*names.values()}
+    assert {names[p] for p in decayed["params"]} == wanted and "weight_decay" not in decayed
+    assert {names[p] for p in spared["params"]} == {*names.values()} - wanted != set()
+    assert spared["weight_decay"] == 0
 
 
 def test_random_weights_need_only_a_config(tiny, text, scratch):

@@ -18,6 +18,7 @@ from overspill._settings import changed
 from overspill._training import loop
 from overspill._training.building import random_model
 from overspill._training.job import read_job
+from overspill._training.loss import loss_form
 from overspill._training.workload import Workload
 
 #: The first step has no moments to read, and without clipping the second has no update to hide.
@@ -28,11 +29,13 @@ def run_trial(arguments: argparse.Namespace) -> int:
     settings, result_file = arguments.trial
     job = read_job(arguments, _core.World.from_environment().size)
     model = random_model(job)
-    loop.prepare(model, compiles=arguments.compile)
+    loop.prepare(model)
     workload = Workload(job, model)
     config, working = changed(job.config, **json.loads(settings)), workload.working_bytes
     usage = workload.usage
     with offload_with(model, workload.choice, config, usage, working_bytes=working) as engine:
+        loss_form(engine, model)  # Its sample needs no graphs.
+        loop.prepare(model, compiles=arguments.compile)
         optimizer = AdamW(model.parameters(), lr=1e-5)
         torch.manual_seed(engine.rank)
         vocabulary = job.model_config.get_text_config().vocab_size

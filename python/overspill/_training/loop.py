@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from overspill._autograd.compiling import compile_blocks
 from overspill._data.sequences import Batch
 from overspill._engine import Engine
 from overspill._optimizer import AdamW
-from overspill._training.loss import summed_loss
+from overspill._training.loss import same_random_state, summed_loss
 
 
 def prepare(model: Any, *, compiles: bool = False) -> None:
@@ -23,13 +23,6 @@ def prepare(model: Any, *, compiles: bool = False) -> None:
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     if compiles:
         compile_blocks(model)
-
-
-def same_random_state() -> AbstractContextManager[None]:
-    """Training goes on afterwards as if nothing had drawn a number."""
-    return torch.random.fork_rng(
-        [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    )
 
 
 @contextmanager

@@ -1,130 +1,30 @@
-"""A language model's loss, without ever holding a long sequence's logits whole."""
+"""A language model's loss, with its own terms. Running the model shows how to take them."""
 
 from __future__ import annotations
 
-import copy
-import inspect
+import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from overspill import _core
 from overspill._data.rows import IGNORED
-from overspill._models.sizes import hidden_size
+from overspill._data.sequences import Batch
+from overspill._training.head import CHUNK_LOGITS as CHUNK_LOGITS
+from overspill._training.head import chunk_tokens as chunk_tokens
+from overspill._training.loss_form import LossForm, Terms, cross_entropy
 
 if TYPE_CHECKING:
     from overspill._engine import Engine
 
-#: Logits that are in fp32 at once: 128 MB.
-CHUNK_LOGITS = 1 << 25
+_FORMS: weakref.WeakKeyDictionary[nn.Module, LossForm] = weakref.WeakKeyDictionary()
 
-#: Elements of a gradient that a CPU adds at once, since it first copies them to fp32.
-_ADDED_AT_ONCE = 1 << 18
-
-
-def chunk_tokens(text_config: Any, *, on_cpu: bool, chunk_logits: int) -> int:
-    """Tokens in a chunk. Each chunk writes the head's whole gradient, so a GPU needs long ones."""
-    least = 1 if on_cpu else hidden_size(text_config)
-    return int(max(least, chunk_logits // text_config.vocab_size))
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """The sum over rows, a few at a time. PyTorch's would hold three fp32 copies of the logits."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, rows: int) -> Tensor:
-        ctx.save_for_backward(logits, targets)
-        ctx.rows = rows
-        losses = [
-            nn.functional.cross_entropy(part.float(), wanted, ignore_index=IGNORED, reduction="sum")
-            for part, wanted in zip(logits.split(rows), targets.split(rows), strict=True)
-        ]
-        return torch.stack(losses).sum()
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None]:
-        def gradient_of(part: Tensor, wanted: Tensor) -> Tensor:
-            counted = (wanted != IGNORED).float()
-            chances = part.float().softmax(1)
-            return chances.scatter_add_(1, wanted.clamp(min=0), -counted).mul_(counted * scale)
-
-        logits, targets = ctx.saved_tensors
-        gradient = torch.empty_like(logits)
-        pieces = (t.split(ctx.rows) for t in (gradient, logits, targets.unsqueeze(1)))
-        for out, part, wanted in zip(*pieces, strict=True):
-            out.copy_(gradient_of(part, wanted))
-        return gradient, None, None
-
-
-class _Total(torch.autograd.Function):
-    """Gives a weight the sum that its `_Term`s have made, once all of them have run."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.total = None
-        return weight.detach()
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> Tensor | None:
-        total: Tensor | None = ctx.total
-        ctx.total = None
-        return total  # Autograd rounds it to the weight's dtype.
-
-
-class _Term(torch.autograd.Function):
-    """Adds one chunk's gradient to the total, in fp32. Autograd would round every sum to bf16."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, owner: Any) -> Tensor:
-        ctx.owner = owner
-        return weight.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
-        owner = ctx.owner
-        if owner.total is None:
-            owner.total = gradient.new_zeros(gradient.shape, dtype=torch.float32)
-        step = _ADDED_AT_ONCE if gradient.is_cpu else max(1, gradient.numel())
-        sums, terms = (t.reshape(-1).split(step) for t in (owner.total, gradient))
-        for part, term in zip(sums, terms, strict=True):
-            part.add_(term)
-        return None, None
-
-
-@contextmanager
-def _replaced(module: nn.Module, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    original = getattr(module, name)
-    setattr(module, name, function)
-    try:
-        yield
-    finally:
-        setattr(module, name, original)
-
-
-def _no_loss(logits: Tensor, *_: Any, **__: Any) -> Tensor:
-    return logits.new_zeros((), dtype=torch.float32)
-
-
-@contextmanager
-def _without_cross_entropy(model: Any, *, wanted: bool) -> Iterator[bool]:
-    """Says whether the model's loss is now only what it adds to the cross entropy."""
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
-    forward = inspect.unwrap(type(inner).forward)
-    if wanted and "loss_function" in forward.__code__.co_names:
-        with _replaced(inner, "loss_function", _no_loss):
-            yield True
-    else:
-        yield False
-
-
-def _whole_head(model: Any, decoder: nn.Module, projection: nn.Module) -> nn.Module:
-    """Some models put more layers around the projection onto the vocabulary."""
-    around: nn.Module = next(part for part in model.children() if projection in part.modules())
-    return projection if decoder in around.modules() else around
+#: Tokens in the sample that a model is tried on, and in each of its chunks.
+_SAMPLE, _CHUNK = 16, 6
 
 
 def summed_loss(
@@ -142,58 +42,144 @@ def summed_loss(
 
     With `own_terms`, what the model adds to its mean loss, such as a router's, counts for each.
     """
-    text = model.config.get_text_config()
+    form, text = loss_form(engine, model), model.config.get_text_config()
+    form = form if own_terms else LossForm(form.body, Terms.NONE)
     tokens = chunk_tokens(text, on_cpu=inputs.is_cpu, chunk_logits=chunk_logits)
-    keywords: dict[str, Any] = {"use_cache": False}
-    if routes := bool(getattr(text, "output_router_logits", False)):
-        keywords["output_router_logits"] = own_terms
-    placed = {} if positions is None else {"position_ids": positions}
-    weight_of_terms = (targets != IGNORED).sum() / inputs.numel()
+    if form.terms not in (Terms.NONE, Terms.APART):
+        tokens = max(2, tokens // 5)  # The model's own cross entropy holds three fp32 copies.
+    rows = max(1, chunk_logits // text.vocab_size)
+    return form.loss(engine, model, Batch(inputs, targets, positions, real), tokens, rows).sum()
 
-    def loss_of(run: Callable[..., Any], ids: Tensor, wanted: Tensor, **more: Any) -> Tensor:
-        with _without_cross_entropy(model, wanted=own_terms) as is_separate:
-            labels = {"labels": ids} if is_separate else {}
-            result = run(input_ids=ids, **keywords, **labels, **more)
-        rows = max(1, chunk_logits // text.vocab_size)
-        loss: Tensor = _CrossEntropy.apply(result.logits.flatten(0, 1), wanted.flatten(), rows)
-        return loss + result.loss * weight_of_terms * ids.numel() if is_separate else loss
 
-    # Routers must not count padding. The decoder gets no mask, since it would then ignore the
-    # positions that keep rows apart.
-    padding = {"attention_mask": real} if routes and real is not None else {}
-    decoder, projection = model.get_decoder(), model.get_output_embeddings()
-    # ProphetNet's head reads several streams of the decoder, and not its last hidden state.
-    is_whole = (inputs.numel() <= tokens and not padding) or text.model_type == "prophetnet"
-    if is_whole or projection is None or projection in decoder.modules():
-        return loss_of(model, inputs, targets, **placed)
+def loss_form(engine: Engine, model: Any) -> LossForm:
+    """All ranks make the first call for a model together. It runs a few short forward passes."""
+    if model not in _FORMS:
+        _FORMS[model] = _Trial(engine, model).form()
+    return _FORMS[model]
 
-    outputs = decoder(input_ids=inputs, **keywords, **placed)
-    hidden = outputs.last_hidden_state
-    pieces = [t.flatten(0, 1).unsqueeze(0).split(tokens, 1) for t in (hidden, inputs, targets)]
-    head = _whole_head(model, decoder, projection)
-    prefix = next(name for name, module in model.named_modules() if module is head)
-    weights: dict[str, Tensor] = {}
 
-    # The model's own forward turns each chunk into logits, since some scale or cap them.
-    def chunk_loss(states: Tensor, chunk_inputs: Tensor, chunk_targets: Tensor) -> Tensor:
-        answer = copy.copy(outputs)
-        answer.last_hidden_state = states
-        terms = {name: _Term.apply(weight, weight.grad_fn) for name, weight in weights.items()}
+def add_router_loss(engine: Engine, model: Any, weight: float) -> None:
+    """In place of what the config asks for, which stays as it is for the export."""
+    form = dataclasses.replace(loss_form(engine, model), router_loss=weight)
+    if weight and form.body is None:
+        raise _core.ConfigError(
+            "--router-loss cannot be kept apart from this model's own loss. Leave it out, and set "
+            "the weight in config.json."
+        )
+    if weight:  # A model without routers is refused here, and not at the first step.
+        _Trial(engine, model).terms_in(form)
+    _FORMS[model] = form
 
-        def run(**given: Any) -> Any:
-            return torch.func.functional_call(model, terms, (), given, tie_weights=False)
 
-        with _replaced(decoder, "forward", lambda *_, **__: answer):
-            return loss_of(run, chunk_inputs, chunk_targets, **padding)
+def same_random_state() -> AbstractContextManager[None]:
+    """Training goes on afterwards as if nothing had drawn a number."""
+    return torch.random.fork_rng(
+        [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    )
 
-    with ExitStack() as calls:
-        for module in head.modules():
-            calls.enter_context(engine._calling(module))
-        for name, weight in head.named_parameters(prefix, remove_duplicate=False):
-            if weight.requires_grad:
-                weights[name] = _Total.apply(weight)
-        losses = [
-            checkpoint(chunk_loss, *chunk, use_reentrant=False)
-            for chunk in zip(*pieces, strict=True)
-        ]
-    return torch.stack(losses).sum()
+
+@contextmanager
+def _trying(model: Any) -> Iterator[None]:
+    """In training, since some terms exist only then, and always with the same dropout.
+
+    The logits are in fp32, since a loss in bf16 would hide a small term.
+    """
+    modes = {module: module.training for module in model.modules()}
+    projection = model.get_output_embeddings() or nn.Identity()
+    widened = projection.register_forward_hook(lambda module, inputs, logits: logits.float())
+    try:
+        with widened, same_random_state(), torch.no_grad():
+            torch.manual_seed(0)
+            model.train()
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _unless_it_fails(attempt: Callable[[], float]) -> float | None:
+    """A model's code may raise anything, if it takes no labels or its head takes no chunks."""
+    try:
+        return attempt()
+    except (_core.Error, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        return None
+
+
+class _Trial:
+    """Finds the cheapest form that gives the model's own loss for a sample."""
+
+    def __init__(self, engine: Engine, model: Any) -> None:
+        self._engine, self._model = engine, model
+        vocabulary = model.config.get_text_config().vocab_size
+        ids = (3 + torch.arange(_SAMPLE + 1, device=engine.device)[None]) % vocabulary
+        self._batch = Batch(ids[:, :-1], nn.functional.pad(ids[:, 1:-1], (0, 1), value=IGNORED))
+        self._body: nn.Module | None = None
+        #: How far two losses may differ by rounding: in all, and as a share of the terms. In bf16
+        #: on a GPU, a token may meet other experts in each run.
+        self._margin, self._share = 0.0, 1e-3 if model.dtype == torch.float32 else 0.05
+
+    def form(self) -> LossForm:
+        with self._finding_the_body():
+            wanted = _unless_it_fails(lambda: self._own_terms(self._batch.inputs))
+            if wanted is None:
+                self._run(self._batch.inputs)
+        terms = Terms.NONE
+        if wanted is not None:
+            if self._gives(apart := LossForm(self._body, Terms.APART), wanted):
+                return apart
+            terms = Terms.DIFFERENCE
+            if not self._agree(wanted, 0) and self._reads_the_first_label():
+                terms, wanted = Terms.UNSHIFTED_DIFFERENCE, self._own_terms(self._batch.targets)
+            terms = Terms.NONE if self._agree(wanted, 0) else terms
+        chunked = LossForm(self._body, terms)
+        return chunked if self._gives(chunked, wanted or 0) else LossForm(None, terms)
+
+    def terms_in(self, form: LossForm) -> float:
+        with _trying(self._model):
+            sums = form.loss(self._engine, self._model, self._batch, _CHUNK, _SAMPLE)
+        return float(sums[1]) / self._batch.learned
+
+    def _gives(self, form: LossForm, wanted: float) -> bool:
+        return self._agree(wanted, _unless_it_fails(lambda: self.terms_in(form)))
+
+    def _agree(self, wanted: float, got: float | None) -> bool:
+        """On every rank."""
+        close = got is not None and abs(got - wanted) <= self._margin + self._share * abs(wanted)
+        return self._engine._core.mean(close) == 1
+
+    def _run(self, ids: Tensor, **labels: Tensor) -> Any:
+        with _trying(self._model):
+            return self._model(input_ids=ids, use_cache=False, **labels)
+
+    def _own_terms(self, labels: Tensor) -> float:
+        result = self._run(self._batch.inputs, labels=labels.clone())
+        known = float(cross_entropy(result.logits, self._batch.targets, _SAMPLE))
+        known /= self._batch.learned
+        self._margin = 8 * torch.finfo(result.loss.dtype).eps * max(1, known)
+        return float(result.loss) - known
+
+    def _reads_the_first_label(self) -> bool:
+        """A model that shifts its labels gives one loss, whatever the first of them is."""
+        ids = self._batch.inputs[:, :2]
+        logits = self._run(ids).logits[0, 0]
+        best, worst = (
+            float(self._run(ids, labels=torch.stack([first, ids[0, 1]])[None]).loss)
+            for first in (logits.argmax(), logits.argmin())
+        )
+        return self._engine._core.mean(worst - best > float(logits.max() - logits.min()) / 8) > 0
+
+    @contextmanager
+    def _finding_the_body(self) -> Iterator[None]:
+        """It is the last module outside the head to return hidden states, and so the outermost."""
+        projection = self._model.get_output_embeddings()
+
+        def note(module: nn.Module, inputs: object, output: object) -> None:
+            if hasattr(output, "last_hidden_state") and projection not in module.modules():
+                self._body = module
+
+        with ExitStack() as hooks:
+            for module in self._model.modules() if projection is not None else ():
+                hooks.enter_context(module.register_forward_hook(note))
+            yield

@@ -16,7 +16,8 @@ from overspill._core import ConfigError
 from overspill._data.sequences import Batch, batch_of
 from overspill._data.tokens import NOT_LEARNED, Tokens
 from overspill._engine import Engine
-from overspill._training.loop import evaluating, same_random_state
+from overspill._training.loop import evaluating
+from overspill._training.loss import same_random_state
 
 #: Longer than the blocks in which some layers pool or scan their tokens.
 _LENGTH = 300

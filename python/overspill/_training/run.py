@@ -16,6 +16,7 @@ from overspill._engine import Engine
 from overspill._optimizer import AdamW
 from overspill._training import loop
 from overspill._training.course import Course, dealt
+from overspill._training.groups import parameter_groups
 from overspill._training.metrics import recording
 from overspill._training.resume import Position
 from overspill._training.saves import Saves
@@ -44,7 +45,7 @@ class Run:
         self._saves = Saves(engine, arguments.out, tokenizer, arguments.keep_checkpoints)
         # Made after the load, so that the flags override the checkpoint's settings.
         settings = arguments.lr, tuple(arguments.betas), arguments.eps, arguments.weight_decay
-        self._optimizer = AdamW(model.parameters(), *settings)
+        self._optimizer = AdamW(parameter_groups(model, position.release), *settings)
         per_step = self._course.per_step
         if position.sequences_per_step not in (0, per_step):
             say(
@@ -139,7 +140,9 @@ class Run:
     def _step(self) -> dict[str, float]:
         arguments, optimizer, began = self._arguments, self._optimizer, time.monotonic()
         numbers = self._course.advance()
-        rate = optimizer.param_groups[0]["lr"] = self._course.rate(self.position.step)
+        rate = self._course.rate(self.position.step)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
         batches = list(dealt(self._data, numbers, self.engine, arguments.batch_size))
         try:
             loss, norm = loop.take_step(

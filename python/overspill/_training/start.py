@@ -21,6 +21,7 @@ from overspill._storage.saved_stage import SavedStage
 from overspill._training import loop
 from overspill._training.building import stored_model
 from overspill._training.job import Job, read_job
+from overspill._training.loss import add_router_loss, loss_form
 from overspill._training.metrics import require_trackers
 from overspill._training.options import DEFAULTS
 from overspill._training.probing import Probe
@@ -81,11 +82,12 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
             if arguments.resume:
                 notes.append("There is no checkpoint to resume from, so this is the start.")
         probe.require_causal(arguments.model)
+        notes += _settle_loss(engine, job, model)
         notes += _pack(job, model, probe, whole, position, trains_on_them=data in whole)
         loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
         run = Run(arguments, engine, model, (data, held_out), position, tokenizer, notes.append)
         require_room(engine, job, model, run.saves_left, notes.append)
-        _introduce(engine, all_data, tokenizer, notes + _warnings(job), say)
+        _introduce(engine, all_data, tokenizer, notes, say)
         yield run
 
 
@@ -98,6 +100,23 @@ def _require_sensible(arguments: argparse.Namespace) -> None:
         raise _core.ConfigError("--eval-every has nothing to evaluate. Add --eval-data.")
     arguments.report_to = sorted(set(arguments.report_to or ()) - {"none"})
     require_trackers(arguments.report_to)
+
+
+def _settle_loss(engine: Engine, job: Job, model: Any) -> list[str]:
+    notes, text = [], job.model_config.get_text_config()
+    if loss_form(engine, model).body is None:
+        notes.append(
+            "This model's loss cannot be taken in chunks, so its logits are whole. If they do not "
+            "fit, raise --activation-memory."
+        )
+    if job.arguments.router_loss is not None:
+        add_router_loss(engine, model, job.arguments.router_loss)
+    elif getattr(text, "router_aux_loss_coef", 0) and not getattr(text, "output_router_logits", 1):
+        notes.append(
+            "The routers' balancing loss is off, as the config has it. To train with it, add "
+            f"--router-loss {text.router_aux_loss_coef}."
+        )
+    return notes
 
 
 def _pack(
@@ -141,21 +160,6 @@ def _length_changes_rope(job: Job) -> bool:
     name = "original_max_position_embeddings"
     limit = rope.get(name) or getattr(text, name, None) or job.arguments.seq_len
     return bool(rope.get("rope_type") == "longrope" and job.arguments.seq_len > limit)
-
-
-def _warnings(job: Job) -> list[str]:
-    found = []
-    text, finished = job.model_config.get_text_config(), job.arguments.out / "model"
-    if getattr(text, "router_aux_loss_coef", 0) and not getattr(text, "output_router_logits", True):
-        found.append(
-            "The router's load-balancing loss is off, as the config has it. To train with it, set "
-            "output_router_logits to true in config.json."
-        )
-    if any(finished.glob("*.safetensors")):
-        found.append(
-            f"'{finished}' holds a finished model, which this run will replace at its end."
-        )
-    return found
 
 
 def _introduce(
