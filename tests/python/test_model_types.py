@@ -193,7 +193,7 @@ def verdict_of_train(folder, routed):
             )
             assert not first[0, :7].equal(second[0, :7]), "It was refused, and is causal."
             return "see ahead"
-        packs = probe.keeps_rows_apart(stacked=True)
+        packs = probe.keeps_rows_apart(stacked=True) and probe.ignores_places(24)
         model.eval()
         batch = batch_of([rows] if packs else [[row] for row in rows])
         alone = [torch.tensor(row)[None] for row in rows]

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from torch import nn
 
-#: The Trainer's rule, which it offers only as a method of its own.
-_SPARED_NAMES = ["bias", "layernorm", "rmsnorm", r"(^|[._])norm($|\.)"]
+#: The names that transformers' Trainer spares.
+_SPARED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
 
 
 def parameter_groups(model: nn.Module, release: str) -> list[dict[str, Any]]:
     """Weight decay spares norms and biases, except in a run that began before it did."""
-    from transformers.trainer_pt_utils import get_parameter_names
-
     if release in ("0.1.0", "0.2.0"):
         return [{"params": list(model.parameters())}]
-    decayed = set(get_parameter_names(model, [nn.LayerNorm], _SPARED_NAMES))
-    named = dict(model.named_parameters())
-    return [
-        {"params": [p for name, p in named.items() if name in decayed]},
-        {"params": [p for name, p in named.items() if name not in decayed], "weight_decay": 0.0},
-    ]
+    decayed: list[nn.Parameter] = []
+    spared: list[nn.Parameter] = []
+    for name, parameter in model.named_parameters():
+        # Names alone would miss an RMSNorm that is called `ln_1` or `norm_f`.
+        owner = model.get_submodule(name.rpartition(".")[0])
+        in_norm = "Norm" in type(owner).__name__ and parameter.dim() == 1
+        is_spared = in_norm or isinstance(owner, nn.LayerNorm) or _SPARED.search(name)
+        (spared if is_spared else decayed).append(parameter)
+    return [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]

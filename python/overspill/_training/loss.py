@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -115,7 +116,7 @@ class _Trial:
         vocabulary = model.config.get_text_config().vocab_size
         ids = (3 + torch.arange(_SAMPLE + 1, device=engine.device)[None]) % vocabulary
         self._batch = Batch(ids[:, :-1], nn.functional.pad(ids[:, 1:-1], (0, 1), value=IGNORED))
-        self._body: nn.Module | None = None
+        self._body: str | None = None
         #: How far two losses may differ by rounding: in all, and as a share of the terms. In bf16
         #: on a GPU, a token may meet other experts in each run.
         self._margin, self._share = 0.0, 1e-3 if model.dtype == torch.float32 else 0.05
@@ -175,11 +176,11 @@ class _Trial:
         """It is the last module outside the head to return hidden states, and so the outermost."""
         projection = self._model.get_output_embeddings()
 
-        def note(module: nn.Module, inputs: object, output: object) -> None:
+        def note(name: str, module: nn.Module, inputs: object, output: object) -> None:
             if hasattr(output, "last_hidden_state") and projection not in module.modules():
-                self._body = module
+                self._body = name
 
         with ExitStack() as hooks:
-            for module in self._model.modules() if projection is not None else ():
-                hooks.enter_context(module.register_forward_hook(note))
+            for name, module in self._model.named_modules() if projection is not None else ():
+                hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
             yield

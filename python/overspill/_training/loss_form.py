@@ -37,8 +37,9 @@ class Terms(enum.Enum):
 
 @dataclass(frozen=True)
 class LossForm:
-    #: All that comes before the head. None if the head cannot run in chunks.
-    body: nn.Module | None
+    #: The module of all that comes before the head. None if the head cannot run in chunks. It is a
+    #: name, since the module would keep its model and engine alive.
+    body: str | None
     terms: Terms
     #: The weight of the routers' balancing loss, in place of the config's.
     router_loss: float | None = None
@@ -76,15 +77,16 @@ class LossForm:
         given = {"input_ids": inputs, "use_cache": False} | routing
         given |= {"output_router_logits": True} if self.router_loss else {}
         labels = self._labels(inputs, batch.targets)
-        outputs = head.run_body(model, self.body, **given, **placed, **labels)
+        body = model.get_submodule(self.body)
+        outputs = head.run_body(model, body, **given, **placed, **labels)
         balance = 0.0
         if self.router_loss:
-            balance = self.router_loss * _balance(model, self.body, outputs, batch)
+            balance = self.router_loss * _balance(model, body, outputs, batch)
             outputs = replace(outputs, router_logits=None)  # Or the model adds its own share.
         whole = outputs.last_hidden_state, inputs, batch.targets
         chunks = zip(*(t.flatten(0, 1).unsqueeze(0).split(tokens, 1) for t in whole), strict=True)
         loss, terms = head.sum_over_chunks(
-            engine, model, self.body, outputs, chunks, lambda *chunk: loss_of(*chunk, **padding)
+            engine, model, body, outputs, chunks, lambda *chunk: loss_of(*chunk, **padding)
         )
         return torch.stack([loss, terms + balance * learned_share * inputs.numel()])
 

@@ -16,16 +16,24 @@ from overspill._core import ConfigError
 from overspill._data.sequences import Batch, batch_of
 from overspill._data.tokens import NOT_LEARNED, Tokens
 from overspill._engine import Engine
+from overspill._training.head import run_body
 from overspill._training.loop import evaluating
-from overspill._training.loss import same_random_state
+from overspill._training.loss import loss_form, same_random_state
 
 #: Longer than the blocks in which some layers pool or scan their tokens.
 _LENGTH = 300
 _LOGITS = 1024
 #: Shares of the largest influence. A false leak costs only speed, and a false refusal the run.
 _LEAK, _SIGHT = 1e-7, 1e-3
-#: Of a row's logits when it is packed, against those when it is alone.
-_MOST_DIFFERENCE = 0.05
+#: Tokens in the row that fills a sequence. It is prime, so that copies lie across any block's edge.
+_ROW = 37
+#: How far rounding may move that row's states, as a share of their length.
+_FP32_ROUNDING, _BF16_ROUNDING = 1e-4, 0.02
+
+
+def _distances(got: Tensor, wanted: Tensor) -> Tensor:
+    distances: Tensor = (got.float() - wanted.float()).norm(dim=1) / wanted.float().norm(dim=1)
+    return distances
 
 
 class Probe:
@@ -65,13 +73,24 @@ class Probe:
         if influence is None:
             return False
         influence[0, watched] = 0
-        if self._on_any_rank(not influence.max() <= _LEAK):
-            return False
-        # Rows that do not see each other may still be numbered otherwise than when they are alone.
+        return not self._on_any_rank(not influence.max() <= _LEAK)
+
+    def ignores_places(self, length: int) -> bool:
+        """Whether a row has the states that it has alone, anywhere in a sequence of this length.
+
+        A model that keeps rows apart may still scale or cut attention by the place in the sequence.
+        """
+        row = self._first[: min(_ROW, max(2, length // 2))]
+        whole, rest = divmod(length, len(row))
+        rows = [row] * whole + [row[:rest]] * bool(rest)
         with evaluating(self._model), torch.no_grad():
-            packed, alone = self._logits(batch)[cut:], self._logits(batch_of([[self._second]]))
-        errors = (packed - alone).norm(dim=1) / alone.norm(dim=1)
-        return not self._on_any_rank(errors.median() > _MOST_DIFFERENCE)
+            alone, packed = self._states(batch_of([[row]])), self._states(batch_of([rows]))
+        errors = [_distances(copy, alone[: len(copy)]) for copy in packed.split(len(row))]
+        if self._model.dtype == torch.float32:
+            return not self._on_any_rank(max(each.mean() for each in errors) > _FP32_ROUNDING)
+        # In bf16 some tokens meet other experts, and the first copies show how much rounding does.
+        medians = torch.stack([each.median() for each in errors[:whole]])
+        return not self._on_any_rank(medians.max() > max(_BF16_ROUNDING, 3 * medians[:4].max()))
 
     def _change(self, place: int) -> Tensor:
         """Of the logits up to `place`, with other tokens after it. For embeddings of odd shapes."""
@@ -89,11 +108,21 @@ class Probe:
 
     def _logits(self, batch: Batch) -> Tensor:
         """Some of the first sequence's, since the plan has no room for many in fp32."""
+        logits: Tensor = self._model(**self._inputs(batch)).logits[0, :, :_LOGITS].float()
+        return logits
+
+    def _states(self, batch: Batch) -> Tensor:
+        """What the head gets for the first sequence. A long one's logits would not fit."""
+        if (body := loss_form(self._engine, self._model).body) is None:
+            return self._logits(batch)
+        outputs = run_body(self._model, self._model.get_submodule(body), **self._inputs(batch))
+        states: Tensor = outputs.last_hidden_state[0].flatten(1)
+        return states
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
         device = self._engine.device
         placed = {} if batch.positions is None else {"position_ids": batch.positions.to(device)}
-        result = self._model(input_ids=batch.inputs.to(device), use_cache=False, **placed)
-        logits: Tensor = result.logits[0, :, :_LOGITS].float()
-        return logits
+        return {"input_ids": batch.inputs.to(device), "use_cache": False, **placed}
 
     def _influence(self, batch: Batch, watched: slice) -> Tensor | None:
         """Each token's on those predictions. The model is in training, so blocks are recomputed."""

@@ -24,9 +24,10 @@ from overspill._training.job import Job, read_job
 from overspill._training.loss import add_router_loss, loss_form
 from overspill._training.metrics import require_trackers
 from overspill._training.options import DEFAULTS
+from overspill._training.packing import pack
 from overspill._training.probing import Probe
 from overspill._training.reading import read_data, run_tokenizer
-from overspill._training.resume import Position, Resumption, seed_ranks
+from overspill._training.resume import Resumption, seed_ranks
 from overspill._training.room import require_room
 from overspill._training.run import Run
 from overspill._training.workload import Workload
@@ -39,6 +40,8 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
     """Reads the data, offloads the model and resumes if asked. `say` gets notes for the user."""
     resumption = Resumption(arguments.out, resume=arguments.resume)
     checkpoint, position = resumption.checkpoint, resumption.position
+    if not (checkpoint or arguments.overwrite):
+        _require_no_model(arguments.out / "model")
     job = read_job(
         arguments,
         world.size,
@@ -83,12 +86,20 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
                 notes.append("There is no checkpoint to resume from, so this is the start.")
         probe.require_causal(arguments.model)
         notes += _settle_loss(engine, job, model)
-        notes += _pack(job, model, probe, whole, position, trains_on_them=data in whole)
+        notes += pack(job, model, probe, whole, position, trains_on_them=data in whole)
         loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
         run = Run(arguments, engine, model, (data, held_out), position, tokenizer, notes.append)
         require_room(engine, job, model, run.saves_left, notes.append)
         _introduce(engine, all_data, tokenizer, notes, say)
         yield run
+
+
+def _require_no_model(folder: Path) -> None:
+    if any(file.suffix in (".safetensors", ".bin") for file in folder.glob("*")):
+        raise _core.ConfigError(
+            f"'{folder}' holds a finished model, which a new run would replace. Give another "
+            "--out, or add --overwrite."
+        )
 
 
 def _require_sensible(arguments: argparse.Namespace) -> None:
@@ -117,49 +128,6 @@ def _settle_loss(engine: Engine, job: Job, model: Any) -> list[str]:
             f"--router-loss {text.router_aux_loss_coef}."
         )
     return notes
-
-
-def _pack(
-    job: Job,
-    model: Any,
-    probe: Probe,
-    whole: list[Whole],
-    position: Position,
-    *,
-    trains_on_them: bool,
-) -> list[str]:
-    """Packs the rows if the model keeps them apart. A resumed run must keep its sequences."""
-    if not whole:
-        return []
-    # Flash attention finds the rows' ends only in a batch of one sequence.
-    flat = "flash" in str(model.config.get_text_config()._attn_implementation)
-    stacked = job.arguments.batch_size > 1 and not flat
-    may_pack = position.packs is not False and not _length_changes_rope(job)
-    packs = may_pack and probe.keeps_rows_apart(stacked=stacked)
-    if trains_on_them:
-        if position.packs and not packs and probe.is_sound():
-            raise _core.ConfigError(
-                "This run packs its rows, and they would now attend to each other. Give its "
-                "earlier --attention and --batch-size."
-            )
-        packs = position.packs = packs or bool(position.packs)
-    if not packs:
-        return [
-            "In this model packed rows would influence each other, so each is a sequence of its "
-            "own. --batch-size counts rows."
-        ]
-    for sequences in whole:
-        sequences.pack(job.arguments.seed, flat=flat)
-    return []
-
-
-def _length_changes_rope(job: Job) -> bool:
-    """LongRoPE picks its factors by a batch's longest row, which is longer than the probe's."""
-    text = job.model_config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    name = "original_max_position_embeddings"
-    limit = rope.get(name) or getattr(text, name, None) or job.arguments.seq_len
-    return bool(rope.get("rope_type") == "longrope" and job.arguments.seq_len > limit)
 
 
 def _introduce(
