@@ -60,6 +60,11 @@ StripedStore::StripedStore(std::span<const std::filesystem::path> directories, s
   }
 }
 
+std::pair<const ScratchFile&, std::uint64_t> StripedStore::locate(std::uint64_t offset) const {
+  const std::uint64_t stripe = offset / kStripeBytes;
+  return {files_[stripe % drives()], stripe / drives() * kStripeBytes + offset % kStripeBytes};
+}
+
 void StripedStore::transfer(Direction direction, std::uint64_t offset, std::span<std::byte> buffer,
                             Completion done) {
   const auto address = reinterpret_cast<std::uintptr_t>(buffer.data());
@@ -72,11 +77,11 @@ void StripedStore::transfer(Direction direction, std::uint64_t offset, std::span
   whole->done = std::move(done);
   whole->bytes_left = buffer.size();
   while (!buffer.empty()) {
-    const std::uint64_t stripe = offset / kStripeBytes;
-    const std::uint64_t within = offset % kStripeBytes;
-    const std::size_t bytes = std::min<std::uint64_t>(buffer.size(), kStripeBytes - within);
-    const ScratchFile& file = files_[stripe % drives()];
-    const std::uint64_t at = stripe / drives() * kStripeBytes + within;
+    const std::size_t bytes =
+        std::min<std::uint64_t>(buffer.size(), kStripeBytes - offset % kStripeBytes);
+    const auto place = locate(offset);
+    const ScratchFile& file = place.first;
+    const std::uint64_t at = place.second;
     carry_out(*queue_, {direction, file.descriptor(), at, buffer.first(bytes), bytes,
                         [=, &file](const std::string& cause) {
                           whole->settle(bytes, fault(direction, file, at, cause));

@@ -26,6 +26,9 @@ class StripedStore {
   void transfer(Direction direction, std::uint64_t offset, std::span<std::byte> buffer,
                 Completion done);
 
+  /// The file that holds a byte, and its offset there.
+  std::pair<const ScratchFile&, std::uint64_t> locate(std::uint64_t offset) const;
+
   std::size_t drives() const { return files_.size(); }
   const char* backend() const { return queue_->name(); }
 

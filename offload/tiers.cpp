@@ -37,7 +37,8 @@ Tiers::Tiers(Device& device, const TierBytes& sizes, const Region& staging, cons
       static_cast<unsigned>(nvme::StripedStore::kDepthPerDrive * config.nvme_dirs.size());
   auto queue = nvme::make_io_queue(config.io, depth, memory(staging), config.on_warning);
   if (wrap_queue) queue = wrap_queue(std::move(queue));
-  store_.emplace(config.nvme_dirs, sizes[Tier::Nvme], std::move(queue), config.on_warning);
+  const auto sums = host_pool_.memory().last(nvme::CheckedStore::table_bytes(sizes[Tier::Nvme]));
+  store_.emplace(config.nvme_dirs, sizes[Tier::Nvme], sums, std::move(queue), config.on_warning);
 }
 
 std::span<std::byte> Tiers::memory(const Region& region) const {

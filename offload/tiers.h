@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "nvme/striped_store.h"
+#include "nvme/checked_store.h"
 #include "offload/device.h"
 #include "offload/host_pool.h"
 #include "offload/region.h"
@@ -19,7 +19,8 @@ using QueueWrapper = std::function<std::unique_ptr<nvme::IoQueue>(std::unique_pt
 /// Device and NVMe are not neighbours: a move between them takes two steps, through the host.
 class Tiers {
  public:
-  /// `staging` is the part of the host tier that disk I/O uses.
+  /// `staging` is the part of the host tier that disk I/O uses. The drives' checksums take the
+  /// end of that tier.
   Tiers(Device& device, const TierBytes& sizes, const Region& staging, const Config& config,
         const QueueWrapper& wrap_queue = {});
 
@@ -33,6 +34,7 @@ class Tiers {
 
   std::uint64_t moved(Tier from, Tier to) const { return moved_[from][to]; }
   std::size_t drives() const { return store_ ? store_->drives() : 0; }
+  double checksum_seconds() const { return store_ ? store_->seconds() : 0; }
   const char* io_backend() const { return store_ ? store_->backend() : "none"; }
 
  private:
@@ -50,7 +52,7 @@ class Tiers {
   HostPool host_pool_;
   std::unique_ptr<std::byte, Return> pinned_;
   ByTier<ByTier<std::atomic<std::uint64_t>>> moved_;
-  std::optional<nvme::StripedStore> store_;
+  std::optional<nvme::CheckedStore> store_;
 };
 
 }  // namespace overspill::offload

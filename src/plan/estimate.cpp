@@ -69,6 +69,7 @@ class Estimator {
       const double rate = from == Tier::Nvme ? machine_.nvme_read : machine_.nvme_write;
       load.seconds[kDrives] += bytes * ranks_ / rate;
       load.seconds[kRam] += bytes * ranks_ / machine_.host_bandwidth;
+      work_on_host(load, bytes, machine_.host_bandwidth);  // Its checksums.
     }
     if (from == Tier::Device || to == Tier::Device) {
       load.seconds[to == Tier::Device ? kUp : kDown] += bytes / machine_.pcie_bandwidth;

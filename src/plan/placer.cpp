@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "nvme/checked_store.h"
 #include "src/plan/pools.h"
 
 namespace overspill::detail {
@@ -172,6 +173,23 @@ class Placer {
     return bytes;
   }
 
+  /// What a unit's role takes of RAM for checksums while it lives on the drives.
+  std::uint64_t checksum_bytes(std::size_t unit, Role role) const {
+    const bool keeps_gradient = role == Role::Optimizer && recipe_.keeps_gradients;
+    return nvme::CheckedStore::table_bytes(bytes_[role][unit] +
+                                           (keeps_gradient ? bytes_[Role::Gradients][unit] : 0));
+  }
+
+  std::uint64_t checksum_bytes(const std::vector<ByRole<Tier>>& homes) const {
+    std::uint64_t bytes = 0;
+    for (std::size_t unit = 0; unit < homes.size(); ++unit) {
+      for (const RoleSpec& role : kRoles) {
+        bytes += homes[unit][role.role] == Tier::Nvme ? checksum_bytes(unit, role.role) : 0;
+      }
+    }
+    return bytes > 0 ? bytes + nvme::kAlignment : 0;  // They take whole pages.
+  }
+
   /// What the pools take of each tier. The attempt must have all of its state on the device.
   TierBytes pool_bytes(const Attempt& attempt) const {
     const MemoryMap map = problem_.map_of(attempt);
@@ -181,9 +199,14 @@ class Placer {
   }
 
   /// Activations get each tier before the state does, since they move in every micro-batch.
-  void add_activations(Attempt& attempt) const {
+  void add_activations(Attempt& attempt, const std::vector<ByRole<Tier>>& slowest_homes) const {
     if (recipe_.kept.bytes == 0) return;
     TierBytes used = pool_bytes(attempt);
+    if (!problem_.config.nvme_dirs.empty()) {
+      const std::uint64_t kept = recipe_.kept.pages * recipe_.kept.page_bytes;
+      used[Tier::Host] += checksum_bytes(slowest_homes) +
+                          round_up(nvme::CheckedStore::table_bytes(kept), nvme::kAlignment);
+    }
     if (fixed_home(spec_of(Role::Optimizer)).value_or(Tier::Nvme) == Tier::Nvme) {
       used[Tier::Host] += sum_of(always_in_ram_);
     }
@@ -209,7 +232,7 @@ class Placer {
     for (std::size_t unit = 0; tier == Tier::Host && unit < homes.size(); ++unit) {
       if (homes[unit][Role::Optimizer] == Tier::Nvme) there[unit] = always_in_ram_[unit];
     }
-    used += sum_of(there);
+    used += sum_of(there) + (tier == Tier::Host ? checksum_bytes(homes) : 0);
     for (int turn = 0; turn < std::ssize(kRoles); ++turn) {
       const auto moves = [&](std::size_t unit, const RoleSpec& role) {
         return order[role.role] == turn && !fixed_home(role) && homes[unit][role.role] > tier;
@@ -219,6 +242,8 @@ class Placer {
         for (const RoleSpec& role : kRoles) {
           if (!moves(unit, role)) continue;
           sizes[unit] += bytes_[role.role][unit] - (role.role == Role::Optimizer ? there[unit] : 0);
+          if (tier == Tier::Host)
+            sizes[unit] -= std::min(sizes[unit], checksum_bytes(unit, role.role));
         }
       }
       const std::uint64_t budget = problem_.budget.bytes[tier];
@@ -251,9 +276,9 @@ class Placer {
     }
     Attempt attempt{
         recipe_.stage, {layout_.units(), placement_for({}, Side::Device, false)}, pools};
-    add_activations(attempt);
-    const TierBytes used = pool_bytes(attempt);
     std::vector homes(layout_.units(), slowest);
+    add_activations(attempt, homes);
+    const TierBytes used = pool_bytes(attempt);
     fill(Tier::Device, recipe_.device_order, used[Tier::Device], homes);
     fill(Tier::Host, recipe_.host_order, used[Tier::Host], homes);
 

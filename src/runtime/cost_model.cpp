@@ -70,6 +70,11 @@ Cost CostModel::on_drive(const TaskGraph::Task& task, std::uint64_t bytes,
                       with_all_drives * part * static_cast<double>(drives), 0);
 }
 
+Cost CostModel::checksums(const TaskGraph::Task& task) const {
+  const auto bytes = static_cast<double>(task.bytes);
+  return through_host(bytes, bytes * ranks_ / machine_.host_bandwidth, 1);
+}
+
 Cost CostModel::compute(double flops) const {
   return on_device(flops / (machine_.device_tflops * 1e12) * (on_gpu() ? 1 : ranks_));
 }

@@ -37,6 +37,9 @@ class CostModel {
 
   /// For the `bytes` of a transfer that fall on one of `drives`.
   Cost on_drive(const TaskGraph::Task& task, std::uint64_t bytes, std::size_t drives) const;
+
+  /// The checksums of a transfer, for which the cores read its bytes once, as fast as RAM allows.
+  Cost checksums(const TaskGraph::Task& task) const;
   double drive_latency() const { return machine_.nvme_latency; }
 
   // On the trainer's stream.

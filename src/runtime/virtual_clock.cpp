@@ -42,8 +42,10 @@ void VirtualClock::enqueue_transfer(OpId id) {
     if (bytes == 0) continue;
     queues_[kFirstDriveQueue + drive].push_back(
         {.cost = costs_.on_drive(graph_[id], bytes, drives), .ends = id});
-    ++drives_left_[id];
+    ++parts_left_[id];
   }
+  queues_[kChecksumQueue].push_back({.cost = costs_.checksums(graph_[id]), .ends = id});
+  ++parts_left_[id];
   meter_.started(id, now_);
 }
 
@@ -92,9 +94,9 @@ void VirtualClock::finish_first_of(std::size_t queue) {
   const std::optional<OpId> id = queues_[queue].front().ends;
   queues_[queue].pop_front();
   if (!id) return;
-  if (queue < kFirstDriveQueue) return end(*id);
-  if (--drives_left_[*id] > 0) return;
-  drives_left_.erase(*id);
+  if (queue < kChecksumQueue) return end(*id);
+  if (--parts_left_[*id] > 0) return;
+  parts_left_.erase(*id);
   returning_.emplace_back(now_ + costs_.drive_latency(), *id);
 }
 

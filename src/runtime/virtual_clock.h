@@ -50,9 +50,10 @@ class VirtualClock final : public Runtime {
     std::uint64_t trainer_items = 0;  ///< That must be done first.
   };
 
-  // After the lanes' queues come the thread's, and then each drive's.
+  // After the lanes' queues come the thread's, the checksums', and then each drive's.
   static constexpr std::size_t kThreadQueue = kLanes;
-  static constexpr std::size_t kFirstDriveQueue = kLanes + 1;
+  static constexpr std::size_t kChecksumQueue = kLanes + 1;
+  static constexpr std::size_t kFirstDriveQueue = kLanes + 2;
 
   std::deque<Item>& queue(Lane lane) { return queues_.at(static_cast<std::size_t>(lane)); }
   void enqueue_transfer(OpId id);
@@ -75,7 +76,7 @@ class VirtualClock final : public Runtime {
   Router router_;
   std::vector<std::deque<Item>> queues_;
   std::vector<double> speeds_;                     // By queue.
-  std::unordered_map<OpId, int> drives_left_;      // By transfer.
+  std::unordered_map<OpId, int> parts_left_;       // By transfer.
   std::deque<std::pair<double, OpId>> returning_;  // Transfers that only their latency holds up.
   std::uint64_t moment_bytes_ = 0;
   double unspent_seconds_ = 0;  // Of the thread, for scheduling.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/kernels.h"
-#include "nvme/io_queue.h"
+#include "nvme/checked_store.h"
 
 namespace overspill::detail {
 namespace {
@@ -85,6 +85,7 @@ MemoryMap::MemoryMap(const Layout& layout, const Config& config, int rank, int s
   activation_buffers = take_pool(Tier::Host, pages.buffers, pages.page_bytes);
   const std::uint64_t start = fetch_buffers.whole.offset;
   staging = {Tier::Host, start, total_bytes[Tier::Host] - start};
+  take(Tier::Host, nvme::CheckedStore::table_bytes(total_bytes[Tier::Nvme]));
 }
 
 Region MemoryMap::take(Tier tier, std::uint64_t bytes) {
