@@ -1,4 +1,4 @@
-add_library(overspill_offload STATIC budget.cpp host_pool.cpp machine.cpp tiers.cpp
+add_library(overspill_offload STATIC budget.cpp host_pool.cpp interrupt.cpp machine.cpp tiers.cpp
                                      cpu/cpu_device.cpp)
 target_link_libraries(overspill_offload PUBLIC overspill_nvme PRIVATE overspill_kernels system::numa)
 

@@ -61,6 +61,7 @@ inline nb::dict by_tier(const TierBytes& bytes) {
   return result;
 }
 
+void bind_ctrl_c(nb::module_& m);
 void bind_engine(nb::module_& m);
 void bind_planning(nb::module_& m);
 

@@ -42,6 +42,7 @@ nb::dict stats_of(const Engine& engine) {
   result["to_device_bytes"] = stats.to_device_bytes;
   result["from_device_bytes"] = stats.from_device_bytes;
   result["collective_bytes"] = stats.collective_bytes;
+  result["checksum_seconds"] = stats.checksum_seconds;
   result["stall_seconds"] = stats.stall_seconds;
   return result;
 }
@@ -161,6 +162,16 @@ void bind_engine(nb::module_& m) {
           [](const Engine& engine, Id id) {
             return engine.has_gradient({id.first, id.second});
           },
+          Unlocked())
+      .def(
+          "gradient_is_defined",
+          [](const Engine& engine, Id id) {
+            return engine.gradient_is_defined({id.first, id.second});
+          },
+          Unlocked())
+      .def(
+          "reset_optimizer",
+          [](Engine& engine, const std::vector<Id>& ids) { engine.reset_optimizer(ids_of(ids)); },
           Unlocked())
       .def(
           "zero_grad",

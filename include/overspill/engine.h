@@ -36,7 +36,8 @@ using WeightSource =
 /// Whether this step can bring more gradients for the unit, or more reads of its weights.
 enum class Submission : std::uint8_t { MoreMayFollow, Last };
 
-/// `Drop` is PyTorch's `grad = None`: the tensor sits the next step out. `Zero` is `grad.zero_()`.
+/// `Drop` is PyTorch's `grad = None`: the tensor sits the next step out. `Zero` is `grad.zero_()`:
+/// a tensor that has had a gradient takes the next step, with zeros if it gets no other.
 enum class Reset : std::uint8_t { Drop, Zero };
 
 struct StepResult {
@@ -122,16 +123,22 @@ class Engine {
   /// submitted as `Last` is updated once its lease is back, and the others by `finish_step`.
   void begin_step(std::span<const Group> groups);
 
-  /// [all ranks] Ends that step. Shards whose gradients were not finite keep their state, and
-  /// every rank throws NonFiniteError. If that leaves one tensor's shards a step apart, further
-  /// steps and saves are refused until a `load`.
+  /// [all ranks] Ends that step. Shards whose gradients were not finite keep their state, the
+  /// others take the step, and every rank throws NonFiniteError. Training can go on.
   StepResult finish_step(Stream stream = {});
 
-  /// Gives that step up, after an error of your own. If a unit has been updated by then, the
-  /// weights can still be read, but further steps are refused.
+  /// Gives that step up, after an error of your own. Give back all leases first. If any unit has
+  /// been updated by then, those units keep their step, and the groups' gradients are dropped.
   void abandon_step();
 
   bool has_gradient(TensorId tensor) const;
+
+  /// Whether the tensor has had a gradient since the last `Reset::Drop`, even one that a step has
+  /// consumed. In PyTorch its `grad` would not be `None`.
+  bool gradient_is_defined(TensorId tensor) const;
+
+  /// [all ranks] Zeroes the tensors' moments and step counts, as a new optimizer has them.
+  void reset_optimizer(std::span<const TensorId> tensors);
 
   /// [all ranks] Forgets the gradients of all tensors, or of some.
   void zero_grad();
@@ -152,6 +159,7 @@ class Engine {
   std::vector<std::vector<double>> grad_norms(Stream stream = {});
 
   /// [all ranks] Replaces a tensor's weights with rank 0's `values`: host memory, in its dtype.
+  /// Writing the earlier weights back before the next step restores a bf16 tensor's master too.
   void write(TensorId tensor, std::span<const std::byte> values);
 
   /// How many updates the tensor has had.

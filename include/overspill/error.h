@@ -64,4 +64,10 @@ class TimeoutError : public Error {
   using Error::Error;
 };
 
+/// A call stood still after `interrupt`, and gave up.
+class InterruptedError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace overspill

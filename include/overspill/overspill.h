@@ -7,6 +7,7 @@
 #include "overspill/engine.h"
 #include "overspill/error.h"
 #include "overspill/forecast.h"
+#include "overspill/interrupt.h"
 #include "overspill/lease.h"
 #include "overspill/machine.h"
 #include "overspill/model.h"

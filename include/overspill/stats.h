@@ -30,6 +30,8 @@ struct Stats {
   /// How long the trainer's compute stood still, by what it waited for: "disk", "copies",
   /// "collectives" and "update". "ranks" is how long its thread waited to hear from the others.
   std::map<std::string, double> stall_seconds;
+
+  double checksum_seconds = 0;  ///< The CPU time spent on checking what the drives hold.
 };
 
 }  // namespace overspill

@@ -11,6 +11,7 @@
 #include <map>
 
 #include "nvme/wake_promptly.h"
+#include "offload/interrupt.h"
 #include "offload/machine.h"
 #include "overspill/error.h"
 
@@ -120,7 +121,13 @@ std::shared_ptr<gloo::Context> connect_gloo(int rank, int size, Rendezvous& rend
                                             const std::string& prefix,
                                             std::chrono::milliseconds timeout) {
   survive_broken_pipes();
+  const offload::InterruptWatch watch;
   try {
+    // Gloo's own wait for a connection cannot be interrupted, so it starts once all ranks are here.
+    rendezvous.set(fmt::format("{}here-{}", prefix, rank), "yes");
+    for (int other = 0; other < size; ++other) {
+      rendezvous.get(fmt::format("{}here-{}", prefix, other), timeout);
+    }
     StoreAdapter store(rendezvous, prefix, timeout);
     auto transport = open_scheduled_transport();
     auto context = std::make_shared<gloo::rendezvous::Context>(rank, size);
@@ -128,6 +135,7 @@ std::shared_ptr<gloo::Context> connect_gloo(int rank, int size, Rendezvous& rend
     context->connectFullMesh(store, transport);
     return context;
   } catch (const std::exception& error) {
+    if (watch.interrupted()) throw;
     throw RankError(fmt::format(
         "Rank {} cannot reach the other ranks of {}: {}. Check that all have started. Between "
         "machines, name the network interface in GLOO_SOCKET_IFNAME.",

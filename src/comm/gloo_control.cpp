@@ -4,10 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <condition_variable>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <thread>
 
+#include "offload/interrupt.h"
 #include "overspill/error.h"
 #include "src/comm/gloo.h"
 #include "src/comm/gloo_context.h"
@@ -54,6 +57,60 @@ class SelfCleaningStore final : public Rendezvous {
   std::vector<std::string> keys_;
 };
 
+/// Ends a wait in Gloo that stands still after an interrupt. See Note [Interrupted waits].
+class WaitBreaker {
+ public:
+  /// Covers the waits on a context for as long as it lives.
+  class Cover {
+   public:
+    Cover(WaitBreaker& breaker, std::shared_ptr<gloo::Context> context) : breaker_(breaker) {
+      const std::lock_guard lock(breaker.mutex_);
+      breaker.context_ = std::move(context);
+      breaker.watch_ = {};
+    }
+    Cover(const Cover&) = delete;
+    Cover& operator=(const Cover&) = delete;
+    ~Cover() {
+      const std::lock_guard lock(breaker_.mutex_);
+      breaker_.context_.reset();
+    }
+
+   private:
+    WaitBreaker& breaker_;
+  };
+
+  /// For a wait that has failed.
+  void throw_if_it_broke_the_wait() const {
+    if (broke_) throw offload::interrupted_waiting_for("another rank");
+  }
+
+ private:
+  void poll(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (!stop.stop_requested()) {
+      tick_.wait_for(lock, stop, offload::InterruptWatch::kPollInterval, [] { return false; });
+      if (!context_ || !watch_.gives_up()) continue;
+      broke_ = true;
+      // Gloo cannot cancel a wait. But one that times out fails every other on its context.
+      try {
+        char never = 0;
+        const auto buffer = context_->createUnboundBuffer(&never, sizeof never);
+        buffer->waitRecv(Milliseconds(1));
+      } catch (const std::exception&) {
+        return;
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable_any tick_;
+  std::shared_ptr<gloo::Context> context_;
+  offload::InterruptWatch watch_;
+
+  std::atomic<bool> broke_ = false;
+  std::jthread thread_{[this](const std::stop_token& stop) { poll(stop); }};
+};
+
 class GlooControl final : public Control {
  public:
   GlooControl(const World& world, Milliseconds timeout)
@@ -75,6 +132,7 @@ class GlooControl final : public Control {
   void broadcast(std::span<std::byte> bytes, int root) override {
     if (bytes.empty()) return;
     require_open();
+    const WaitBreaker::Cover cover(breaker_, context_);
     try {
       gloo::BroadcastOptions options(context_);
       options.setOutput(reinterpret_cast<char*>(bytes.data()), bytes.size());
@@ -82,6 +140,7 @@ class GlooControl final : public Control {
       gloo::broadcast(options);
     } catch (const std::exception& error) {
       context_.reset();
+      breaker_.throw_if_it_broke_the_wait();
       throw RankError(fmt::format("A rank was lost during a broadcast: {}.", gloo_cause(error)));
     }
   }
@@ -136,6 +195,7 @@ class GlooControl final : public Control {
   /// Sends this rank's place to each peer and fills theirs. Unlike a ring, this takes one hop and
   /// can tell which rank is missing.
   void swap_with_all(const std::vector<std::span<char>>& places, Milliseconds patience) {
+    const WaitBreaker::Cover cover(breaker_, context_);
     const Clock::time_point deadline = Clock::now() + patience;
     const auto left = [&] {
       return std::max(std::chrono::ceil<Milliseconds>(deadline - Clock::now()), Milliseconds(1));
@@ -172,6 +232,7 @@ class GlooControl final : public Control {
     incoming.clear();
     outgoing.clear();
     context_.reset();
+    breaker_.throw_if_it_broke_the_wait();
     throw RankError(failure);
   }
 
@@ -191,6 +252,7 @@ class GlooControl final : public Control {
   Milliseconds timeout_;
   std::shared_ptr<gloo::Context> context_;
   std::uint64_t round_ = 0;
+  WaitBreaker breaker_;
 };
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include <optional>
 #include <thread>
 
+#include "offload/interrupt.h"
 #include "overspill/error.h"
 
 namespace overspill {
@@ -39,7 +40,9 @@ class DirectoryRendezvous final : public Rendezvous {
 
   std::string get(const std::string& key, std::chrono::milliseconds timeout) override {
     const auto deadline = std::chrono::steady_clock::now() + timeout;
+    const offload::InterruptWatch watch;
     while (std::chrono::steady_clock::now() < deadline) {
+      if (watch.interrupted()) throw offload::interrupted_waiting_for("the other ranks to start");
       if (std::ifstream file{path_of(key), std::ios::binary}) {
         return {std::istreambuf_iterator<char>(file), {}};
       }

@@ -229,12 +229,16 @@ double Engine::clip_grad_norm(double max_norm, Stream stream) {
 
 StepResult Engine::step(std::span<const Group> groups, Stream stream) {
   return ending_step(session(), [&](OpenEngine& open) {
+    open.state.settle_edits(groups);
     return open.steps.step(groups, uncaptured(open, stream));
   });
 }
 
 void Engine::begin_step(std::span<const Group> groups) {
-  between_submissions(session(), [&](OpenEngine& open) { open.steps.begin(groups); });
+  between_submissions(session(), [&](OpenEngine& open) {
+    open.state.settle_edits(groups);
+    open.steps.begin(groups);
+  });
 }
 
 StepResult Engine::finish_step(Stream stream) {
@@ -243,13 +247,29 @@ StepResult Engine::finish_step(Stream stream) {
 }
 
 void Engine::abandon_step() {
-  session().run_if_open([](OpenEngine& open) { open.steps.abandon(); });
+  session().run_if_open([](OpenEngine& open) {
+    if (!open.executor.health().failure) open.steps.abandon();
+  });
 }
 
 bool Engine::has_gradient(TensorId tensor) const {
   return session().run([&](OpenEngine& open) -> bool {
     const auto [flat, member] = open.layout.position(tensor);
     return open.schedules.gradients->used(flat)[member];
+  });
+}
+
+bool Engine::gradient_is_defined(TensorId tensor) const {
+  return session().run([&](OpenEngine& open) {
+    return open.steps.gradient_is_defined(open.layout.position(tensor));
+  });
+}
+
+void Engine::reset_optimizer(std::span<const TensorId> tensors) {
+  once_loaded(session(), [&](OpenEngine& open) {
+    open.steps.require_ready("reset_optimizer");
+    open.steps.settle_counts();
+    open.state.reset_moments(tensors);
   });
 }
 
@@ -272,6 +292,7 @@ void Engine::read(TensorId tensor, Field field, DType dtype, std::span<std::byte
     });
   }
   once_loaded(session(), [&](OpenEngine& open) {
+    open.steps.settle_counts();
     forcing(open, [&] { open.state.read(tensor, field, dtype, out, first); });
   });
 }

@@ -22,6 +22,17 @@ std::chrono::microseconds stream_delay() {
   return std::chrono::microseconds(text == nullptr ? 0 : std::strtol(text, nullptr, 10));
 }
 
+bool is_interruption(const std::exception_ptr& failure) {
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const InterruptedError&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+  return false;
+}
+
 std::unique_ptr<Control> connect(const World& world, const Config& config) {
   if (world.size < 1 || world.rank < 0 || world.rank >= world.size || world.local_rank < 0) {
     throw ConfigError(fmt::format("Rank {} of {}, with local rank {}, is no place in a job.",
@@ -68,6 +79,7 @@ Stats OpenEngine::stats() {
   stats.to_device_bytes = tiers.moved(Tier::Host, Tier::Device);
   stats.from_device_bytes = tiers.moved(Tier::Device, Tier::Host);
   stats.collective_bytes = executor.collective_bytes();
+  stats.checksum_seconds = tiers.checksum_seconds();
   stats.stall_seconds = activity().stalls_by_cause();
   return stats;
 }
@@ -84,6 +96,7 @@ Session::Session(ModelSpec model, Config config, const World& world, Backends ba
       timeout_(config.timeout),
       grace_(backends.grace),
       parts_(std::make_unique<Parts>()) {
+  const offload::InterruptibleCall call;
   config.validate();
   if (!config.on_warning) {
     config.on_warning = [](const std::string& text) {
@@ -100,7 +113,12 @@ Session::Session(ModelSpec model, Config config, const World& world, Backends ba
                                      parts_->control.get(), *parts_->agreement, *watchdog_);
     parts_->agreement->meet("the end of the set-up");
   } catch (const std::exception&) {
-    std::rethrow_exception(end_job(std::current_exception()));
+    const std::exception_ptr failure = end_job(std::current_exception());
+    // The watchdog ends an interrupted set-up as if a rank had been lost.
+    if (explain(failure).second && offload::InterruptWatch().interrupted()) {
+      throw offload::interrupted_waiting_for("the other ranks to start");
+    }
+    std::rethrow_exception(failure);
   }
   OpenEngine& engine = *parts_->engine;
   plan_ = engine.platform.plan();
@@ -203,7 +221,9 @@ void Session::shut_down(bool farewell) noexcept {
   OpenEngine& engine = *parts_->engine;
   last_stats_ = engine.stats();
   watchdog_->stop_escalating();
-  const Executor::Seconds patience = std::min(timeout_, kGracesForWorkInFlight * grace_);
+  const Executor::Seconds patience = is_interruption(failure_)
+                                         ? offload::InterruptWatch::kPollInterval
+                                         : std::min(timeout_, kGracesForWorkInFlight * grace_);
   bool quiet = engine.executor.stop(patience);
   watchdog_->stop_polling();
   watchdog_->abort_collectives();

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "offload/interrupt.h"
 #include "src/checkpoint/save_and_load.h"
 #include "src/engine/platform.h"
 #include "src/runtime/executor.h"
@@ -103,6 +104,7 @@ class Session {
 
    private:
     Session& session_;
+    offload::InterruptibleCall call_;
   };
 
   OpenEngine& open();

@@ -4,6 +4,7 @@
 
 #include "kernels/host/workers.h"
 #include "nvme/wake_promptly.h"
+#include "offload/interrupt.h"
 #include "overspill/error.h"
 
 namespace overspill::detail {
@@ -208,6 +209,7 @@ void Executor::wait_until(Lock& lock, std::optional<OpId> subject,
   if (failure_) std::rethrow_exception(failure_);
   if (done()) return;
   meter_.thread_waits(subject, now());
+  offload::InterruptWatch watch;
   while (!failure_ && !done()) {
     if (idle()) {
       note_failure(std::make_exception_ptr(
@@ -215,7 +217,11 @@ void Executor::wait_until(Lock& lock, std::optional<OpId> subject,
                 "lease back before the next call after its last submission.")));
       break;
     }
-    wake_trainer_.wait(lock);
+    wake_trainer_.wait_for(lock, offload::InterruptWatch::kPollInterval);
+    if (watch.gives_up(operations_ended_) && !done()) {
+      note_failure(std::make_exception_ptr(
+          offload::interrupted_waiting_for("a drive, the device or a collective")));
+    }
   }
   meter_.thread_resumes(now());
   if (failure_) std::rethrow_exception(failure_);
@@ -330,7 +336,12 @@ Executor::Health Executor::health() {
 bool Executor::stop(Seconds patience) {
   Lock lock(mutex_);
   stopping_ = true;
-  return wake_trainer_.wait_for(lock, patience, [&] { return !router_.any_in_flight(); });
+  const double deadline = now() + patience.count();
+  offload::InterruptWatch watch;
+  while (router_.any_in_flight() && now() < deadline && !watch.gives_up(operations_ended_)) {
+    wake_trainer_.wait_for(lock, offload::InterruptWatch::kPollInterval);
+  }
+  return !router_.any_in_flight();
 }
 
 Activity Executor::activity() {

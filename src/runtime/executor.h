@@ -16,7 +16,7 @@ namespace overspill::detail {
 /// events. Collectives and visits are the trainer's own.
 ///
 /// The first failure stops all new work, wakes the trainer, and is thrown by every later call.
-/// Waits have no deadline here: the watchdog ends them with a failure.
+/// Waits have no deadline here: the watchdog ends them with a failure, and so does an interrupt.
 class Executor final : public Runtime {
  public:
   using Seconds = std::chrono::duration<double>;

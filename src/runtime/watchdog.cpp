@@ -171,7 +171,7 @@ void Watchdog::keep_time(const std::stop_token& stop) {
     if (executor_ != nullptr) {
       inspect();
     } else if (peers_.any_failed() || peers_.any_disconnected() ||
-               peers_.longest_silence() > options_.timeout.count()) {
+               peers_.longest_silence() > options_.timeout.count() || set_up_.interrupted()) {
       lost_in_set_up_.request_stop();
     }
   }

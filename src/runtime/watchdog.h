@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "offload/interrupt.h"
 #include "src/comm/control.h"
 #include "src/comm/peers.h"
 #include "src/runtime/executor.h"
@@ -86,6 +87,7 @@ class Watchdog {
   const Options options_;
   const int rank_;
   std::stop_source lost_in_set_up_;
+  const offload::InterruptWatch set_up_;
 
   std::mutex mutex_;
   std::condition_variable_any changed_;

@@ -18,12 +18,13 @@ void CheckpointAccess::prepare_to_save() {
         "The engine holds gradients that no step has used, and a checkpoint would lose them. Save "
         "after step(), or drop them with zero_grad().");
   }
+  steps_.settle_counts();
   s_.updates.run_all();
 }
 
 void CheckpointAccess::scan(const FlatPlane& at, const Extent& part, const TileUse& use) {
   const Cells& cell = s_.map.cells[at.flat];
-  state_.scan(cell.shard_of(at.plane.plane), {part.first - cell.shard.first, part.count},
+  state_.scan(at.flat, at.plane.plane, {part.first - cell.shard.first, part.count},
               [&](const Extent& tile, std::span<std::byte> bytes) {
                 use({cell.shard.first + tile.first, tile.count}, bytes);
               });

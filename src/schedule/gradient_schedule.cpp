@@ -143,6 +143,23 @@ void GradientSchedule::zero_in_plane(std::size_t flat, const std::vector<bool>& 
   if (norm == Norm::Now) total(flat);
 }
 
+void GradientSchedule::add_zeros(std::size_t flat, const std::vector<bool>& members) {
+  // Beside a member that has a gradient, the others are zeros already.
+  if (any_used(flat)) return merge(flats_[flat].used, members);
+  updates_.run_use_of_gradient(flat);
+  const Cells& cell = schedule_.map().cells[flat];
+  const Array shard = cell.shard_of(Plane::Gradient);
+  const Side side = cell.accumulate_on;
+  for (const Extent& tile : schedule_.tiles(shard.size(), {shard.tier(), memory_of(side)})) {
+    const Workspace zeros = schedule_.workspace(shard[tile], side, Staging::Gradient);
+    schedule_.clear(*zeros);
+    measure(flat, tile.first, *zeros);
+    schedule_.move(*zeros, shard[tile], Staging::Gradient);
+  }
+  total(flat);
+  flats_[flat] = {.used = members, .stored = true, .reduced = true};
+}
+
 void GradientSchedule::multiply(double factor) {
   for (FlatState& state : flats_) {
     if (state.stored) state.factor *= factor;

@@ -69,6 +69,10 @@ class GradientSchedule {
   /// Zeroes the gradients of some members. With `forget`, they then count as having none.
   void clear(std::size_t flat, const std::vector<bool>& members, bool forget);
 
+  /// Gives those of the members that have no gradient one of zeros. Only for a flat whose sum over
+  /// the ranks is complete.
+  void add_zeros(std::size_t flat, const std::vector<bool>& members);
+
   void multiply(double factor);
 
   const std::vector<bool>& used(std::size_t flat) const { return flats_[flat].used; }

@@ -1,6 +1,7 @@
 #include "src/schedule/state_access.h"
 
 #include <fmt/core.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <cstring>
@@ -13,6 +14,14 @@ namespace {
 
 Extent relative_to(const Extent& origin, const Extent& part) {
   return {part.first - origin.first, part.count};
+}
+
+/// Fills the tiles of `part` from values that begin where it does.
+StateAccess::TileUse copying(const std::byte* values, const Extent& part) {
+  return [=](const Extent& tile, std::span<std::byte> bytes) {
+    const std::size_t width = bytes.size() / tile.count;
+    std::memcpy(bytes.data(), values + (tile.first - part.first) * width, bytes.size());
+  };
 }
 
 }  // namespace
@@ -96,23 +105,44 @@ void StateAccess::overwrite(const Array& plane, const TileUse& fill) {
   }
 }
 
-void StateAccess::download(const Array& plane, const Extent& part, void* out) {
-  scan(plane, part, [&](const Extent& tile, std::span<std::byte> bytes) {
-    const std::uint64_t offset = plane.bytes_of(tile.first - part.first);
+Extent StateAccess::own_part(Position at) const {
+  const Extent shard = s_.map.cells[at.flat].shard;
+  const Extent part = shard.overlap(s_.layout.flat(at.flat).members[at.member].extent);
+  return part.count == 0 ? Extent{} : relative_to(shard, part);
+}
+
+void StateAccess::scan(std::size_t flat, Plane plane, const Extent& part, const TileUse& use) {
+  const Array stored = s_.map.cells[flat].shard_of(plane);
+  if (plane != Plane::Remainder || s_.updates.edits(flat).empty()) return scan(stored, part, use);
+  scan(stored, part, [&](const Extent& tile, std::span<std::byte> bytes) {
+    std::vector<std::int16_t> remainders(tile.count);
+    std::memcpy(remainders.data(), bytes.data(), bytes.size());
+    for (const auto& [member, edit] : s_.updates.edits(flat)) {
+      const Extent own = own_part({flat, member});
+      const Extent both = own.overlap(tile);
+      for (std::uint64_t i = both.first; i < both.end(); ++i) {
+        if (edit.changed[i - own.first]) remainders[i - tile.first] = 0;
+      }
+    }
+    use(tile, std::as_writable_bytes(std::span(remainders)));
+  });
+}
+
+void StateAccess::download(std::size_t flat, Plane plane, const Extent& part, void* out) {
+  scan(flat, plane, part, [&](const Extent& tile, std::span<std::byte> bytes) {
+    const std::uint64_t offset = s_.map.cells[flat][plane].bytes_of(tile.first - part.first);
     std::memcpy(static_cast<std::byte*>(out) + offset, bytes.data(), bytes.size());
   });
 }
 
-void StateAccess::upload(const Array& plane, const Extent& part, const void* values) {
+void StateAccess::upload(const Array& plane, const Extent& part, const TileUse& fill) {
   for (const Extent& tile : aligned_tiles(plane, part)) {
     const Extent given = part.overlap(tile);
     const Workspace near = given.count == tile.count
                                ? s_.schedule.workspace(plane[tile], Side::Host, Staging::Fetch)
                                : s_.schedule.bring(plane[tile], Side::Host, Staging::Fetch);
-    s_.on_host({(*near)[relative_to(tile, given)].region, true}, [&](auto bytes) {
-      const std::uint64_t offset = plane.bytes_of(given.first - part.first);
-      std::memcpy(bytes.data(), static_cast<const std::byte*>(values) + offset, bytes.size());
-    });
+    s_.on_host({(*near)[relative_to(tile, given)].region, true},
+               [&](auto bytes) { fill(given, bytes); });
     s_.schedule.move(*near, plane[tile], Staging::Fetch);
   }
 }
@@ -129,7 +159,7 @@ void StateAccess::read(TensorId id, Field field, DType dtype, std::span<std::byt
   const FlatKind stored{
       s_.layout.flat(flat).dtype, s_.updates.has_moments(flat), {}, s_.map.moments};
   const PlaneSource source = [&, flat = flat](Plane plane, const Extent& chunk, void* values) {
-    download(s_.map.cells[flat].shard_of(plane), chunk, values);
+    download(flat, plane, chunk, values);
   };
   read_shards(flat, {tensor.first + part.first, part.count}, out,
               [&](const Extent& mine, std::span<std::byte> place) {
@@ -156,22 +186,6 @@ void StateAccess::read_shards(std::size_t flat, const Extent& wanted, std::span<
   }
 }
 
-void StateAccess::write_shard(std::size_t flat, const Extent& part, const std::byte* values) {
-  const Cells& cell = s_.map.cells[flat];
-  // A master weight keeps its extra bits only where the weight stays the same.
-  if (!cell.remainder.empty() && s_.updates.has_moments(flat)) {
-    std::vector<BFloat16> old(part.count);
-    std::vector<std::int16_t> remainders(part.count);
-    download(cell.shard_of(Plane::Weight), part, old.data());
-    download(cell.remainder, part, remainders.data());
-    for (std::size_t i = 0; i < old.size(); ++i) {
-      if (std::memcmp(&old[i], values + i * sizeof old[i], sizeof old[i]) != 0) remainders[i] = 0;
-    }
-    upload(cell.remainder, part, remainders.data());
-  }
-  upload(cell.shard_of(Plane::Weight), part, values);
-}
-
 void StateAccess::write(TensorId id, std::span<const std::byte> values) {
   const auto [flat, member] = s_.layout.position(id);
   const Extent tensor = s_.layout.flat(flat).members[member].extent;
@@ -188,13 +202,70 @@ void StateAccess::write(TensorId id, std::span<const std::byte> values) {
   s_.updates.run(flat);
   s_.updates.forget_read_ahead();
   s_.weights.invalidate(flat);
-  const Extent shard = s_.map.cells[flat].shard;
+  const Cells& cell = s_.map.cells[flat];
+  const Extent own = own_part({flat, member});
+  const bool has_remainders = !cell.remainder.empty() && s_.updates.has_moments(flat);
+  auto earlier = s_.updates.edits(flat).extract(member);
+  WeightEdit edit = earlier ? std::move(earlier.mapped()) : WeightEdit{};
+  edit.changed.resize(has_remainders ? own.count : 0);
+  std::uint64_t hash_after = 0;
   for (const Extent& chunk : tensor.pieces(kChunkElements)) {
     const auto given = values.subspan((chunk.first - tensor.first) * width, chunk.count * width);
     std::vector<std::byte> agreed(given.begin(), given.end());
     if (control_ != nullptr) control_->broadcast(agreed, 0);
-    if (const Extent mine = chunk.overlap(shard); mine.count > 0) {
-      write_shard(flat, relative_to(shard, mine), &agreed[(mine.first - chunk.first) * width]);
+    const Extent in_flat = chunk.overlap(cell.shard);
+    if (in_flat.count == 0) continue;
+    const Extent mine = relative_to(cell.shard, in_flat);
+    const std::byte* fresh = &agreed[(in_flat.first - chunk.first) * width];
+    if (has_remainders) {
+      std::vector<BFloat16> old(mine.count);
+      download(flat, Plane::Weight, mine, old.data());
+      for (std::size_t i = 0; i < old.size(); ++i) {
+        if (std::memcmp(&old[i], fresh + i * sizeof old[i], sizeof old[i]) == 0) continue;
+        edit.changed[mine.first - own.first + i] = true;
+      }
+      if (!earlier) edit.hash_before = XXH64(old.data(), mine.count * width, edit.hash_before);
+      hash_after = XXH64(fresh, mine.count * width, hash_after);
+    }
+    upload(cell.shard_of(Plane::Weight), mine, copying(fresh, mine));
+  }
+  if (hash_after != edit.hash_before) s_.updates.edits(flat).emplace(member, std::move(edit));
+}
+
+void StateAccess::settle_edits(std::span<const Group> groups) {
+  for (const Group& group : groups) {
+    for (const TensorId id : group.tensors) {
+      const Position at = s_.layout.position(id);
+      if (!s_.updates.edits(at.flat).contains(at.member)) continue;
+      s_.updates.forget_read_ahead();
+      for (const Extent& chunk : own_part(at).pieces(kChunkElements)) {
+        std::vector<std::byte> remainders(chunk.count * sizeof(std::int16_t));
+        download(at.flat, Plane::Remainder, chunk, remainders.data());
+        upload(s_.map.cells[at.flat].remainder, chunk, copying(remainders.data(), chunk));
+      }
+      s_.updates.edits(at.flat).erase(at.member);
+    }
+  }
+}
+
+void StateAccess::reset_moments(std::span<const TensorId> tensors) {
+  std::size_t fingerprint = 0;
+  for (const TensorId id : tensors)
+    fingerprint += std::hash<std::string>{}(s_.layout.tensor(id).name);
+  s_.agreement.meet(fmt::format("a reset of the optimizer (tensors {:08x})", fingerprint & ~0U));
+  s_.updates.forget_read_ahead();
+  for (const TensorId id : tensors) {
+    const Position at = s_.layout.position(id);
+    if (s_.updates.step_count(at) == 0) continue;
+    s_.updates.run(at.flat);
+    s_.updates.reset_step_count(at);
+    // With the padding, since the int8 moments of a block share their scales.
+    Extent own = own_part(at);
+    own.count = round_up(own.count, Layout::kTensorAlignment);
+    for (const PlaneSpec& spec : kPlanes) {
+      const Array& plane = s_.map.cells[at.flat][spec.plane];
+      if (!spec.is_moment || plane.empty() || own.count == 0) continue;
+      upload(plane, own, [](auto&, auto bytes) { std::ranges::fill(bytes, std::byte{0}); });
     }
   }
 }

@@ -19,11 +19,20 @@ class StateAccess {
   void read(TensorId id, Field field, DType dtype, std::span<std::byte> out, std::uint64_t first);
   void write(TensorId id, std::span<const std::byte> values);
 
+  /// Before a step: clears the remainders that writes have marked. See Note [Edited weights].
+  void settle_edits(std::span<const Group> groups);
+
+  /// Zeroes the tensors' moments and step counts.
+  void reset_moments(std::span<const TensorId> tensors);
+
   /// Gets a tile's place in its plane, and its bytes in host memory.
   using TileUse = std::function<void(const Extent& tile, std::span<std::byte> bytes)>;
 
   /// Shows a part of a plane, a tile at a time, while the next ones are on their way.
   void scan(const Array& plane, const Extent& part, const TileUse& use);
+
+  /// The same for this rank's shard of a flat's plane, as the trainer is to see it.
+  void scan(std::size_t flat, Plane plane, const Extent& part, const TileUse& use);
 
   /// Fills `out` with the elements `wanted` of a flat, on every rank. `read_mine` gets those in
   /// this rank's shard, counted from its start, and their place in `out`.
@@ -39,10 +48,10 @@ class StateAccess {
   void fill(const Flat& flat, const Extent& tile, const WeightSource& source,
             const std::vector<bool>& shared, std::span<std::byte> out);
 
-  /// These take an extent of this rank's shard.
-  void write_shard(std::size_t flat, const Extent& part, const std::byte* values);
-  void download(const Array& plane, const Extent& part, void* out);
-  void upload(const Array& plane, const Extent& part, const void* values);
+  /// These take and give extents of this rank's shard.
+  Extent own_part(Position at) const;
+  void download(std::size_t flat, Plane plane, const Extent& part, void* out);
+  void upload(const Array& plane, const Extent& part, const TileUse& fill);
   std::vector<Extent> aligned_tiles(const Array& plane, const Extent& part) const;
 
   Schedules& s_;

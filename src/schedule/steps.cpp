@@ -12,6 +12,10 @@ namespace {
 
 constexpr std::uint64_t kMostSkipsInARow = 10;
 
+/// The kernels count a gradient below 3.5e-18 as zero. With this `eps`, PyTorch would move such a
+/// weight by 0.35% of the learning rate.
+constexpr double kLeastEps = 1e-15;
+
 void validate(const Group& group) {
   const auto require = [](bool holds, const char* name, double value, const char* range) {
     if (!holds || !std::isfinite(value)) {
@@ -19,7 +23,8 @@ void validate(const Group& group) {
     }
   };
   require(group.lr >= 0, "lr", group.lr, "0 or more");
-  require(group.eps >= 0, "eps", group.eps, "0 or more");
+  require(group.eps >= kLeastEps, "eps", group.eps,
+          "1e-15 or more, since the engine counts gradients below 3.5e-18 as zero");
   require(group.weight_decay >= 0, "weight_decay", group.weight_decay, "0 or more");
   require(group.beta1 >= 0 && group.beta1 < 1, "beta1", group.beta1, "at least 0 and below 1");
   require(group.beta2 >= 0 && group.beta2 < 1, "beta2", group.beta2, "at least 0 and below 1");
@@ -40,7 +45,9 @@ std::string label_of(const char* call, std::size_t fingerprint) {
 
 }  // namespace
 
-Steps::Steps(Schedules& schedules) : s_(schedules), updated_(schedules.layout.units()) {}
+Steps::Steps(Schedules& schedules) : s_(schedules), updated_(schedules.layout.units()) {
+  for (const Flat& flat : s_.layout.flats()) leftovers_.emplace_back(flat.members.size());
+}
 
 Steps::Recipe Steps::read_groups(std::span<const Group> groups) const {
   Recipe recipe;
@@ -68,11 +75,6 @@ Steps::Recipe Steps::read_groups(std::span<const Group> groups) const {
 }
 
 void Steps::require_ready(const char* call) const {
-  if (phase_ == Phase::Broken) {
-    throw UsageError(
-        "A step inside backward was cut short after some of the weights had been updated, so they "
-        "are between two steps. They can still be exported. To train on, load a checkpoint.");
-  }
   if (in_backward()) {
     throw UsageError(fmt::format("{} cannot be used in a step that runs inside backward.", call));
   }
@@ -88,28 +90,41 @@ std::size_t Steps::drop_history() const {
   return s_.gradients->holds_other_ranks_gradients() ? drops_ : 0;
 }
 
+bool Steps::gradient_is_defined(Position at) const {
+  return s_.gradients->used(at.flat)[at.member] || leftovers_[at.flat][at.member] != Leftover::None;
+}
+
+std::string Steps::own_totals() {
+  std::string mine(s_.map.totals.bytes, 0);
+  s_.on_host({s_.map.totals},
+             [&](auto bytes) { std::memcpy(mine.data(), bytes.data(), bytes.size()); });
+  return mine;
+}
+
+Steps::ShardSums Steps::share_totals(const std::string& label, const std::string& mine) {
+  std::vector<std::string> all = s_.agreement.meet(label, mine);
+  all.resize(s_.map.shards);
+  ShardSums sums;
+  for (const std::string& totals : all) {
+    std::vector<double>& of_shard = sums.emplace_back(s_.layout.flats().size());
+    totals.copy(reinterpret_cast<char*>(of_shard.data()), of_shard.size() * sizeof(double));
+  }
+  return sums;
+}
+
 /// The sums of squares of the gradients, by shard and flat, the same on every rank.
 Steps::ShardSums Steps::shard_sums(const std::string& label, Stream stream) {
   s_.schedule.set_caller(stream);
   s_.gradients->complete(label);
-  const std::size_t flats = s_.layout.flats().size();
-  std::string mine(s_.map.totals.bytes, 0);
-  s_.on_host({s_.map.totals},
-             [&](auto bytes) { std::memcpy(mine.data(), bytes.data(), bytes.size()); });
+  const std::string mine = own_totals();
   s_.runtime.fence(stream);
 
   std::size_t held = drop_history();
-  for (std::size_t flat = 0; flat < flats; ++flat) {
+  for (std::size_t flat = 0; flat < leftovers_.size(); ++flat) {
     mix(held, std::hash<std::vector<bool>>{}(s_.gradients->used(flat)));
+    for (const Leftover left : leftovers_[flat]) mix(held, left == Leftover::Zeros ? 1 : 0);
   }
-  std::vector<std::string> all =
-      s_.agreement.meet(fmt::format("the norm (zero_grad history {:08x})", held & ~0U), mine);
-  all.resize(s_.map.shards);
-  ShardSums sums;
-  for (const std::string& totals : all) {
-    totals.copy(reinterpret_cast<char*>(sums.emplace_back(flats).data()), flats * sizeof(double));
-  }
-  return sums;
+  return share_totals(fmt::format("the norm (zero_grad history {:08x})", held & ~0U), mine);
 }
 
 /// The squared norm of each flat's mean gradient.
@@ -134,6 +149,15 @@ double Steps::clip(double max_norm, Stream stream) {
   return norm;
 }
 
+/// Zeros are written only now, since backward usually brings a real gradient first.
+void Steps::add_zero_gradients(std::size_t flat, const Recipe& recipe) {
+  std::vector<bool> members(leftovers_[flat].size());
+  for (std::size_t member = 0; member < members.size(); ++member) {
+    members[member] = leftovers_[flat][member] == Leftover::Zeros && recipe.settings[flat][member];
+  }
+  if (any_of(members)) s_.gradients->add_zeros(flat, members);
+}
+
 void Steps::record(std::size_t flat, const Recipe& recipe) {
   if (s_.updates.record(flat, recipe.settings, s_.gradients->used(flat),
                         s_.gradients->scale(flat))) {
@@ -141,8 +165,16 @@ void Steps::record(std::size_t flat, const Recipe& recipe) {
   }
 }
 
-void Steps::conclude(const Recipe& recipe) {
+void Steps::consume(const Recipe& recipe) {
+  for (const TensorId id : recipe.tensors) {
+    const auto [flat, member] = s_.layout.position(id);
+    if (s_.gradients->used(flat)[member]) leftovers_[flat][member] = Leftover::Consumed;
+  }
   clear(recipe.tensors, Reset::Drop);
+}
+
+void Steps::conclude(const Recipe& recipe) {
+  consume(recipe);
   phase_ = Phase::BetweenSteps;
   s_.order.stepped();
   s_.gradients->stepped();
@@ -155,10 +187,12 @@ StepResult Steps::step(std::span<const Group> groups, Stream stream) {
   require_ready("step");
   require_no_leases("step");
   const Recipe recipe = read_groups(groups);
+  settle_counts();
   const double norm =
       norm_of(squared_norms(shard_sums(label_of("step", recipe.fingerprint), stream)));
   const bool skipped = !std::isfinite(norm);
   for (std::size_t flat = 0; !skipped && flat < s_.layout.flats().size(); ++flat) {
+    add_zero_gradients(flat, recipe);
     if (s_.gradients->any_used(flat)) record(flat, recipe);
   }
   conclude(recipe);
@@ -176,6 +210,7 @@ StepResult Steps::step(std::span<const Group> groups, Stream stream) {
 void Steps::begin(std::span<const Group> groups) {
   require_ready("begin_step");
   Recipe recipe = read_groups(groups);
+  settle_counts();
   s_.agreement.meet(label_of("a step inside backward", recipe.fingerprint));
   running_ = std::move(recipe);
   phase_ = Phase::InBackward;
@@ -193,6 +228,8 @@ void Steps::update_in_backward(std::size_t unit, const InSlot& in_slot) {
   std::vector<std::pair<std::size_t, UpdateRoute>> routes;
   // All routes first: updating one flat gives up the slot that holds the others.
   for (const std::size_t flat : s_.layout.trainable_flats_of(unit)) {
+    s_.updates.take_counted(flat);  // That list is from an earlier step.
+    add_zero_gradients(flat, running_);
     if (!s_.gradients->any_used(flat)) continue;
     UpdateRoute route{.weight_from = s_.weights.copy_of_shard(flat), .only_if_finite = true};
     if (const auto found = in_slot.find(flat); found != in_slot.end())
@@ -207,23 +244,28 @@ void Steps::update_in_backward(std::size_t unit, const InSlot& in_slot) {
   ++updates_in_backward_;
 }
 
-/// Each shard has taken or skipped its update by its own sum. A tensor has one step count, which
-/// cannot be right if its shards differ. Returns false in that case.
-bool Steps::correct_counts(std::size_t flat, const ShardSums& sums) {
-  const Flat& tensors = s_.layout.flat(flat);
-  const std::uint64_t size = tensors.elements / sums.size();
-  bool right = true;
-  for (const std::size_t member : s_.updates.last_counted(flat)) {
-    bool taken = false;
-    bool skipped = false;
-    for (std::size_t shard = 0; shard < sums.size(); ++shard) {
-      if (tensors.members[member].extent.overlap({shard * size, size}).count == 0) continue;
-      (std::isfinite(sums[shard][flat]) ? taken : skipped) = true;
+/// Each shard has taken or skipped its update by its own sum. A tensor has one step count, and it
+/// counts the step unless all of its shards skipped it.
+void Steps::correct_counts(const std::vector<bool>& units, const ShardSums& sums) {
+  for (std::size_t flat = 0; flat < s_.layout.flats().size(); ++flat) {
+    const Flat& tensors = s_.layout.flat(flat);
+    if (!units[tensors.unit]) continue;
+    const std::uint64_t size = tensors.elements / sums.size();
+    for (const std::size_t member : s_.updates.take_counted(flat)) {
+      const Extent extent = tensors.members[member].extent;
+      bool taken = extent.count == 0;
+      for (std::size_t shard = 0; shard < sums.size(); ++shard) {
+        taken |= extent.overlap({shard * size, size}).count > 0 && std::isfinite(sums[shard][flat]);
+      }
+      if (!taken) s_.updates.uncount({flat, member});
     }
-    if (!taken) s_.updates.uncount({flat, member});
-    right = right && !(taken && skipped);
   }
-  return right;
+}
+
+void Steps::settle_counts() {
+  if (const std::optional<Unconfirmed> open = std::exchange(unconfirmed_, std::nullopt)) {
+    correct_counts(open->units, share_totals("the end of an abandoned step", open->totals));
+  }
 }
 
 StepResult Steps::finish(Stream stream) {
@@ -232,50 +274,51 @@ StepResult Steps::finish(Stream stream) {
   const ShardSums sums = shard_sums("the end of a step inside backward", stream);
   const std::vector<double> squares = squared_norms(sums);
   const Recipe recipe = std::exchange(running_, {});
-  bool counts_right = true;
+  correct_counts(updated_, sums);
   std::vector<std::size_t> spoiled;
   for (std::size_t flat = 0; flat < squares.size(); ++flat) {
     const std::size_t unit = s_.layout.flat(flat).unit;
     if (!std::isfinite(squares[flat])) {
       spoiled.push_back(unit);
-      if (updated_[unit] && !correct_counts(flat, sums)) counts_right = false;
-    } else if (!updated_[unit] && s_.gradients->any_used(flat)) {
-      record(flat, recipe);
+    } else if (!updated_[unit]) {
+      add_zero_gradients(flat, recipe);
+      if (s_.gradients->any_used(flat)) record(flat, recipe);
     }
   }
   updated_.assign(updated_.size(), false);
   conclude(recipe);
-  if (!counts_right) break_off();
   if (!spoiled.empty()) {
     ++skipped_;
     throw NonFiniteError(fmt::format(
         "The step was partial: the gradients of '{}'{} were not finite. Those shards kept their "
-        "state, and the rest were updated.{} A plain step() skips such a step as a whole.",
-        s_.layout.unit(spoiled.back()).name, spoiled.size() > 1 ? " and of units before it" : "",
-        !counts_right
-            ? " Parts of one tensor now differ by a step, so load a checkpoint to train on."
-            : ""));
+        "state, and the rest were updated, so training can go on. A plain step() skips such a "
+        "step as a whole.",
+        s_.layout.unit(spoiled.back()).name, spoiled.size() > 1 ? " and of units before it" : ""));
   }
   ++steps_;
   skipped_in_a_row_ = 0;
   return {norm_of(squares), false};
 }
 
-void Steps::break_off() {
-  phase_ = Phase::Broken;
-  clear(trainable_tensors(s_.layout.model()), Reset::Drop);
-}
-
 void Steps::abandon() {
   if (!in_backward()) return;
+  for (std::size_t unit = 0; unit < updated_.size(); ++unit) {
+    // Its update waits for the lease, and the totals may wait for that update.
+    if (updated_[unit] && s_.weights.pinned(unit)) require_no_leases("abandon_step");
+  }
   phase_ = Phase::BetweenSteps;
-  if (any_of(updated_)) break_off();
-  updated_.assign(updated_.size(), false);
+  if (!any_of(updated_)) return;
+  // The other ranks may not have failed yet, so they hear of this rank's totals later.
+  unconfirmed_ = {std::exchange(updated_, std::vector<bool>(updated_.size())), own_totals()};
+  if (s_.layout.ranks() == 1) settle_counts();
+  consume(std::exchange(running_, {}));
+  ++skipped_;
 }
 
 void Steps::restart() {
-  clear(trainable_tensors(s_.layout.model()), Reset::Drop);
   phase_ = Phase::BetweenSteps;
+  zero_grad(trainable_tensors(s_.layout.model()), Reset::Drop);
+  unconfirmed_.reset();
   drops_ = skipped_in_a_row_ = 0;
   note_checkpoint();
 }
@@ -295,6 +338,11 @@ void Steps::zero_grad(std::span<const TensorId> tensors, Reset reset) {
   if (in_backward())
     throw UsageError("zero_grad cannot be used in a step that runs inside backward.");
   clear(tensors, reset);
+  for (const TensorId id : tensors) {
+    const auto [flat, member] = s_.layout.position(id);
+    Leftover& left = leftovers_[flat][member];
+    left = reset == Reset::Drop || left == Leftover::None ? Leftover::None : Leftover::Zeros;
+  }
 }
 
 void Steps::note_submission() {

@@ -34,14 +34,20 @@ class Steps {
   /// Whether this rank has had a submission since the last step.
   bool accumulating() const { return phase_ == Phase::Accumulating; }
 
-  /// Ranks whose `zero_grad` calls differed would mix shards of different gradients. This is the
-  /// same on ranks that can sum theirs.
+  /// A value that is the same on all ranks if their `zero_grad` calls were. Otherwise a step would
+  /// mix shards of different gradients.
   std::size_t drop_history() const;
+
+  /// Whether the tensor's `grad` would be a tensor in PyTorch, where no step consumes it.
+  bool gradient_is_defined(Position at) const;
+
+  /// [all ranks] Corrects the step counts that an abandoned step left in doubt.
+  void settle_counts();
 
   void require_ready(const char* call) const;
   void require_no_leases(const char* call) const;
 
-  /// Forgets the gradients and any broken step, before a checkpoint is loaded.
+  /// Forgets the gradients, before a checkpoint is loaded.
   void restart();
   void note_checkpoint() { steps_at_checkpoint_ = steps_ + skipped_; }
   bool has_unsaved_steps() const { return steps_ + skipped_ > steps_at_checkpoint_; }
@@ -53,7 +59,19 @@ class Steps {
     BetweenSteps,
     Accumulating,  ///< Gradients have come since the last step.
     InBackward,    ///< From `begin` to `finish` or `abandon`.
-    Broken,        ///< Only some of the weights took a step. Nothing but a load ends this.
+  };
+
+  /// What PyTorch would still have of a gradient that a step has consumed.
+  enum class Leftover : std::uint8_t {
+    None,
+    Consumed,
+    Zeros,  ///< `Reset::Zero` came after the step, so the tensor takes part in the next one.
+  };
+
+  /// Updates inside backward that may have been skipped, since their shards were not finite.
+  struct Unconfirmed {
+    std::vector<bool> units;
+    std::string totals;  ///< This rank's, as those updates saw them.
   };
 
   /// A step's groups, checked and sorted by flat.
@@ -68,16 +86,21 @@ class Steps {
   Recipe read_groups(std::span<const Group> groups) const;
   ShardSums shard_sums(const std::string& label, Stream stream);
   std::vector<double> squared_norms(const ShardSums& sums) const;
-  bool correct_counts(std::size_t flat, const ShardSums& sums);
+  std::string own_totals();
+  ShardSums share_totals(const std::string& label, const std::string& mine);
+  void correct_counts(const std::vector<bool>& units, const ShardSums& sums);
+  void add_zero_gradients(std::size_t flat, const Recipe& recipe);
   void record(std::size_t flat, const Recipe& recipe);
   void clear(std::span<const TensorId> tensors, Reset reset);
+  void consume(const Recipe& recipe);
   void conclude(const Recipe& recipe);
-  void break_off();
 
   Schedules& s_;
   Phase phase_ = Phase::BetweenSteps;
-  Recipe running_;             // Of the step inside backward.
-  std::vector<bool> updated_;  // By unit, in that step.
+  Recipe running_;                                // Of the step inside backward.
+  std::vector<bool> updated_;                     // By unit, in that step.
+  std::vector<std::vector<Leftover>> leftovers_;  // By flat and member.
+  std::optional<Unconfirmed> unconfirmed_;
   std::uint64_t steps_at_checkpoint_ = 0;
   std::uint64_t drops_ = 0;
   std::uint64_t steps_ = 0;

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <map>
+#include <utility>
 
 #include "src/schedule/schedule.h"
+#include "src/schedule/weight_edit.h"
 
 namespace overspill::detail {
 
@@ -34,9 +36,9 @@ class UpdateSchedule {
   bool record(std::size_t flat, const StepSettings& settings, const std::vector<bool>& used,
               double gradient_scale);
 
-  /// The members that the last `record` counted.
-  const std::vector<std::size_t>& last_counted(std::size_t flat) const {
-    return flats_[flat].counted;
+  /// The members that the last `record` counted. It gives them once.
+  std::vector<std::size_t> take_counted(std::size_t flat) {
+    return std::exchange(flats_[flat].counted, {});
   }
 
   /// Takes back such a count, since the update was not applied.
@@ -70,6 +72,10 @@ class UpdateSchedule {
   /// Until the first update, the optimizer's planes are zero by definition and hold nothing.
   bool has_moments(std::size_t flat) const { return flats_[flat].has_moments; }
   std::uint64_t step_count(Position at) const { return flats_[at.flat].steps[at.member]; }
+  void reset_step_count(Position at) { flats_[at.flat].steps[at.member] = 0; }
+
+  /// By member. `restore` forgets them.
+  std::map<std::size_t, WeightEdit>& edits(std::size_t flat) { return flats_[flat].edits; }
 
  private:
   struct FlatState {
@@ -78,6 +84,7 @@ class UpdateSchedule {
     std::vector<kernels::AdamSegment> segments;  ///< From the start of the shard.
     Part next = Part::None;
     bool has_moments = false;
+    std::map<std::size_t, WeightEdit> edits;
   };
 
   /// One walk over a flat's tiles.
