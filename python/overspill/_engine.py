@@ -191,6 +191,7 @@ class Engine:
                 report = self._passes.reporting_to(progress or bar)
                 extras = checkpoints.load(self._core, self._model, Path(dir), report)
             self._gradients.incomplete.clear()
+            self._steps.owners.restore({})
             return extras
 
         return self._with_state_dict("load", load)

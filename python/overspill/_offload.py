@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -25,12 +27,12 @@ from overspill._engine import Engine
 from overspill._models.arithmetic import Arithmetic, Usage, checkpoints_blocks
 from overspill._models.division import units_for
 from overspill._models.hints import OFF_DEVICE, with_workload
+from overspill._parameters.buffers import FollowedBuffers, share_buffers
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.handover import (
     Named,
     load_weights,
     require_supported,
-    share_buffers,
     spec_of,
     transposed_pairs,
 )
@@ -38,13 +40,18 @@ from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
 from overspill._parameters.lent import LentWeights
 from overspill._parameters.pending import Pending
+from overspill._parameters.places import ParameterPlaces
 from overspill._parameters.units import Unit, UnitChoice
 from overspill._parameters.wrappers import require_unwrapped
 from overspill._settings import changed, config_of
 from overspill._storage.saved_stage import SavedStage
 from overspill._support.device import prepare_gpu
+from overspill._support.interrupts import let_ctrl_c_end_waits
 from overspill._support.progress import byte_progress
 from overspill._support.world import find_world
+
+#: Those of the engines that have been built and not freed yet.
+_gradients_of_engines: weakref.WeakSet[Gradients] = weakref.WeakSet()
 
 
 def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engine:
@@ -78,6 +85,8 @@ def offload_with(
     model = without_compiler(model)
     require_unwrapped(model)
     require_supported(model)
+    let_ctrl_c_end_waits()
+    _free_dropped_engines()
     automatic = config.device == "auto"
     if config.device != "cpu":
         config = changed(config, device=prepare_gpu(config.device))
@@ -112,6 +121,13 @@ def take_back(model: nn.Module, engine: Engine) -> None:
     for name, parameter in model.named_parameters():
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
         become(parameter, Guard(Pending(name, like)))
+
+
+def _free_dropped_engines() -> None:
+    """A model and its engine refer to each other, so only the collector frees their memory."""
+    if any(not gradients.closed for gradients in _gradients_of_engines):
+        gc.collect()
+        gc.collect()  # A graph that the model kept has held on to the parameters until now.
 
 
 def _build(
@@ -154,10 +170,18 @@ def _attach(
     leases = Leases(core, device, len(unit_sizes))
     lent = LentWeights(leases)
     gradients = Gradients(core, device, unit_sizes, weights)
+    _gradients_of_engines.add(gradients)
+    places = ParameterPlaces()
     turns = Turns(timeout, lambda: leases.operations)
     last_uses = LastUses(core)
     passes = Passes(
-        core, leases=leases, lent=lent, gradients=gradients, turns=turns, last_uses=last_uses
+        core,
+        leases=leases,
+        lent=lent,
+        gradients=gradients,
+        turns=turns,
+        last_uses=last_uses,
+        buffers=FollowedBuffers(core, model),
     )
     moves = any(plan.kept_activation_bytes[tier] for tier in OFF_DEVICE)
     activations = Activations(core, passes) if moves else None
@@ -169,7 +193,7 @@ def _attach(
         turns=turns,
         last_uses=last_uses,
         passes=passes,
-        hooks=hooks,
+        places=places,
     )
     pairs = transposed_pairs(model)
     for tensor_id, (name, parameter) in named.items():
@@ -190,5 +214,6 @@ def _attach(
     by_name = {held.name: held for held in weights}
     for name, other in pairs.items():
         by_name[name].transpose = by_name[other]
+    places.note(model)
     hooks.attach(model, units, weights, plan.ranks)
     return Engine(model, core, gradients=gradients, passes=passes, hooks=hooks, steps=steps)

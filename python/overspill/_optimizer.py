@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -12,12 +13,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from overspill._autograd.offloaded import Offloaded
-from overspill._autograd.steps import Steps
+from overspill._autograd.steps import StepRequest, Steps
 from overspill._core import ConfigError, UsageError
+from overspill._parameters.held import Held
 from overspill._storage.checkpoints import OPTIMIZERS
 
 if TYPE_CHECKING:
     from overspill._core import _Group
+
+
+_numbers = itertools.count()
 
 
 def _state_elsewhere(*_: object) -> NoReturn:
@@ -31,7 +36,7 @@ def _state_elsewhere(*_: object) -> NoReturn:
 def _state_is_kept(*_: object) -> NoReturn:
     raise UsageError(
         "The optimizer's state is in the engine, where it cannot be set or cleared. Restore it "
-        "with Engine.load. To start afresh, export the model and offload it again."
+        "with Engine.load. To start afresh, make a new optimizer."
     )
 
 
@@ -60,7 +65,7 @@ class AdamW(torch.optim.Optimizer):
         self.step_was_skipped = False
         #: The global norm of the last step's gradients, after any clipping.
         self.grad_norm: float | None = None
-        OPTIMIZERS[self] = None
+        OPTIMIZERS[self] = next(_numbers)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Consumes the gradients. The work runs under the next forward pass."""
@@ -68,9 +73,9 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        steps, groups = self._recipe()
+        steps, request = self._request()
         self.step_was_skipped = True  # It stays so if the engine raises.
-        self.grad_norm = steps.step(groups)
+        self.grad_norm = steps.step(request)
         self.step_was_skipped = not math.isfinite(self.grad_norm)
         if self.step_was_skipped and steps.rank == 0:
             logging.getLogger("overspill").warning("Skipped a step: its gradients were not finite.")
@@ -78,8 +83,8 @@ class AdamW(torch.optim.Optimizer):
 
     def backward_and_step(self, loss: Tensor) -> None:
         """The step's last backward pass and its update, at once. There is no clipping."""
-        steps, groups = self._recipe()
-        self.grad_norm = steps.backward_and_step(loss, groups)
+        steps, request = self._request()
+        self.grad_norm = steps.backward_and_step(loss, request)
         self.step_was_skipped = False
         self._opt_called = True  # Schedulers look for a step before their own.
 
@@ -107,9 +112,10 @@ class AdamW(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         _state_elsewhere()
 
-    def _recipe(self) -> tuple[Steps, list[_Group]]:
+    def _request(self) -> tuple[Steps, StepRequest]:
         engines = set()
-        groups = []
+        weights: list[Held] = []
+        groups: list[_Group] = []
         for group in self.param_groups:
             require_plain_adamw(group)
             ids = []
@@ -124,6 +130,7 @@ class AdamW(torch.optim.Optimizer):
                 if held is not None and held.trainable:
                     engines.add(held.steps)
                     ids.append(held.id)
+                    weights.append(held)
             beta1, beta2 = map(float, group["betas"])
             groups.append(
                 (
@@ -141,7 +148,7 @@ class AdamW(torch.optim.Optimizer):
                 "each trained model one, or offload them together: in an nn.ModuleList, or in one "
                 "call of the Accelerator's prepare."
             )
-        return engines.pop(), groups
+        return engines.pop(), StepRequest(OPTIMIZERS[self], weights, groups)
 
 
 def require_plain_adamw(group: Mapping[str, Any]) -> None:

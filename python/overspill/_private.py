@@ -61,6 +61,7 @@ NAMES = {
         "torch.nn.Module._save_to_state_dict",
         "torch.nn.Module()._buffers",
         "torch.nn.Module()._forward_pre_hooks",
+        "torch.nn.Module()._non_persistent_buffers_set",
         "torch.nn.Module()._parameters",
         "torch.ops.aten._to_copy",
         "torch.ops.aten.mm.default._op",

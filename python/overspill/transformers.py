@@ -114,20 +114,37 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             return
         if self._job not in map(Job.of, self.model.parameters()):
             raise UsageError("trainer.model belongs to another engine. Call that engine's export.")
-        if type(self)._save is not transformers.Trainer._save and self.engine.rank == 0:
-            logging.getLogger("overspill").warning(
-                "%s._save is not called, since the engine writes the model. To add files, "
-                "override save_model.",
-                type(self).__name__,
-            )
         directory = output_dir or self.args.output_dir
+        in_checkpoint = bool(_internal_call and output_dir)
+        self._export(directory, in_checkpoint=in_checkpoint)
+        if type(self)._save is not transformers.Trainer._save and not self._run_own_save(directory):
+            self._export(directory, in_checkpoint=in_checkpoint)  # It may have spoilt the files.
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _run_own_save(self, directory: str) -> bool:
+        """A subclass's `_save` adds its files to the export, which stands for the stock method."""
+        refused = False
+        try:
+            with replaced(transformers.Trainer, "_save", lambda *_, **__: None):
+                super().save_model(directory, _internal_call=True)
+        except UsageError as error:
+            refused = True
+            logging.getLogger("overspill").warning(
+                "%s._save cannot write the model itself, so the engine has exported it: %s",
+                type(self).__name__,
+                error,
+            )
+        return self.engine.mean(refused) == 0
+
+    def _export(self, directory: str, *, in_checkpoint: bool) -> None:
         tokenizer = self.processing_class
         if tokenizer is None:
             tokenizer = getattr(self.data_collator, "tokenizer", None)
         try:
             self.engine.export(directory, tokenizer=tokenizer)
         except ConfigError as error:
-            if not (_internal_call and output_dir) or self.args.save_only_model:
+            if not in_checkpoint or self.args.save_only_model:
                 raise
             # It is part of a checkpoint, which resumes from the engine's own files.
             os.makedirs(directory, exist_ok=True)
@@ -137,8 +154,6 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 )
         if self.engine.rank == 0:
             torch.save(self.args, os.path.join(directory, "training_args.bin"))
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any

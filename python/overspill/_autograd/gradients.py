@@ -48,24 +48,21 @@ class Gradients:
         self._loose: dict[Held, Tensor] = {}
         #: The parameters with only a part of the last backward pass's gradient.
         self.incomplete: set[Held] = set()
-        #: Those that would have a `grad` in PyTorch, where a step does not consume it.
-        self._received: set[Held] = set()
         self.closed = False
 
     def exists(self, held: Held) -> bool:
         return not (self.closed or self._resets.get(held)) and self._core.has_gradient(held.id)
 
-    def was_consumed(self, held: Held) -> bool:
-        """For a parameter whose gradient does not exist."""
-        return held in self._received and not self.closed
+    def is_defined(self, held: Held) -> bool:
+        """Whether it would have a `grad` in PyTorch, where a step does not consume it."""
+        is_dropped = self.closed or self._resets.get(held)
+        return not is_dropped and self._core.gradient_is_defined(held.id)
 
     def reset(self, held: Held, *, drop: bool) -> None:
         """Only records the reset, so it needs no turn. `apply_resets` tells the engine."""
         self._resetter = get_ident()
         self._resets[held] = drop or self._resets.get(held, False)
         self.incomplete.discard(held)
-        if drop:
-            self._received.discard(held)
         held.take_accumulated()  # A pass that was cut short may have left one there.
 
     def apply_own_resets(self) -> None:
@@ -92,7 +89,6 @@ class Gradients:
         for held, gradient in dense.items():
             addresses[held.index] = gradient.data_ptr() or 1  # Empty tensors have no address.
         self._core.submit(unit, addresses, current_stream(self._device), last)
-        self._received.update(dense)
 
     def add_loose(self, held: Held, gradient: Tensor) -> None:
         """Takes a gradient from a use outside the unit's module."""

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import copy
-import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from overspill._autograd.compiling import units_inside
 from overspill._autograd.forwards import Parts, UnitForward
-from overspill._autograd.passes import Places
-from overspill._core import UsageError
+from overspill._autograd.passes import Passes, Places
 from overspill._hooks import _RefuseStateDict
 from overspill._parameters.held import Held
 from overspill._parameters.units import Unit
@@ -43,6 +42,16 @@ class _Uncompiled:
         return type(twin).get_compiled_call.__get__(twin)
 
 
+class TakeAccumulated:
+    """A parameter's hook. Its references are weak, since the collector cannot see into hooks."""
+
+    def __init__(self, passes: Passes, held: Held) -> None:
+        self._passes, self._held = weakref.proxy(passes), weakref.ref(held)
+
+    def __call__(self, parameter: Tensor) -> None:
+        self._passes.take_accumulated(self._held())
+
+
 class Hooks:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
@@ -55,12 +64,7 @@ class Hooks:
         passes = self._passes
         self._had_own = {unit.module for unit in units if "forward" in unit.module.__dict__}
         self._handles: list[RemovableHandle] = [refuse_wrappers()]
-        self._places = [
-            (module._parameters, name, held)
-            for module in model.modules()
-            for name, parameter in module._parameters.items()
-            if (held := Held.of(parameter))
-        ]
+        weakref.finalize(self._parts, self._handles[0].remove)  # That hook is a global one.
         inside = units_inside(units)
         for unit in sorted(units, key=lambda unit: len(inside[unit.module])):
             within = [self._forwards[module] for module in inside[unit.module]]
@@ -73,7 +77,7 @@ class Hooks:
             vars(module)["get_compiled_call"] = _Uncompiled(module)
         for held in weights:
             if held.trainable:
-                hook = functools.partial(passes.take_accumulated, held)
+                hook = TakeAccumulated(passes, held)
                 self._handles.append(held.parameter.register_post_accumulate_grad_hook(hook))
 
     def calling(self, module: nn.Module) -> AbstractContextManager[None]:
@@ -87,21 +91,6 @@ class Hooks:
             return work()
 
         return with_cleanup(exempt, lambda: setattr(self._refusal, "exempt", None))
-
-    def require_unchanged(self) -> None:
-        for parameters, name, held in self._places:
-            if parameters.get(name) is not held.parameter:
-                raise UsageError(
-                    f"'{held.name}' was replaced after offload, so the engine would train a "
-                    "weight that the model no longer uses. Change it in place, with copy_. Add "
-                    "or remove pruning, weight norm and parametrizations before offload, and "
-                    "put no adapter on nn.MultiheadAttention."
-                )
-            if held.parameter.requires_grad and not held.trainable:
-                raise UsageError(
-                    f"'{held.name}' was frozen at offload, so it has no optimizer state. Offload "
-                    "it trainable, and freeze it afterwards for as long as you need."
-                )
 
     def remove(self) -> None:
         self._parts.attached = False

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from overspill import _core
 from overspill._autograd.gradients import Gradients
+from overspill._autograd.hooks import TakeAccumulated
 from overspill._autograd.passes import Passes
 from overspill._autograd.steps import Steps
 from overspill._core import Field, UsageError
@@ -105,17 +106,20 @@ class Offloaded(Held):
                 f"'{self.name}' is offloaded, so its `data` cannot be assigned inside a pass or "
                 "through a view. Call `data.copy_(values)`."
             )
-        # In PyTorch an earlier `.data` keeps the old values. Loops that swap in an EMA need that.
-        if aliases := [alias for alias in self.aliases.values() if alias.backing is self]:
-            earlier = Pending(self.name, self.meta, make=self.read().clone, device=self.device)
-            for alias in aliases:
-                alias.backing = earlier
+        # In PyTorch the views from before keep the old values, such as those of a `state_dict()`.
+        # Loops that swap an average in and out need that.
+        if views := [view for view in self.views() if view is not guard]:
+            old = self.read().cpu()
+            earlier = Pending(self.name, self.meta, make=old.clone, device=self.device)
+            for view in views:
+                view.backing = earlier
+                earlier.note_view(view)
         guard.data.copy_(value.detach())
 
     def keep_own_hook_last(self, guard: Guard) -> None:
         hooks: Any = guard._post_accumulate_grad_hooks
         for key, hook in list(hooks.items()):
-            if getattr(hook, "func", None) == self._passes.take_accumulated:
+            if type(hook) is TakeAccumulated:
                 hooks[key] = hooks.pop(key)
 
     def real_view(self, geometry: Geometry) -> Tensor:
@@ -137,7 +141,7 @@ class Offloaded(Held):
             if waiting is not None:
                 return waiting
         exists = self._passes.query(lambda: self._gradients.exists(self))
-        if exists or self._gradients.was_consumed(self):
+        if exists or self._passes.query(lambda: self._gradients.is_defined(self)):
             return HeldGradient(self, consumed=not exists)
         return None
 

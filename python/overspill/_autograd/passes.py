@@ -16,12 +16,14 @@ from overspill import _core
 from overspill._autograd.backward import Backward, graph_task
 from overspill._autograd.gradients import Gradients
 from overspill._autograd.last_uses import LastUses
+from overspill._autograd.lightning import LightningChecks
 from overspill._autograd.turns import Turn, Turns
+from overspill._parameters.buffers import FollowedBuffers
 from overspill._parameters.guard import Args, Geometry, Guard, Kwargs, Loan, no_memory
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases, current_stream
 from overspill._parameters.lent import LentWeights
-from overspill._support.interrupts import with_cleanup
+from overspill._support.interrupts import let_ctrl_c_end_waits, with_cleanup
 
 #: For each parameter, the layers that have it and its names there.
 Spots = dict[Held, list[tuple[nn.Module, str]]]
@@ -113,6 +115,7 @@ class Passes:
         gradients: Gradients,
         turns: Turns,
         last_uses: LastUses,
+        buffers: FollowedBuffers,
     ) -> None:
         self._core = core
         self._ranks = core.plan.ranks
@@ -122,6 +125,8 @@ class Passes:
         self._gradients = gradients
         self._turns = turns
         self._last_uses = last_uses
+        self._buffers = buffers
+        self.lightning = LightningChecks(core)
         self._calls: list[_Call] = []
         self._backward: Backward | None = None
 
@@ -184,6 +189,8 @@ class Passes:
         call = _Call(places)
         try:  # As with_cleanup, without its closures.
             self._begin_call(call, currentframe())
+            if call.is_pass:
+                self.lightning.note_inputs((args, kwargs))
             result = forward(*args, **kwargs)
             self._complete_call(call)
         except BaseException:
@@ -260,7 +267,7 @@ class Passes:
             self._leases.release()
             self._gradients.submit(unit, real, last=last)
 
-    def take_accumulated(self, held: Held, parameter: Tensor) -> None:
+    def take_accumulated(self, held: Held) -> None:
         """It also runs, with nothing to take, for each gradient that `_Take` has handed over."""
         # Take it first, so that a refused pass leaves nothing for the next one to add to.
         gradient = held.take_accumulated()
@@ -289,6 +296,7 @@ class Passes:
         if turn is None:
             scope.turn = Turn(purpose, frame)
             self._turns.take(scope.turn)
+            let_ctrl_c_end_waits()
             self._tidy(calls=True)
         else:
             _require_no_callback(turn)
@@ -414,6 +422,7 @@ class Passes:
         self._lent.take_back(self._backward)
         self._leases.release()
         self._core.end_backward(current_stream(self._device))
+        self._buffers.follow_rank_0()
         self._backward = None
 
 

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from overspill import _core
 from overspill._autograd.gradients import Gradients
-from overspill._autograd.hooks import Hooks
 from overspill._autograd.last_uses import LastUses
+from overspill._autograd.moment_owners import MomentOwners
 from overspill._autograd.passes import Passes
 from overspill._autograd.turns import Turns
 from overspill._core import UsageError
 from overspill._parameters.held import Held
 from overspill._parameters.leases import current_stream
+from overspill._parameters.places import ParameterPlaces
 from overspill._parameters.transposes import Transposes
 from overspill._support.interrupts import with_cleanup
 
 if TYPE_CHECKING:
     from overspill._core import _Group
+
+
+class StepRequest(NamedTuple):
+    #: Its number. See `MomentOwners`.
+    optimizer: int
+    weights: list[Held]
+    groups: list[_Group]
 
 
 class Steps:
@@ -36,7 +44,7 @@ class Steps:
         turns: Turns,
         last_uses: LastUses,
         passes: Passes,
-        hooks: Hooks,
+        places: ParameterPlaces,
     ) -> None:
         self.rank = core.rank
         self._core = core
@@ -46,7 +54,8 @@ class Steps:
         self._turns = turns
         self._last_uses = last_uses
         self._passes = passes
-        self._hooks = hooks
+        self._places = places
+        self.owners = MomentOwners(core)
         self._transposes = Transposes(weights)
 
     def clip(self, max_norm: float) -> float:
@@ -54,13 +63,14 @@ class Steps:
             "clipping", lambda: self._core.clip_grad_norm(max_norm, current_stream(self._device))
         )
 
-    def step(self, groups: list[_Group]) -> float:
-        return self._stepping(lambda: self._core.step(groups, current_stream(self._device)))
+    def step(self, request: StepRequest) -> float:
+        stream = current_stream(self._device)
+        return self._stepping(request, lambda: self._core.step(request.groups, stream))
 
-    def backward_and_step(self, loss: Tensor, groups: list[_Group]) -> float:
+    def backward_and_step(self, loss: Tensor, request: StepRequest) -> float:
         def step() -> float:
             try:
-                self._core.begin_step(groups)
+                self._core.begin_step(request.groups)
                 self._last_uses.count_calls(loss)
                 self._passes.run_backward(loss)
                 return self._core.finish_step(current_stream(self._device))
@@ -68,7 +78,7 @@ class Steps:
                 self._core.abandon_step()  # It does nothing unless the step is running.
                 raise
 
-        return self._stepping(step)
+        return self._stepping(request, step)
 
     def settle_gradients(self) -> None:
         """Refuses gradients that cannot be used, and applies pending `zero_grad` calls."""
@@ -78,7 +88,7 @@ class Steps:
                 "The last backward pass ended in an exception, so its gradients are incomplete. "
                 "Call zero_grad() to drop the step."
             )
-        self._hooks.require_unchanged()
+        self._places.require_unchanged()
         self._transposes.after_step()  # In case the last step was cut short.
         self._gradients.apply_resets()
 
@@ -103,11 +113,13 @@ class Steps:
                 "Clip, step, save and load after backward, not from a module or a hook."
             )
 
-    def _stepping(self, work: Callable[[], float]) -> float:
+    def _stepping(self, request: StepRequest, work: Callable[[], float]) -> float:
         def outdate() -> None:
             self._outdate_graphs([h.parameter for h in self._weights if h.parameter.requires_grad])
 
         def step() -> float:
+            self._passes.lightning.before_step()
+            self.owners.claim(request.optimizer, request.weights)
             self._transposes.before_step()
             norm = work()
             self._transposes.after_step()

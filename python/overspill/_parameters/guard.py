@@ -12,11 +12,11 @@ from __future__ import annotations
 import abc
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from inspect import currentframe
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ _TENSOR: Any = torch._C.TensorBase
 _STRIDED = torch.strided
 _make_tensor: Any = Tensor._make_wrapper_subclass
 _forbid_address = torch._C._set_throw_on_mutable_data_ptr
+_VIEWS_BETWEEN_SWEEPS = 32
 
 
 class Geometry(NamedTuple):
@@ -69,8 +70,20 @@ class Backing(abc.ABC):
         with torch.inference_mode(False):
             self.meta = torch.empty(shape, dtype=dtype, device="meta")
         self.whole = Geometry.of(self.meta)
-        #: What `.data` has given out, by id.
-        self.aliases: WeakValueDictionary[int, Guard] = WeakValueDictionary()
+        self._views: list[weakref.ref[Guard]] = []
+        self._most_views = _VIEWS_BETWEEN_SWEEPS
+
+    def note_view(self, guard: Guard) -> None:
+        """It runs for most operations, and a weak set would take several times as long."""
+        self._views.append(weakref.ref(guard))
+        if len(self._views) > self._most_views:
+            self._views = [view for view in self._views if view() is not None]
+            self._most_views = 2 * len(self._views) + _VIEWS_BETWEEN_SWEEPS
+
+    def views(self) -> list[Guard]:
+        """The live guards of these values."""
+        alive = (view() for view in self._views)
+        return [guard for guard in alive if guard is not None and guard.backing is self]
 
     @abc.abstractmethod
     def lend(self, guards: list[Guard], loan: Loan) -> None:
@@ -218,7 +231,6 @@ class Guard(Tensor):
     @property
     def data(self) -> Tensor:
         data: Guard = _TENSOR.data.__get__(self)
-        self.backing.aliases[id(data)] = data
         return data
 
     @data.setter
@@ -301,6 +313,7 @@ def _new_guard(backing: Backing, geometry: Geometry, kind: type[Guard] = Guard) 
     # C++ would otherwise get a null pointer, which many kernels read as "no such argument".
     _forbid_address(guard)
     guard.__dict__ = {"backing": backing, "geometry": geometry}
+    backing.note_view(guard)
     return guard
 
 

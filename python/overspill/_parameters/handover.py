@@ -180,26 +180,3 @@ def load_weights(core: _core.Engine, named: Named) -> None:
 
         core.load_weights(fill_and_report, from_rank_0)
         report(total, total)
-
-
-def share_buffers(core: _core.Engine, model: nn.Module, device: torch.device) -> None:
-    buffers = dict(model.named_buffers())
-    empty = broadcast_json(core, [name for name, buffer in buffers.items() if buffer.is_meta])
-    if empty:
-        raise ConfigError(
-            f"The buffer '{empty[0]}' is on the meta device. Give it a value on rank 0."
-        )
-    moved = {}
-    for buffer in buffers.values():
-        if core.plan.ranks == 1:
-            moved[buffer] = buffer.to(device)
-            continue
-        values = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu")
-        if core.rank == 0:
-            values.copy_(buffer)
-        core.broadcast(bytes_of(values))
-        moved[buffer] = buffer.copy_(values) if buffer.device == device else values.to(device)
-    for module in model.modules():
-        for name, held in module._buffers.items():
-            if held is not None:
-                module._buffers[name] = moved[held]

@@ -21,8 +21,8 @@ from overspill._storage.latest import latest_checkpoint as latest_checkpoint
 if TYPE_CHECKING:
     from overspill._core import _Progress
 
-#: Every live `AdamW`, oldest first. One may be older than its engine.
-OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
+#: Every live `AdamW` and its number, oldest first. One may be older than its engine.
+OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 _Group = dict[str, Any]
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import os
+import threading
+import time
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -33,7 +36,11 @@ def find_world(timeout: float) -> _core.World:
     prefix = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-"
 
     def take(key: str, milliseconds: int) -> list[int]:
-        store.wait([prefix + key], timedelta(milliseconds=milliseconds))
+        deadline = time.monotonic() + milliseconds / 1000
+        while not store.check([prefix + key]):  # Ctrl-C would not end the store's own wait.
+            if time.monotonic() > deadline:
+                raise _core.RankError(f"'{key}' did not appear in PyTorch's store")
+            time.sleep(0.005)
         return list(store.get(prefix + key))
 
     world.meet_through(lambda key, value: store.set(prefix + key, bytes(value)), take)
@@ -42,8 +49,19 @@ def find_world(timeout: float) -> _core.World:
 
 @functools.cache
 def _launcher_store(rank: int, size: int, timeout: float) -> Any:
+    """Connects on another thread, so that this one waits where Ctrl-C reaches it."""
+    store: Future[Any] = Future()
+
+    def connect() -> None:
+        try:
+            limit = timedelta(seconds=timeout)
+            store.set_result(next(rendezvous("env://", rank, size, timeout=limit))[0])
+        except Exception as error:
+            store.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True).start()
     try:
-        return next(rendezvous("env://", rank, size, timeout=timedelta(seconds=timeout)))[0]
+        return store.result()
     except RuntimeError as error:
         raise _core.RankError(
             f"Rank {rank} cannot reach the others at MASTER_ADDR and MASTER_PORT: {error}"

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import accelerate
+from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import DynamoBackend, convert_file_size_to_int, parse_flag_from_env
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,6 +22,7 @@ from overspill._core import ConfigError, UsageError
 from overspill._engine import Engine
 from overspill._models.arithmetic import Usage, checkpoints_blocks
 from overspill._optimizer import AdamW
+from overspill._support.patches import replaced
 from overspill._trainers import meetings, refusals, states, weights
 from overspill._trainers.jobs import Job, device_setting, is_offloaded, units_within
 from overspill._trainers.optimizers import clip_norm, parameters_of, require_replaceable
@@ -36,6 +38,16 @@ def _after_meeting(collective: Callable[..., Any]) -> Callable[..., Any]:
         return collective(*args, **kwargs)
 
     return call
+
+
+class _MeetingDispatcher(DataLoaderDispatcher):  # type: ignore[misc]
+    """With `dispatch_batches`, rank 0 broadcasts each batch."""
+
+    def __iter__(self) -> Iterator[Any]:
+        meetings.meet()
+        for batch in super().__iter__():
+            yield batch
+            meetings.meet()
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -110,7 +122,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return optimizer
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
-        loader = super().prepare_data_loader(*args, **kwargs)
+        with replaced(accelerate.data_loader, "DataLoaderDispatcher", _MeetingDispatcher):
+            loader = super().prepare_data_loader(*args, **kwargs)
         if type(types := getattr(loader, "rng_types", None)) is list and types:
             loader.rng_types = meetings.MeetingList(types)
         return loader

@@ -8,20 +8,19 @@ If some of them go on to another engine, the rest follow, and wait for them ther
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from overspill._autograd.backward import graph_task
-from overspill._core import UsageError
+from overspill._core import RankError, UsageError
 from overspill._support.frames import hide_from_compiler
 from overspill._trainers.jobs import Job
 
-#: Not a weak reference, since ranks collect garbage at different times and must meet alike.
-_latest: Job | None = None
+_latest: weakref.ref[Job] | None = None
 #: In the order of `follow`, which all ranks share.
 _followed: list[weakref.ref[Job]] = []
 
@@ -50,22 +49,38 @@ def meet() -> None:
     """Returns once no rank has a pass to run."""
     global _latest
     while following := _next_engine(None):
-        _latest = following
+        _latest = weakref.ref(following)
 
 
 def turn_to(job: Job) -> None:
     global _latest
-    while _latest is not job:
-        _latest = _next_engine(job) or job
+    while _latest_job() is not job:
+        _latest = weakref.ref(_next_engine(job) or job)
+
+
+def _latest_job() -> Job | None:
+    return _latest() if _latest else None
 
 
 def _next_engine(wanted: Job | None) -> Job | None:
     """The ranks agree on one of those that any of them wants."""
-    with suppress(UsageError):  # The engine is closed, so it has nothing to serve.
-        if _latest and _latest.engine.mean(wanted is not None):
-            for job in (reference() for reference in reversed(_followed)):
-                if _latest.engine.mean(wanted is not None and job is wanted):
-                    return job
+    try:
+        return _ask_the_ranks(_latest_job(), wanted)
+    except UsageError:  # The engine is closed, so it has nothing to serve.
+        return None
+    except RankError as error:
+        cause = str(error)
+    gc.collect()  # Ranks free an engine that was dropped at different times.
+    if _latest_job():
+        raise RankError(cause)
+    return None
+
+
+def _ask_the_ranks(latest: Job | None, wanted: Job | None) -> Job | None:
+    if latest and latest.engine.mean(wanted is not None):
+        for job in (reference() for reference in reversed(_followed)):
+            if latest.engine.mean(wanted is not None and job is wanted):
+                return job
     return None
 
 

@@ -12,9 +12,7 @@ from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.optim import Optimizer
 
-from overspill._core import ConfigError
 from overspill._optimizer import AdamW
-from overspill._parameters.held import Held
 from overspill._trainers.jobs import is_offloaded
 from overspill._trainers.optimizers import parameters_of, take_over
 
@@ -29,18 +27,8 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         return isinstance(self.optimizer, AdamW) and self.optimizer.step_was_skipped
 
     def follow_offload(self) -> None:
-        parameters = parameters_of(self.optimizer)
-        if not is_offloaded(parameters):
-            return
-        is_new = not isinstance(self.optimizer, AdamW)
-        for held in filter(None, map(Held.of, parameters)):
-            if is_new and held.trainable and held.core.step_count(held.id):
-                raise ConfigError(
-                    f"'{held.name}' has moments in the engine, so a new optimizer would not start "
-                    "afresh. Keep the earlier one and change its groups, or pass an "
-                    "overspill.AdamW, which goes on with those moments."
-                )
-        self.optimizer = take_over(self.optimizer)
+        if is_offloaded(parameters_of(self.optimizer)):
+            self.optimizer = take_over(self.optimizer)
 
 
 class _UnderAutocast:
