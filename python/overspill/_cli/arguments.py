@@ -64,7 +64,7 @@ _TRAINING: _Flags = {
     "lr": (_AMOUNT, "learning rate"),
     "warmup-steps": (_WHOLE, "over which the rate rises"),
     "eps": (_AMOUNT, "AdamW's"),
-    "weight-decay": (_AMOUNT, "AdamW's"),
+    "weight-decay": (_AMOUNT, "AdamW's; it spares norms and biases"),
     "router-loss": (_AMOUNT, "weight of the routers' balancing loss (the config's)"),
     "seed": (_WHOLE, "of the data's order, of dropout and of new adapters"),
     "save-every": (_COUNT, "steps between checkpoints; the last step is saved too"),

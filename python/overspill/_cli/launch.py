@@ -13,6 +13,7 @@ from pathlib import Path
 
 from overspill._cli.failures import ERRORS_VARIABLE
 from overspill._support.children import die_with_parent
+from overspill._training.signals import stop_signals
 
 #: How long the others get to notice a rank's failure and end by themselves.
 _GRACE_SECONDS = 15
@@ -37,6 +38,7 @@ def run_ranks(ranks: int, words: list[str]) -> tuple[int, str]:
             subprocess.Popen(
                 [sys.executable, "-m", "overspill", *words],
                 env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdin=subprocess.DEVNULL,  # The kernel would stop a rank that read the terminal.
                 preexec_fn=die_with_parent,
                 process_group=0,  # So that Ctrl-C reaches them once, through this process.
             )
@@ -46,8 +48,9 @@ def run_ranks(ranks: int, words: list[str]) -> tuple[int, str]:
         def forward(number: int, frame: object) -> None:
             for child in children:
                 child.send_signal(number)
+                child.send_signal(signal.SIGCONT)  # A stopped rank would never handle it.
 
-        before = {n: signal.signal(n, forward) for n in (signal.SIGINT, signal.SIGTERM)}
+        before = {n: signal.signal(n, forward) for n in stop_signals()}
         statuses = _wait(children)
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -21,6 +21,7 @@ from overspill._data.sources import require_data
 from overspill._support.files import locked
 from overspill._support.progress import progress_bar
 from overspill._training.job import require_a_gpu_each
+from overspill._training.metrics import recording
 from overspill._training.run import Run
 from overspill._training.signals import noting_signals
 from overspill._training.start import start
@@ -43,26 +44,29 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
             with suppress(OSError):  # A log that is full or closed must not end the run.
                 print(text, file=file or sys.stderr, flush=True)
 
-    with (
-        _owning(arguments.out) if shown else nullcontext(),
-        start(arguments, world, say) as training,
-    ):
+    with ExitStack() as outer, ExitStack() as inner:
+        if shown:
+            outer.enter_context(_owning(arguments.out))
+        training = inner.enter_context(start(arguments, world, say))
+        # The trackers end last, once the model is exported and the engine has freed its memory.
+        records = recording(arguments.out, training.position) if shown else None
+        record = outer.enter_context(records) if records else lambda row: None
         done = training.position.step
         if not done and training.evaluates:
             say(f"The held-out loss is {training.evaluate():.3f} before the first step.")
         began = time.monotonic()
-        with noting_signals(announce=shown) as signals:
-            with progress_bar("step", training.steps, start=done, shown=shown) as show:
-                stopped_at = training.take_steps(signals, show)
-            if stopped_at:
-                say(f"Stopped. '{stopped_at}' is saved: add --resume to go on.", sys.stdout)
-                return 128 + (signals.received[0] if signals.received else signal.SIGTERM)
-            outcome = _outcome(training, time.monotonic() - began)
-            signals.answer = "Stopping once the model is exported."
-            exported = training.export()
-            parts = (outcome, summarise(training.engine), training.engine.report())
-            say("\n".join((*parts, f"The model is in {exported}")), sys.stdout)
-            return 0
+        signals = inner.enter_context(noting_signals(announce=shown))
+        with progress_bar("step", training.steps, start=done, shown=shown) as show:
+            stopped_at = training.take_steps(signals, record, show)
+        if stopped_at:
+            say(f"Stopped. '{stopped_at}' is saved: add --resume to go on.", sys.stdout)
+            return 128 + (signals.received[0] if signals.received else signal.SIGTERM)
+        outcome = _outcome(training, time.monotonic() - began)
+        signals.answer = "Stopping once the model is exported."
+        exported = training.export()
+        parts = (outcome, summarise(training.engine), training.engine.report())
+        say("\n".join((*parts, f"The model is in {exported}")), sys.stdout)
+        return 0
 
 
 @contextmanager
@@ -78,6 +82,7 @@ def _owning(out: Path) -> Iterator[None]:
 def _outcome(training: Run, seconds: float) -> str:
     losses, held_out = training.losses, training.eval_losses
     outcome = f"{len(losses)} step{'s' * (len(losses) != 1)} in {seconds:.1f} s."
+    losses = list(filter(math.isfinite, losses))
     if window := min(10, math.ceil(len(losses) / 4)):
         early, late = map(statistics.fmean, (losses[:window], losses[-window:]))
         outcome += f" They took {training.tokens / training.seconds:,.0f} tokens a second."

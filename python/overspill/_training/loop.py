@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from overspill import _core
 from overspill._autograd.compiling import compile_blocks
 from overspill._data.sequences import Batch
 from overspill._engine import Engine
@@ -43,23 +45,42 @@ def _loss(engine: Engine, model: Any, batch: Batch, *, own_terms: bool) -> Tenso
     return summed_loss(engine, model, **moved, own_terms=own_terms and batch.tokens > 0)
 
 
+@contextmanager
+def _failing_together(engine: Engine) -> Iterator[None]:
+    """If the block raises on one rank, it raises on all, so that they can still save together."""
+    try:
+        yield
+    except Exception:
+        with suppress(_core.Error):
+            engine.mean(True)
+        raise
+    if engine.mean(False):
+        raise _core.RankError("Another rank failed on its batch.")
+
+
 def take_step(
     engine: Engine, model: Any, optimizer: AdamW, batches: list[Batch], max_grad_norm: float
 ) -> tuple[float, float]:
-    """Returns the mean loss of all ranks' tokens, and the gradient's norm before clipping."""
+    """Returns the mean loss of all ranks' tokens, and the gradient's norm before clipping.
+
+    If that is not finite, the step was skipped: as a whole, or without clipping for some shards.
+    """
     tokens = engine._core.mean(sum(batch.learned for batch in batches)) or 1
     total = torch.zeros((), device=engine.device)
-    for number, batch in enumerate(batches, 1):
-        loss = _loss(engine, model, batch, own_terms=True) / tokens
-        total += loss.detach()
-        if number == len(batches) and max_grad_norm == 0:
-            optimizer.backward_and_step(loss)
+    with _failing_together(engine):
+        for number, batch in enumerate(batches, 1):
+            loss = _loss(engine, model, batch, own_terms=True) / tokens
+            total += loss.detach()
+            if number < len(batches) or max_grad_norm > 0:
+                loss.backward()
+    norm = math.nan
+    with suppress(_core.NonFiniteError):  # The engine stays usable, and the caller counts these.
+        if max_grad_norm > 0:
+            norm = float(engine.clip_grad_norm_(max_grad_norm))
+            optimizer.step()
         else:
-            loss.backward()
-    norm = optimizer.grad_norm or 0.0
-    if max_grad_norm > 0:
-        norm = float(engine.clip_grad_norm_(max_grad_norm))
-        optimizer.step()
+            optimizer.backward_and_step(loss)
+            norm = optimizer.grad_norm or 0.0
     return engine._core.mean(float(total)), norm
 
 
@@ -77,6 +98,7 @@ def mean_loss(engine: Engine, model: Any, batches: Iterable[Batch]) -> float:
     total, tokens = 0.0, 0
     with evaluating(model), torch.no_grad():
         for batch in batches:
-            total += float(_loss(engine, model, batch, own_terms=False))
+            with _failing_together(engine):
+                total += float(_loss(engine, model, batch, own_terms=False))
             tokens += batch.learned
     return engine._core.mean(total) / (engine._core.mean(tokens) or 1)

@@ -67,6 +67,10 @@ DEFAULTS: dict[str, Any] = {
 #: These decide what the weights and the position in the data mean, so a resumed run keeps them.
 FIXED = ("dtype", "packing", "lora_rank", "lora_alpha", "lora_targets", "quantize")
 
+#: The settings that change results, which a resumed run keeps unless they are given. For the stage
+#: see `SavedStage`.
+ARITHMETIC = ("moments", "gradient_dtype", "reduce_dtype")
+
 PLACEMENTS = {
     "none": dict.fromkeys(["weights", "gradients", "optimizer", "activations"], "device"),
     "optimizer-host": {"weights": "device", "gradients": "auto", "optimizer": "host"},

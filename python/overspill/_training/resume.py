@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import datetime
 import json
 import logging
+import math
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -41,6 +43,8 @@ class Position:
     packs: bool | None = None
     #: Names the run for W&B.
     identity: str = ""
+    #: The engine's settings that change results. Releases before 0.3.0 did not save them.
+    settings: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> Position:
@@ -83,6 +87,17 @@ def set_aside(checkpoint: Path, reason: str) -> Path:
 def seed_ranks(engine: Engine, position: Position) -> None:
     seed = position.flags["seed"]
     torch.manual_seed(seed * engine.world_size + engine.rank + (position.step << 32))
+
+
+def random_state(engine: Engine) -> dict[str, torch.Tensor]:
+    on_gpu = {"cuda": torch.cuda.get_rng_state()} if engine.device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state()} | on_gpu
+
+
+def set_random_state(engine: Engine, state: Mapping[str, torch.Tensor]) -> None:
+    torch.set_rng_state(state["cpu"].cpu())
+    if "cuda" in state and engine.device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"].cpu())
 
 
 def _copy_kernels(given: Any, saved: Any) -> None:
@@ -138,6 +153,20 @@ class Resumption:
             f"No checkpoint in '{self._root}' can be used. {cause} Restore one, or give another "
             "--out."
         )
+
+    def earlier_settings(self) -> dict[str, str]:
+        if not self.checkpoint:
+            return {}
+        return self.position.settings | {"moments": _core.Checkpoint(self.checkpoint).moments}
+
+    def earlier_flags(self, arguments: argparse.Namespace, ranks: int) -> dict[str, Any]:
+        """On another number of ranks, a step keeps its sequences if they divide among those."""
+        flags = self.position.flags
+        share, rest = divmod(self.position.sequences_per_step, ranks)
+        if not share or rest or arguments.batch_size or arguments.accumulate:
+            return flags
+        size = math.gcd(share, flags["batch_size"])
+        return flags | {"batch_size": size, "accumulate": share // size}
 
     def config_instead_of(self, given: Any, *, say: bool) -> Any:
         """The weights were trained under the checkpoint's config, whatever --model has by now."""
@@ -204,6 +233,4 @@ class Resumption:
         say(f"Resuming from '{self.checkpoint}'.")
         seed_ranks(engine, self.position)
         if random is not None:
-            torch.set_rng_state(random["cpu"])
-            if "cuda" in random and engine.device.type == "cuda":
-                torch.cuda.set_rng_state(random["cuda"])
+            set_random_state(engine, random)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ from overspill._optimizer import AdamW
 from overspill._training import loop
 from overspill._training.course import Course, dealt
 from overspill._training.groups import parameter_groups
-from overspill._training.metrics import recording
-from overspill._training.resume import Position
+from overspill._training.metrics import Sink
+from overspill._training.resume import Position, random_state, set_random_state
 from overspill._training.saves import Saves
 from overspill._training.signals import Signals
+
+_MOST_SKIPS_IN_A_ROW = 10
 
 
 class _Stop(Exception):
@@ -57,7 +60,9 @@ class Run:
         self.losses: list[float] = []
         self.eval_losses: list[float] = []
         self.tokens, self.seconds = 0, 0.0
-        self._last_batch: Batch | None = None
+        #: The last with finite gradients. Until a resumed run has one, any of the data stands in.
+        self._good_batch = self._data.batch([0]) if position.step else None
+        self._skips_in_a_row = 0
         self._save_is_due = False
 
     @property
@@ -76,13 +81,15 @@ class Run:
                 yield batch
 
         held_out = batches(self._held_out) if self._held_out else ()
-        self.eval_losses.append(loop.mean_loss(self.engine, self._model, held_out))
+        with self._saving_on_failure():
+            self.eval_losses.append(loop.mean_loss(self.engine, self._model, held_out))
         return self.eval_losses[-1]
 
-    def take_steps(self, signals: Signals, show: Callable[[int, str], None]) -> Path | None:
+    def take_steps(
+        self, signals: Signals, record: Sink, show: Callable[[int, str], None]
+    ) -> Path | None:
         """If a signal stops the run early, returns the checkpoint that it saved."""
         arguments, position = self._arguments, self.position
-        records = recording(arguments.out, position) if self.engine.rank == 0 else None
 
         def is_told_to_stop() -> bool:
             return self.engine._core.mean(bool(signals.received)) > 0
@@ -96,43 +103,77 @@ class Run:
             if is_told_to_stop():
                 self._saves.save(position)
 
-        with records or nullcontext(lambda row: None) as record:
-            try:
-                while position.step < self.steps:
-                    record(row := self._step())
-                    self._save_if_due()
-                    if position.step < self.steps:
-                        stop_if_told()
-                        if self.evaluates and self._is_due(arguments.eval_every):
-                            row["eval_loss"] = self.evaluate(stop_if_told)
-                            record({"step": position.step, "eval_loss": row["eval_loss"]})
-                    show(position.step, _note(row))
-            except _Stop:
-                self._require_not_skipped()
-                return self._saves.save(position)
-            if self._last_batch:
-                self._require_not_skipped()
-                self._require_sound_weights(self._last_batch)
-                if arguments.save_every:
-                    self._saves.save(position)
-            if self.evaluates:
-                record({"step": position.step, "eval_loss": self.evaluate(save_if_told)})
+        try:
+            while position.step < self.steps:
+                with self._saving_on_failure():
+                    row = self._step()
+                record(row)
+                self._save_if_due()
+                if position.step < self.steps:
+                    stop_if_told()
+                    if self.evaluates and self._is_due(arguments.eval_every):
+                        row["eval_loss"] = self.evaluate(stop_if_told)
+                        record({"step": position.step, "eval_loss": row["eval_loss"]})
+                show(position.step, _note(row))
+        except _Stop:
+            if self._skips_in_a_row:
+                self._require_sound_weights()
+            return self._saves.save(position)
+        if self.losses:
+            self._require_sound_weights()
+            if arguments.save_every:
+                self._saves.save(position)
+        if self.evaluates:
+            record({"step": position.step, "eval_loss": self.evaluate(save_if_told)})
         self._saves.weights_were_good(position.step)
         return None
+
+    def export(self) -> Path:
+        directory: Path = self._arguments.out / "model"
+        merge = bool(self._arguments.merge)
+        with self._saving_on_failure():
+            self.engine.export(directory, tokenizer=self._tokenizer, merge=merge)
+        return directory
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A batch that raises, as one that is too large does, must not cost the steps before it."""
+        position, random = self.position, random_state(self.engine)
+        before = position.step, position.sequences
+        try:
+            yield
+        except _Stop:
+            raise
+        except Exception as error:
+            position.step, position.sequences = before
+            is_saved = self._arguments.save_every and position.step == self.steps
+            if is_saved or not self.losses:
+                raise
+            try:
+                self._optimizer.zero_grad()
+                set_random_state(self.engine, random)
+                saved = self._saves.save(position)
+            except _core.Error:
+                raise error from None
+            if isinstance(error, _core.Error):
+                kind, cause = type(error), str(error)
+            else:
+                kind, cause = _core.Error, f"{type(error).__name__}: {error}"
+            raise kind(f"{cause} The run is saved in '{saved}': add --resume.") from error
 
     def _save_if_due(self) -> None:
         """A skipped step puts it off. The last step's waits until its weights have been tried."""
         self._save_is_due |= self._is_due(self._arguments.save_every)
-        if self._optimizer.step_was_skipped:
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise self._diverged(
+                f"{self._skips_in_a_row} steps in a row had gradients that are not finite."
+            )
+        if self._skips_in_a_row:
             return
         self._saves.good_step_followed(self.position.step - 1)
         if self._save_is_due and self.position.step < self.steps:
             self._saves.save(self.position)
             self._save_is_due = False
-
-    def _require_not_skipped(self) -> None:
-        if self._optimizer.step_was_skipped:
-            raise self._diverged("The last step was skipped: its gradients were not finite.")
 
     def _is_due(self, every: int | None) -> bool:
         return bool(every and self.position.step % every == 0)
@@ -144,27 +185,29 @@ class Run:
         for group in optimizer.param_groups:
             group["lr"] = rate
         batches = list(dealt(self._data, numbers, self.engine, arguments.batch_size))
-        try:
-            loss, norm = loop.take_step(
-                self.engine, self._model, optimizer, batches, arguments.max_grad_norm
-            )
-        except _core.NonFiniteError as error:
-            if (
-                not arguments.max_grad_norm
-            ):  # Part of the update has been made, so nothing is saved.
-                raise _core.NonFiniteError(f"{error} {self._saves.give_up()}") from error
-            raise self._diverged(str(error)) from error
+        loss, norm = loop.take_step(
+            self.engine, self._model, optimizer, batches, arguments.max_grad_norm
+        )
+        if math.isfinite(norm):
+            self._good_batch, self._skips_in_a_row = batches[0], 0
+        else:
+            self._skips_in_a_row += 1
+            if not arguments.max_grad_norm and self.engine.rank == 0:  # Otherwise AdamW says it.
+                logging.getLogger("overspill").warning(
+                    "Step %d skipped the weights whose gradients were not finite.", self.position.step
+                )
         own_tokens = sum(batch.tokens for batch in batches)
         tokens = round(self.engine._core.mean(own_tokens) * self.engine.world_size)
         seconds = time.monotonic() - began
         self.losses.append(loss)
         self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
-        self._last_batch = batches[0]
         row = {"step": self.position.step, "loss": loss, "grad_norm": norm, "seconds": seconds}
         return row | {"lr": rate, "tokens": tokens, "tokens_per_second": tokens / seconds}
 
-    def _require_sound_weights(self, batch: Batch) -> None:
-        """No step follows the last one to show that it has ruined them."""
+    def _require_sound_weights(self) -> None:
+        """A batch that gave finite gradients before tells ruined weights from a bad batch."""
+        if (batch := self._good_batch) is None:
+            raise self._diverged("No step had finite gradients.")
         if not loop.has_finite_gradients(self.engine, self._model, self._optimizer, batch):
             raise self._diverged("After the last step, the gradients are no longer finite.")
 
@@ -172,21 +215,6 @@ class Run:
         places = self._saves.give_up(self.position)
         self.engine._core.mean(0)  # No rank may end the job before rank 0 has moved the files.
         return _core.NonFiniteError(f"{cause} {places}")
-
-    def export(self) -> Path:
-        directory: Path = self._arguments.out / "model"
-        merge = bool(self._arguments.merge)
-        try:
-            self.engine.export(directory, tokenizer=self._tokenizer, merge=merge)
-        except _core.Error as error:
-            if self._arguments.save_every or not self.losses:
-                raise
-            try:
-                saved = self._saves.save(self.position)
-            except _core.Error:
-                raise error from None
-            raise type(error)(f"{error} The run is saved in '{saved}': add --resume.") from error
-        return directory
 
 
 def _note(row: dict[str, float]) -> str:

@@ -1,4 +1,4 @@
-"""Puts off SIGTERM and Ctrl-C until the run can end without losing anything."""
+"""Puts off SIGTERM, SIGHUP and Ctrl-C until the run can end without losing anything."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ class Signals:
     answer: str = "Stopping after this step, with a checkpoint."
 
 
+def stop_signals() -> list[signal.Signals]:
+    """SIGHUP comes when the terminal closes. Under nohup it stays ignored."""
+    hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
 @contextmanager
 def noting_signals(*, announce: bool) -> Iterator[Signals]:
     """A second Ctrl-C raises."""
@@ -30,7 +36,7 @@ def noting_signals(*, announce: bool) -> Iterator[Signals]:
             with suppress(OSError):  # The same signal may have ended the reader of a pipe.
                 os.write(sys.stderr.fileno(), f"overspill: {signals.answer}\n".encode())
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, note) for number in stop_signals()}
     try:
         yield signals
     finally:

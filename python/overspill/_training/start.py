@@ -22,14 +22,14 @@ from overspill._training import loop
 from overspill._training.building import stored_model
 from overspill._training.job import Job, read_job
 from overspill._training.loss import add_router_loss, loss_form
-from overspill._training.metrics import require_trackers
-from overspill._training.options import DEFAULTS
+from overspill._training.options import ARITHMETIC, DEFAULTS
 from overspill._training.packing import pack
 from overspill._training.probing import Probe
 from overspill._training.reading import read_data, run_tokenizer
 from overspill._training.resume import Resumption, seed_ranks
 from overspill._training.room import require_room
 from overspill._training.run import Run
+from overspill._training.trackers import require_trackers
 from overspill._training.workload import Workload
 
 _Say = Callable[[str], None]
@@ -45,17 +45,20 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
     job = read_job(
         arguments,
         world.size,
-        earlier=position.flags,
-        earlier_settings={"moments": _core.Checkpoint(checkpoint).moments} if checkpoint else {},
+        earlier=resumption.earlier_flags(arguments, world.size),
+        earlier_settings=resumption.earlier_settings(),
         keep_config=functools.partial(resumption.config_instead_of, say=world.rank == 0),
     )
     _require_sensible(arguments)
+    if world.rank == 0:
+        require_trackers(arguments.report_to)
     if not checkpoint and Path(arguments.model, ADAPTER_CONFIG).exists():
         raise _core.ConfigError(
             f"'{arguments.model}' holds an adapter beside a model. Merge the two, or move "
             f"{ADAPTER_CONFIG} away to train the model alone."
         )
     position.flags = {name: getattr(arguments, name) for name in DEFAULTS}
+    position.settings = {name: getattr(job.config, name) for name in ARITHMETIC}
     position.config = job.model_config.to_json_string(use_diff=False)
     position.identity = position.identity or secrets.token_hex(8)
     tokenizer = run_tokenizer(arguments, checkpoint)
@@ -110,7 +113,6 @@ def _require_sensible(arguments: argparse.Namespace) -> None:
     if arguments.eval_every and not arguments.eval_data:
         raise _core.ConfigError("--eval-every has nothing to evaluate. Add --eval-data.")
     arguments.report_to = sorted(set(arguments.report_to or ()) - {"none"})
-    require_trackers(arguments.report_to)
 
 
 def _settle_loss(engine: Engine, job: Job, model: Any) -> list[str]:
