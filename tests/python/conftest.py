@@ -1,5 +1,6 @@
 import atexit
 import gc
+import json
 import os
 import shutil
 import tempfile
@@ -87,3 +88,19 @@ def text(scratch):
 
     (scratch / "text.txt").write_text(topics["assert"] + topics["with"])
     return scratch / "text.txt"
+
+
+@pytest.fixture
+def dropping(tiny, scratch):
+    path = shutil.copytree(tiny, scratch / "model with dropout")
+    config = json.loads((path / "config.json").read_text()) | {"attention_dropout": 0.2}
+    (path / "config.json").write_text(json.dumps(config))
+    return path
+
+
+@pytest.fixture
+def train(tiny, text, scratch):
+    """Gives the words of a run of `overspill train`."""
+    from test_train_command import job
+
+    return lambda *flags, out="out": [*job(tiny, text, scratch / out), *flags]

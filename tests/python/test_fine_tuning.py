@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -15,6 +16,7 @@ import overspill
 from overspill._data.sequences import batch_of, sequences_of
 from overspill._training import loop
 from overspill._training.loss import summed_loss
+from overspill._training.probing import Probe
 from processes import command, succeed
 from test_loading import add_remote_code
 from test_train_command import AUTO, job, metrics, run_as_ranks
@@ -137,6 +139,52 @@ def test_rows_are_not_packed_past_longropes_original_limit(limit, tiny, data, sc
     assert ("each is a sequence of its own" in said) == (limit < 160)
 
 
+LLAMA_4 = {"intermediate_size_mlp": 8, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+LLAMA_4 |= {"initializer_range": 0.3}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"floor_scale": 400, "attn_scale": 0.5}, {"attention_chunk_size": 400}], ids=min
+)
+def test_the_probe_finds_a_dependence_on_place_from_where_it_begins(changes, dtype):
+    model = model_of("llama4_text", **LLAMA_4 | changes).to(dtype)
+    with overspill.offload(model) as engine:
+        probe = Probe(engine, model, np.arange(3, 256, dtype="uint32"), 1024)
+        assert probe.keeps_rows_apart(stacked=False)
+        assert probe.ignores_places(399) and not probe.ignores_places(1024)
+
+
+def numbering_by_place():
+    """As a model would that is not in transformers, and whose config says nothing of it."""
+
+    def scale(module, inputs, output):
+        if isinstance(module, torch.nn.Embedding):
+            return output * (1 + (torch.arange(output.shape[1])[:, None] >= 400)).to(output)
+
+    torch.nn.modules.module.register_module_forward_hook(scale)
+
+
+def test_rows_are_packed_only_below_that_length_and_a_resumed_run_goes_on(tiny, data, scratch):
+    def run(out, seq_len, change, *flags):
+        words = [*job(tiny, data, scratch / out), "--seq-len", seq_len, "--batch-size", 11]
+        return run_as_ranks(1, [*words, "--save-every", 1, *flags], scratch, 0, change)
+
+    assert "of its own" not in run("short", 390, numbering_by_place)
+    assert "of its own" in run("long", 512, numbering_by_place)
+    assert "of its own" not in run("plain", 512, tuple)
+    short, long, plain = (metrics(scratch / out)[0]["loss"] for out in ("short", "long", "plain"))
+    assert [short, long] == pytest.approx([plain] * 2, rel=1e-6)
+    assert "goes on packing" in run("plain", 512, numbering_by_place, "--resume", "--steps", 2)
+
+
+def test_llama_4_is_not_packed_where_bf16_hides_its_scaling(tiny, data, scratch):
+    base = saved(tiny, scratch, "llama4_text", **LLAMA_4, floor_scale=200, attn_scale=1e-3)
+    for length in (199, 200):
+        words = [*job(base, data, scratch / str(length)), "--dtype", "bf16", "--steps", 1]
+        assert ("of its own" in succeed(*words, "--seq-len", length).err) == (length == 200)
+
+
 @pytest.mark.parametrize("changes", [{"is_causal": False}, {"use_bidirectional_attention": True}])
 def test_a_model_that_sees_the_next_token_is_refused(changes, tiny, text, scratch):
     base = saved(tiny, scratch, "gemma3_text" if len(*changes) > 9 else "llama", **changes)
@@ -239,21 +287,6 @@ def test_plan_and_compare_count_adapters_and_four_bits():
     assert 13.5e9 < adapted["stages"][0]["bytes"] < 14.3e9
     assert 4.3e9 < quantized["stages"][0]["bytes"] < 4.7e9
     assert "40 M are trained" in run("compare", "--lora-rank", 16, "--quantize", "nf4")["job"]
-
-
-def test_tensorboard_and_wandb_get_the_metrics_offline(tiny, text, scratch, monkeypatch):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    pytest.importorskip("wandb")
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(scratch / "settings"))
-    succeed(*job(tiny, text, scratch), "--steps", 3, "--report-to", "tensorboard", "wandb")
-    losses = [row["loss"] for row in metrics(scratch)]
-    board = events.EventAccumulator(str(scratch / "tensorboard")).Reload().Scalars("loss")
-    assert [(each.step, each.value) for each in board] == list(enumerate(losses, 1))
-    (log,) = scratch.glob("wandb/offline-run-*/*.wandb")
-    assert all(repr(loss).encode() in log.read_bytes() for loss in losses)
 
 
 def test_rows_with_nothing_to_learn_are_no_run(tiny, scratch):

@@ -1,35 +1,35 @@
 """The ways in which `overspill train` could lose a run."""
 
 import collections
+import gc
+import glob
 import io
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import resource
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors
 import transformers
 
 import overspill
+from overspill._cli import main
 from overspill._cli.arguments import parse
 from overspill._engine import Engine
 from overspill._training import loop, room
 from overspill._training.building import stored_model
 from overspill._training.job import read_job
-from processes import command, started_command, succeed
+from processes import command, in_processes, started_command, succeed
 from test_resume_command import wait_for
 from test_train_command import AUTO, job, metrics, run_as_ranks
 from training_data import chats, write_rows
-
-
-@pytest.fixture
-def train(tiny, text, scratch):
-    return lambda *flags, out="out": [*job(tiny, text, scratch / out), *flags]
 
 
 def steps_in(folder):
@@ -48,9 +48,44 @@ def test_a_second_job_is_refused_until_the_first_is_dead(train, scratch):
             assert result.status == 2 and "Another job is using" in result.err
         process.kill()
         finish()
-    assert "will replace" not in succeed(*train("--steps", 1)).err
-    said = succeed(*train("--steps", 1)).err
-    assert said.index("finished model, which this run will replace") < said.index("step 1/1")
+    succeed(*train("--steps", 1))
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora-rank", 2]], ids=["model", "adapter"])
+def test_a_finished_model_is_replaced_only_with_overwrite(flags, train, scratch):
+    def contents():
+        files = [*(scratch / "out/model").iterdir(), scratch / "out/metrics.jsonl"]
+        return {file: file.read_bytes() for file in files}
+
+    succeed(*train("--steps", 2, *flags))
+    finished = contents()
+    for more in ([], ["--resume"]):  # Without a checkpoint, that starts a new run too.
+        result = command(*train("--steps", 1, *more))
+        assert result.status == 2 and "add --overwrite" in result.err
+    assert contents() == finished
+    succeed(*train("--steps", 1, "--overwrite", "--save-every", 1))
+    assert [file.name for file in scratch.glob("out/model/*.safetensors")] == ["model.safetensors"]
+    assert len(metrics(scratch / "out")) == 1
+    assert "holds an earlier run" in command(*train("--overwrite")).err
+    succeed(*train("--steps", 2, "--resume"))
+
+
+def run_and_look_for_what_is_left(words):
+    def held():
+        files = [os.path.realpath(file) for file in glob.glob("/proc/self/fd/*")]
+        mapped = Path("/proc/self/maps").read_text().splitlines()
+        return [name for name in files + mapped if "scratch é" in name]
+
+    assert main([str(word) for word in words]) == 0
+    assert not held() and not multiprocessing.active_children()
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is Engine]
+
+
+def test_a_run_that_has_ended_holds_no_engine_file_or_worker(train, text, scratch):
+    text.write_text(text.read_text() * 60)
+    flags = ["--steps", 1, "--packing", "whole", "--optimizer", "nvme", "--nvme-dirs", scratch]
+    in_processes(1, run_and_look_for_what_is_left, train(*flags))
 
 
 @pytest.mark.parametrize(
@@ -190,7 +225,7 @@ def test_a_signal_in_the_last_evaluation_saves_at_once(train, text, scratch):
 
 def test_out_may_lie_among_the_data(tiny, text, scratch):
     for steps in (1, 2):
-        said = succeed(*job(tiny, scratch, scratch / "out"), "--steps", steps).err
+        said = succeed(*job(tiny, scratch, scratch / "out"), "--steps", steps, "--overwrite").err
         assert "1 row of text" in said and "'out'" in said
 
 
@@ -206,10 +241,10 @@ def test_a_new_model_gets_no_part_of_the_earlier_ones_tokenizer(train, tiny, tex
     succeed(*train("--steps", 1))
     base = shutil.copytree(tiny, scratch / "base")
     (base / "chat_template.jinja").unlink()
-    succeed(*job(base, text, scratch / "out"), "--steps", 1)
+    succeed(*job(base, text, scratch / "out"), "--steps", 1, "--overwrite")
     assert transformers.AutoTokenizer.from_pretrained(scratch / "out/model").chat_template is None
     (base / "adapter_config.json").write_text("{}")
-    result = command(*job(base, text, scratch / "out"))
+    result = command(*job(base, text, scratch / "other"))
     assert result.status == 2 and "an adapter beside a model" in result.err
 
 

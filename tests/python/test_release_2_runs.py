@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import overspill
+from overspill._storage.checkpoints import read_shared
 from overspill._training.resume import Position, Resumption
 from processes import succeed
 from test_train_command import metrics
@@ -30,6 +32,27 @@ def test_a_run_goes_on_to_the_same_losses(kind, scratch):
         succeed(*words, "--resume", "--device", "cpu", "--steps", steps)
     assert [row["loss"] for row in metrics(out)] == pytest.approx(WENT_ON[kind], rel=1e-5)
     assert release_of(out) == "0.2.0"
+
+
+@pytest.mark.parametrize(
+    ("run", "data", "decays"),
+    [
+        ("runs-0.1.0/text-run", "text", [0.25]),
+        ("runs-0.2.0/whole-run", "chats.jsonl", [0.25]),
+        ("runs-0.2.0/new-run", "chats.jsonl", [0.25, 0]),
+    ],
+)
+def test_a_run_keeps_the_groups_that_it_began_with(run, data, decays, scratch):
+    folder = shutil.copytree((FIXTURES / run).parent, scratch / "runs")
+    out = folder / Path(run).name
+    words = ["train", "--model", folder / "base", "--data", folder / data, "--out", out, "--resume"]
+    words += ["--device", "cpu", "--save-every", 9, "--weight-decay", 0.25]
+    for steps in (3, 4):
+        succeed(*words, "--steps", steps)
+        latest = overspill.latest_checkpoint(out / "checkpoints")
+        groups = read_shared(overspill._core.Checkpoint(latest), latest)["groups"]
+        assert [group["settings"]["weight_decay"] for group in groups] == decays
+        assert "model.norm.weight" in groups[-1]["params"]
 
 
 def test_the_release_that_began_a_run_is_known(scratch):

@@ -17,14 +17,6 @@ from test_train_command import job, metrics, run_as_ranks
 from twins import assert_same_bits
 
 
-@pytest.fixture
-def dropping(tiny, scratch):
-    path = shutil.copytree(tiny, scratch / "model with dropout")
-    config = json.loads((path / "config.json").read_text()) | {"attention_dropout": 0.2}
-    (path / "config.json").write_text(json.dumps(config))
-    return path
-
-
 def outcome(out):
     (file,) = overspill.latest_checkpoint(out / "checkpoints").glob("*.safetensors")
     state = {k: v for k, v in safetensors.torch.load_file(file).items() if "extra" not in k}
@@ -129,3 +121,32 @@ def test_a_resumed_run_keeps_its_stage_on_three_ranks_while_it_can(tiny, text, s
     ]
     assert weights[0] == weights[1]
     assert train("parts", 3, "--weights", "host") == (3, True)
+
+
+@pytest.mark.parametrize("setting", ["gradient_dtype", "reduce_dtype"])
+def test_a_resumed_run_keeps_the_precision_of_its_sums(setting, train, scratch):
+    def state(out, steps, *flags):
+        words = train("--dtype", "bf16", "--accumulate", 3, "--stage", 2, "--resume", out=out)
+        run_as_ranks(ranks, [*words, "--save-every", 9, "--steps", steps, *flags], scratch)
+        files = overspill.latest_checkpoint(scratch / out / "checkpoints").glob("*.safetensors")
+        return {k: v for k, v in safetensors.torch.load_file(min(files)).items() if "extra" not in k}
+
+    ranks = 3 if setting == "reduce_dtype" else 1
+    (file := scratch / "settings.json").write_text(json.dumps({setting: "fp32"}))
+    whole = state("whole", 2, "--config", file)
+    state("parts", 1, "--config", file)
+    shutil.copytree(scratch / "parts", scratch / "changed")
+    assert_same_bits(state("parts", 2), whole)
+    with pytest.raises(AssertionError):
+        assert_same_bits(state("changed", 2, f"--{setting.replace('_', '-')}", "same"), whole)
+
+
+def test_a_step_keeps_its_sequences_on_another_number_of_ranks(train, scratch):
+    flags = ["--lr", 0.01, "--save-every", 9, "--resume"]
+    succeed(*train("--steps", 3, "--batch-size", 4, *flags, out="whole"))
+    succeed(*train("--steps", 1, "--batch-size", 4, *flags))
+    for ranks, steps in ((2, 2), (1, 3)):
+        assert "now takes" not in run_as_ranks(ranks, train("--steps", steps, *flags), scratch)
+    whole, parts = ([row["loss"] for row in metrics(scratch / out)] for out in ("whole", "out"))
+    assert parts == pytest.approx(whole, rel=1e-5)
+    assert "now takes 2 sequences" in succeed(*train("--steps", 4, "--accumulate", 1, *flags)).err

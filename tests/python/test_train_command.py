@@ -119,12 +119,16 @@ def test_trains_as_plain_pytorch_would(max_norm, flags, tiny, text, scratch):
     assert "step 8/8" in result.err
 
 
-@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "Gemma2ForCausalLM", "MambaForCausalLM"])
-def test_weight_decay_spares_what_the_trainers_does(name):
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [("GPT2LMHeadModel", []), ("Gemma2ForCausalLM", []), ("MambaForCausalLM", ["norm_f"])],
+)
+def test_weight_decay_spares_what_the_trainers_does_and_the_norms_that_it_misses(name, more):
     model = build(name)
     names = {parameter: name for name, parameter in model.named_parameters()}
     decayed, spared = parameter_groups(model, Position().release)
     wanted = set(transformers.Trainer.get_decay_parameter_names(None, model)) & {*names.values()}
+    wanted -= {f"backbone.{norm}.weight" for norm in more}
     assert {names[p] for p in decayed["params"]} == wanted and "weight_decay" not in decayed
     assert {names[p] for p in spared["params"]} == {*names.values()} - wanted != set()
     assert spared["weight_decay"] == 0
