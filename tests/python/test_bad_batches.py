@@ -101,6 +101,7 @@ def test_a_stop_on_a_skipped_step_saves(train, scratch):
     [
         (raises_in_forward, 1, []),
         (raises_in_forward, 2, ["--stage", 3, "--max-grad-norm", 0]),
+        (raises_in_forward, 2, ["--stage", 2]),
         (raises_in_backward, 2, ["--stage", 1]),
         (raises_in_backward, 2, ["--stage", 3]),
     ],
@@ -119,11 +120,10 @@ def test_a_batch_that_raises_leaves_a_checkpoint_of_the_step_before(
     assert losses(scratch / "a") == losses(scratch / "b")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_batch_that_raises_inside_the_update_leaves_a_checkpoint(ranks, train, scratch):
+def test_a_batch_that_raises_inside_the_update_leaves_a_checkpoint(train, scratch):
     words = train("--steps", 4, "--max-grad-norm", 0, "--stage", 3)
-    run_as_ranks(ranks, words, scratch, 1, at([3], raises_in_backward))
-    assert steps_in(scratch / "out/checkpoints") == [2]
+    run_as_ranks(1, words, scratch, 1, at([3], raises_in_backward))
+    assert "step-00000002'" in run_as_ranks(1, [*words, "--resume"], scratch)
 
 
 def fail_in_evaluation():

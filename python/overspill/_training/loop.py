@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from overspill import _core
 from overspill._autograd.compiling import compile_blocks
-from overspill._data.sequences import Batch
+from overspill._data.sequences import Batch, batch_of
 from overspill._engine import Engine
 from overspill._optimizer import AdamW
 from overspill._training.loss import same_random_state, summed_loss
@@ -46,13 +47,19 @@ def _loss(engine: Engine, model: Any, batch: Batch, *, own_terms: bool) -> Tenso
 
 
 @contextmanager
-def _failing_together(engine: Engine) -> Iterator[None]:
-    """If the block raises on one rank, it raises on all, so that they can still save together."""
+def _failing_together(engine: Engine, catch_up: Callable[[], object] = tuple) -> Iterator[None]:
+    """If the block raises on one rank, it raises on all, so that they can still save together.
+
+    `catch_up` makes the calls that the other ranks wait for in the block.
+    """
     try:
         yield
-    except Exception:
-        with suppress(_core.Error):
-            engine.mean(True)
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the batch's activations.
+        with suppress(Exception):
+            if engine.world_size > 1:
+                catch_up()
+                engine.mean(True)
         raise
     if engine.mean(False):
         raise _core.RankError("Another rank failed on its batch.")
@@ -67,11 +74,16 @@ def take_step(
     """
     tokens = engine._core.mean(sum(batch.learned for batch in batches)) or 1
     total = torch.zeros((), device=engine.device)
-    with _failing_together(engine):
-        for number, batch in enumerate(batches, 1):
+
+    def backward_of_padding() -> None:
+        _loss(engine, model, batch_of([[]]), own_terms=False).backward()
+
+    for number, batch in enumerate(batches, 1):
+        steps_in_backward = number == len(batches) and max_grad_norm == 0
+        with _failing_together(engine, tuple if steps_in_backward else backward_of_padding):
             loss = _loss(engine, model, batch, own_terms=True) / tokens
             total += loss.detach()
-            if number < len(batches) or max_grad_norm > 0:
+            if not steps_in_backward:
                 loss.backward()
     norm = math.nan
     with suppress(_core.NonFiniteError):  # The engine stays usable, and the caller counts these.
