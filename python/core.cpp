@@ -48,6 +48,7 @@ void bind_values(nb::module_& m) {
       .value("EXP_AVG", Field::ExpAvg)
       .value("EXP_AVG_SQ", Field::ExpAvgSq);
 
+  static constexpr auto word = [](Precision p) { return p == Precision::Same ? "same" : "fp32"; };
   nb::class_<Config>(m, "Config")
       .def(nb::init<>())
       .def(nb::init<const Config&>())
@@ -70,6 +71,9 @@ void bind_values(nb::module_& m) {
                      return names;
                    })
       .def_prop_ro("moments", [](const Config& config) { return name_of(config.moments); })
+      .def_prop_ro("gradient_dtype",
+                   [](const Config& config) { return word(config.gradient_dtype); })
+      .def_prop_ro("reduce_dtype", [](const Config& config) { return word(config.reduce_dtype); })
       .def_prop_ro("activations",
                    [](const Config& config) {
                      return config.activations ? name_of(*config.activations) : "auto";

@@ -40,6 +40,8 @@ class Config:
     stage: int | None
     homes_on_auto: list[str]
     moments: str
+    gradient_dtype: str
+    reduce_dtype: str
     activations: str
     nvme_dirs: list[Path]
     tokens: int | None
