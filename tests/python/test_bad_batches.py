@@ -110,7 +110,8 @@ def test_a_batch_that_raises_leaves_a_checkpoint_of_the_step_before(
     how, ranks, flags, dropping, text, scratch
 ):
     whole, parts = (
-        [*job(dropping, text, scratch / out), "--steps", 4, "--accumulate", 2, *flags] for out in "ab"
+        [*job(dropping, text, scratch / out), "--steps", 4, "--accumulate", 2, *flags]
+        for out in "ab"
     )
     said = run_as_ranks(ranks, parts, scratch, 1, at([6], how))
     assert "step-00000002': add --resume" in said

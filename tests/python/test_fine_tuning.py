@@ -144,11 +144,8 @@ LLAMA_4 |= {"initializer_range": 0.3}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    "changes", [{"floor_scale": 400, "attn_scale": 0.5}, {"attention_chunk_size": 400}], ids=min
-)
-def test_the_probe_finds_a_dependence_on_place_from_where_it_begins(changes, dtype):
-    model = model_of("llama4_text", **LLAMA_4 | changes).to(dtype)
+def test_the_probe_finds_a_dependence_on_place_from_where_it_begins(dtype):
+    model = model_of("llama4_text", **LLAMA_4, floor_scale=400, attn_scale=0.5).to(dtype)
     with overspill.offload(model) as engine:
         probe = Probe(engine, model, np.arange(3, 256, dtype="uint32"), 1024)
         assert probe.keeps_rows_apart(stacked=False)

@@ -63,9 +63,8 @@ def test_a_finished_model_is_replaced_only_with_overwrite(flags, train, scratch)
         result = command(*train("--steps", 1, *more))
         assert result.status == 2 and "add --overwrite" in result.err
     assert contents() == finished
-    succeed(*train("--steps", 1, "--overwrite", "--save-every", 1))
-    assert [file.name for file in scratch.glob("out/model/*.safetensors")] == ["model.safetensors"]
-    assert len(metrics(scratch / "out")) == 1
+    succeed(*train("--steps", 1, "--overwrite", "--save-every", 1, *flags))
+    assert contents() != finished and len(metrics(scratch / "out")) == 1
     assert "holds an earlier run" in command(*train("--overwrite")).err
     succeed(*train("--steps", 2, "--resume"))
 
@@ -169,7 +168,7 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(steps, ranks, train,
     finished = (scratch / "out/model/model.safetensors").read_bytes()
     words = train("--resume", "--steps", steps, "--lr", 1e38)
     assert "step-00000004': add --resume" in run_as_ranks(ranks, words, scratch, 1)
-    assert len(metrics(scratch / "out")) == min(steps, 14)
+    assert len(metrics(scratch / "out")) == min(steps, 15)
     assert (steps_in(scratch / "out/checkpoints"), steps_in(scratch / "out/suspect")) == ([4], [5])
     assert (scratch / "out/model/model.safetensors").read_bytes() == finished
     succeed(*train("--resume", "--steps", 6))

@@ -129,7 +129,9 @@ def test_a_resumed_run_keeps_the_precision_of_its_sums(setting, train, scratch):
         words = train("--dtype", "bf16", "--accumulate", 3, "--stage", 2, "--resume", out=out)
         run_as_ranks(ranks, [*words, "--save-every", 9, "--steps", steps, *flags], scratch)
         files = overspill.latest_checkpoint(scratch / out / "checkpoints").glob("*.safetensors")
-        return {k: v for k, v in safetensors.torch.load_file(min(files)).items() if "extra" not in k}
+        return {
+            k: v for k, v in safetensors.torch.load_file(min(files)).items() if "extra" not in k
+        }
 
     ranks = 3 if setting == "reduce_dtype" else 1
     (file := scratch / "settings.json").write_text(json.dumps({setting: "fp32"}))

@@ -119,12 +119,10 @@ def test_trains_as_plain_pytorch_would(max_norm, flags, tiny, text, scratch):
     assert "step 8/8" in result.err
 
 
-@pytest.mark.parametrize(
-    ("name", "more"),
-    [("GPT2LMHeadModel", []), ("Gemma2ForCausalLM", []), ("MambaForCausalLM", ["norm_f"])],
-)
-def test_weight_decay_spares_what_the_trainers_does_and_the_norms_that_it_misses(name, more):
-    model = build(name)
+@pytest.mark.parametrize(("kind", "more"), [("gpt2", []), ("gemma2", []), ("mamba", ["norm_f"])])
+def test_weight_decay_spares_what_the_trainers_does_and_the_norms_that_it_misses(kind, more):
+    with torch.device("meta"):
+        model = AUTO.from_config(transformers.AutoConfig.for_model(kind, num_hidden_layers=1))
     names = {parameter: name for name, parameter in model.named_parameters()}
     decayed, spared = parameter_groups(model, Position().release)
     wanted = set(transformers.Trainer.get_decay_parameter_names(None, model)) & {*names.values()}

@@ -24,7 +24,11 @@ def pack(
     """Returns notes for the user. A resumed run keeps its sequences."""
     if not whole:
         return []
-    text, size, seq_len = model.config.get_text_config(), job.arguments.batch_size, job.arguments.seq_len
+    text, size, seq_len = (
+        model.config.get_text_config(),
+        job.arguments.batch_size,
+        job.arguments.seq_len,
+    )
     # Flash attention finds the rows' ends only in a batch of one sequence.
     flat = "flash" in str(text._attn_implementation)
     length = min(seq_len * (size if flat else 1), max(each.tokens for each in whole))
@@ -64,6 +68,5 @@ def _longest_row(text: Any) -> float:
 
 
 def _longest_sequence(text: Any) -> float:
-    """Beyond it Llama 4 scales or cuts attention, by less than bf16 may let the probe see."""
-    scaled = getattr(text, "attn_temperature_tuning", False) and text.floor_scale - 1
-    return min(scaled or math.inf, getattr(text, "attention_chunk_size", None) or math.inf)
+    """Beyond it Llama 4 scales attention, by so little that bf16 may hide that from the probe."""
+    return text.floor_scale - 1 if getattr(text, "attn_temperature_tuning", False) else math.inf

@@ -78,7 +78,7 @@ class Probe:
     def ignores_places(self, length: int) -> bool:
         """Whether a row has the states that it has alone, anywhere in a sequence of this length.
 
-        A model that keeps rows apart may still scale or cut attention by the place in the sequence.
+        A model that keeps rows apart may still scale attention by the place in the sequence.
         """
         row = self._first[: min(_ROW, max(2, length // 2))]
         whole, rest = divmod(length, len(row))

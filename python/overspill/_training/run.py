@@ -194,7 +194,8 @@ class Run:
             self._skips_in_a_row += 1
             if not arguments.max_grad_norm and self.engine.rank == 0:  # Otherwise AdamW says it.
                 logging.getLogger("overspill").warning(
-                    "Step %d skipped the weights whose gradients were not finite.", self.position.step
+                    "Step %d skipped the weights whose gradients were not finite.",
+                    self.position.step,
                 )
         own_tokens = sum(batch.tokens for batch in batches)
         tokens = round(self.engine._core.mean(own_tokens) * self.engine.world_size)
