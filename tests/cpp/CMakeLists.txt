@@ -29,9 +29,9 @@ add_library(
 set_source_files_properties(kernels_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(device_tests PUBLIC overspill_internal system::hwy GTest::gtest_main)
 
-add_executable(overspill_tests checkpoint_test.cpp containers_test.cpp engine_test.cpp nvme_test.cpp
-                               planes_test.cpp planning_test.cpp report_test.cpp search_test.cpp
-                               watchdog_test.cpp)
+add_executable(overspill_tests checkpoint_test.cpp checksums_test.cpp containers_test.cpp
+                               engine_test.cpp nvme_test.cpp planes_test.cpp planning_test.cpp
+                               report_test.cpp search_test.cpp watchdog_test.cpp)
 target_link_libraries(overspill_tests PRIVATE device_tests hostile_device overspill)
 gtest_discover_tests(overspill_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 

@@ -131,15 +131,74 @@ TEST_F(Api, AnInfinityInsideBackwardNeverReachesTheState) {
   EXPECT_FLOAT_EQ(last_of(engine, 1), 0.875F);
 }
 
-TEST_F(Api, AnUpdatedUnitTakesNoMoreGradientsAndATornStepEndsTraining) {
+TEST_F(Api, AnUpdatedUnitTakesNoMoreGradientsAndKeepsItsAbandonedStep) {
   Engine engine = make();
   engine.begin_step(groups_);
   submit(engine, 1, 1, Submission::Last);
   EXPECT_TRUE(throws<UsageError>([&] { submit(engine, 1, 1); }, {"'b'", "after its update"}));
   EXPECT_TRUE(throws<UsageError>([&] { engine.fetch(1); }, {"'b'", "old weights"}));
+  submit(engine, 2, INFINITY, Submission::Last);
+  submit(engine, 3, 1);
   engine.abandon_step();
-  EXPECT_TRUE(throws<UsageError>([&] { engine.step(groups_); }, {"cut short"}));
-  EXPECT_FLOAT_EQ(last_of(engine, 1), 0.875F);
+  engine.save(scratch_.path() / "saved");
+  submit(engine, 0, 1);
+  engine.step(groups_);
+  for (const std::size_t unit : {0, 1, 2, 3}) {
+    EXPECT_EQ(engine.step_count({unit, 0}), unit < 2 ? 1 : 0);
+    EXPECT_FLOAT_EQ(last_of(engine, unit), unit < 2 ? 0.875F : 1);
+  }
+}
+
+TEST_F(Api, AGradientThatIsZeroedAfterItsStepTakesTheNextOnes) {
+  Engine engine = make();
+  for (const std::size_t unit : {0, 1}) submit(engine, unit, 1);
+  engine.step(groups_);
+  engine.zero_grad(std::array{TensorId{1, 0}});
+  for (int step = 0; step < 2; ++step) {
+    engine.zero_grad(groups_[0].tensors, Reset::Zero);
+    EXPECT_EQ(engine.step(groups_).grad_norm, 0);
+  }
+  for (const std::size_t unit : {0, 1, 2}) {
+    EXPECT_EQ(engine.gradient_is_defined({unit, 0}), unit == 0);
+    EXPECT_EQ(engine.step_count({unit, 0}), (std::array{3, 1, 0}[unit]));
+  }
+  EXPECT_FLOAT_EQ(last_of(engine, 0, Field::ExpAvg), 0.1F * 0.9F * 0.9F);
+}
+
+TEST_F(Api, AResetOptimizerStartsFromZeroAndKeepsTheMaster) {
+  Engine engine = make(DType::BFloat16);
+  groups_[0].lr = 1e-4;
+  for (const std::size_t unit : {0, 1}) submit(engine, unit, 1000);
+  engine.step(groups_);
+  engine.reset_optimizer(std::array{TensorId{0, 0}});
+  EXPECT_EQ(last_of(engine, 0, Field::ExpAvgSq), 0);
+  EXPECT_EQ(engine.step_count({0, 0}), 0);
+  EXPECT_FLOAT_EQ(last_of(engine, 1, Field::ExpAvg), 100);
+  submit(engine, 0, 1);
+  engine.step(groups_);
+  EXPECT_NEAR(last_of(engine, 0), 1 - 2e-4, 2e-7);
+}
+
+TEST_F(Api, WeightsThatAreWrittenBackKeepTheirMastersAndOthersLoseThem) {
+  Engine engine = make(DType::BFloat16);
+  groups_[0].lr = 1e-4;
+  for (const std::size_t unit : {0, 1}) submit(engine, unit, 1);
+  engine.step(groups_);
+  const float master = last_of(engine, 0);
+  ASSERT_LT(master, 1);
+  const auto write = [&](std::size_t unit, float value) {
+    const std::vector values(kCount, BFloat16::from(value));
+    engine.write({unit, 0}, std::as_bytes(std::span(values)));
+  };
+  for (const std::size_t unit : {0, 1}) write(unit, 2);
+  EXPECT_EQ(last_of(engine, 0), 2);
+  write(0, 1);
+  EXPECT_EQ(last_of(engine, 0), master);
+
+  for (const std::size_t unit : {0, 1}) submit(engine, unit, 1);
+  engine.step(groups_);
+  EXPECT_NEAR(last_of(engine, 0), 1 - 2e-4, 2e-7);
+  EXPECT_NEAR(last_of(engine, 1), 2 - 1e-4, 2e-7);
 }
 
 TEST_F(Api, MisuseIsRefusedAndChangesNothing) {
@@ -153,6 +212,7 @@ TEST_F(Api, MisuseIsRefusedAndChangesNothing) {
   EXPECT_TRUE(throws<UsageError>([&] { held[0].get<BFloat16>(0); }, {"is fp32, not bf16"}));
   held.clear();
   EXPECT_TRUE(throws<ConfigError>([&] { engine.step(std::array{Group{.beta2 = 1}}); }, {"beta2"}));
+  EXPECT_TRUE(throws<ConfigError>([&] { engine.step(std::array{Group{.eps = 1e-30}}); }, {"eps"}));
   const Weights outlives = engine.fetch(4);
   EXPECT_EQ(outlives.get<float>(0)[0], 1);
   engine.close();
@@ -219,6 +279,25 @@ TEST_F(Api, ADriveThatNeverAnswersTimesOut) {
                             })});
   silent = true;
   EXPECT_TRUE(throws<TimeoutError>([&] { engine.fetch(0); }, {"1 s", "a drive in nvme_dirs"}));
+  const std::lock_guard lock(mutex);
+  for (const nvme::IoRequest& request : held) request.done(-EIO);
+}
+
+TEST_F(Api, AnInterruptEndsTheWaitForASilentDriveAndNoLaterCall) {
+  std::atomic<bool> silent = false;
+  std::mutex mutex;
+  std::vector<nvme::IoRequest> held;
+  Engine engine =
+      make(DType::Float32, {.wrap_queue = with_fault([&](nvme::IoRequest& request, auto) {
+                              const std::lock_guard lock(mutex);
+                              if (silent) held.push_back(request);
+                              return !silent;
+                            })});
+  interrupt();
+  EXPECT_EQ(last_of(engine, 0), 1);
+  silent = true;
+  const KeepsInterrupting ctrl_c;
+  EXPECT_TRUE(throws<InterruptedError>([&] { engine.fetch(0); }, {"interrupted"}));
   const std::lock_guard lock(mutex);
   for (const nvme::IoRequest& request : held) request.done(-EIO);
 }

@@ -136,9 +136,13 @@ TEST(Theory, StateAndTrafficPerRankAtEachStage) {
   }
 }
 
-/// Takes a step inside backward in which the first element's gradient is infinite.
-void step_past_an_infinity(const World& world, const std::vector<TensorSpec>& tensors,
-                           const std::function<void(Engine&, std::span<const Group>)>& then) {
+enum class Ending : std::uint8_t { Finished, Abandoned };
+
+/// Takes a step inside backward in which the first element's gradient is infinite, saves, and
+/// returns the step counts.
+std::vector<std::uint64_t> step_past_an_infinity(const World& world, Ending ending,
+                                                 const std::vector<TensorSpec>& tensors,
+                                                 const std::filesystem::path& saved) {
   const ModelSpec model{{"unit", tensors}};
   const std::array groups{Group{trainable_tensors(model)}};
   Engine engine(model, {.stage = 3, .device = DeviceKind::Cpu}, world);
@@ -148,25 +152,34 @@ void step_past_an_infinity(const World& world, const std::vector<TensorSpec>& te
   for (std::size_t i = 0; i < tensors.size(); ++i) std::ranges::fill(gradients.get<float>(i), 1);
   gradients.get<float>(0)[0] = INFINITY;
   engine.submit(std::move(gradients), Submission::Last);
-  EXPECT_TRUE(throws<NonFiniteError>([&] { engine.finish_step(); }, {"partial"}));
-  then(engine, groups);
+  if (ending == Ending::Abandoned) {
+    engine.abandon_step();
+  } else {
+    EXPECT_TRUE(throws<NonFiniteError>([&] { engine.finish_step(); }, {"partial"}));
+  }
+  engine.save(saved);
+  EXPECT_FALSE(engine.step(groups).skipped);
+  std::vector<std::uint64_t> counts;
+  for (const TensorId id : groups[0].tensors) {
+    counts.push_back(engine.step_count(id));
+    EXPECT_EQ(Checkpoint(saved).step_count(tensors[id.index].name), counts.back());
+  }
   engine.close();
+  return counts;
 }
 
-TEST(PartialStep, CountsEachTensorByItsOwnShardOrEndsTraining) {
-  const Scratch scratch;
-  on_ranks(2, [&](const World& world) {
-    step_past_an_infinity(world, {{"low", {2048}}, {"high", {2048}}},
-                          [](Engine& engine, auto groups) {
-                            EXPECT_EQ(engine.step_count({0, 0}), 0);
-                            EXPECT_EQ(engine.step_count({0, 1}), 1);
-                            EXPECT_NO_THROW(engine.step(groups));
-                          });
-    step_past_an_infinity(world, {{"both", {4096}}}, [&](Engine& engine, auto groups) {
-      EXPECT_TRUE(throws<UsageError>([&] { engine.step(groups); }, {"load a checkpoint"}));
-      EXPECT_TRUE(throws<UsageError>([&] { engine.save(scratch.path()); }, {"load a checkpoint"}));
+TEST(PartialStep, CountsForATensorIfAnyOfItsShardsTookItAndTrainingGoesOn) {
+  using Counts = std::vector<std::uint64_t>;
+  for (const Ending ending : {Ending::Finished, Ending::Abandoned}) {
+    const Scratch scratch;
+    on_ranks(2, [&](const World& world) {
+      EXPECT_EQ(step_past_an_infinity(world, ending, {{"low", {2048}}, {"high", {2048}}},
+                                      scratch.path() / "two"),
+                (Counts{0, 1}));
+      EXPECT_EQ(step_past_an_infinity(world, ending, {{"both", {4096}}}, scratch.path() / "one"),
+                Counts{1});
     });
-  });
+  }
 }
 
 Engine small_engine(const World& world, double timeout = 60) {
@@ -206,6 +219,25 @@ TEST(Divergence, ARankThatLeavesOrStopsIsNamed) {
     if (world.rank == 1) return heard.get_future().wait();
     EXPECT_TRUE(throws<RankError>([&] { engine.mean(1); }, {"Rank 1 has not answered for 2 s"}));
     heard.set_value();
+  });
+}
+
+TEST(Interrupt, EndsTheWaitForARankThatIsBusyElsewhere) {
+  std::promise<void> gave_up;
+  on_ranks(2, [&](const World& world) {
+    Engine engine = small_engine(world, 600);
+    if (world.rank == 1) return gave_up.get_future().wait();
+    const KeepsInterrupting ctrl_c;
+    EXPECT_TRUE(throws<InterruptedError>([&] { engine.mean(1); }));
+    gave_up.set_value();
+  });
+}
+
+TEST(Interrupt, EndsTheWaitForARankThatNeverStarts) {
+  on_ranks(2, [&](const World& world) {
+    if (world.rank == 1) return;
+    const KeepsInterrupting ctrl_c;
+    EXPECT_TRUE(throws<InterruptedError>([&] { small_engine(world, 600); }));
   });
 }
 

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "offload/host_pool.h"
 #include "overspill/overspill.h"
@@ -104,6 +105,15 @@ struct LeaksAreExpected {
 #ifdef __SANITIZE_ADDRESS__
   __lsan::ScopedDisabler disabler;
 #endif
+};
+
+/// Interrupts again and again, since a test cannot tell when a call has begun.
+class KeepsInterrupting {
+  std::jthread thread_{[](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
+      interrupt();
+    }
+  }};
 };
 
 /// Runs each rank on a thread. Returns what each threw, or an empty text.
