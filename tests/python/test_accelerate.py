@@ -392,6 +392,45 @@ def test_uneven_passes_may_come_before_an_epoch_a_save_or_other_ranks_models(scr
     launched(2, pass_unevenly, scratch)
 
 
+def pass_unevenly_between_dispatched_batches():
+    accelerator = Accelerator(
+        offload={"stage": 3, "weights": "host", "timeout": 20},
+        dataloader_config=accelerate.DataLoaderConfiguration(dispatch_batches=True),
+        **CPU,
+    )
+    model, loader = accelerator.prepare(Stack(), torch.utils.data.DataLoader(rows(8)))
+    seen = []
+    for batch in loader:
+        seen.append(batch.cpu())
+        with torch.no_grad():
+            for _ in range(1 + 2 * accelerator.process_index):
+                model()
+    assert_same_bits(torch.cat(seen), rows(8)[accelerator.process_index :: 2])
+
+
+def test_uneven_passes_may_come_between_dispatched_batches():
+    launched(2, pass_unevenly_between_dispatched_batches)
+
+
+def train_in_two_phases():
+    def run(accelerator):
+        model = accelerator.prepare(Stack())
+        for scale in (1000, 1):
+            optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters(), lr=LR))
+            for _ in range(2):
+                accelerator.backward(model() * scale)
+                optimizer.step()
+                optimizer.zero_grad()
+        return [weight.detach().clone() for weight in model.parameters()]
+
+    ours, stock = run(Accelerator(**CPU)), run(accelerate.Accelerator(**CPU))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=LR / 50)
+
+
+def test_an_optimizer_that_is_prepared_later_starts_from_zero():
+    launched(1, train_in_two_phases)
+
+
 def ask_for_what_cannot_work():
     def refused(message):
         return pytest.raises((overspill.ConfigError, overspill.UsageError), match=message)
@@ -432,8 +471,6 @@ def ask_for_what_cannot_work():
         original.step()
     optimizer.step()
     assert steps == [1] and not accelerator.optimizer_step_was_skipped
-    with refused("start afresh"):
-        accelerator.prepare(torch.optim.AdamW(model.parameters()))
 
     accelerator.backward(model() * torch.inf)
     optimizer.step()

@@ -3,6 +3,7 @@
 import json
 import resource
 import signal
+from pathlib import Path
 
 import peft
 import pytest
@@ -175,16 +176,18 @@ def test_configs_that_their_library_would_not_save_stop_no_export(base, scratch)
         assert AUTO.from_pretrained(scratch / "merged").generation_config.temperature == 0.5
 
 
-def test_the_trainer_saves_a_model_that_has_replaced_its_own(base, scratch, caplog):
+def test_the_trainer_saves_a_model_that_has_replaced_its_own(base, scratch):
     class Mine(Trainer):
-        def _save(self, *args, **kwargs):
-            super()._save(*args, **kwargs)
+        def _save(self, output_dir, *args, **kwargs):
+            super()._save(output_dir, *args, **kwargs)
+            Path(output_dir, "mine.txt").touch()
 
     arguments = transformers.TrainingArguments(scratch / "out", report_to=[])
     trainer = Mine(overspill.from_pretrained(base), arguments)
     with trainer.engine:
         trainer.save_model()
-        assert "Mine._save is not called" in caplog.text
+        assert_reloads_as(scratch / "out", trainer.model)
+        assert (scratch / "out/mine.txt").exists()
         trainer.model = llama(num_hidden_layers=1)
         trainer.save_model()
         assert_reloads_as(scratch / "out", trainer.model)

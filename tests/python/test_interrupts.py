@@ -1,12 +1,18 @@
 """Ctrl-C, at every place where it can land."""
 
+import functools
 import itertools
+import os
+import signal
 import sys
+import threading
+import time
 
 import pytest
 import torch
 
 import overspill
+from processes import free_port, in_processes
 from test_threads import Chain, in_a_thread
 from twins import Twins
 
@@ -106,18 +112,35 @@ def test_a_second_ctrl_c_may_land_in_the_cleanup():
         job.require_working()
 
 
-def test_after_ctrl_c_in_a_step_inside_backward_the_error_says_what_is_enough(scratch):
-    job, loads = Job(), 0
-    job.engine.save(scratch)
+def test_zero_grad_is_enough_after_ctrl_c_in_a_step_inside_backward():
+    job = Job()
     for place in itertools.count(step=3):
         loss = job.loss()
         if not interrupt(lambda loss=loss: job.optimizer.backward_and_step(loss), [place]):
             break
-        try:
-            job.require_working()
-        except overspill.UsageError as error:
-            assert "load a checkpoint" in str(error)
-            job.engine.load(scratch)
-            job.require_working()
-            loads += 1
-    assert 0 < loads < place // 3
+        job.require_working()
+    assert place > 100
+
+
+def wait_for_the_other_rank(wait, scratch):
+    if os.environ["RANK"] == "1" and wait != "in the engine":
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if wait == "at the launcher's store":
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    call = functools.partial(overspill.offload, Chain(blocks=2), device="cpu")
+    if wait == "in the engine":
+        call = functools.partial(call().mean, 0)
+        while os.environ["RANK"] == "1":
+            time.sleep(0.1)
+            if (scratch / "ended").exists():
+                os._exit(0)
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        call()
+    (scratch / "ended").touch()
+
+
+@pytest.mark.parametrize("wait", ["at the start", "at the launcher's store", "in the engine"])
+def test_ctrl_c_ends_the_wait_for_another_rank(wait, scratch):
+    in_processes(2, wait_for_the_other_rank, wait, scratch)

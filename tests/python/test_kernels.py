@@ -156,7 +156,9 @@ def test_what_an_operation_keeps_is_not_a_slot(nvme):
 
 def test_nothing_gets_a_null_pointer_for_a_weight(nvme):
     def look(weight, expected):
-        for through_cpp in (torch._C.TensorBase.data_ptr, torch.utils.dlpack.to_dlpack):
+        base = torch._C.TensorBase
+        const = getattr(base, "const_data_ptr", base.data_ptr)  # Older PyTorch has only C++'s.
+        for through_cpp in (base.data_ptr, const, torch.utils.dlpack.to_dlpack):
             with pytest.raises(RuntimeError, match="data pointer"):
                 through_cpp(weight.detach())
         assert_same_bits(torch.from_dlpack(weight.detach()), expected)

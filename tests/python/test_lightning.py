@@ -50,7 +50,8 @@ def use_the_trainer(lightning, nvme, out):
         optimizer_class = overspill.AdamW
 
         def configure_model(self):
-            self.engine = overspill.offload(self.network, **nvme)
+            if not hasattr(self, "engine"):
+                self.engine = overspill.offload(self.network, **nvme)
 
     class Clipped(Offloaded):
         def configure_gradient_clipping(self, optimizer, gradient_clip_val, **_):
@@ -59,15 +60,16 @@ def use_the_trainer(lightning, nvme, out):
     if GPUS:
         Offloaded.cpu = lambda self: self
 
-    def fit(kind, **options):
+    def fit(kind, model=None, **options):
         quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
         options = quiet | {"max_epochs": 2, "accumulate_grad_batches": 4} | DEVICE | options
-        model = kind()
+        model = model or kind()
         lightning.Trainer(default_root_dir=out, **options).fit(model, batches())
         return model
 
     clip = {"gradient_clip_val": 0.01}
     assert_same_weights(fit(Clipped, **clip), fit(Plain, **clip))
+    assert_same_weights(fit(Offloaded, fit(Offloaded)), fit(Plain, fit(Plain)))
     saver = lightning.pytorch.callbacks.ModelCheckpoint(out, save_weights_only=True)
     fit(Offloaded, enable_checkpointing=True, callbacks=[saver])
     reloaded = Plain()
@@ -76,7 +78,8 @@ def use_the_trainer(lightning, nvme, out):
     with in_the_engine("gradient"):
         fit(Offloaded, **clip)
     with in_the_engine("state"):
-        fit(Offloaded, enable_checkpointing=True)
+        fit(Offloaded, refused := Offloaded(), enable_checkpointing=True)
+    assert refused.engine.stats()["steps"] == 0
     with pytest.raises(overspill.UsageError, match="DistributedDataParallel cannot"):
         fit(Offloaded, strategy="ddp")
 
@@ -114,3 +117,23 @@ def test_lightning_matches_or_raises(nvme, scratch):
     if find_spec("lightning") is None:
         pytest.skip("could not import 'lightning'")
     launched(1, use_lightning, nvme, scratch)
+
+
+def fit_beside_another_rank():
+    import lightning
+
+    model = network()
+    engine = overspill.offload(model, device="cpu")
+    fabric = lightning.Fabric(accelerator="cpu", devices=1)
+    model, optimizer = fabric.setup(model, overspill.AdamW(model.parameters()))
+    fabric.backward(model(ROWS).sum())
+    with pytest.raises(overspill.UsageError, match="DistributedSampler"):
+        optimizer.step()
+    fabric.backward(model(ROWS[engine.rank :: 2]).sum())
+    optimizer.step()
+
+
+def test_ranks_that_lightning_gives_the_same_batches_are_refused():
+    if find_spec("lightning") is None:
+        pytest.skip("could not import 'lightning'")
+    launched(2, fit_beside_another_rank)

@@ -114,6 +114,23 @@ def test_reproduces_the_stock_trainer(ranks, tiny, nvme, scratch):
     launched(ranks, compare_trainers, tiny, nvme, scratch)
 
 
+def train_twice(tiny, out):
+    def run(trainer):
+        trainer.train()
+        trainer.train()
+        trainer.optimizer = trainer.lr_scheduler = None
+        trainer.train()
+        return trainer
+
+    stock = run(transformers.Trainer(AUTO.from_pretrained(tiny), arguments(out), **plain_job(tiny)))
+    ours = run(Trainer(overspill.from_pretrained(tiny), arguments(out), **plain_job(tiny)))
+    assert_same_history(ours, stock)
+
+
+def test_a_second_train_keeps_or_drops_the_moments_as_the_stock_one_does(tiny, scratch):
+    launched(1, train_twice, tiny, scratch)
+
+
 def compare_under_autocast(tiny, nvme, out):
     def train(trainer_class, model, **more):
         dtypes = set()

@@ -240,7 +240,6 @@ def step_past_an_infinity_in_one_shard(sizes, scratch):
     engine = overspill.offload(model, stage=3)
     optimizer = overspill.AdamW(model.parameters())
     optimizer.backward_and_step(model())
-    engine.save(scratch)
     scales = torch.ones(sum(sizes), device=engine.device)
     scales[-1] = torch.inf
 
@@ -249,17 +248,12 @@ def step_past_an_infinity_in_one_shard(sizes, scratch):
 
     with pytest.raises(overspill.NonFiniteError, match="partial"):
         optimizer.backward_and_step(model(scales))
-    if len(sizes) == 2:
-        assert counts() == [2, 1]
-        optimizer.backward_and_step(model())
-        assert counts() == [3, 2]
-        return
-    for call in (optimizer.step, lambda: engine.save(scratch)):
-        with pytest.raises(overspill.UsageError, match="load a checkpoint"):
-            call()
-    engine.load(scratch)
+    expected = [2, 1][: len(sizes)]
+    assert counts() == expected
+    engine.save(scratch)
     optimizer.backward_and_step(model())
-    assert counts() == [2]
+    assert counts() == [count + 1 for count in expected]
+    assert all(state["weight"].isfinite().all() for state in whole_state(engine, model).values())
 
 
 @pytest.mark.parametrize("sizes", [[2048, 2048], [4096]], ids=["a tensor each", "one tensor"])
@@ -309,12 +303,13 @@ def fail_in_backward(nvme):
     with pytest.raises(ZeroDivisionError):
         twins.optimizer.backward_and_step(failing_loss(twins.model))
     twins.optimizer.zero_grad()
-    twins.model().backward()
-    with pytest.raises(overspill.UsageError, match="cut short"):
-        twins.optimizer.step()
+    twins.engine.save(nvme["nvme_dirs"][0] / "saved")
+    twins.optimizer.backward_and_step(twins.model())
+    counts = [int(twins.engine.full_state(block.bias)["step"]) for block in twins.model.blocks]
+    assert counts == [5, 5, 5, 6, 6]
 
 
-def test_after_an_exception_in_backward_the_step_is_dropped_or_refused(ranks, nvme):
+def test_after_an_exception_in_backward_the_run_can_be_saved_and_go_on(ranks, nvme):
     on_ranks(ranks, fail_in_backward, nvme)
 
 

@@ -14,7 +14,14 @@ from overspill._autograd.hooks import TakeAccumulated
 from overspill._autograd.passes import Passes
 from overspill._autograd.steps import Steps
 from overspill._core import Field, UsageError
-from overspill._parameters.guard import Geometry, Guard, Loan, no_memory, require_alike
+from overspill._parameters.guard import (
+    Geometry,
+    Guard,
+    Loan,
+    forbid_address,
+    no_memory,
+    require_alike,
+)
 from overspill._parameters.held import Held
 from overspill._parameters.leases import Leases
 from overspill._parameters.lent import LentWeights
@@ -205,7 +212,7 @@ class HeldGradient(Tensor):
         gradient = Tensor._make_wrapper_subclass(
             cls, held.meta.shape, dtype=held.dtype, device=held.device
         )
-        torch._C._set_throw_on_mutable_data_ptr(gradient)
+        forbid_address(gradient)
         gradient.backing, gradient.consumed = held, consumed
         return gradient
 

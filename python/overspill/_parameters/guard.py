@@ -41,7 +41,6 @@ _PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.mul
 _TENSOR: Any = torch._C.TensorBase
 _STRIDED = torch.strided
 _make_tensor: Any = Tensor._make_wrapper_subclass
-_forbid_address = torch._C._set_throw_on_mutable_data_ptr
 _VIEWS_BETWEEN_SWEEPS = 32
 
 
@@ -310,11 +309,23 @@ def _new_guard(backing: Backing, geometry: Geometry, kind: type[Guard] = Guard) 
     guard: Guard = _make_tensor(
         kind, shape, strides, offset, None, backing.dtype, _STRIDED, backing.device
     )
-    # C++ would otherwise get a null pointer, which many kernels read as "no such argument".
-    _forbid_address(guard)
+    if backing.name.endswith("weight_ih_l0"):
+        # cuDNN's recurrent layers inspect the storage of this weight, which the full check forbids.
+        torch._C._set_throw_on_mutable_data_ptr(guard)
+    else:
+        forbid_address(guard)
     guard.__dict__ = {"backing": backing, "geometry": geometry}
     backing.note_view(guard)
     return guard
+
+
+def forbid_address(tensor: Tensor) -> None:
+    """C++ would otherwise get a null pointer, which many kernels read as "no such argument"."""
+    torch._C._set_storage_data_ptr_access_error_msg(
+        torch._C._storage_address(tensor),
+        "An offloaded tensor has no data pointer. Give the extension a clone() of it, or register "
+        "the function as an operator of torch.library.",
+    )
 
 
 class _NoAddress(UsageError, NotImplementedError):
