@@ -173,25 +173,29 @@ def overspill(job: Job) -> Step:
     return step
 
 
-def counters() -> dict[str, int]:
+def counters(job: Job) -> dict[str, float]:
     text = Path("/proc/self/io").read_text() + Path("/proc/self/status").read_text()
-    return {key: int(value) for key, value in re.findall(r"^(\w+):\s+(\d+)", text, re.M)}
+    found = {key: float(value) for key, value in re.findall(r"^(\w+):\s+(\d+)", text, re.M)}
+    return found | {
+        "checksums": job["engine"].stats()["checksum_seconds"] if "engine" in job else 0
+    }
 
 
 def timed(step: Step, ids: Tensor, job: Job, warm_up: int, **more: object) -> dict[str, Any]:
     """A step is timed from the end of the last one, so any update that was left pending counts."""
     job["norms"] = []
-    losses, marks = [], [(time.perf_counter(), counters())]
+    losses, marks = [], [(time.perf_counter(), counters(job))]
     for number in range(warm_up + job["steps"]):
         rolled = ids.roll(number).to(DEVICE)
         batch = {"input_ids": rolled, "labels": rolled, "use_cache": False, **more}
         losses.append(step(batch).item())
-        marks.append((time.perf_counter(), counters()))
+        marks.append((time.perf_counter(), counters(job)))
     (start, before), (end, after) = marks[warm_up], marks[-1]
     return {
         "seconds": (end - start) / job["steps"],
         "losses": losses,
         "norms": job["norms"],
+        "checksums": (after["checksums"] - before["checksums"]) / job["steps"],
         "read": (after["read_bytes"] - before["read_bytes"]) / job["steps"],
         "written": (after["write_bytes"] - before["write_bytes"]) / job["steps"],
     }
@@ -213,7 +217,7 @@ def main() -> None:
     result = timed(step, ids, job, job["warm_up"])
     if "then_divide" in job:
         result["then"] = timed(step, ids, job, 1, num_items_in_batch=job["then_divide"])
-    result["resident"] = counters()["VmHWM"] * 1024
+    result["resident"] = counters(job)["VmHWM"] * 1024
     result["report"] = job["engine"].report() if "engine" in job else ""
     print(f"\nRESULT {json.dumps(result)}", flush=True)
     if "engine" in job:

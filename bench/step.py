@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import shutil
 import statistics
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT, contend, header, in_turns, ratio, row, save_weights, spread
+from harness import NATIVE, ROOT, contend, header, in_turns, ratio, row, save_weights, spread
 
 PARAMETERS = 381_731_840
 TOKENS = 128
 
 _NVME = ["Overspill, NVMe", "DeepSpeed, NVMe", "DeepSpeed pipelined, NVMe"]
 _RAM = ["Overspill, RAM", "DeepSpeed, RAM", "FSDP2, RAM"]
+_CHECKSUMS = ["Overspill, NVMe", "Overspill, NVMe without checksums"]
 #: Rows that can be run by themselves.
 PARTS = {
     "ram": ["PyTorch", *_RAM],
-    "nvme": _NVME,
+    "nvme": [*_NVME, *_CHECKSUMS],
+    "checksums": _CHECKSUMS,
     "budgets": [*_NVME, "Overspill, NVMe but gradients", "Overspill, auto"],
     "unclipped": [f"{name}, no clipping" for name in _NVME],
     "ranks": [f"{name}, 2 ranks" for name in _RAM],
@@ -66,6 +69,7 @@ def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
     # With PyTorch's own share, these budgets come to about what DeepSpeed's NVMe offload takes.
     auto = {"nvme_dirs": [str(scratch)], "device_memory": "3.2GB", "host_memory": "400MB"}
     deepspeed_in_ram, lean, pipelined = deepspeed_jobs(scratch)
+    stub = {"LD_PRELOAD": str(NATIVE.with_name("libno_checksums.so"))}
     in_ram = {
         "Overspill, RAM": {
             "trainer": "overspill",
@@ -82,6 +86,7 @@ def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
     return {
         "PyTorch": {"trainer": "pytorch"},
         **in_ram,
+        "Overspill, NVMe without checksums": on_disk["Overspill, NVMe"] | {"variables": stub},
         **on_disk,
         "Overspill, NVMe but gradients": {"trainer": "overspill", "settings": off_disk},
         "Overspill, auto": {"trainer": "overspill", "settings": auto},
@@ -99,12 +104,27 @@ def measure(job: dict[str, Any], steps: int, scratch: Path) -> dict[str, Any]:
         shutil.rmtree(scratch / "zero_stage_3", ignore_errors=True)
 
 
+def show_checksums(checked: list[dict[str, Any]], unchecked: list[dict[str, Any]]) -> None:
+    summing, stubbed = ([run["checksums"] for run in runs] for runs in (checked, unchecked))
+    if max(stubbed) > min(summing) / 2:
+        raise RuntimeError("The checksums were not turned off. Is xxHash linked statically?")
+    seconds = [run["seconds"] for run in checked]
+    cores = len(os.sched_getaffinity(0))
+    header("Checksums", "CPU seconds", "share of all cores' time", "step over one without them")
+    row(
+        "in a step",
+        spread(summing),
+        ratio(summing, [cores * step for step in seconds]),
+        ratio(seconds, [run["seconds"] for run in unchecked]),
+    )
+
+
 def run(scratch: Path, *parts: str) -> None:
     save_weights(ROOT / "models/llama-382m", "float32", scratch / "model")
     wanted = {name for part in parts or PARTS for name in PARTS[part]}
     jobs = {name: job for name, job in contenders(scratch).items() if name in wanted}
-    # These two are closer than the noise of two steps.
-    steps = dict.fromkeys(jobs, 2) | {"PyTorch": 5, "Overspill, RAM": 5}
+    # These pairs are closer than the noise of two steps.
+    steps = dict.fromkeys(jobs, 2) | dict.fromkeys(["PyTorch", "Overspill, RAM", *_CHECKSUMS], 5)
     results = in_turns(
         {name: functools.partial(measure, job, steps[name], scratch) for name, job in jobs.items()}
     )
@@ -144,3 +164,6 @@ def run(scratch: Path, *parts: str) -> None:
                 ratio(values(name, "seconds"), values(peer, "seconds")),
                 ratio(values(name, "resident"), values(peer, "resident")),
             )
+
+    if wanted.issuperset(_CHECKSUMS):
+        show_checksums(*(results[name] for name in _CHECKSUMS))
