@@ -149,11 +149,7 @@ class Engine:
         With `merge`, it writes the whole model with its LoRA adapters added in, and the live model
         stays as it is.
         """
-
-        def export() -> None:
-            export_model(self._core, self._model, Path(dir), dtype, tokenizer, merge=merge)
-
-        self._with_state_dict("export", export)
+        self._export(Path(dir), dtype, tokenizer, merge=merge)
 
     def save(
         self,
@@ -248,6 +244,9 @@ class Engine:
         except Error:
             if not self._passes.reporting:  # In a callback, the abort would deadlock.
                 abort()
+
+    def _export(self, *what: Any, **how: bool) -> None:
+        self._with_state_dict("export", lambda: export_model(self._core, self._model, *what, **how))
 
     def _settle_gradients(self) -> None:
         if self._passes.active:

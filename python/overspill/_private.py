@@ -83,13 +83,16 @@ NAMES = {
         "transformers.PreTrainedModel._from_config",
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
+        "transformers.PreTrainedModel._keys_to_ignore_on_save",
         "transformers.PreTrainedModel._load_pretrained_model",
+        "transformers.conversion_mapping.get_model_conversion_mapping",
+        "transformers.core_model_loading.WeightTransform.add_tensor",
         "transformers.core_model_loading.revert_weight_conversion",
+        "_weight_conversions in transformers.core_model_loading",
         "_is_hf_initialized in transformers.modeling_utils",
     ),
     "transformers.integrations": (
         "transformers.integrations.finegrained_fp8.Fp8Dequantize._dequantize_one",
-        "_weight_conversions in transformers.core_model_loading",
     ),
     "transformers.trainer": (
         "transformers.Trainer._has_mixed_mesh_grads",

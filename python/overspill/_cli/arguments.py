@@ -167,6 +167,8 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", type=Path, metavar="DIR", help="for the model")
     parser.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="(the parameters' own)")
     parser.add_argument("--merge", **_SWITCH, help="add the adapters to the base (as the run did)")
+    meaning = "run the code that comes with the model, which a merge needs"
+    parser.add_argument("--trust-remote-code", action="store_true", help=meaning)
 
 
 _COMMANDS = {

@@ -16,7 +16,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def run(arguments: argparse.Namespace, words: list[str]) -> int:
     directory, dtype = find_checkpoint(arguments.checkpoint), _DTYPES.get(arguments.dtype)
+    options = {"merge": arguments.merge, "trust_remote_code": arguments.trust_remote_code}
     with byte_progress("exporting") as progress:
-        total = export_checkpoint(directory, arguments.out, dtype, progress)
+        total = export_checkpoint(directory, arguments.out, dtype, progress, **options)
     print(f"Exported {format_size(total)} of weights from '{directory}' to '{arguments.out}'.")
     return 0

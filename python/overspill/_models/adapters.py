@@ -45,6 +45,12 @@ def base_of(model: Any) -> Any:
     return tuner.model if isinstance(tuner, BaseTuner) else model
 
 
+def network_of(model: Any) -> Any:
+    """The model that was opened, inside PEFT's and the compiler's wrappers."""
+    base = model.get_base_model() if hasattr(type(model), "get_base_model") else base_of(model)
+    return getattr(base, "_orig_mod", base)
+
+
 def is_unloaded(model: Any) -> bool:
     """After `merge_and_unload` or `unload`, PEFT's wrapper still lists the adapters."""
     return base_of(model) is not model and not any(True for _ in adapter_layers(model))
@@ -99,6 +105,11 @@ def adapter_state(
     return {prefix + _unwrapped(key): tensor for key, tensor in tensors.items()}
 
 
+def path_in_base(name: str) -> str:
+    """A tensor's name in an adapted model, without the wrappers around that model."""
+    return _unwrapped(name).removeprefix(_PREFIX)
+
+
 def _unwrapped(path: str) -> str:
     """As in the loader's model, which has no wrappers."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
@@ -118,8 +129,7 @@ def _require_all_matrices(model: Any, adapter: str, saved: set[int]) -> None:
 
 
 def write_adapter_configs(model: Any, path: Path) -> None:
-    base = model.get_base_model() if hasattr(type(model), "get_base_model") else base_of(model)
-    base = getattr(base, "_orig_mod", base)
+    base = network_of(model)
     for adapter, live in model.peft_config.items():
         config = copy.copy(live)
         if isinstance(targets := getattr(config, "target_modules", None), set | list):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from overspill import _private
@@ -57,6 +58,17 @@ class DequantizingLoader(Loader):
                     "transformers can read, such as a weight_scale_inv. Open the model's plain "
                     "weights."
                 )
+
+    def plain(self, unused: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        from transformers.integrations import finegrained_fp8
+
+        dequantize = finegrained_fp8.Fp8Dequantize(None)._dequantize_one
+        return {
+            key: tensor if scales is None else deferred(dequantize, tensor, scales).to(dtype)
+            for key, tensor in unused.items()
+            for scales in [unused.get(f"{key}_scale_inv")]
+            if not key.endswith(("_scale_inv", "activation_scale", "input_scale"))
+        }
 
 
 def _deferring(owner: Any, name: str) -> Any:

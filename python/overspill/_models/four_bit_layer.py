@@ -7,6 +7,7 @@ at a time, so no kernel sees a guard and autograd keeps no weight.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ import torch
 from bitsandbytes.functional import QuantState
 from torch import Tensor, nn
 
+from overspill._core import CheckpointError
 from overspill._parameters.guard import Guard
+from overspill._parameters.pending import Pending, realise
 
 #: Of each part of the scales, for kernels that load several values at once.
 _ALIGNMENT = 128
@@ -177,6 +180,26 @@ def dequantize(layer: Linear4bit) -> Tensor:
     weight = layer.weight
     matrix: Tensor = bnb.functional.dequantize_4bit(_in_memory(weight.data), weight.quant_state)
     return matrix
+
+
+def unread_matrix(
+    layer: Any, codes: Tensor, scales: Tensor, quant_type: str, dtype: torch.dtype
+) -> Tensor:
+    """The weight of a plain layer, from what a checkpoint holds of the same layer in 4 bits."""
+    transposed = not isinstance(layer, nn.Linear)  # As GPT-2's layers are.
+    shape = layer.weight.T.shape if transposed else layer.weight.shape
+    sizes = itertools.product([64 << n for n in range(7)], [256, None])
+    forms = (Format(shape, dtype, quant_type, *size) for size in sizes)
+    form = next((form for form in forms if form.scale_bytes == scales.numel()), None)
+    if form is None or form.code_bytes != codes.numel():
+        raise CheckpointError("A 4-bit weight does not fit the base's config. Add --no-merge.")
+
+    def make() -> Tensor:
+        matrix: Tensor = bnb.functional.dequantize_4bit(realise(codes), form.state(realise(scales)))
+        return matrix.T if transposed else matrix
+
+    like = torch.empty(layer.weight.shape, dtype=dtype, device="meta")
+    return Guard(Pending("a 4-bit weight", like, make=make))
 
 
 def _in_memory(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -22,6 +23,10 @@ class Loader:
 
     def finish(self, model: Any, stored: Mapping[str, Tensor]) -> None:
         """Completes and checks the loaded model. `stored` has the files' tensors, unread."""
+
+    def plain(self, unused: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        """Stored tensors that the model does not use, for an export, which is never quantised."""
+        return unused
 
     def convert(self, model: Any) -> None:
         """Gives a model that was built without files the layers that loading would give it."""

@@ -93,7 +93,7 @@ def _report(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> _Report:
     read_back = type(config).from_dict(config_values(config.to_json_string()))
     unread = {key: Guard(Pending(key, tensor)) for key, tensor in tensors.items()}
     built, found = load_report(type(model), read_back, unread)
-    missing = set(found.missing_keys)
+    missing = set(found.missing_keys) - set(built._keys_to_ignore_on_save or ())
     ties = list(built.all_tied_weights_keys.items())
     missing -= {source for name, source in ties if name not in missing}
     missing -= {name for name, source in ties if source not in missing}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from overspill import _private
 from overspill._core import ConfigError
@@ -24,7 +26,8 @@ from overspill._models.classes import (
 from overspill._models.empty import build_empty as build_empty
 from overspill._models.empty import build_plain
 from overspill._models.mismatches import report_unused, require_shapes, require_stored
-from overspill._models.weight_files import explaining_indexes, open_weights
+from overspill._models.origin import ORIGINS, Origin, Reading
+from overspill._models.weight_files import explaining_indexes
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.pending import Pending, realise
 from overspill._support.patches import replaced
@@ -73,14 +76,14 @@ def from_pretrained(
         kwargs = rest | lookup | {"config": config}
     kwargs["dtype"] = _checked(dtype or saved.dtype, allows_fp16=loader.is_frozen)
     load = transformers.PreTrainedModel._load_pretrained_model
-    stored: dict[str, Tensor] = {}
+    reading = Reading(source, lookup)
 
     def load_later(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any
     ) -> Any:
-        for tensors in [state_dict] if state_dict else map(open_weights, checkpoint_files):
-            stored.update(tensors)
-        result = load(model, dict(stored), None, load_config, **rest)
+        with reading.tensors(state_dict, checkpoint_files) as tensors:
+            result = load(model, tensors, None, load_config, **rest)
+        reading.missing = set(result[0].missing_keys)  # transformers goes on to shorten its list.
         if not load_config.ignore_mismatched_sizes:
             require_shapes(source, result[0].mismatched_keys)
         return result
@@ -99,10 +102,31 @@ def from_pretrained(
     except OSError as error:
         raise ConfigError(f"Cannot open the weights of '{source}': {one_line(error)}.") from error
     require_stored(model, saved, source, set(report["missing_keys"]))
-    loader.finish(model, stored)
+    ORIGINS[model] = reading.origin(model, saved, loader)
+    loader.finish(model, reading.stored)
     report_unused(model, source, report["unexpected_keys"])
     _finish(model, source)
     return model
+
+
+def origin_of(model: Any) -> Origin:
+    """A model that transformers has loaded itself is opened again, if its files are still there."""
+    if model not in ORIGINS and hasattr(model, "_weight_conversions"):
+        ORIGINS[model] = Origin()
+        try:
+            twin = from_pretrained(
+                model.name_or_path,
+                torch.float32,
+                type(model),
+                config=copy.deepcopy(model.config),
+                local_files_only=True,
+                trust_remote_code=type(model).__module__.startswith("transformers_modules."),
+            )
+        except Exception as error:  # The export matters more than what it would get from them.
+            logging.getLogger("overspill").info("The base's files are not read: %s", error)
+        else:
+            ORIGINS[model] = ORIGINS[twin]
+    return ORIGINS.get(model) or Origin()
 
 
 def from_config(

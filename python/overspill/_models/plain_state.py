@@ -15,6 +15,7 @@ from overspill._models.adapters import adapter_layers
 from overspill._models.expert_groups import ExpertGroups
 from overspill._models.quantization import is_4_bit_layer
 from overspill._parameters.held import Held
+from overspill._parameters.pending import realise
 
 
 @dataclass(eq=False)
@@ -48,6 +49,7 @@ def plain_state(model: nn.Module, state: dict[str, Tensor], *, merge: bool) -> S
     adapted = set(adapter_layers(model) if merge else ())
     floats = (tensor.dtype for tensor in state.values() if tensor.is_floating_point())
     dtype = next(floats, torch.float32)
+    with_rows = functools.cache(_with_rows)  # A head that shares its embedding's rows stays tied.
     # Inner modules come first, so that each wrapper finds plain names inside it.
     for name, module in reversed(list(model.named_modules(remove_duplicate=False))):
         rewrite: Callable[[State], State]
@@ -56,7 +58,7 @@ def plain_state(model: nn.Module, state: dict[str, Tensor], *, merge: bool) -> S
         elif isinstance(module, ExpertGroups):
             rewrite = functools.partial(_joined, module)
         elif module in adapted:
-            rewrite = functools.partial(_merged, name, module)
+            rewrite = functools.partial(_merged, name, module, with_rows)
         elif is_4_bit_layer(module):
             rewrite = functools.partial(_dequantized, module, dtype)
         else:
@@ -98,7 +100,7 @@ def _in_fp32(source: Tensor | Computed) -> Tensor:
     held = Held.of(source)
     if held and held.trainable:
         return held.read_field(Field.WEIGHT, torch.float32).to(held.device)
-    return (held.read() if held else source.detach()).to(torch.float32, copy=True)
+    return (held.read() if held else realise(source.detach())).to(torch.float32, copy=True)
 
 
 def _changed(source: Source, change: Callable[[Tensor], Tensor]) -> Computed:
@@ -106,15 +108,31 @@ def _changed(source: Source, change: Callable[[Tensor], Tensor]) -> Computed:
     return Computed(source.shape, source.dtype, lambda: change(_in_fp32(source)))
 
 
-def _merged(name: str, layer: Any, state: State) -> State:
+def _with_rows(table: Source, tokens: Any, adapter: str) -> Source:
+    def change(weight: Tensor) -> Tensor:
+        rows = _in_fp32(tokens.trainable_tokens_delta[adapter])
+        weight[tokens.token_indices[adapter]] = rows.to(weight.device)
+        return weight
+
+    return _changed(table, change)
+
+
+def _merged(name: str, layer: Any, with_rows: Callable[..., Source], state: State) -> State:
     from peft.tuners import lora
-    from peft.utils import ModulesToSaveWrapper
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
     active = [] if layer.disable_adapters else layer.active_adapters
     if isinstance(layer, ModulesToSaveWrapper):
         copies = [f"modules_to_save.{a}" for a in active if a in layer.modules_to_save]
         return _within([*copies, "original_module"][0], state)
+    if isinstance(layer, TrainableTokensWrapper):
+        return _within("token_adapter", state)
     result = _within("base_layer", state)
+    if isinstance(layer, TrainableTokensLayer):
+        for adapter in filter(layer.token_indices.get, active):
+            result["weight"] = with_rows(result["weight"], layer.tied_adapter or layer, adapter)
+        return result
     key = getattr(layer, "parameter_name", "weight")
     if not isinstance(layer, lora.LoraLayer) or key not in result:
         raise _cannot_merge(f"'{name}' is PEFT's {type(layer).__name__}")

@@ -81,7 +81,11 @@ def write_configs(model: Any, config: Any, path: Path) -> None:
 
         custom_object_save(model, path, config=config)
     config.save_pretrained(path)
-    if model.can_generate():
+    write_generation_config(model, path)
+
+
+def write_generation_config(model: Any, path: Path) -> None:
+    if is_from_transformers(model) and model.can_generate():
         # `save_pretrained` refuses what loading accepts, such as a temperature without sampling.
         model.generation_config.to_json_file(
             path / "generation_config.json", keys_to_pop=["compile_config"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import pickle
-from contextlib import AbstractContextManager
+import weakref
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import safetensors
@@ -49,40 +50,51 @@ def explaining_indexes() -> AbstractContextManager[None]:
     return replaced(modeling_utils, "get_checkpoint_shard_files", find_files)
 
 
-def _map_file(file: str, keys: list[str] | None = None) -> dict[str, Tensor]:
-    """The tensors take memory only where they are touched, and until they are dropped."""
-    try:
-        if not file.endswith(".safetensors"):
-            tensors: dict[str, Tensor] = torch.load(file, "cpu", weights_only=True, mmap=True)
-            return tensors
-        with safetensors.safe_open(file, "pt") as opened:
-            return {key: opened.get_tensor(key) for key in keys or opened.keys()}
-    except (
-        EOFError,
-        OSError,
-        RuntimeError,
-        pickle.UnpicklingError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise DamagedFileError.of(file, one_line(error)) from error
+class WeightFile:
+    """With `stays_open`, it can still be read once it has been deleted or replaced."""
 
+    def __init__(self, file: str | os.PathLike[str], *, stays_open: bool = False) -> None:
+        self.name = self._path = os.path.abspath(file)
+        if stays_open:
+            descriptor = os.open(file, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            self._path = f"/proc/self/fd/{descriptor}"
+        self._opened_as = self._identity()
 
-def _identity(file: str) -> tuple[int, int] | None:
-    return (os.path.getsize(file), os.stat(file).st_mtime_ns) if os.path.exists(file) else None
+    def has_changed(self) -> bool:
+        return self._identity() != self._opened_as
 
+    def tensors(self) -> dict[str, Guard]:
+        return {
+            key: Guard(Pending(key, tensor, read_range=functools.partial(self._read, key)))
+            for key, tensor in self._map().items()
+        }
 
-def open_weights(file: str) -> dict[str, Guard]:
-    file = os.path.abspath(file)
-    identity = _identity(file)
+    def _identity(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = os.stat(self._path)
+            return status.st_size, status.st_mtime_ns
+        return None
 
-    def read(key: str, first: int, count: int) -> Tensor:
-        if _identity(file) != identity:
+    def _read(self, key: str, first: int, count: int) -> Tensor:
+        if self.has_changed():
             raise CheckpointError(
-                f"'{file}' has changed since from_pretrained. Open the model again."
+                f"'{self.name}' has changed since from_pretrained. Open the model again."
             )
-        return _map_file(file, [key])[key].reshape(-1)[first : first + count].clone()
+        return self._map([key])[key].reshape(-1)[first : first + count].clone()
 
-    return {
-        key: Guard(Pending(key, tensor, read_range=functools.partial(read, key)))
-        for key, tensor in _map_file(file).items()
-    }
+    def _map(self, keys: list[str] | None = None) -> dict[str, Tensor]:
+        """The tensors take memory only where they are touched, and until they are dropped."""
+        try:
+            if not self.name.endswith(".safetensors"):
+                return dict(torch.load(self._path, "cpu", weights_only=True, mmap=True))
+            with safetensors.safe_open(self._path, "pt") as opened:
+                return {key: opened.get_tensor(key) for key in keys or opened.keys()}
+        except (
+            EOFError,
+            OSError,
+            RuntimeError,
+            pickle.UnpicklingError,
+            safetensors.SafetensorError,
+        ) as error:
+            raise DamagedFileError.of(self.name, one_line(error)) from error

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from overspill._core import ConfigError
 from overspill._models import adapters
+from overspill._models.loading import origin_of
 from overspill._models.plain_state import State, is_compiled, plain_state
 from overspill._models.quantization import has_4_bit_layers
 from overspill._models.stored_form import (
@@ -20,6 +21,7 @@ from overspill._models.stored_form import (
     is_from_diffusers,
     is_from_transformers,
     write_configs,
+    write_generation_config,
 )
 from overspill._parameters.held import Held
 from overspill._storage.exporter import WEIGHTS
@@ -34,6 +36,10 @@ class Contents:
     #: The model and the config to store, if a library will build the model from that.
     model: Any = None
     config: Any = None
+
+
+def network_of(model: Any) -> Any:
+    return adapters.network_of(_uncompiled(model))
 
 
 def contents_of(model: Any, dtype: torch.dtype | None = None, *, merge: bool = False) -> Contents:
@@ -85,9 +91,12 @@ def _state_of(model: Any) -> dict[str, Tensor]:
 
 def _is_trained(tensor: Tensor) -> bool:
     held = Held.of(tensor)
-    if held is None or not held.trainable:
-        return False
-    return held.parameter.requires_grad or held.core.step_count(held.id) > 0
+    return bool(held and held.trainable and held.parameter.requires_grad) or _has_moved(tensor)
+
+
+def _has_moved(source: object) -> bool:
+    held = Held.of(source) if isinstance(source, Tensor) else None
+    return bool(held and held.trainable and held.core.step_count(held.id) > 0)
 
 
 def _adapters(model: Any) -> Contents:
@@ -114,7 +123,12 @@ def _adapters(model: Any) -> Contents:
                 "be empty. Delete it with delete_adapter()."
             )
         files[adapters.folder_of(adapter) + ADAPTER_WEIGHTS] = dict(tensors)
-    return Contents(files, functools.partial(adapters.write_adapter_configs, model))
+
+    def write(path: Path) -> None:
+        adapters.write_adapter_configs(model, path)
+        write_generation_config(adapters.network_of(model), path)
+
+    return Contents(files, write)
 
 
 def _whole_model(model: Any, state: State, dtype: torch.dtype | None) -> Contents:
@@ -125,9 +139,13 @@ def _whole_model(model: Any, state: State, dtype: torch.dtype | None) -> Content
     config = config_to_store(model, dtype or model.dtype)
     ties = getattr(model, "all_tied_weights_keys", {}).items()
     pairs = [(name, source) for name, source in ties if name in state and source in state]
-    # transformers ties these again on loading. Other tied weights are written under each name.
-    whole = [name for name, source in pairs if state[name] is state[source]]
-    state = {key: source for key, source in state.items() if key not in whole}
+    whole = {name: source for name, source in pairs if state[name] is state[source]}
+    # transformers ties or computes these again on loading, so they are written only if the base
+    # stores them. Other tied weights are written under each name.
+    stored = origin_of(model).optional
+    spare = {*whole, *(source for name, source in whole.items() if name in stored)}
+    spare |= {key for key in model._keys_to_ignore_on_save or () if not _has_moved(state.get(key))}
+    state = {key: source for key, source in state.items() if key in stored or key not in spare}
     if pairs and not whole:  # A head or an embedding has been replaced, or merged with its adapter.
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     write = functools.partial(write_configs, model, config)

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import json
 import logging
-import shutil
 from collections.abc import Callable, Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from overspill import _core
 from overspill._models.loader_check import loadable
+from overspill._models.origin import Origin, adopt, companions_in, files_in
 from overspill._models.stored_form import model_of_config
+from overspill._storage.base_parts import (
+    add_base_files,
+    require_inside,
+    saved_origin,
+    with_unused,
+    write_files,
+)
 from overspill._storage.checkpoints import read_shared
+from overspill._storage.contents import contents_of
+from overspill._storage.export_model import configs_of, tensors_of
 from overspill._storage.exporter import (
     WEIGHTS,
     dtype_to_read,
@@ -23,31 +33,65 @@ from overspill._storage.exporter import (
     unread,
     write_export,
 )
+from overspill._storage.folders import ADAPTER_WEIGHTS
+from overspill._storage.merging import adapted_model, run_of
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as
 
 
 def export_checkpoint(
-    directory: Path, out: Path, dtype: torch.dtype | None, progress: Callable[[int, int], None]
+    directory: Path,
+    out: Path,
+    dtype: torch.dtype | None,
+    progress: Callable[[int, int], None],
+    *,
+    merge: bool | None = None,
+    trust_remote_code: bool = False,
 ) -> int:
-    """Returns the bytes of the tensors that it wrote."""
-    files, others = _contents(directory, dtype)
+    """Returns the bytes of the tensors that it wrote. `merge` defaults to the run's own flag."""
+    checkpoint = _core.Checkpoint(directory)
+    shared = _shared(checkpoint, directory)
+    recipe, origin = shared["export"] or {}, saved_origin(directory, shared.get("origin"))
+    if merge is None:
+        merge = run_of(shared).get("flags", {}).get("merge")
+    if merge and any(file.endswith(ADAPTER_WEIGHTS) for file in recipe.get("tensors", ())):
+        sources = _sources(checkpoint, shared, None)
+        model = adapted_model(shared, sources, origin, trusted=trust_remote_code)
+        contents = contents_of(model, dtype, merge=True)
+        files, others = tensors_of(contents, dtype), configs_of(contents.write_configs)
+    else:
+        sources = _sources(checkpoint, shared, dtype)
+        files, others = _contents(directory, shared, sources, origin, dtype)
+    others |= _beside(checkpoint, directory)
     for name in (*files, *others):
-        _require_inside(name)
+        require_inside(name)
 
     def add_files(folder: Path) -> None:
-        for name, content in others.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-        if (directory / "tokenizer").is_dir():
-            shutil.copytree(directory / "tokenizer", folder, dirs_exist_ok=True)
+        write_files(folder, others)
+        add_base_files(folder, origin.files, out)
 
-    return write_export(None, out, files, add_files, progress)
+    return write_export(None, out, with_unused(files, origin, dtype), add_files, progress)
 
 
-def _require_inside(name: str) -> None:
-    parts = PurePosixPath(name).parts
-    if not parts or name.startswith("/") or ".." in parts or "\0" in name:
-        raise _core.CheckpointError(f"The checkpoint names the file '{name}', outside the export.")
+def _shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
+    try:
+        shared = read_shared(checkpoint, directory)
+    except _core.CheckpointError:
+        checkpoint.shared_extra()  # Raises again for damage, but not for a C++ trainer's bytes.
+        shared = {"buffers": {}, "export": None, "extra": None}
+    if refusal := (shared["export"] or {}).get("refusal"):
+        raise _core.ConfigError(refusal)
+    return shared
+
+
+def _beside(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, bytes]:
+    """The tokenizer that `train` saves in a folder, or that the Trainer exports beside it."""
+    checkpoint.verify_attachments("tokenizer/")
+    if (folder := directory / "tokenizer").is_dir():
+        return files_in(folder, ["**/*"])
+    files = companions_in(directory) | files_in(directory, ["generation_config.json"])
+    for name in files:
+        checkpoint.verify_attachments(name)
+    return files
 
 
 def _weight(
@@ -78,41 +122,46 @@ def _torch_dtype(name: str, stored: _core.DType, element_type: str) -> torch.dty
 
 
 def _as_stored(
-    config: bytes, tensors: dict[str, Tensor], buffers: Collection[str]
+    config: bytes, tensors: dict[str, Tensor], buffers: Collection[str], origin: Origin
 ) -> dict[str, Tensor]:
     try:
         model = model_of_config(config)
     except Exception as error:  # The model's class may need a library that this machine lacks.
         logging.getLogger("overspill").warning("The tensors are not renamed: %s", error)
         return tensors
-    return tensors if model is None else loadable(model, model.config, tensors, buffers=buffers)
+    if model is None:
+        return tensors
+    adopt(model, origin)
+    return loadable(model, model.config, tensors, buffers=buffers)
 
 
-def _contents(
-    directory: Path, dtype: torch.dtype | None
-) -> tuple[dict[str, dict[str, Tensor]], dict[str, bytes]]:
-    """The tensors of each safetensors file, and the bytes of the other files."""
-    checkpoint = _core.Checkpoint(directory)
-    try:
-        shared = read_shared(checkpoint, directory)
-    except _core.CheckpointError:
-        checkpoint.shared_extra()  # Raises again for damage, but not for a C++ trainer's bytes.
-        shared = {"buffers": {}, "export": None}
-    if refusal := (shared["export"] or {}).get("refusal"):
-        raise _core.ConfigError(refusal)
-    sources = dict(shared["buffers"])
+def _sources(
+    checkpoint: _core.Checkpoint, shared: dict[str, Any], dtype: torch.dtype | None
+) -> dict[str, Tensor]:
+    sources = {}
     for name, shape, stored, _, element_type in checkpoint.tensors():
         held = _torch_dtype(name, stored, element_type)
         sources[name] = _weight(checkpoint, name, shape, held, dtype)
+    return sources | dict(shared["buffers"])
+
+
+def _contents(
+    directory: Path,
+    shared: dict[str, Any],
+    sources: dict[str, Tensor],
+    origin: Origin,
+    dtype: torch.dtype | None,
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, bytes]]:
+    """The tensors of each safetensors file, and the bytes of the other files."""
     recipe = shared["export"] or {"tensors": {WEIGHTS: {n: n for n in sources}}, "files": {}}
 
-    def tensor(key: str, origin: str | list[str] | Tensor) -> Tensor:
-        if isinstance(origin, list):
-            return joined(key, [sources[name] for name in origin])
-        return sources[origin] if isinstance(origin, str) else origin
+    def tensor(key: str, source: str | list[str] | Tensor) -> Tensor:
+        if isinstance(source, list):
+            return joined(key, [sources[name] for name in source])
+        return sources[source] if isinstance(source, str) else source
 
     files = {
-        file: {key: tensor(key, origin) for key, origin in keys.items()}
+        file: {key: tensor(key, source) for key, source in keys.items()}
         for file, keys in recipe["tensors"].items()
     }
     if not all(files.values()):
@@ -125,7 +174,9 @@ def _contents(
         return files, others
     # Checkpoints of release 0.1.0 do not say whether transformers stores the model differently.
     if recipe.get("stored_differently", True):
-        files[WEIGHTS] = _as_stored(others["config.json"], files[WEIGHTS], shared["buffers"])
+        files[WEIGHTS] = _as_stored(
+            others["config.json"], files[WEIGHTS], shared["buffers"], origin
+        )
     if dtype:
         config = json.loads(others["config.json"]) | {"dtype": str(dtype).removeprefix("torch.")}
         others["config.json"] = json.dumps(config, indent=2).encode()

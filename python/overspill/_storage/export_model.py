@@ -6,6 +6,7 @@ import errno
 import functools
 import logging
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,15 @@ from torch import Tensor
 
 from overspill import _core
 from overspill._models.loader_check import loadable
+from overspill._models.loading import origin_of
 from overspill._models.plain_state import Computed, Joined, Source
+from overspill._models.stored_form import config_to_store, is_from_transformers, write_configs
 from overspill._parameters.held import Held
-from overspill._storage.contents import Contents, contents_of
+from overspill._storage.base_parts import add_base_files, with_unused
+from overspill._storage.contents import Contents, contents_of, network_of
 from overspill._storage.exporter import dtype_to_read, dtype_to_write, joined, unread, write_export
-from overspill._storage.folders import failure_in
+from overspill._storage.folders import ADAPTER_WEIGHTS, failure_in
+from overspill._storage.stops import add_stops
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -31,18 +36,29 @@ def export_model(
     tokenizer: Any,
     *,
     merge: bool = False,
+    adds_stops: bool = True,
 ) -> None:
+    """Without `adds_stops`, the generation config already has the ends that the model learned."""
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise _core.ConfigError(f"Cannot export as {dtype!r}. Pass a dtype such as torch.bfloat16.")
-    contents = contents_of(model, dtype, merge=merge)
-    files = _as_loaded(contents, _unread(contents, dtype), warns=core.rank == 0)
+    contents, origin = contents_of(model, dtype, merge=merge), origin_of(network_of(model))
+    files = with_unused(tensors_of(contents, dtype, warns=core.rank == 0), origin, dtype)
 
     def add_files(folder: Path) -> None:
         contents.write_configs(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+            if adds_stops:
+                add_stops(folder, tokenizer)
+        add_base_files(folder, origin.files, directory)
 
     write_export(core, directory, files, add_files)
+
+
+def tensors_of(
+    contents: Contents, dtype: torch.dtype | None, *, warns: bool = True
+) -> dict[str, dict[str, Tensor]]:
+    return _as_loaded(contents, _unread(contents, dtype), warns=warns)
 
 
 def describe_export(model: Any) -> dict[str, Any]:
@@ -88,14 +104,19 @@ def _recipe(model: Any) -> dict[str, Any]:
         file: {key: origins[id(tensor)] for key, tensor in state.items()}
         for file, state in (unstored if reshaped else stored).items()
     }
-    return {"tensors": keys, "files": _configs(contents), "stored_differently": reshaped}
+    files = configs_of(contents.write_configs)
+    recipe = {"tensors": keys, "files": files, "stored_differently": reshaped}
+    if ADAPTER_WEIGHTS in keys and is_from_transformers(base := network_of(model)):
+        config = config_to_store(base, base.dtype)
+        recipe["base_configs"] = configs_of(functools.partial(write_configs, base, config))
+    return recipe
 
 
-def _configs(contents: Contents) -> dict[str, bytes]:
+def configs_of(write: Callable[[Path], object]) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as temporary:
         path = Path(temporary)
         try:
-            contents.write_configs(path)
+            write(path)
         except OSError as error:
             if error.errno not in _NO_ROOM:
                 raise

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,33 +15,46 @@ from torch import nn
 
 from overspill import _core
 from overspill._models.loading import build_empty, from_config, from_pretrained
+from overspill._storage.checkpoints import read_shared
 from overspill._training.job import Job
+from overspill._training.lora import with_adapters
+
+_OF_ADAPTERS = re.compile("lora_|trainable_tokens_")
 
 
 def stored_model(job: Job, checkpoint: Path | None = None) -> Any:
-    """A resumed run gets its weights from the checkpoint, so the first ones may be gone."""
+    """Without adapters. A resumed run has the checkpoint's weights, so the first may be gone."""
     source = job.arguments.model
+    if checkpoint and _is_of_the_text_alone(job, checkpoint):
+        job.model_class = transformers.AutoModelForCausalLM
     if not job.arguments.random_init:
         saved = {"config": job.model_config} if checkpoint else {}
         try:
-            model = from_pretrained(source, job.dtype, job.model_class, **_options(job), **saved)
+            return from_pretrained(source, job.dtype, job.model_class, **_options(job), **saved)
         except _core.Error:
             if not checkpoint:
                 raise
-        else:
-            return _with_adapters(job, model)
     tensors = _core.Checkpoint(checkpoint).tensors() if checkpoint else []
-    mixed = any(dtype == _core.DType.FP32 and "lora_" not in name for name, _, dtype, *_ in tensors)
-    model = _random_base(job, keep_in_fp32=mixed)
+    in_fp32 = (name for name, _, dtype, *_ in tensors if dtype == _core.DType.FP32)
+    model = _random_base(job, keep_in_fp32=not all(map(_OF_ADAPTERS.search, in_fp32)))
     if not job.arguments.random_init:
         with suppress(OSError, ValueError):
             model.generation_config = transformers.GenerationConfig.from_pretrained(source)
-    return _with_adapters(job, model)
+    return model
+
+
+def _is_of_the_text_alone(job: Job, checkpoint: Path) -> bool:
+    """Releases up to 0.2.0 left the tower out of Qwen3.5 and others, which renames the rest."""
+    if type(job.model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    recipe = read_shared(_core.Checkpoint(checkpoint), checkpoint)["export"] or {}
+    config = (recipe.get("base_configs") or recipe.get("files", {})).get("config.json")
+    return not config or json.loads(config)["model_type"] != job.model_config.model_type
 
 
 def random_model(job: Job) -> Any:
     """With the dtypes that the stored weights would have."""
-    return _with_adapters(job, _random_base(job, keep_in_fp32=True))
+    return with_adapters(job, _random_base(job, keep_in_fp32=True))
 
 
 def _random_base(job: Job, *, keep_in_fp32: bool) -> Any:
@@ -59,7 +74,7 @@ def empty_model(job: Job) -> Any:
         model = build_empty(transformers.AutoModelForCausalLM, text, job.dtype, **_options(job))
         logging.getLogger("overspill").warning("Only the language model is counted. %s", error)
     with torch.device("meta"):
-        return _with_adapters(job, model)
+        return with_adapters(job, model)
 
 
 def _options(job: Job) -> dict[str, Any]:
@@ -74,56 +89,6 @@ def _options(job: Job) -> dict[str, Any]:
             bnb_4bit_compute_dtype=job.dtype,
         )
     return options
-
-
-def _with_adapters(job: Job, model: Any) -> Any:
-    arguments = job.arguments
-    if not arguments.lora_rank:
-        return model
-    try:
-        import peft
-    except ImportError as error:
-        raise _core.ConfigError(
-            f"--lora-rank needs PEFT: {error}. Run pip install 'overspill[lora]'."
-        ) from error
-    modules, stacks = _targets(model, arguments.lora_targets)
-    alpha = arguments.lora_alpha
-    config = peft.LoraConfig(
-        r=arguments.lora_rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
-        target_modules=modules,
-        target_parameters=stacks or None,
-        task_type="CAUSAL_LM",
-    )
-    torch.manual_seed(arguments.seed)
-    try:
-        return peft.get_peft_model(model, config)
-    except (TypeError, ValueError) as error:
-        raise _core.ConfigError(
-            f"PEFT cannot adapt those layers: {str(error)[:300]} Give other --lora-targets."
-        ) from error
-
-
-def _targets(model: nn.Module, wanted: list[str]) -> tuple[str | list[str], list[str]]:
-    """Names of layers, and of stacks of experts. PEFT would pass over a misspelt one in silence."""
-    layers = [f".{name}" for name, module in model.named_modules() if hasattr(module, "weight")]
-    stacked = [f".{name}" for name, weight in model.named_parameters() if weight.dim() == 3]
-    modules = [w for w in wanted if any(name.endswith(f".{w}") for name in layers)]
-    stacks = [w for w in wanted if any(name.endswith(f".{w}") for name in stacked)]
-    if unknown := set(wanted) - {*modules, *stacks, "all-linear"}:
-        known = sorted({name.rpartition(".")[2] for name in layers + stacked} - {"weight"})
-        raise _core.ConfigError(
-            f"--lora-targets names '{min(unknown)}', which the model lacks. Choose from "
-            f"all-linear, {', '.join(known)}."
-        )
-    if "all-linear" not in wanted:
-        return modules, stacks
-    if modules:
-        raise _core.ConfigError(
-            f"all-linear cannot be combined with the layer '{modules[0]}'. Name every layer in "
-            "--lora-targets."
-        )
-    return "all-linear", stacks
 
 
 def chosen_units(job: Job, model: nn.Module) -> list[type[nn.Module]] | None:

@@ -6,19 +6,34 @@ import argparse
 from typing import Any
 
 from overspill import _core
+from overspill._models.classes import saved_class
+
+#: Those whose models predict text, each with its table of classes.
+_AUTO_CLASSES = {
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
+}
 
 
 def class_to_build(config: Any, arguments: argparse.Namespace) -> Any:
-    """An Auto class, since those know which part of a composite config a model is built from."""
+    """The Auto class that builds the model as it was published."""
     import transformers
 
     if not _sees_ahead(config):
-        is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-        if is_remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return transformers.AutoModelForCausalLM
-        sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if sees_images and arguments.command != "train":
-            return transformers.AutoModelForImageTextToText
+        remote = getattr(config, "auto_map", None) or {}
+        for name in filter(remote.get, _AUTO_CLASSES):
+            return getattr(transformers, name)
+        classes = {
+            getattr(transformers, name): table[type(config)]
+            for name, table_name in _AUTO_CLASSES.items()
+            if type(config) in (table := getattr(transformers, table_name))
+        }
+        # For Qwen3.5 and others, AutoModelForCausalLM builds the language model without its tower.
+        published = [auto for auto, built in classes.items() if built is saved_class(config)]
+        whole = [auto for auto, built in classes.items() if built.config_class is type(config)]
+        for auto in (*published, *whole, *classes):
+            return auto
     raise _core.ConfigError(
         f"'{arguments.model}' is not a causal language model. Train it from Python instead."
     )

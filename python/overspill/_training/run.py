@@ -174,7 +174,7 @@ class Run:
         directory: Path = self._arguments.out / "model"
         merge = bool(self._arguments.merge)
         try:
-            self.engine.export(directory, tokenizer=self._tokenizer, merge=merge)
+            self.engine._export(directory, None, self._tokenizer, merge=merge, adds_stops=False)
         except _core.Error as error:
             if self._arguments.save_every or not self.losses:
                 raise

@@ -21,6 +21,7 @@ from overspill._storage.saved_stage import SavedStage
 from overspill._training import loop
 from overspill._training.building import stored_model
 from overspill._training.job import Job, read_job
+from overspill._training.lora import with_adapters
 from overspill._training.metrics import require_trackers
 from overspill._training.options import DEFAULTS
 from overspill._training.probing import Probe
@@ -56,8 +57,9 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
     position.identity = position.identity or secrets.token_hex(8)
     tokenizer = run_tokenizer(arguments, checkpoint)
     model = stored_model(job, checkpoint)
-    loop.prepare(model)
     data, held_out = read_data(job, model, tokenizer, resumption)
+    model = with_adapters(job, model, checkpoint, (tokenizer, data.corpus))
+    loop.prepare(model)
     all_data = [data, held_out] if held_out else [data]
     if world.rank == 0:
         remove_others(arguments.out / "tokens", [each.corpus for each in all_data])

@@ -7,13 +7,12 @@ import dataclasses
 import math
 from typing import Any
 
-from torch import nn
-
 from overspill import _core
 from overspill._models.arithmetic import Arithmetic, Usage
 from overspill._models.division import units_for
 from overspill._models.hints import with_workload
 from overspill._models.sizes import hidden_size, largest
+from overspill._models.towers import beside_the_text
 from overspill._parameters.handover import spec_of
 from overspill._training.building import chosen_units, empty_model, parameter_count
 from overspill._training.job import Job
@@ -37,7 +36,7 @@ class Workload:
         usage = Usage(
             recomputes_blocks=bool(model.supports_gradient_checkpointing),
             updates_after_backward=job.arguments.max_grad_norm > 0,
-            idle=_beside_the_text(model),
+            idle=beside_the_text(model),
         )
         self._owners = [unit for unit in units if unit.parameters]
         self.arithmetic = Arithmetic(model, units, usage)
@@ -175,18 +174,3 @@ class Workload:
 
 def _count(count: int) -> str:
     return f"{count / 1e9:.3g} B" if count >= 1e9 else f"{count / 1e6:.3g} M"
-
-
-def _beside_the_text(model: Any) -> set[nn.Module]:
-    """A vision-language model's towers and projectors, which a batch of text does not reach."""
-    text = model.config.get_text_config()
-    parts = {type(getattr(model.config, name, None)) for name in model.config.sub_configs}
-    others = parts - {type(text), type(None)}
-    towers = [m for m in model.modules() if type(getattr(m, "config", None)) in others]
-    idle = {module for tower in towers for module in tower.modules()}
-    decoder = model.get_decoder()
-    if text is not model.config and decoder not in idle:
-        used = filter(None, (decoder, model.get_input_embeddings(), model.get_output_embeddings()))
-        reached = {module for part in used for module in part.modules()}
-        idle |= {module for module in model.modules() if reached.isdisjoint(module.modules())}
-    return idle

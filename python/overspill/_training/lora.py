@@ -1,0 +1,85 @@
+"""Adds a job's LoRA adapters to its model."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from overspill import _core
+from overspill._data.corpus import Corpus
+from overspill._models.lora_targets import default_targets
+from overspill._storage.checkpoints import read_shared
+from overspill._storage.folders import ADAPTER_CONFIG
+from overspill._training.job import Job
+from overspill._training.markers import rows_to_train
+
+
+def with_adapters(
+    job: Job, model: Any, checkpoint: Path | None = None, data: tuple[Any, Corpus] | None = None
+) -> Any:
+    """`data` is the tokenizer and the tokens. A resumed run keeps the adapters that it had."""
+    arguments = job.arguments
+    if not arguments.lora_rank:
+        return model
+    try:
+        import peft
+    except ImportError as error:
+        raise _core.ConfigError(
+            f"--lora-rank needs PEFT: {error}. Run pip install 'overspill[lora]'."
+        ) from error
+    if checkpoint and (saved := _saved_settings(checkpoint)):
+        config = peft.LoraConfig.from_peft_type(**saved)
+        config.inference_mode, config.base_model_name_or_path = False, None
+    else:
+        alpha = arguments.lora_alpha
+        config = peft.LoraConfig(
+            r=arguments.lora_rank,
+            lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+            task_type="CAUSAL_LM",
+            **_targets(model, arguments.lora_targets),
+        )
+        if data and not arguments.random_init:
+            config.trainable_token_indices = rows_to_train(model, *data, arguments.lora_targets)
+    torch.manual_seed(arguments.seed)
+    try:
+        return peft.get_peft_model(model, config)
+    except (TypeError, ValueError) as error:
+        raise _core.ConfigError(
+            f"PEFT cannot adapt those layers: {str(error)[:300]} Give other --lora-targets."
+        ) from error
+
+
+def _saved_settings(checkpoint: Path) -> dict[str, Any]:
+    recipe = read_shared(_core.Checkpoint(checkpoint), checkpoint)["export"] or {}
+    return dict(json.loads(recipe.get("files", {}).get(ADAPTER_CONFIG, "{}")))
+
+
+def _targets(model: nn.Module, wanted: list[str]) -> dict[str, Any]:
+    """For PEFT's config. PEFT would pass over a misspelt name in silence."""
+    layers = [f".{name}" for name, module in model.named_modules() if hasattr(module, "weight")]
+    stacked = [f".{name}" for name, weight in model.named_parameters() if weight.dim() == 3]
+    modules = [w for w in wanted if any(name.endswith(f".{w}") for name in layers)]
+    stacks = [w for w in wanted if any(name.endswith(f".{w}") for name in stacked)]
+    if unknown := set(wanted) - {*modules, *stacks, "all-linear"}:
+        known = sorted({name.rpartition(".")[2] for name in layers + stacked} - {"weight"})
+        raise _core.ConfigError(
+            f"--lora-targets names '{min(unknown)}', which the model lacks. Choose from "
+            f"all-linear, {', '.join(known)}."
+        )
+    if "all-linear" not in wanted:
+        return {"target_modules": modules, "target_parameters": stacks or None}
+    if modules:
+        raise _core.ConfigError(
+            f"all-linear cannot be combined with the layer '{modules[0]}'. Name every layer in "
+            "--lora-targets."
+        )
+    left_out, experts = default_targets(model)
+    return {
+        "target_modules": "all-linear",
+        "exclude_modules": left_out or None,
+        "target_parameters": stacks or experts or None,
+    }
