@@ -165,7 +165,7 @@ def test_a_seed_gives_the_same_weights_on_any_ranks_and_rank_zeros_wins():
 
 def read_own_shard(directory):
     elements = []
-    read = weight_files._map_file
+    read = weight_files.WeightFile._map
 
     class Counted:
         def __init__(self, tensor):
@@ -179,7 +179,7 @@ def read_own_shard(directory):
             return self.tensor.flatten()[part]
 
     model = overspill.from_pretrained(directory, torch.bfloat16)
-    weight_files._map_file = lambda *args: {k: Counted(v) for k, v in read(*args).items()}
+    weight_files.WeightFile._map = lambda *args: {k: Counted(v) for k, v in read(*args).items()}
     engine = overspill.offload(model, stage=1)
     assert 0 < sum(elements) < 0.6 * engine.plan.parameters
     assert engine._core.mean(sum(elements)) * 2 == engine.plan.parameters

@@ -246,9 +246,9 @@ def test_the_trainer_trains_a_4_bit_base(bnb, plain, scratch):
 @pytest.fixture
 def reads(monkeypatch):
     """The keys that are read from files."""
-    keys, read = [], weight_files._map_file
+    keys, read = [], weight_files.WeightFile._map
     monkeypatch.setattr(
-        weight_files, "_map_file", lambda f, k=None: keys.extend(k or ()) or read(f, k)
+        weight_files.WeightFile, "_map", lambda f, k=None: keys.extend(k or ()) or read(f, k)
     )
     return keys
 
