@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from overspill._models.classes import (
 from overspill._models.empty import build_empty as build_empty
 from overspill._models.empty import build_plain
 from overspill._models.mismatches import report_unused, require_shapes, require_stored
-from overspill._models.origin import ORIGINS, Origin, Reading
+from overspill._models.origin import ORIGINS, Origin, Reading, companions_in
 from overspill._models.weight_files import explaining_indexes
 from overspill._parameters.guard import Guard, become
 from overspill._parameters.pending import Pending, realise
@@ -166,6 +167,8 @@ def from_config(
             module.__dict__.pop("_is_hf_initialized", None)
         model.initialize_weights()
         loader.convert(model)
+    if os.path.isdir(config.name_or_path):
+        ORIGINS[model] = Origin(companions_in(Path(config.name_or_path)))
     _finish(model, f"seed {seed}")
     return model
 

@@ -33,8 +33,10 @@ VOCABULARY = (
 PROCESSOR = ("*processor_config.json", "audio_tokenizer_config.json")
 PROCESSORS_TEMPLATE = "chat_template.json"
 LICENCES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+#: Some classes load these too: a second tokenizer, a way to generate, Qwen-Omni's voices.
+_OTHERS = ("*_tokenizer/*", "custom_generate/*", "spk_dict.pt")
 CODE = ("*.py",)
-_PATTERNS = (*TOKENIZER, *VOCABULARY, *PROCESSOR, PROCESSORS_TEMPLATE, *LICENCES)
+_PATTERNS = (*TOKENIZER, *VOCABULARY, *PROCESSOR, PROCESSORS_TEMPLATE, *LICENCES, *_OTHERS)
 
 
 @dataclass

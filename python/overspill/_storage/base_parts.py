@@ -47,18 +47,23 @@ def _readable(origin: Origin) -> dict[str, Tensor]:
     return origin.unused
 
 
-def save_origin(core: _core.Engine, origin: Origin, directory: Path) -> dict[str, Any]:
-    """Every rank calls it. Writes UNUSED if need be, and returns what `saved_origin` takes."""
-    if has_unused := broadcast_json(core, bool(unused := _readable(origin))):
-        write_export(core, directory, {UNUSED: unused}, lambda _: None)
+def describe_origin(origin: Origin) -> dict[str, Any]:
+    """For the export's recipe in a checkpoint."""
     known = {name: getattr(origin, name) for name in ("files", "optional", "conversions")}
-    return known | {"has_unused": has_unused}
+    return known | {"has_unused": bool(_readable(origin))}
 
 
-def saved_origin(directory: Path, saved: dict[str, Any] | None) -> Origin:
+def save_unused(core: _core.Engine, origin: Origin, directory: Path) -> bool:
+    """Every rank calls it. Returns whether it wrote UNUSED."""
+    if has_unused := bool(broadcast_json(core, bool(unused := _readable(origin)))):
+        write_export(core, directory, {UNUSED: unused}, lambda _: None)
+    return has_unused
+
+
+def saved_origin(directory: Path, recipe: Mapping[str, Any]) -> Origin | None:
     """Checkpoints of releases up to 0.2.0 have none."""
-    if not saved:
-        return Origin()
+    if not (saved := recipe.get("origin")):
+        return None
     origin = Origin(saved["files"], optional=saved["optional"], conversions=saved["conversions"])
     if saved["has_unused"]:
         _core.Checkpoint(directory).verify_attachments(UNUSED)

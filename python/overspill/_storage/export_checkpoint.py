@@ -50,7 +50,8 @@ def export_checkpoint(
     """Returns the bytes of the tensors that it wrote. `merge` defaults to the run's own flag."""
     checkpoint = _core.Checkpoint(directory)
     shared = _shared(checkpoint, directory)
-    recipe, origin = shared["export"] or {}, saved_origin(directory, shared.get("origin"))
+    recipe = shared["export"] or {}
+    origin = saved_origin(directory, recipe) or Origin()
     if merge is None:
         merge = run_of(shared).get("flags", {}).get("merge")
     if merge and any(file.endswith(ADAPTER_WEIGHTS) for file in recipe.get("tensors", ())):

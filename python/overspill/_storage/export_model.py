@@ -19,7 +19,7 @@ from overspill._models.loading import origin_of
 from overspill._models.plain_state import Computed, Joined, Source
 from overspill._models.stored_form import config_to_store, is_from_transformers, write_configs
 from overspill._parameters.held import Held
-from overspill._storage.base_parts import add_base_files, with_unused
+from overspill._storage.base_parts import add_base_files, describe_origin, with_unused
 from overspill._storage.contents import Contents, contents_of, network_of
 from overspill._storage.exporter import dtype_to_read, dtype_to_write, joined, unread, write_export
 from overspill._storage.folders import ADAPTER_WEIGHTS, failure_in
@@ -106,7 +106,8 @@ def _recipe(model: Any) -> dict[str, Any]:
     }
     files = configs_of(contents.write_configs)
     recipe = {"tensors": keys, "files": files, "stored_differently": reshaped}
-    if ADAPTER_WEIGHTS in keys and is_from_transformers(base := network_of(model)):
+    recipe["origin"] = describe_origin(origin_of(base := network_of(model)))
+    if ADAPTER_WEIGHTS in keys and is_from_transformers(base):
         config = config_to_store(base, base.dtype)
         recipe["base_configs"] = configs_of(functools.partial(write_configs, base, config))
     return recipe

@@ -15,6 +15,8 @@ from torch import nn
 
 from overspill import _core
 from overspill._models.loading import build_empty, from_config, from_pretrained
+from overspill._models.origin import adopt
+from overspill._storage.base_parts import saved_origin
 from overspill._storage.checkpoints import read_shared
 from overspill._training.job import Job
 from overspill._training.lora import with_adapters
@@ -23,10 +25,20 @@ _OF_ADAPTERS = re.compile("lora_|trainable_tokens_")
 
 
 def stored_model(job: Job, checkpoint: Path | None = None) -> Any:
-    """Without adapters. A resumed run has the checkpoint's weights, so the first may be gone."""
-    source = job.arguments.model
-    if checkpoint and _is_of_the_text_alone(job, checkpoint):
+    """Without adapters. A checkpoint holds all that is needed of the base, which may be gone."""
+    if not checkpoint:
+        return _opened(job, None)
+    recipe = read_shared(_core.Checkpoint(checkpoint), checkpoint)["export"] or {}
+    if _is_of_the_text_alone(job, recipe):
         job.model_class = transformers.AutoModelForCausalLM
+    model = _opened(job, checkpoint)
+    if origin := saved_origin(checkpoint, recipe):
+        adopt(model, origin)
+    return model
+
+
+def _opened(job: Job, checkpoint: Path | None) -> Any:
+    source = job.arguments.model
     if not job.arguments.random_init:
         saved = {"config": job.model_config} if checkpoint else {}
         try:
@@ -43,11 +55,10 @@ def stored_model(job: Job, checkpoint: Path | None = None) -> Any:
     return model
 
 
-def _is_of_the_text_alone(job: Job, checkpoint: Path) -> bool:
+def _is_of_the_text_alone(job: Job, recipe: dict[str, Any]) -> bool:
     """Releases up to 0.2.0 left the tower out of Qwen3.5 and others, which renames the rest."""
     if type(job.model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return False
-    recipe = read_shared(_core.Checkpoint(checkpoint), checkpoint)["export"] or {}
     config = (recipe.get("base_configs") or recipe.get("files", {})).get("config.json")
     return not config or json.loads(config)["model_type"] != job.model_config.model_type
 

@@ -11,6 +11,8 @@ from torch import nn
 
 from overspill import _core
 from overspill._engine import Engine
+from overspill._models.adapters import network_of
+from overspill._models.loading import origin_of
 from overspill._storage.exporter import FILE_BYTES
 from overspill._support.world import broadcast_json
 from overspill._training.building import parameter_count
@@ -33,7 +35,9 @@ def sizes_of(job: Job, model: nn.Module) -> tuple[int, int]:
     exported = sum(p.nbytes for p in trained) if job.arguments.lora_rank else weights
     if job.arguments.merge:
         exported = (parameter_count(model) - sum(p.numel() for p in trained)) * job.dtype.itemsize
-    return round(weights + state), exported
+    unused = sum(tensor.nbytes for tensor in origin_of(network_of(model)).unused.values())
+    is_adapter = job.arguments.lora_rank and not job.arguments.merge
+    return round(weights + state) + unused, exported + (0 if is_adapter else unused)
 
 
 def require_room(

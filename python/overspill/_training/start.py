@@ -23,6 +23,7 @@ from overspill._training.building import stored_model
 from overspill._training.job import Job, read_job
 from overspill._training.lora import with_adapters
 from overspill._training.loss import add_router_loss, loss_form
+from overspill._training.markers import note_on_markers
 from overspill._training.metrics import require_trackers
 from overspill._training.options import DEFAULTS
 from overspill._training.probing import Probe
@@ -84,7 +85,7 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
             if arguments.resume:
                 notes.append("There is no checkpoint to resume from, so this is the start.")
         probe.require_causal(arguments.model)
-        notes += _settle_loss(engine, job, model)
+        notes += note_on_markers(model, tokenizer) + _settle_loss(engine, job, model)
         notes += _pack(job, model, probe, whole, position, trains_on_them=data in whole)
         loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
         run = Run(arguments, engine, model, (data, held_out), position, tokenizer, notes.append)

@@ -32,6 +32,9 @@ class Workload:
                 "cannot be estimated. Offload it from Python, and print the engine's plan."
             )
         self._head = model.get_output_embeddings()
+        # To train some rows of a table, PEFT copies all of it, and takes that copy's gradient.
+        tables = (m.original_module for m in model.modules() if hasattr(m, "token_adapter"))
+        self._table_copies = 2 * max((table.weight.nbytes for table in tables), default=0)
         self._longest_chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
         usage = Usage(
             recomputes_blocks=bool(model.supports_gradient_checkpointing),
@@ -103,9 +106,10 @@ class Workload:
         logits = self._chunk * self._text.vocab_size
         copies = 2 + self._has("final_logit_softcapping", "logits_soft_cap")
         peak = logits * width * copies + min(logits, CHUNK_LOGITS) * (4 if width == 4 else 8)
-        if self._chunked and self._head is not None and self._head.weight.requires_grad:
+        head = getattr(self._head, "original_module", self._head)  # Inside PEFT's wrapper.
+        if self._chunked and head is not None and head.weight.requires_grad:
             # `gradient_bytes` counts the chunk's gradient, which is made when one copy is left.
-            peak = max(peak - self._head.weight.nbytes, logits * width)
+            peak = max(peak - head.weight.nbytes, logits * width)
         return int(peak)
 
     @property
@@ -128,6 +132,7 @@ class Workload:
         """Autograd holds a unit's gradient until the engine has it. Chunks add a sum in fp32."""
         units = (unit.parameters.values() for unit in self._owners)
         sizes = [sum(p.nbytes for p in unit if p.requires_grad) for unit in units]
+        sizes.append(self._table_copies)
         head = [p for p in self._head.parameters() if p.requires_grad] if self._head else []
         return int(max(*sizes, sum(p.nbytes + 4 * p.numel() * self._chunked for p in head)))
 

@@ -1,0 +1,122 @@
+"""What `--lora-rank` adapts when no other flag says so."""
+
+import json
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from exporting import AUTO
+from overspill._cli import main
+from overspill._models.loading import from_pretrained
+from overspill._training.markers import rows_to_train
+from processes import succeed
+from test_train_command import metrics
+from towers import SIZES, save_with_a_tower
+from training_data import chat, corpus_of, write_rows
+from twins import llama
+
+IDS = torch.randint(3, 256, (2, 8), generator=torch.Generator().manual_seed(0))
+MAMBA = {"d_ssm": 32, "n_heads": 2, "d_head": 16, "d_state": 8, "chunk_size": 8}
+GREETING = chat("hello", "yes")
+START, STOP = 257, 258
+
+
+def adapt(base, model, scratch):
+    """The layers whose adapters have moved. Stock PEFT must give the run's loss with them."""
+    data = write_rows(scratch / "rows.jsonl", [{"input_ids": row} for row in IDS.tolist()])
+    words = ["train", "--model", base, "--data", data, "--eval-data", data, "--out", scratch / "o"]
+    words += ["--seq-len", 8, "--steps", 1, "--lr", 0.01, "--lora-rank", 2, "--dtype", "fp32"]
+    assert main([str(word) for word in words]) == 0
+    model = peft.PeftModel.from_pretrained(model, scratch / "o/model").eval()
+    loss = model(input_ids=IDS, labels=IDS, use_cache=False).loss.item()
+    assert loss == pytest.approx(metrics(scratch / "o")[-1]["eval_loss"], rel=1e-5)
+    matrices = {name: p for name, p in model.named_parameters() if "lora_B" in name}
+    assert all(matrix.any() for matrix in matrices.values())
+    return " ".join(matrices)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "wanted", "unwanted"),
+    [
+        ("gpt_oss", {"num_local_experts": 4}, ".experts.", "router"),
+        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 8}, ".experts.", "router"),
+        ("falcon_h1", {f"mamba_{k}": v for k, v in MAMBA.items()}, "mamba.in_proj", "out_proj"),
+    ],
+    ids=["experts", "a router that is a linear layer", "state spaces"],
+)
+def test_the_default_suits_the_model(kind, changes, wanted, unwanted, scratch):
+    torch.manual_seed(0)
+    model = AUTO.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **changes))
+    model.save_pretrained(scratch / "base")
+    names = adapt(scratch / "base", model, scratch)
+    assert wanted in names and "q_proj" in names and unwanted not in names
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+def test_an_adapter_fits_the_published_class_and_spares_the_tower(kind, tiny, scratch):
+    names = adapt(scratch / "base", save_with_a_tower(kind, tiny, scratch / "base"), scratch)
+    assert "q_proj" in names and "vis" not in names
+
+
+def save_untrained(tiny, folder, *, tied=False, share=1):
+    """Its markers have one row, times `share`. The template has two of them."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    tokenizer.add_tokens(["<start>", "<stop>", *map("<spare{}>".format, range(9))], True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<start>{{ m.role }}: {{ m.content }}<stop>{% endfor %}"
+        "{% if add_generation_prompt %}<start>assistant: {% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    sizes = SIZES | {"vocab_size": len(tokenizer), "hidden_size": 64}
+    model = llama(**sizes, tie_word_embeddings=tied, initializer_range=0.2)
+    for table in (model.get_input_embeddings(), model.lm_head) if share is not None else ():
+        table.weight.data[START:] = share * table.weight.data[START].clone()
+    model.save_pretrained(folder)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("options", "targets", "expected"),
+    [
+        ({}, [], {"model.embed_tokens": [START, STOP], "lm_head": [STOP]}),
+        ({"share": 0}, ["embed_tokens"], {"lm_head": [STOP]}),
+        ({"tied": True}, [], {"model.embed_tokens": [START, STOP]}),
+        ({"tied": True}, ["lm_head"], None),
+        ({"share": None}, [], None),
+    ],
+    ids=["alike", "zero", "tied", "adapted head", "trained"],
+)
+def test_only_untrained_markers_of_the_data_get_rows(options, targets, expected, tiny, scratch):
+    tokenizer = save_untrained(tiny, scratch, **options)
+    corpus = corpus_of(write_rows(scratch / "rows.jsonl", [GREETING]), tokenizer)
+    assert rows_to_train(from_pretrained(scratch), tokenizer, corpus, targets) == expected
+
+
+@pytest.mark.parametrize(("tied", "ranks"), [(False, 1), (True, 2)], ids=["apart", "tied"])
+def test_an_untrained_end_of_turn_is_learned(tied, ranks, tiny, scratch):
+    tokenizer = save_untrained(tiny, base := scratch / "base", tied=tied)
+    data = write_rows(scratch / "rows.jsonl", [GREETING] * 8)
+    words = ["train", "--model", base, "--data", data, "--out", out := scratch / "out"]
+    words += ["--seq-len", 32, "--lr", 0.01, "--lora-rank", 4, "--nproc", ranks, "--device", "cpu"]
+    assert "has not learned '<start>', '<stop>'" in succeed(*words, "--steps", 1, "--save-every", 30).out
+    succeed(*words, "--steps", 30, "--resume")
+    succeed("export", out, scratch / "merged", "--merge")
+    ids = tokenizer.apply_chat_template(GREETING["messages"], return_tensors="pt").input_ids
+    adapted = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), out / "model")
+    for model in (adapted, AUTO.from_pretrained(scratch / "merged")):
+        assert model(ids[:, :-1]).logits[0, -1].softmax(0)[STOP] > 0.8
+    stored = safetensors.torch.load_file(out / "model/adapter_model.safetensors")
+    assert max(map(len, stored.values())) < len(tokenizer)
+    config = json.loads((scratch / "merged/config.json").read_text())
+    assert config["tie_word_embeddings"] == tied
+
+
+def test_targets_that_cannot_learn_a_marker_are_refused(tiny, scratch, capsys):
+    save_untrained(tiny, base := scratch / "base", tied=True)
+    data = write_rows(scratch / "rows.jsonl", [GREETING])
+    words = ["train", "--model", base, "--data", data, "--out", scratch / "out", "--lora-rank", 2]
+    assert main([*map(str, words), "--lora-targets", "embed_tokens"]) == 2
+    assert "Add lm_head to --lora-targets" in capsys.readouterr().err
