@@ -37,7 +37,8 @@ def _write(path: Path, rows: list[dict[str, Any]]) -> Path:
 
 
 def _ours(path: Path, tokenizer: Any) -> tuple[float, int]:
-    from overspill._data.corpus import Corpus, Reading
+    from overspill._data.batching import Reading
+    from overspill._data.corpus import Corpus
     from overspill._data.sources import open_source
 
     shutil.rmtree(root := path.with_name("tokens"), ignore_errors=True)

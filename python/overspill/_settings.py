@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,10 +16,17 @@ import torch
 
 from overspill import _core
 from overspill._support.device import require_no_unusable_gpu
+from overspill._support.terminal import printable
 from overspill._support.text_files import open_text
 
 _Path = str | os.PathLike[str]
 _LONGEST_FILE = 1_000_000
+#: Keys of the file that `accelerate config` writes, as YAML or as JSON.
+_ACCELERATE = re.compile(
+    r"""(?:^|[{,]\s*)["']?(?:compute_environment|distributed_type|deepspeed_config|fsdp_config)"""
+    r"""["']?\s*:""",
+    re.MULTILINE,
+)
 _DTYPE_NAMES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.int8": "int8"}
 
 
@@ -38,7 +46,7 @@ class Config(dict[str, Any]):
 def _translate(text: str) -> Config:
     translation = _core.DeepSpeedTranslation.of(text)
     if _core.World.from_environment().rank == 0:
-        print(translation.account, end="", file=sys.stderr)
+        print(printable(translation.account), end="", file=sys.stderr)
     if translation.refusal:
         raise _core.ConfigError(translation.refusal)
     config = Config(json.loads(translation.settings))
@@ -50,6 +58,12 @@ def _translate(text: str) -> Config:
 def _settings_file(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         text = file.read(_LONGEST_FILE + 1)
+    if _ACCELERATE.search(text):
+        raise _core.ConfigError(
+            f"'{path}' is a config of accelerate's launcher, which Overspill does not read. Give "
+            "the DeepSpeed JSON file that it names, or flags: --nproc for num_processes, --stage "
+            "for zero_stage, and --optimizer or --weights for offloading."
+        )
     try:
         yield text
     except _core.ConfigError as error:

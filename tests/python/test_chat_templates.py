@@ -3,14 +3,17 @@
 import collections
 import re
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from overspill._data import replies
+from overspill._data.messages import RowError
 from overspill._data.replies import Replies
-from overspill._data.rows import RowError, document_of
+from overspill._data.rows import document_of
+from overspill._data.tokens import END_ADDED, NOT_LEARNED, Encoder
 from training_data import chat, trl_templates
 
 pytest.importorskip("trl")
@@ -96,6 +99,8 @@ def test_every_template_has_the_right_mask_or_refuses_with_the_reason():
             learned = re.findall(r"[ABU]\d", " ".join(parts(marked)))
             wanted = set(re.findall(r"A\d", str(row))) | set(re.findall(r"B\d", marked.text))
             assert sorted(learned) == sorted(wanted), (name, kind, marked)
+            assert "B2" in learned or "B2" not in str(row), (name, kind)
+            assert "U0" in marked.text or "U0" not in str(row), (name, kind)
             assert "\\" not in "".join(parts(marked)), (name, kind)
         if MARKS.search(template):
             compare_with_own_marks(name, find)
@@ -155,6 +160,79 @@ def compare_with_own_marks(name, own):
 )
 def test_the_token_that_ends_a_turn_is_learned(name, expected):
     assert parts(finder(TEMPLATES[name])(chat("U1", "A1", "U2", "A2"))) == expected
+
+
+def test_every_template_has_the_last_replys_reasoning_learned():
+    inline = "<think>\nB1\n</think>\n\nA1"
+    rows = [chat("U1", inline), chat("U1", {"content": "A1", "thinking": "B1"}, "U2")]
+    for name, template in TEMPLATES.items():
+        find = finder(template)
+        for row in rows:
+            try:
+                marked = find(row)
+            except RowError as error:
+                assert "outside its generation marks" in str(error), name
+                continue
+            assert re.findall(r"[ABU]\d", "".join(parts(marked))) == ["B1", "A1"], (name, marked)
+            assert "\ufdd0" not in marked.text, name
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "expected"),
+    [
+        ("deepseek_r1_distill", {"content": "<think>B</think>A"}, "<think>B</think>A"),
+        ("deepseek_r1_distill", {"content": "A or B</think>A"}, "A or B</think>A"),
+        ("deepseek_r1_distill", {"content": "<think>A</think>A"}, "<think>A</think>A"),
+        ("deepseekv3_v5", {"content": "<think>B</think>A"}, "<think>B</think>A"),
+        ("llama3", {"content": "A", "reasoning": "B"}, "<think>\nB\n</think>\n\nA"),
+        ("gemma4", {"content": "A", "reasoning": "B"}, "<|channel>thought\nB\n<channel|>A"),
+    ],
+)
+def test_reasoning_that_is_put_back_takes_the_place_of_none(name, reply, expected):
+    if name not in TEMPLATES:
+        pytest.skip(f"needs the template {name}")
+    find = finder(TEMPLATES[name])
+    plain, marked = (find(chat("U1", "<think>C</think>D", "U2", last)) for last in ("Z", reply))
+    assert marked.text == re.sub("(</think>)?Z", lambda _: expected, plain.text)
+    assert parts(marked) == [part.replace("Z", expected) for part in parts(plain)]
+
+
+def with_markers_as_tokens(template):
+    """Like a base model's tokenizer, whose end token need not end a turn."""
+    piece = r"<[^<>\s\"']+>|[\s\S]"
+    pieces = {*re.findall(piece, template), *map(chr, range(9, 127)), "<unk>", "<s>", "</s>"}
+    ids = {text: number for number, text in enumerate(sorted(pieces))}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(piece), "isolated")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+@pytest.mark.slow
+def test_every_template_stops_at_the_end_of_a_turn_and_no_earlier():
+    """Each learned stretch is what the model would generate, up to the first token that stops."""
+    thinking = chat("U1", "A1", "U2", {"content": "A2", "reasoning_content": "B1"})
+    calling = chat(
+        "U1", calls({"k": "A1"}, {"k": "A2"}), result("U2"), result("U3", 1), tools=TOOLS
+    )
+    for name, template in TEMPLATES.items():
+        tokenizer = with_markers_as_tokens(template)
+        encoder = Encoder(tokenizer, "2026-01-02")
+        for row in (thinking, calling):
+            try:
+                [(tokens, remarks)] = encoder.encode([document_of(row)[0]])
+            except RowError as error:
+                assert row is calling or "outside its generation marks" in str(error), name
+                continue
+            assert END_ADDED not in remarks, name
+            stretches = np.split(tokens, 1 + np.flatnonzero(np.diff(tokens < NOT_LEARNED)))
+            learned = [each.tolist() for each in stretches if each[0] < NOT_LEARNED]
+            # gpt-oss ends earlier turns with the marker that also ends its reasoning.
+            for reply in learned[-1:] if name.startswith("gptoss") else learned:
+                stop = np.flatnonzero(np.isin(reply, encoder.stops))[0]
+                rest = "".join(tokenizer.convert_ids_to_tokens(reply[stop + 1 :]))
+                assert rest.strip() in ("", "</s>"), (name, rest)
 
 
 def test_a_call_is_learned_up_to_the_marker_of_its_result():

@@ -21,6 +21,7 @@ from xopen import xopen
 
 import overspill
 from overspill._data import account, batching, formats, json_stream, tokens
+from overspill._data.columns import Columns
 from overspill._data.rows import IGNORED
 from overspill._data.sequences import Joined, Whole, sequences_of
 from overspill._data.sources import open_source
@@ -124,8 +125,20 @@ def test_a_streamed_row_is_pythons_wherever_the_pieces_end(monkeypatch):
     for size in range(1, len(text) + 1):
         monkeypatch.setattr(json_stream, "_PIECE", size)
         file = io.StringIO(text)
-        rows = json_stream.stream_rows(Path("a.json"), file, file.read(size), 1, 1000)
+        rows = json_stream.stream_rows(Path("a.json"), file, frozenset(), 1000)
         assert ascii([value for _, value, _ in rows]) == ascii(json.loads(text)), size
+
+
+@pytest.mark.parametrize("value", ["A" * 3_000_000, ["A"] * 600_000], ids=["string", "list"])
+def test_a_long_value_in_an_array_is_parsed_only_a_few_times(value, monkeypatch):
+    parse, parsed = json_stream._DECODER.raw_decode, []
+    monkeypatch.setattr(json_stream, "_PIECE", 1000)
+    monkeypatch.setattr(
+        json_stream._DECODER, "raw_decode", lambda t, at: parsed.append(len(t)) or parse(t, at)
+    )
+    text = json.dumps([{"text": value}])
+    [(_, row, _)] = json_stream.stream_rows(Path("a.json"), io.StringIO(text), frozenset(), 1 << 26)
+    assert row == {"text": value} and sum(parsed) < 3 * len(text)
 
 
 def test_no_file_of_a_folder_is_passed_over_in_silence(read, scratch):
@@ -146,7 +159,7 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(read, scratch):
         ("a.jsonl", LINES + '{"text": "cut', "line 3: the row is not JSON.*cut short"),
         ("a.jsonl", LINES + '{"text": x}\n' + LINES, "line 3: the row is not JSON"),
         ("a.json", json.dumps(ROWS, indent=1)[:-2], "line 7: the row is not JSON.*cut short"),
-        ("a.json", "[" * 100_000 + "]" * 100_000, "line 1: a row needs"),
+        ("a.json", "[" * 100_000 + "]" * 100_000, "line 1: .*nested too deeply"),
         ("a.jsonl", LINES + '\n{"prompt": "x"}', 'line 4: a row needs "text".*prompt'),
         ("a.jsonl", LINES.encode("latin-1", "replace"), "line 1: the text is not UTF-8"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text has half of a character"),
@@ -164,7 +177,7 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(read, scratch):
         ("a.csv", as_csv([NUMPY_ROW]), "line 2: .*no commas"),
         ("a.csv", "text\nfine\none, two\n", "line 3: the row has 2 cells"),
         ("a.csv", 'text\n"open\n', "line 2: the row is not CSV"),
-        ("a.csv", "question,answer\nName a word.,text\nx,y\n", "has no header"),
+        ("a.csv", "ask,reply\nName a word.,text\nx,y\n", "has no header.*--columns"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Copy or download it again"),
         ("a.jsonl.xz", b"nonsense" * 9, "Copy or download it again"),
         ("a.parquet", as_parquet(ROWS)[:-20], "as Parquet"),
@@ -213,25 +226,6 @@ def test_every_layout_of_a_chat_gives_the_same_tokens(read, tokenizer):
         assert learned_text(corpus, tokenizer) == "Bye!<end>"
 
 
-def test_columns_that_are_ignored_are_named(read):
-    rows = [{"instruction": "a", "output": "b", "text": "ab"}, chat("a", "b", system="c")]
-    first, second = read("a.jsonl", rows).summary.remarks
-    assert 'to use "output"' in first and '"system" column' in second
-
-
-@pytest.mark.parametrize(
-    ("row", "column"),
-    [
-        ({"prompt": "a", "context": "b", "response": "c"}, "context"),
-        ({"prompt": "a", "input": "b", "completion": "c"}, "input"),
-        (chat("a", "b", "c", completion="d"), "completion"),
-    ],
-)
-def test_a_lost_context_or_answer_is_named(row, column, read):
-    (remark,) = read("a.jsonl", [row]).summary.remarks
-    assert f'"{column}" column, which is ignored' in remark
-
-
 def test_empty_cells_do_not_choose_the_layout(read):
     rows = [{"instruction": "a", "output": "b"}, {"prompt": "c", "completion": "d"}]
     empty = dict.fromkeys([*rows[0], *rows[1]], "")
@@ -276,25 +270,67 @@ def test_parquet_does_not_give_a_call_the_arguments_of_others(read, tokenizer):
     assert said == "".join(f" {json.dumps(call['function'])}<end>" for call in calls)
 
 
-def test_a_data_set_on_the_hub_is_read_by_its_name(read, tokenizer, scratch, monkeypatch):
+@pytest.fixture
+def hub(scratch, monkeypatch):
+    """Stands in for the hub with local files. Gives the files by split, and what was asked for."""
     datasets = pytest.importorskip("datasets")
-    load, asked = datasets.load_dataset, []
-    files = {"train": ROWS, "test": ROWS[:1]}
-    files = {name: str(write_rows(scratch / f"{name}.jsonl", rows)) for name, rows in files.items()}
+    load, files, asked = datasets.load_dataset, {}, []
 
-    def hub(name, subset, split):
+    def load_local(name, subset, **options):
         asked.append((name, subset))
-        return load("json", data_files=files, split=split, cache_dir=scratch / "cache")
+        paths = {split: list(map(str, each)) for split, each in files.items()}
+        return load("json", data_files=paths, cache_dir=scratch / "cache", **options)
 
-    monkeypatch.setattr(datasets, "load_dataset", hub)
+    monkeypatch.setattr(datasets, "load_dataset", load_local)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(scratch)
+    return files, asked
+
+
+def hub_rows(name, splits=(), **options):
+    return [row.value for row in open_source(Path(name), splits, **options).rows(Path(), Columns())]
+
+
+def test_a_data_set_on_the_hub_is_read_by_its_name(hub, read, tokenizer, scratch):
+    files, asked = hub
+    for split, rows in {"train": ROWS, "test": ROWS[:1]}.items():
+        files[split] = [write_rows(scratch / f"{split}.jsonl", rows)]
     assert corpus_of(Path("notes"), tokenizer).summary == read("a.jsonl", LINES).summary
     for name, splits in (("org/notes:en@train[:1]", ()), ("org/notes:en", ("validation", "test"))):
-        assert [row.value for row in open_source(Path(name), splits).rows(scratch)] == ROWS[:1]
+        assert hub_rows(name, splits) == ROWS[:1]
     assert asked == [("notes", None), ("org/notes", "en"), ("org/notes", "en")]
     with pytest.raises(overspill.ConfigError, match="has the splits train, test"):
         open_source(Path("org/notes"), ("validation",))
+    with pytest.raises(overspill.ConfigError, match="only the splits train, test"):
+        hub_rows("org/notes@dev[:1]")
+
+
+def test_a_slice_has_the_rows_that_datasets_gives_it(hub, scratch):
+    rows = [{"text": str(n)} for n in range(150)]
+    hub[0]["train"] = [write_rows(scratch / f"{n}.jsonl", rows[n : n + 75]) for n in (0, 75)]
+    for spec in ("[60:130]", "[140:]", "[:999]", "[-7:]", "[10%:20%]", "[:2]+train[70:-70]"):
+        downloaded = hub_rows(f"notes@train{spec}", release="0.2.0")
+        assert hub_rows(f"notes@train{spec}") == downloaded != [], spec
+
+
+def test_a_slice_reads_no_later_file_and_is_kept(hub, read, tokenizer, scratch):
+    files, asked = hub
+    (broken := scratch / "broken.jsonl").write_text("{")
+    rows = [chat("a", {"content": "b", "weight": 0}, "c", "d"), *chats(99)]
+    files |= {"train": [write_rows(scratch / "first.jsonl", rows), broken], "test": [broken]}
+    expected = read("a.jsonl", rows[:10]).summary
+    for today, requests in (("2026-01-02", 1), ("2026-01-02", 1), ("2026-01-03", 2)):
+        assert corpus_of(Path("notes@train[:10]"), tokenizer, today=today).summary == expected
+        assert len(asked) == requests
+
+
+@pytest.mark.parametrize("name", ["tokens", "rows", "summary.json", "checksum"])
+def test_kept_tokens_with_a_changed_bit_are_made_again(name, read):
+    file = read("a.jsonl", chats(3)).folder / name
+    whole = file.read_bytes()
+    at = whole.index(b'"learned": ') + 11 if name == "summary.json" else 8
+    file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+    assert not read("a.jsonl").was_kept and file.read_bytes() == whole
 
 
 def test_tokens_are_kept_until_the_data_or_the_tokenizer_changes(read, tokenizer, scratch):

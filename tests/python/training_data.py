@@ -7,15 +7,16 @@ from pathlib import Path
 import tokenizers
 import transformers
 
-from overspill._data.corpus import Corpus, Reading
+from overspill._data.batching import Reading
+from overspill._data.columns import Columns
+from overspill._data.corpus import Corpus
 from overspill._data.sources import open_source
 from overspill._data.tokens import NOT_LEARNED
 
 
-def corpus_of(path, tokenizer, vocabulary=1 << 20, **reading):
-    root = path.parent / ".tokens"
-    source = open_source(path, ("train",), **reading)
-    return Corpus(source, Reading(tokenizer, vocabulary, "2026-01-02", **reading), root)
+def corpus_of(path, tokenizer, vocabulary=1 << 20, columns="", today="2026-01-02"):
+    reading = Reading(tokenizer, vocabulary, today, Columns(columns.split()))
+    return Corpus(open_source(path, ("train",)), reading, path.parent / ".tokens")
 
 
 def stored(corpus):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from overspill import _core
+from overspill._support.terminal import printable
 
 #: Where a rank leaves its error, so that the launcher can print the one that started it all.
 ERRORS_VARIABLE = "OVERSPILL_ERRORS"
@@ -29,9 +30,14 @@ def require_writable(directory: Path) -> None:
         ) from error
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(f"overspill: {super().format(record)}")
+
+
 def report_failures(run: Callable[[], int]) -> int:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("overspill: %(message)s"))
+    handler.setFormatter(_Formatter())
     logger = logging.getLogger("overspill")
     logger.handlers, logger.propagate = [handler], False
     try:
@@ -39,9 +45,9 @@ def report_failures(run: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        message = " ".join(str(error).split()).encode(errors="backslashreplace").decode()
+        message = printable(" ".join(str(error).split()))
         if os.environ.get("OVERSPILL_TRACEBACK"):
-            traceback.print_exc()
+            print(printable(traceback.format_exc()), end="", file=sys.stderr)
         elif not isinstance(error, _core.Error):
             message = f"{type(error).__name__}: {message} (OVERSPILL_TRACEBACK=1 shows where)"
         status = 2 if isinstance(error, _BAD_INPUT) else 1

@@ -20,6 +20,7 @@ from overspill._cli.summary import summarise
 from overspill._data.sources import require_data
 from overspill._support.files import locked
 from overspill._support.progress import progress_bar
+from overspill._support.terminal import printable
 from overspill._training.job import require_a_gpu_each
 from overspill._training.run import Run
 from overspill._training.signals import noting_signals
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     def say(text: str, file: TextIO | None = None) -> None:
         if shown:
             with suppress(OSError):  # A log that is full or closed must not end the run.
-                print(text, file=file or sys.stderr, flush=True)
+                print(printable(text), file=file or sys.stderr, flush=True)
 
     with (
         _owning(arguments.out) if shown else nullcontext(),

@@ -8,6 +8,7 @@ import numpy as np
 
 from overspill._data.sequences import Sequences, Whole
 from overspill._data.tokens import NOT_LEARNED, Tokens
+from overspill._support.terminal import printable
 
 _SHOWN_TOKENS = 4096
 _SHOWN_STRETCHES = 8
@@ -67,6 +68,5 @@ def _shown(tokens: Tokens, tokenizer: Any) -> str:
     )
     if len(text) > _SHOWN_CHARACTERS:
         text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
-    # The data must not reach the terminal as control characters.
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    text = printable(text, keep="")
     return f"[[{text}]]" if tokens[0] < NOT_LEARNED else text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -17,9 +18,11 @@ from typing import Any
 import numpy as np
 
 from overspill._core import ConfigError
+from overspill._data import old_runs
+from overspill._data.columns import Columns
 from overspill._data.formats import Row
-from overspill._data.release_1 import OldEncoder
-from overspill._data.rows import RowError, Text, document_of, remarks_on
+from overspill._data.messages import RowError
+from overspill._data.rows import Text, document_of
 from overspill._data.tokens import NOT_LEARNED, Encoder, Tokens
 from overspill._support.children import die_with_parent
 
@@ -38,6 +41,19 @@ class Kind(enum.IntEnum):
 
 
 @dataclass
+class Reading:
+    """What decides a source's tokens."""
+
+    tokenizer: Any
+    vocabulary: int
+    #: The date that chat templates print.
+    today: str
+    columns: Columns = field(default_factory=Columns)
+    #: An earlier release whose rules hold.
+    release: str | None = None
+
+
+@dataclass
 class Encoded:
     """One batch."""
 
@@ -53,10 +69,17 @@ class Encoded:
 
 
 class BatchEncoder:
-    def __init__(self, tokenizer: Any, vocabulary: int, today: str, *, as_release_1: bool) -> None:
-        self._vocabulary = vocabulary
-        self._encoder = Encoder(tokenizer, today)
-        self._old = OldEncoder(tokenizer, today) if as_release_1 else None
+    def __init__(self, reading: Reading) -> None:
+        tokenizer, self._vocabulary = reading.tokenizer, reading.vocabulary
+        self._encoder = Encoder(tokenizer, reading.today)
+        self._document_of = functools.partial(
+            document_of,
+            columns=reading.columns,
+            has_template=bool(tokenizer and tokenizer.chat_template),
+        )
+        old = old_runs.ENCODERS.get(reading.release)
+        self._old = old(tokenizer, reading.today) if old else None
+        self.stops = self._encoder.stops
 
     def __call__(self, rows: list[Row]) -> Encoded:
         try:
@@ -75,9 +98,9 @@ class BatchEncoder:
             parts, old_parts, layouts, said = zip(*map(self._old.encode, values), strict=True)
             result.checked = np.concatenate(old_parts)
         else:
-            documents, layouts = zip(*map(document_of, values), strict=True)
-            parts, found = zip(*self._encoder.encode(list(documents)), strict=True)
-            said = tuple(map(set.union, found, map(remarks_on, values, layouts)))
+            documents, layouts, on_rows = zip(*map(self._document_of, values), strict=True)
+            parts, on_tokens = zip(*self._encoder.encode(list(documents)), strict=True)
+            said = tuple(map(set.union, on_rows, on_tokens))
         result.tokens = np.concatenate(parts)
         self._require_known(result.tokens)
         for value, tokens, layout, remarks in zip(values, parts, layouts, said, strict=True):

@@ -11,50 +11,37 @@ import shutil
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from overspill._core import ConfigError
-from overspill._data.batching import BatchEncoder, encode_all
+from overspill._data.batching import BatchEncoder, Reading, encode_all
 from overspill._data.sources import Source
 from overspill._data.tokens import NOT_LEARNED, Tokens
 from overspill._support.files import locked, writing
 from overspill._support.progress import byte_progress
 
 #: Raise it with any change to the tokens or the mask of a row, so that kept ones are not used.
-_VERSION = 2
+_VERSION = 3
 #: The columns of `Encoded.rows`.
 _ROW = np.dtype([("length", "<i8"), ("kind", "<i8"), ("first_learned", "<i8")])
 _WIDTH = 4
 
 
-@dataclass
-class Reading:
-    """What decides a source's tokens."""
-
-    tokenizer: Any
-    vocabulary: int
-    #: The date that chat templates print.
-    today: str
-    as_release_1: bool = False
-
-    def key(self, source: Source) -> str:
-        tokenizer, libraries = self.tokenizer, ("overspill", "transformers", "tokenizers")
-        facts = [_VERSION, source.identity, self.vocabulary, self.as_release_1]
-        facts.append(list(map(importlib.metadata.version, libraries)))
-        if tokenizer is not None:
-            fast = tokenizer.is_fast and tokenizer.backend_tokenizer
-            if fast:  # A call sets these, and the file may have them set.
-                fast.no_truncation(), fast.no_padding()
-            facts += [
-                type(tokenizer),
-                fast.to_str() if fast else sorted(tokenizer.get_vocab().items()),
-            ]
-            facts += [tokenizer.chat_template, tokenizer.special_tokens_map]
-            facts += [tokenizer.split_special_tokens, tokenizer("a b")["input_ids"]]
-            facts += [self.today] * ("strftime_now" in str(tokenizer.chat_template))
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+def _key(source: Source, reading: Reading) -> str:
+    tokenizer, libraries = reading.tokenizer, ("overspill", "transformers", "tokenizers")
+    facts = [_VERSION, source.identity, reading.vocabulary, reading.columns.chosen, reading.release]
+    facts.append(list(map(importlib.metadata.version, libraries)))
+    if tokenizer is not None:
+        fast = tokenizer.is_fast and tokenizer.backend_tokenizer
+        if fast:  # A call sets these, and the file may have them set.
+            fast.no_truncation(), fast.no_padding()
+        facts += [type(tokenizer), fast.to_str() if fast else sorted(tokenizer.get_vocab().items())]
+        facts += [tokenizer.chat_template, tokenizer.special_tokens_map]
+        facts += [tokenizer.split_special_tokens, tokenizer("a b")["input_ids"]]
+    # A stream has no files that would show a change, so a run of another day fetches it again.
+    is_dated = source.is_streamed or "strftime_now" in str(tokenizer and tokenizer.chat_template)
+    return hashlib.sha256(ascii(facts + [reading.today] * is_dated).encode()).hexdigest()[:32]
 
 
 @dataclass
@@ -69,13 +56,15 @@ class Summary:
     #: Rows by layout, and by remark.
     layouts: dict[str, int]
     remarks: dict[str, int]
+    #: The tokens that end a text or a turn, as far as they are learned.
+    stops: list[int]
 
 
 class Corpus:
     """Whoever comes first tokenises, and the other ranks wait for that."""
 
     def __init__(self, source: Source, reading: Reading, root: Path) -> None:
-        self.source, self.folder = source, root / reading.key(source)
+        self.source, self.folder = source, root / _key(source, reading)
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
         with locked(root / "lock", wait=True):
@@ -102,17 +91,23 @@ def remove_others(root: Path, used: list[Corpus]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _checksum(folder: Path) -> str:
+    digests = []
+    for name in ("tokens", "rows", "summary.json"):
+        with (folder / name).open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return " ".join(digests)
+
+
 def _kept(folder: Path) -> Summary | None:
-    with suppress(OSError, ValueError, TypeError):
-        summary = Summary(**json.loads((folder / "summary.json").read_text()))
-        sizes = [(folder / name).stat().st_size for name in ("tokens", "rows")]
-        if sizes == [summary.tokens * _WIDTH, summary.rows * _ROW.itemsize]:
-            return summary
+    """None if the folder is missing, unfinished or damaged."""
+    with suppress(OSError, ValueError):
+        if (folder / "checksum").read_text() == _checksum(folder):
+            return Summary(**json.loads((folder / "summary.json").read_text()))
     return None
 
 
 def _build(source: Source, reading: Reading, folder: Path) -> Summary:
-    """The summary is written last, once the rest is on the disk."""
     shutil.rmtree(folder, ignore_errors=True)
     try:
         with writing(folder):
@@ -120,6 +115,7 @@ def _build(source: Source, reading: Reading, folder: Path) -> Summary:
         summary = _tokenise(source, reading, folder)
         with writing(folder / "summary.json"):
             (folder / "summary.json").write_text(json.dumps(asdict(summary)))
+            (folder / "checksum").write_text(_checksum(folder))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -127,19 +123,18 @@ def _build(source: Source, reading: Reading, folder: Path) -> Summary:
 
 
 def _tokenise(source: Source, reading: Reading, folder: Path) -> Summary:
-    encoder = BatchEncoder(
-        reading.tokenizer, reading.vocabulary, reading.today, as_release_1=reading.as_release_1
-    )
+    encoder = BatchEncoder(reading)
     digest, rows_digest, size = hashlib.sha256(), hashlib.sha256(), source.size
     layouts: collections.Counter[str] = collections.Counter()
     remarks: collections.Counter[str] = collections.Counter()
+    stops: set[int] = set()
     tokens = rows = learned = 0
     with (
         writing(folder / "tokens"),
         (folder / "tokens").open("wb") as token_file,
         (folder / "rows").open("wb") as row_file,
-        byte_progress("tokenising") as show,
-        closing(encode_all(source.rows(folder), encoder)) as batches,
+        byte_progress("tokenising", shown=size > 0) as show,
+        closing(encode_all(source.rows(folder, reading.columns), encoder)) as batches,
     ):
         for batch in batches:
             table = np.array(batch.rows, _ROW)
@@ -149,11 +144,11 @@ def _tokenise(source: Source, reading: Reading, folder: Path) -> Summary:
             rows_digest.update(table.tobytes())
             tokens, rows = tokens + len(batch.tokens), rows + len(table)
             learned += int(np.count_nonzero(batch.tokens < NOT_LEARNED))
+            stops |= {stop for stop in encoder.stops if stop in batch.tokens}
             layouts += batch.layouts
             remarks += batch.remarks
             show(min(batch.offset, size), size)
-        for file in (token_file, row_file):
-            file.flush()
-            os.fsync(file.fileno())
     fingerprints = digest.hexdigest(), rows_digest.hexdigest()
-    return Summary(*fingerprints, tokens, rows, learned, dict(layouts), dict(remarks))
+    return Summary(
+        *fingerprints, tokens, rows, learned, dict(layouts), dict(remarks), sorted(stops)
+    )

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import csv
-import itertools
 import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
 from overspill._core import ConfigError
 from overspill._data.json_stream import stream_rows
-from overspill._data.rows import COLUMNS, Text, too_long
+from overspill._data.rows import Text, too_long
 from overspill._support.files import writing
 from overspill._support.text_files import COMPRESSIONS, open_bytes, open_text
 
@@ -22,8 +21,14 @@ from overspill._support.text_files import COMPRESSIONS, open_bytes, open_text
 LONGEST_ROW = 1 << 26
 
 _PIECE = 1 << 16
-_BLANK = " \t\n\ufeff"  # Joined files have a byte order mark at each seam.
 _TITLE_LINES = 10
+
+
+class Wanted(NamedTuple):
+    #: The columns that are read, in lower case.
+    names: frozenset[str]
+    #: Whether values of Arrow's JSON type are parsed, or stay text.
+    parses_json: bool = True
 
 
 class Row(NamedTuple):
@@ -45,7 +50,7 @@ def _offset(file: TextIO) -> int:
     return os.lseek(file.fileno(), 0, os.SEEK_CUR)
 
 
-def _text(path: Path, scratch: Path) -> Iterator[Row]:
+def _text(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
     with open_text(path) as file:
         line, first = 1, True
         piece = file.read(_PIECE) + file.readline(_PIECE)
@@ -61,35 +66,16 @@ def _text(path: Path, scratch: Path) -> Iterator[Row]:
             line, first, piece = line + piece.count("\n"), False, following
 
 
-def _json(path: Path, scratch: Path) -> Iterator[Row]:
-    """One row on each line. From the first line that is not one, the file is parsed as a stream."""
+def _json(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
     with open_text(path) as file:
-        for number in itertools.count(1):
-            where, line = f"'{path}', line {number}", file.readline(_PIECE)
-            if not line:
-                return
-            line = line.lstrip(_BLANK)
-            if line.startswith("{") and not line.endswith("\n"):
-                line += file.readline(LONGEST_ROW + 1)
-                if len(line) - line.endswith("\n") > LONGEST_ROW:
-                    raise too_long(where)
-            if not line:
-                continue
-            try:
-                value = json.loads(line) if line.startswith("{") else None
-            except (ValueError, RecursionError):
-                value = None
-            if value is None:
-                for place, value, size in stream_rows(path, file, line, number, LONGEST_ROW):
-                    yield Row(place, value, size, _offset(file))
-                return
-            yield Row(where, value, len(line), _offset(file))
+        for where, value, size in stream_rows(path, file, wanted.names, LONGEST_ROW):
+            yield Row(where, value, size, _offset(file))
 
 
-def _csv(path: Path, scratch: Path) -> Iterator[Row]:
+def _csv(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
     csv.field_size_limit(LONGEST_ROW)
     with open_text(path) as file:
-        names, delimiter, skipped = _header(path, file)
+        names, delimiter, skipped = _header(path, file, wanted.names)
         lines = iter(lambda: file.readline(LONGEST_ROW + 1), "")
         # A space after a delimiter is part of the text, unless the header has such spaces too.
         spaced = any(name.startswith(" ") for name in names[1:])
@@ -119,7 +105,7 @@ def _csv(path: Path, scratch: Path) -> Iterator[Row]:
                 yield Row(where, dict(zip(names, cells, strict=False)), size, _offset(file))
 
 
-def _header(path: Path, file: TextIO) -> tuple[list[str], str, int]:
+def _header(path: Path, file: TextIO, wanted: frozenset[str]) -> tuple[list[str], str, int]:
     """The first line that names a known column gives the names, the delimiter and its number."""
     usual = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
     titles: list[str] = []
@@ -129,7 +115,7 @@ def _header(path: Path, file: TextIO) -> tuple[list[str], str, int]:
             *above, names = (
                 next(csv.reader([t], delimiter=delimiter), []) for t in (*titles, line)
             )
-            known = [key for name in names if (key := name.strip().lower()) in COLUMNS]
+            known = [key for name in names if (key := name.strip().lower()) in wanted]
             if len(set(known)) < len(known):
                 raise ConfigError(f"'{path}', line {number}: a column comes twice. Remove one.")
             # Under lines that are as wide as it is, this is a row of data.
@@ -137,12 +123,13 @@ def _header(path: Path, file: TextIO) -> tuple[list[str], str, int]:
                 return names, delimiter, number
         titles += [line] * (not line.startswith("sep="))
     raise ConfigError(
-        f"'{path}' has no header that names its columns. Start it with one, such as text, or "
-        "prompt,completion. If it is no training data, move it out of the folder."
+        f"'{path}' has no header with a known column, such as text, or prompt,completion. Add "
+        "one, or name its columns with --columns. If it is no training data, move it out of the "
+        "folder."
     )
 
 
-def _parquet(path: Path, scratch: Path) -> Iterator[Row]:
+def _parquet(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
@@ -156,43 +143,58 @@ def _parquet(path: Path, scratch: Path) -> Iterator[Row]:
                         with writing(scratch):
                             file.write(piece)
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            names = table.schema_arrow.names
-            known = [name for name in names if name.strip().lower() in COLUMNS] or None
+            columns = table.schema_arrow.names
+            known = [name for name in columns if name.strip().lower() in wanted.names] or None
             batches = table.iter_batches(64, columns=known, use_threads=False)
-            yield from arrow_rows(path, batches, table.metadata.num_rows, path.stat().st_size)
+            count, size = table.metadata.num_rows, path.stat().st_size
+            for row in arrow_rows(path, batches, wanted, count, size):
+                yield row._replace(value=dict.fromkeys(columns) | row.value)  # Errors list them.
     except (OSError, EOFError, pyarrow.ArrowException) as error:
         raise ConfigError(
             f"Cannot read '{path}' as Parquet: {error} Copy or download it again."
         ) from error
 
 
-def arrow_rows(name: object, batches: Iterable[Any], count: int, size: int) -> Iterator[Row]:
+def arrow_rows(
+    name: object, batches: Iterable[Any], wanted: Wanted, count: int, size: int
+) -> Iterator[Row]:
     """`count` rows of `size` bytes in all."""
     number = 0
     for batch in batches:
+        types = {
+            f.name: f.type for f in batch.schema if wanted.parses_json and "json" in str(f.type)
+        }
         for index, value in enumerate(batch.to_pylist()):
             number += 1
             where = f"'{name}', row {number}"
             if batch.nbytes > LONGEST_ROW and _is_too_long(batch.slice(index, 1), value):
                 raise too_long(where)
-            yield Row(where, _present(value), batch.nbytes // len(batch), size * number // count)
+            cells = {key: _present(cell, types.get(key)) for key, cell in value.items()}
+            yield Row(where, cells, batch.nbytes // len(batch), size * number // count)
 
 
 def _is_too_long(stored: Any, value: Any) -> bool:
     return bool(stored.nbytes > LONGEST_ROW and len(str(value)) > LONGEST_ROW)
 
 
-def _present(value: Any) -> Any:
-    """Arrow gives every row the keys of all rows, so a tool call would get the others' as null."""
+def _present(value: Any, kind: Any) -> Any:
+    """Arrow gives every row the keys of all rows, so a tool call would get the others' as null.
+
+    `datasets` stores values of mixed shapes as JSON. `kind` is the value's type, if it may be that.
+    """
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
     if isinstance(value, dict):
-        return {key: _present(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_present(item) for item in value]
+        items = ((key, item) for key, item in value.items() if item is not None)
+        return {key: _present(item, kind and kind.field(key).type) for key, item in items}
+    if isinstance(value, list) and value and (kind or isinstance(value[0], dict | list)):
+        return [_present(item, getattr(kind, "value_type", None)) for item in value]
     return value
 
 
-#: Each takes the file, and a folder for temporary files.
-READERS: dict[str, Callable[[Path, Path], Iterator[Row]]] = {
+#: Each takes the file, what to read of it, and a folder for temporary files.
+READERS: dict[str, Callable[[Path, Wanted, Path], Iterator[Row]]] = {
     ".txt": _text,
     ".jsonl": _json,
     ".ndjson": _json,

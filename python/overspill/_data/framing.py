@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from overspill._data.rows import Chat, Message, RowError
+from overspill._data import reasoning
+from overspill._data.messages import Message, RowError
+from overspill._data.rows import Chat
 from overspill._data.template import CALL, RESULT, TOOLS, VALUE, VARIABLES, Template
 
 REMEDY = 'Use a model whose template prints them, or give the row as "prompt" and "completion".'
@@ -66,6 +69,23 @@ class Framing:
             kind = "tool calls" if lost is CALL else f"messages of the role {lost['role']}"
             raise RowError(f"the chat template drops {kind}. {REMEDY}")
         return rest.partition(before)[0] if before else rest
+
+    def stops(self) -> set[str]:
+        """The markers that end a reply, or with tools its calls. Generation must stop at them."""
+        calls, found = self._tools is not None, set()
+        # Some also stand inside a turn, as gpt-oss's <|end|> does after the reasoning.
+        (call,) = CALL["tool_calls"]
+        first = call | {"function": call["function"] | {"arguments": {"a": _NEXT}}}
+        long_turn = _REPLY | dict.fromkeys(reasoning.KEYS, _NEXT)
+        if calls:
+            long_turn = CALL | {"tool_calls": [first, call]}
+        for following in (None, "tool" if calls else "user"):
+            with suppress(RowError):
+                found.add(self.ending(calls, following).stop.strip())
+        with suppress(RowError):
+            inside = self._between([_QUESTION, long_turn], _NEXT, VALUE if calls else _SAID)
+            found = {stop for stop in found if stop not in inside}
+        return {stop for stop in found if re.fullmatch(_MARKER, stop)}
 
     def _lead(self, role: str | None) -> Lead:
         """After a message of this role. For None, only the reply's own header."""

@@ -1,115 +1,109 @@
-"""Streams the rows of JSON arrays, and rows that span lines."""
+"""Streams the rows of a JSON file: one on each line, one after another, or in arrays."""
 
 from __future__ import annotations
 
-import math
+import json
 import re
 from collections.abc import Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
 
-import ijson
-
 from overspill._core import ConfigError
+from overspill._data.columns import ADDITIONS, lowered
 from overspill._data.rows import too_long
 
 _PIECE = 1 << 16
-#: Python writes these words, which strict parsers refuse. They pass ijson as unlikely numbers.
-_STAND_INS = {"NaN": "0.73105857863e-73", "Infinity": "0.73105857863e-74"}
-_NUMBERS = {float(number): float(word) for word, number in _STAND_INS.items()}
-#: ijson turns half of a character into "?", or joins it to the next one. So that passes as text.
-_HALF = "0.73105857863e-75"
-_HALVES = re.compile(re.escape(_HALF) + "(.{4})")
-_ESCAPES = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f][0-9a-f]{2})")
-_UNFINISHED = re.compile(r"(?i)(\\ud[89ab]..)?(\\(u.{0,3})?)?\Z|(?-i:Na?N?|I[nfit]{0,6})\Z")
+#: Joined files have a byte order mark at each seam.
+_BETWEEN_ROWS = re.compile("[ \t\n,\ufeff]*")
+#: An error this near the end of the text may be a word or an escape that the next piece finishes.
+_LONGEST_WORD = 16
+_DECODER = json.JSONDecoder()
 
 
-def _pieces(file: TextIO, piece: str, line: int) -> Iterator[tuple[str, int]]:
-    """Each lies within one line, and has its number. A bracket that ends a line comes alone."""
-    while piece:
-        ended, following = piece.endswith("\n"), file.readline(_PIECE)
-        if following and not ended:
-            cut = _start_of_unfinished(piece)
-            piece, following = piece[:cut], piece[cut:] + following
-        body, bracket, rest = piece.rpartition("]")
-        parts = (body, bracket, rest) if bracket and not rest.strip() else (piece,)
-        yield from ((part, line) for part in parts if part)
-        piece, line = following, line + ended
-        if ended and piece.startswith("\ufeff"):  # Joined files have one at each seam.
-            piece = f" {piece[1:]}"
-    yield "", line
+class _Cursor:
+    """A place in a file of JSON values. It holds only the text of about one value."""
 
+    def __init__(self, path: Path, file: TextIO, longest: int) -> None:
+        self._path, self._file, self._longest = path, file, longest
+        self._text, self._at, self._line = "", 0, 1
+        #: Characters that have been passed.
+        self.done = 0
 
-def _start_of_unfinished(piece: str) -> int:
-    """Of a word or an escape that may go on in the next piece. Without one, the length."""
-    found = _UNFINISHED.search(piece.replace("\\\\", "  "), max(0, len(piece) - 12))
-    return found.start() if found else len(piece)
+    @property
+    def where(self) -> str:
+        return f"'{self._path}', line {self._line}"
 
+    def advance(self, count: int) -> None:
+        self._line += self._text.count("\n", self._at, self._at + count)
+        self._at, self.done = self._at + count, self.done + count
 
-def _restored(value: Any) -> Any:
-    if isinstance(value, str):
-        for word, stand_in in _STAND_INS.items():
-            value = value.replace(stand_in, word)
-        if _HALF in value:
-            value = _HALVES.sub(lambda half: chr(int(half[1], 16)), value)
-    elif isinstance(value, Decimal):  # With floats, ijson would refuse integers of 64 bits.
-        number = float(value)
-        return math.copysign(_NUMBERS.get(abs(number), number), number)
-    return value
+    def _read_more(self) -> bool:
+        """It doubles the text, so that all attempts at a long value take linear time."""
+        rest = self._text[self._at :]
+        if len(rest) > self._longest:
+            raise too_long(self.where)
+        if piece := self._file.read(max(_PIECE, min(len(rest), self._longest - len(rest)))):
+            self._text, self._at = rest + piece, 0
+        return bool(piece)
+
+    def peek(self) -> str:
+        """Goes to the next value or bracket, and gives its first character. At the end, ""."""
+        while True:
+            gap = _BETWEEN_ROWS.match(self._text, self._at)
+            self.advance(gap.end() - self._at if gap else 0)
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                is_open = error.msg.startswith("Unterminated")
+                is_open |= len(self._text) - error.pos < _LONGEST_WORD
+                if is_open and self._read_more():
+                    continue
+                is_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text)
+                raise self.fault(error.msg.removesuffix(" at"), is_cut=is_cut) from error
+            except (ValueError, RecursionError) as error:
+                raise self.fault("It is nested too deeply, or a number is too long") from error
+            self.advance(end - self._at)
+            return value
+
+    def fault(self, cause: str, *, is_cut: bool = False) -> ConfigError:
+        remedy = "The file is cut short." if is_cut else "Fix or remove it."
+        return ConfigError(f"{self.where}: the row is not JSON ({cause}). {remedy}")
+
+    def items(self) -> Iterator[None]:
+        """Of the array that has just opened. It stops before each, which the caller then reads."""
+        while (first := self.peek()) != "]":
+            if not first:
+                raise self.fault("The array has no end", is_cut=True)
+            yield
+        self.advance(1)
 
 
 def stream_rows(
-    path: Path, file: TextIO, first: str, number: int, longest: int
+    path: Path, file: TextIO, names: frozenset[str], longest: int
 ) -> Iterator[tuple[str, Any, int]]:
-    """Each row's place, value and size. The text `first` of line `number` is read already."""
-    events = ijson.sendable_list()
-    parser = _new_parser(events)
-    builder, depth, start, in_array = ijson.ObjectBuilder(), 0, number, False
-    # Characters of the open row's strings, and all that were read since the last row ended.
-    held = size = 0
-    for piece, line in _pieces(file, first, number):
-        fault = _feed(parser, piece)
-        if fault and piece == "]" and in_array and not depth:  # A comma follows the last row.
-            parser, fault, in_array = _new_parser(events), None, False
-            parser.send(b"[]")
-        size, rows = size + len(piece), []
-        for event, value in events:
-            if not depth and event == ("end_array" if in_array else "start_array"):
-                in_array = not in_array
-                continue
-            if not depth:
-                builder, start, held = ijson.ObjectBuilder(), line, 0
-            builder.event(event, value := _restored(value))
-            depth += event.startswith("start") - event.startswith("end")
-            held += len(value) if isinstance(value, str) else 0
-            if held > longest:
-                raise too_long(f"'{path}', line {start}")
-            if not depth:
-                rows.append((f"'{path}', line {start}", builder.value))
-        events.clear()
-        where = f"'{path}', line {start if depth else line}"
-        if size > longest + _PIECE:
-            raise too_long(where)
-        yield from ((place, value, size // len(rows)) for place, value in rows)
-        if fault:
-            remedy = "Fix or remove it." if piece else "The file is cut short."
-            raise ConfigError(f"{where}: the row is not JSON ({fault}). {remedy}")
-        size = 0 if rows else size
+    """Each row's place, value and size. An array holds rows, unless it starts with a message."""
+    cursor = _Cursor(path, file, longest)
+    while first := cursor.peek():
+        cursor.advance(is_array := first == "[")
+        items = cursor.items() if is_array else iter([None])
+        for number, _ in enumerate(items):
+            where, start = cursor.where, cursor.done
+            value = cursor.value()
+            if is_array and not number and _is_message(lowered(value), names):
+                value = [value]
+                for _ in items:
+                    value.append(cursor.value())
+                    if cursor.done - start > longest:
+                        break
+            if cursor.done - start > longest:
+                raise too_long(where)
+            yield where, value, cursor.done - start
 
 
-def _new_parser(events: Any) -> Any:
-    return ijson.basic_parse_coro(events, multiple_values=True)
-
-
-def _feed(parser: Any, piece: str) -> str | None:
-    """An empty piece ends the file. Returns what is wrong, so that the rows before it count."""
-    for word, number in _STAND_INS.items():
-        piece = piece.replace(word, number)
-    if "\\ud" in piece or "\\uD" in piece:
-        piece = _ESCAPES.sub(lambda found: _HALF + found[1] if found[1] else found[0], piece)
-    try:
-        parser.send(piece.encode()) if piece else parser.close()
-    except (ijson.JSONError, UnicodeError) as error:
-        return str(error).splitlines()[0].strip(" .")
-    return None
+def _is_message(fields: dict[str, Any], names: frozenset[str]) -> bool:
+    return ("role" in fields or "from" in fields) and (names - ADDITIONS).isdisjoint(fields)

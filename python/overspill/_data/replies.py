@@ -5,11 +5,15 @@ from __future__ import annotations
 import bisect
 import functools
 import json
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from overspill._data import reasoning
+from overspill._data.columns import lowered
 from overspill._data.framing import REMEDY, Framing, shared_start
-from overspill._data.rows import Chat, RowError, lowered
+from overspill._data.messages import RowError
+from overspill._data.rows import Chat, paragraphs
 from overspill._data.template import Rendered, Span, Template
 
 #: What is counted, and said of the chats concerned.
@@ -17,6 +21,7 @@ TOOLS_NOT_SHOWN = "have tools that the chat template does not print"
 END_NOT_MARKED = "have a reply whose end of turn lies outside the template's generation marks"
 TEXT_NOT_SHOWN = "have text beside a tool call that the chat template does not print"
 SYSTEM_NOT_SHOWN = "have a system message that the chat template does not print"
+REASONING_NOT_SHOWN = "have reasoning in their last reply that the chat template does not print"
 
 
 @dataclass
@@ -25,6 +30,8 @@ class Marked:
     #: In order, and apart.
     learned: list[Span]
     remarks: set[str] = field(default_factory=set)
+    #: Where the text before the last learned reply ends.
+    last_reply: int = 0
 
 
 class Replies:
@@ -38,8 +45,9 @@ class Replies:
     def _open_template(self, tools: bool) -> Template:
         if self._tokenizer is None or not self._tokenizer.chat_template:
             raise RowError(
-                "chats need a chat template, and this model has none. Use an instruction-tuned "
-                'model, or rows of "text" or of "prompt" and "completion".'
+                "chats need a chat template, and this model has none. Give one with "
+                "--chat-template, or train without one, as in --columns prompt=NAME "
+                "completion=NAME."
             )
         try:
             source = self._tokenizer.get_chat_template(None, [] if tools else None)
@@ -55,7 +63,43 @@ class Replies:
     def render(self, chat: Chat, *, prompt: bool = False) -> str:
         return self._template(bool(chat.tools)).render(chat, prompt=prompt)
 
+    def stops(self) -> set[str]:
+        """The markers that end the model's turn. There are none without a template."""
+        found: set[str] = set()
+        for tools in (False, True):
+            with suppress(RowError):
+                found |= self._framing(tools, "{}").stops()
+        return found
+
     def find(self, chat: Chat) -> Marked:
+        """With the system message and the last reasoning, even if the template drops them."""
+        marked = self.find_as_printed(chat)
+        if SYSTEM_NOT_SHOWN in marked.remarks and chat.messages[1]["role"] == "user":
+            system, asked, *rest = chat.messages
+            asked = asked | {"content": paragraphs(system["content"], asked["content"])}
+            return self.find(replace(chat, messages=[asked, *rest], learned=chat.learned[1:]))
+        return self._with_reasoning(chat, marked)
+
+    def _with_reasoning(self, chat: Chat, marked: Marked) -> Marked:
+        last = max((n for n, learned in enumerate(chat.learned) if learned), default=None)
+        text, rest = ("", "") if last is None else reasoning.split(chat.messages[last])
+
+        def has_reasoning(found: Marked) -> bool:
+            end = found.learned[-1][1] if found.learned else 0
+            return found.text.count(text, found.last_reply, end) > rest.count(text)
+
+        if last is None or not text or has_reasoning(marked):
+            return marked
+        for form in reasoning.other_forms(chat, last, self._template(bool(chat.tools)).source):
+            with suppress(RowError):
+                found = self.find_as_printed(form)
+                found.text, found.learned = reasoning.revealed(found.text, found.learned)
+                if has_reasoning(found):
+                    return found
+        marked.remarks.add(REASONING_NOT_SHOWN)
+        return marked
+
+    def find_as_printed(self, chat: Chat) -> Marked:
         template = self._template(bool(chat.tools))
         framing = self._framing(bool(chat.tools), json.dumps(chat.options, default=str))
         walk = _Walk(chat, template.locate(chat), None if template.has_marks else framing)
@@ -155,6 +199,8 @@ class _Walk:
             spans = [self._framed(self._framing, end, limit, calls, role, number)]
         self._require_printed(number, spans, end, calls)
         if learned[number]:
+            if calls or not messages[number].get("tool_calls"):  # Or this is its late content.
+                self._result.last_reply = self._at
             self._result.learned += [(start, stop) for start, stop in spans if start < stop]
         else:
             self.missing_stop = ""
@@ -176,19 +222,13 @@ class _Walk:
         return spans
 
     def _require_reasoning_marked(self, number: int, unmarked: str) -> None:
-        message = self._chat.messages[number]
-        inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-        for reasoning in (
-            inline,
-            *map(message.get, ("reasoning_content", "thinking", "reasoning")),
-        ):
-            text = reasoning.strip() if isinstance(reasoning, str) else ""
-            if text and (f"\n{text}\n" in unmarked or f">{text}<" in unmarked):
-                raise RowError(
-                    f"the chat template prints the reasoning of message {number + 1} outside its "
-                    'generation marks. Remove the reasoning, or add "chat_template_kwargs": '
-                    '{"enable_thinking": true} to the row.'
-                )
+        text, _ = reasoning.split(self._chat.messages[number])
+        if text and (f"\n{text}\n" in unmarked or f">{text}<" in unmarked):
+            raise RowError(
+                f"the chat template prints the reasoning of message {number + 1} outside its "
+                'generation marks. Remove the reasoning, or add "chat_template_kwargs": '
+                '{"enable_thinking": true} to the row.'
+            )
 
     def _framed(
         self, framing: Framing, end: int | None, limit: int, calls: bool, role: str | None, n: int

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-import json
-import re
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,33 +10,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overspill._core import ConfigError
+from overspill._data.columns import NAMES, Columns, lowered
+from overspill._data.messages import (
+    ONLY_TEXT,
+    Message,
+    RowError,
+    has_media,
+    is_learned,
+    parsed,
+    require_whole_text,
+    turns,
+    turns_in_a_cell,
+)
 
-Message = dict[str, Any]
+Fields = dict[str, Any]
 
 #: The label of a token that has no loss.
 IGNORED = -100
 
-#: Every column that is read.
-COLUMNS = {
-    *("text", "messages", "conversations", "system", "tools", "functions", "chat_template_kwargs"),
-    *("instruction", "input", "context", "output", "response", "history", "prompt", "completion"),
-    *("input_ids", "labels", "attention_mask", "assistant_masks", "completion_mask"),
-    *("label", "chosen", "rejected"),
-}
+_QUESTIONS = ("instruction", "prompt", *NAMES["question"][1:], "input")
+#: A text quotes another if it has this much of the other's start.
+_QUOTED = 64
+_USUAL = Columns()
 
-_ANSWERS = ("completion", "output", "response")
-#: Where Llama, LangChain and Anthropic put a call's arguments.
-_OTHER_ARGUMENTS = ("parameters", "args", "input")
-
-_ROLES = {
-    **dict.fromkeys(["human"], "user"),
-    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
-}
-
-
-class RowError(Exception):
-    """The cause and the remedy. Whoever catches it knows the file and the line."""
+NO_TEMPLATE = 'are learned whole, as "text", since the model has no chat template'
 
 
 @dataclass
@@ -81,70 +75,72 @@ def too_long(where: str) -> ConfigError:
     return ConfigError(f"{where}: the row has over 64 M characters. Split it, or save it as .txt.")
 
 
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
-    """Without nulls, and without NaN, which is pandas' way to write one."""
-    return {key: value for key, value in fields.items() if value is not None and value == value}
+def first_of(fields: Fields, *names: str) -> str | None:
+    """In a CSV file of several layouts, every row has every column. So empty ones do not count."""
+    return next((name for name in names if fields.get(name, "") != ""), None)
 
 
-def lowered(row: object) -> dict[str, Any]:
-    return {key.strip().lower(): v for key, v in row.items()} if isinstance(row, dict) else {}
-
-
-def document_of(row: object) -> tuple[Document, str]:
-    """The row's meaning, and the name of its layout."""
+def document_of(
+    row: object, columns: Columns = _USUAL, *, has_template: bool = True
+) -> tuple[Document, str, set[str]]:
+    """The row's meaning, the name of its layout, and remarks that the user should hear."""
     if isinstance(row, Text):
-        return row, "text"
-    everything = lowered(row)
-    fields = _given(everything)
+        return row, "text", set()
+    fields = columns.fields({"messages": row} if isinstance(row, list) else row)
     require_supervised(fields)
+    if has_media(fields):
+        raise RowError(f"{ONLY_TEXT} To train without them, add '--columns images='.")
+    if first_of(fields, "input_ids"):
+        return ready(fields), "input_ids", set()
+    text = fields.get("text")
+    has_text = isinstance(text, str) and text != ""
+    answer = best_of(fields, *NAMES["answer"])
+    question = best_of(fields, *_QUESTIONS)
+    if first_of(fields, "prompt") and answer == "completion":
+        question = "prompt"
+    key = first_of(fields, *NAMES["messages"])
+    document: Document
+    if key and not (question and isinstance(fields.get("completion"), list)):
+        document, layout = _conversation(fields, key), "messages"
+    elif question and answer and not (has_text and "" in (fields[question], fields[answer])):
+        document = _pair(fields, question, answer)
+        layout = "prompt and completion" if question == "prompt" else "question and answer"
+    elif isinstance(text, str):
+        document, layout = Text(text), "text"
+    else:
+        raise _no_layout(row, fields)
+    if isinstance(document, Chat) and has_text and not has_template:
+        return Text(str(text)), "text", {NO_TEMPLATE}
+    return document, layout, _unread_answer(fields, document, layout)
 
-    def has(*names: str) -> str | None:
-        return next((name for name in names if fields.get(name, "") != ""), None)
 
-    def best(*names: str) -> str | None:
-        """In a CSV file of several layouts, every row has every column."""
-        return has(*names) or next((name for name in names if name in fields), None)
+def best_of(fields: Fields, *names: str) -> str | None:
+    return first_of(fields, *names) or next((name for name in names if name in fields), None)
 
-    # `text` comes early since that is how rows were read when it was the only other layout.
-    if has("messages"):
-        return _chat(fields, _turns(fields, "messages")), "messages"
-    if has("text") and isinstance(fields["text"], str):
-        return Text(fields["text"]), "text"
-    if has("input_ids"):
-        return _ready(fields), "input_ids"
-    if has("conversations"):
-        return _chat(fields, _turns(fields, "conversations"), system=True), "ShareGPT"
-    answer, question = best(*_ANSWERS), best("instruction", "prompt")
-    if answer and question == "instruction":
-        return _alpaca(fields, answer), "Alpaca"
-    if answer and question:
-        return _completion(fields, answer), "prompt and completion"
-    if fields.get("text") == "":
-        return Text(""), "text"
+
+def _no_layout(row: object, fields: Fields) -> RowError:
     if "text" in fields:
-        raise RowError('"text" must be one string. With pandas\' to_json, pass orient="records".')
-    found = f" It has: {', '.join(list(everything)[:8])}." if everything else ""
-    raise RowError(
-        'a row needs "text", "messages", "conversations", "instruction" and "output", "prompt" '
-        f'and "completion", or "input_ids".{found}'
+        return RowError('"text" must be one string. With pandas\' to_json, pass orient="records".')
+    names = list(lowered(row))
+    found = f" It has: {', '.join(names[:8])}." if names else ""
+    return RowError(
+        'a row needs "text", "messages", "question" and "answer", "prompt" and "completion", or '
+        f'"input_ids".{found} Name the columns to read, as in --columns question=NAME answer=NAME.'
     )
 
 
-def remarks_on(row: object, layout: str) -> set[str]:
-    """On columns that the layout ignores, and that the user may count on."""
-    present = {key for key, value in _given(lowered(row)).items() if value}
-    if layout == "text":
-        masks = present & {*_ANSWERS, "conversations", "labels"}
-        return {f'are learned whole, as "text". Remove that column to use "{k}"' for k in masks}
-    ignored, remedy = {
-        "messages": (("system", *_ANSWERS), "make it a message"),
-        "ShareGPT": (_ANSWERS, "make it a message"),
-        "prompt and completion": (("input", "context", "history"), "add it to the prompt"),
-    }.get(layout, ((), ""))
-    return {f'have a "{key}" column, which is ignored: {remedy}' for key in present & {*ignored}}
+def _unread_answer(fields: Fields, document: Document, layout: str) -> set[str]:
+    answer = first_of(fields, *NAMES["answer"])
+    if answer and layout == "text":
+        return {f'are learned whole, as "text". To learn their "{answer}", give --columns'}
+    if answer and isinstance(document, Chat) and layout == "messages":
+        value = fields[answer]
+        if isinstance(value, str) and not _quotes(document.messages[-1]["content"], value):
+            return {f'are learned as "messages". To learn their "{answer}", give --columns'}
+    return set()
 
 
-def require_supervised(fields: dict[str, Any]) -> None:
+def require_supervised(fields: Fields) -> None:
     # Text with a label of 0 is a document from a data set for classifying.
     rejections = ("false",) if fields.get("text") else ("false", "0", "0.0")
     if str(fields.get("label")).strip().lower() in rejections:
@@ -159,154 +155,124 @@ def require_supervised(fields: dict[str, Any]) -> None:
         )
 
 
-def _parsed(value: Any, name: str, kind: type | tuple[type, ...]) -> Any:
-    """Lists and objects are often stored as text: as JSON, or by pandas as Python prints them."""
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                value = parse(value)
-                break
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    if not isinstance(value, kind):
-        raise RowError(f"{name} must be {'a list' if kind is list else 'an object'}, in JSON.")
-    return value
-
-
-def _string(fields: dict[str, Any], key: str) -> str:
+def string(fields: Fields, key: str) -> str:
     value = fields.get(key, "")
-    if type(value) is int:  # A spreadsheet's answer of 42.
+    if type(value) in (int, float):  # A spreadsheet's answer of 42.
         return str(value)
     if not isinstance(value, str):
-        raise RowError(f'"{key}" must be text.')
+        raise RowError(f'"{key}" must be text. Change it, or choose others with --columns.')
     return value
 
 
-def _turns(fields: dict[str, Any], key: str) -> list[Message]:
-    return [_message(key, turn) for turn in _parsed(fields[key], f'"{key}"', list)]
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
-def content_of(message: Message) -> Any:
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(lowered(p).get("text"), str) for p in content):
-        return "".join(lowered(part)["text"] for part in content)
-    return "" if content is None and message.get("tool_calls") else content
+def _quotes(text: str, other: str) -> bool:
+    return " ".join(other.split())[:_QUOTED] in " ".join(text.split())
 
 
-def _is_text(content: Any) -> bool:
-    """A tool may also give a list of records, which happen to have a "text"."""
-    if not isinstance(content, list):
-        return isinstance(content, str)
-    return bool(content) and all(lowered(part).get("type") == "text" for part in content)
+def _texts(fields: Fields, role: str, unless_in: str = "") -> list[str]:
+    """`Dataset.map` keeps the columns that a prompt was made of, so it may have them already."""
+    texts = (string(fields, name) for name in NAMES[role] if fields.get(name) not in ([], {}))
+    return [text for text in dict.fromkeys(texts) if not _quotes(unless_in, text)]
 
 
-def _message(key: str, turn: object) -> Message:
-    message = _given(lowered(turn))
-    for ours, sharegpt in (("role", "from"), ("content", "value")):
-        if ours not in message and sharegpt in message:
-            message[ours] = message.pop(sharegpt)
-    role = message.get("role")
-    role = role.strip().lower() if isinstance(role, str) else None
-    calls = message.pop("content", None) if role == "function_call" else None
-    if calls := calls or message.pop("tool_calls", None) or message.pop("function_call", None):
-        calls = _parsed(calls, "a tool call", (dict, list))
-        message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
-    role, content = _ROLES.get(role or "", role), content_of(message)
-    if role == "tool" and not _is_text(result := message.get("content", "")):
-        content = json.dumps(result, ensure_ascii=False)
-    if role is None or not isinstance(content, str):
-        raise RowError(f'each of "{key}" needs a "role" and a "content" of text.')
-    return message | {"role": role, "content": content}
+def _messages(fields: Fields, key: str, role: str | None = None) -> list[Message]:
+    """With `role`, the column may also be the text of one message."""
+    if role and not isinstance(fields[key], list):
+        return [{"role": role, "content": string(fields, key)}]
+    listed = parsed(fields[key], f'"{key}"', list)
+    for turn in listed:
+        require_whole_text(turn)
+    return turns({key: listed}, key)
 
 
-def _call(given: Any) -> dict[str, Any]:
-    """In the form that chat templates take, with the arguments as an object."""
-    call = _parsed(given, "a tool call", dict)
-    if "function" not in call:
-        call = {"function": call} | ({"id": call["id"]} if "id" in call else {})
-    function = _parsed(call["function"], 'the "function" of a tool call', dict)
-    if not (function.get("name") and isinstance(function["name"], str)):
-        raise RowError('each tool call needs a "name".')
-    stored: Any = next(filter(None, map(function.get, ("arguments", *_OTHER_ARGUMENTS))), {})
-    arguments = _parsed(stored, 'the "arguments" of a tool call', dict)
-    function = {key: value for key, value in function.items() if key not in _OTHER_ARGUMENTS}
-    return {"type": "function", **call, "function": function | {"arguments": arguments}}
+def _conversation(fields: Fields, key: str) -> Chat:
+    messages, answer = _messages(fields, key), first_of(fields, *NAMES["answer"])
+    if answer and messages and messages[-1]["role"] == "user":
+        messages += _messages(fields, answer, "assistant")
+    return _chat(fields, _with_context(fields, messages))
 
 
-def is_learned(message: Message) -> bool:
-    weight = message.get("weight")
-    if weight not in (None, 0, 1, "0", "1"):
-        raise RowError(f'a message has the "weight" {weight!r}. It must be 0 or 1.')
-    return message["role"] == "assistant" and weight not in (0, "0")
+def _pair(fields: Fields, question: str, answer: str) -> Chat | Completion:
+    fields = fields | {question: turns_in_a_cell(fields[question])}
+    if question == "prompt":
+        fields[answer] = turns_in_a_cell(fields[answer])
+    asked, reply = _messages(fields, question, "user"), _messages(fields, answer, "assistant")
+    said, others = _said(asked), {key: v for key, v in fields.items() if key != question}
+    # Another question, or a text, is either a rendering of this one or more of what is asked.
+    rivals = () if (question, answer) == ("prompt", "completion") else (*_QUESTIONS[:-1], "text")
+    more = [text for key in rivals if isinstance(text := others.get(key), str)]
+    more = [text for text in more if not (_quotes(text, said) or _quotes(said, text))]
+    is_listed = any(isinstance(fields[key], list) for key in (question, answer))
+    if question != "prompt" and not is_listed:
+        asked[0]["content"] = paragraphs(said, *_texts(others, "context"), *more)
+    elif is_listed or first_of(fields, "history"):
+        asked = _with_context(others, asked, more)
+    else:
+        before = _texts(fields, "system", said) + _texts(fields, "context", said) + more
+        return Completion(paragraphs(*before, said), reply[0]["content"])
+    earlier = history(fields)
+    return _chat(fields, earlier + asked + reply, len(earlier + asked) if is_listed else 0)
 
 
-def _chat(
-    fields: dict[str, Any], messages: list[Message], context: int = 0, *, system: bool = False
-) -> Chat:
-    """The first `context` messages are not learned. With `system`, a column of that name counts."""
-    if not any(message["role"] == "assistant" for message in messages[context:]):
-        raise RowError('no message has the role "assistant", so nothing is learned.')
-    learned = [is_learned(m) and number >= context for number, m in enumerate(messages)]
-    if system and fields.get("system") and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": _string(fields, "system")}, *messages]
-        learned = [False, *learned]
-    tools = _parsed(fields.get("tools") or fields.get("functions") or [], '"tools"', list)
-    tools = [_parsed(tool, 'each of "tools"', dict) for tool in tools]
-    tools = [{"type": "function", "function": t} if "name" in t else t for t in tools]
-    options = _parsed(fields.get("chat_template_kwargs") or {}, '"chat_template_kwargs"', dict)
-    return Chat(messages, learned, tools or None, options)
+def _said(messages: list[Message], role: str | None = None) -> str:
+    return paragraphs(*(m["content"] for m in messages if role in (None, m["role"])))
 
 
-def _alpaca(fields: dict[str, Any], answer: str) -> Chat:
-    asked = "\n\n".join(
-        filter(None, (_string(fields, key) for key in ("instruction", "input", "context")))
-    )
-    pairs = [*_parsed(fields.get("history") or [], '"history"', list)]
-    pairs.append([asked, _string(fields, answer)])
+def _with_context(
+    fields: Fields, messages: list[Message], more: Iterable[str] = ()
+) -> list[Message]:
+    """It goes in front of the user's first message."""
+    has_context = first_of(fields, *NAMES["context"])
+    context = [*(_texts(fields, "context", _said(messages)) if has_context else ()), *more]
+    if not context:
+        return messages
+    first = next((message for message in messages if message["role"] == "user"), None)
+    if first is None:
+        return [{"role": "user", "content": paragraphs(*context)}, *messages]
+    first["content"] = paragraphs(*context, first["content"])
+    return messages
+
+
+def history(fields: Fields) -> list[Message]:
+    pairs = parsed(fields.get("history") or [], '"history"', list)
     if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs):
         raise RowError('each of "history" must be a question and its answer.')
-    messages = [
+    return [
         {"role": role, "content": content}
         for pair in pairs
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-    return _chat(fields, messages, system=True)
 
 
-def _turns_in_a_cell(value: Any) -> Any:
-    """Messages, if that is what the text spells out. Other JSON is text to learn."""
-    if isinstance(value, str) and re.match(r"\[\s*\{", value):
-        with suppress(RowError):
-            turns = _parsed(value, "", list)
-            if all({"role", "content"} <= lowered(turn).keys() for turn in turns):
-                return turns
-        if re.match(r"(?s)\[\{'(role|content)': .*['\"\w]\}\s+\{'(role|content)': ", value):
-            raise RowError(
-                "a cell lists messages with no commas between them, as NumPy prints them. Save "
-                "the data as JSON Lines or Parquet."
-            )
-    return value
+def _chat(fields: Fields, messages: list[Message], context: int = 0) -> Chat:
+    """The first `context` messages are not learned."""
+    if not any(message["role"] == "assistant" for message in messages[context:]):
+        raise RowError('no message has the role "assistant", so nothing is learned.')
+    learned = [is_learned(m) and number >= context for number, m in enumerate(messages)]
+    if system := _texts(fields, "system", _said(messages, "system")):
+        if messages[0]["role"] != "system":
+            messages, learned = [{"role": "system", "content": ""}, *messages], [False, *learned]
+        messages[0]["content"] = paragraphs(*system, messages[0]["content"])
+    return chat_of(fields, messages, learned)
 
 
-def _completion(fields: dict[str, Any], answer: str) -> Chat | Completion:
-    fields = fields | {key: _turns_in_a_cell(fields[key]) for key in ("prompt", answer)}
-    if not any(isinstance(fields[key], list) for key in ("prompt", answer)):
-        prompt = "\n\n".join(filter(None, (_string(fields, "system"), _string(fields, "prompt"))))
-        return Completion(prompt, _string(fields, answer))
-    asked, completion = (
-        _turns(fields, key)
-        if isinstance(fields[key], list)
-        else [{"role": role, "content": _string(fields, key)}]
-        for key, role in (("prompt", "user"), (answer, "assistant"))
-    )
-    return _chat(fields, asked + completion, len(asked), system=True)
+def chat_of(fields: Fields, messages: list[Message], learned: list[bool]) -> Chat:
+    """With the row's tools, and its variables for the template."""
+    tools = parsed(fields.get("tools") or fields.get("functions") or [], '"tools"', list)
+    tools = [parsed(tool, 'each of "tools"', dict) for tool in tools]
+    tools = [{"type": "function", "function": t} if "name" in t else t for t in tools]
+    options = parsed(fields.get("chat_template_kwargs") or {}, '"chat_template_kwargs"', dict)
+    return Chat(messages, learned, tools or None, options)
 
 
-def _ready(fields: dict[str, Any]) -> Ready:
+def ready(fields: Fields) -> Ready:
     def numbers(key: str, default: Any = None) -> NDArray[np.int64]:
         if fields.get(key, "") == "":
             return np.broadcast_to(default, ids.shape)
-        values = _parsed(fields[key], f'"{key}"', list)
+        values = parsed(fields[key], f'"{key}"', list)
         if not set(map(type, values)) <= {int, bool} or max(map(abs, values), default=0) >> 31:
             raise RowError(f'"{key}" must be a flat list of whole numbers, each below 2^31.')
         if default is not None and len(values) != len(ids):
@@ -321,6 +287,5 @@ def _ready(fields: dict[str, Any]) -> Ready:
         raise RowError(
             'each of "labels" must be -100 or the token in its place. Do not shift them.'
         )
-    learned = (labels != IGNORED) & (numbers("assistant_masks", 1) != 0)
-    learned &= numbers("completion_mask", 1) != 0
+    learned = np.all([labels != IGNORED, *(numbers(key, 1) for key in NAMES["masks"])], axis=0)
     return Ready(ids[real], learned[real])

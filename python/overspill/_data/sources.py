@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from overspill._core import ConfigError
-from overspill._data.formats import READERS, Row, arrow_rows, format_of
-from overspill._data.release_1 import SUFFIXES
+from overspill._data import hub, old_runs
+from overspill._data.columns import Columns, lowered
+from overspill._data.formats import READERS, Row, Wanted, arrow_rows, format_of
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.+-]+))?(?:@(.+))?", re.ASCII)
 _NAMED_AT_MOST = 20
 #: What a run writes in its folder.
 _OUTPUTS = (
@@ -29,6 +28,10 @@ class Source:
     files: list[Path]
     passed_over: list[str] = field(default_factory=list)
     dataset: Any = None
+    #: Whether it is a slice on the hub, which has no files here.
+    is_streamed: bool = False
+    #: Set if an earlier release's rules hold.
+    wanted: Wanted | None = None
 
     @property
     def size(self) -> int:
@@ -40,14 +43,26 @@ class Source:
         states = [(os.path.abspath(file), file.stat()) for file in self.files]
         return self.name, [(f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in states]
 
-    def rows(self, scratch: Path) -> Iterator[Row]:
+    def rows(self, scratch: Path, columns: Columns) -> Iterator[Row]:
+        unseen = set(columns.chosen.values()) - {""}
+        for row in self._rows(self.wanted or Wanted(columns.names), scratch):
+            if unseen:
+                unseen -= lowered(row.value).keys()
+            yield row
+        if unseen:
+            raise ConfigError(f"No row of '{self.name}' has '{min(unseen)}'. Check --columns.")
+
+    def _rows(self, wanted: Wanted, scratch: Path) -> Iterator[Row]:
+        if self.is_streamed:
+            yield from arrow_rows(self.name, hub.stream(self.name), wanted, 1, 0)
+            return
         if self.dataset is not None:
-            batches = self.dataset.with_format("arrow").iter(64)
-            yield from arrow_rows(self.name, batches, len(self.dataset), self.size)
+            batches = hub.batches_of(self.dataset)
+            yield from arrow_rows(self.name, batches, wanted, len(self.dataset), self.size)
             return
         done = 0
         for file in self.files:
-            for where, value, size, offset in READERS[str(format_of(file))](file, scratch):
+            for where, value, size, offset in READERS[str(format_of(file))](file, wanted, scratch):
                 yield Row(where, value, size, done + offset)
             done += file.stat().st_size
 
@@ -62,27 +77,35 @@ class Source:
 def require_data(path: Path) -> None:
     """Refuses at once what neither exists nor can be a name on the hub."""
     local = format_of(path) or (len(path.parts) > 1 and path.parent.is_dir())
-    if not os.path.exists(path) and (local or not _HUB_NAME.fullmatch(str(path))):
+    if not os.path.exists(path) and (local or not hub.NAME.fullmatch(str(path))):
         raise ConfigError(
             f"There is no data at '{path}'. Give a file, a folder, or a data set's name on the hub."
         )
 
 
 def open_source(
-    path: Path, splits: tuple[str, ...], *, out: Path | None = None, as_release_1: bool = False
+    path: Path, splits: tuple[str, ...], *, out: Path | None = None, release: str | None = None
 ) -> Source:
     """Of a data set on the hub, the first of `splits` that it has is read.
 
     `out` is the run's own folder, which may lie among the data, or be the data's folder.
+    `release` is an earlier one whose rules hold.
     """
     require_data(path)
+    wanted = old_runs.WANTED if release else None
     if not path.exists():
-        return _on_the_hub(str(path), splits)
+        if hub.is_slice(str(path)) and not release:
+            return Source(str(path), [], is_streamed=True)
+        name, found = hub.download(str(path), splits)
+        files = [Path(file["filename"]) for file in found.cache_files]
+        return Source(name, files, dataset=found, wanted=wanted)
 
     def is_data(file: Path) -> bool:
-        return file.suffix.lower() in SUFFIXES if as_release_1 else bool(format_of(file))
+        if release == "0.1.0":
+            return file.suffix.lower() in old_runs.SUFFIXES
+        return bool(format_of(file))
 
-    source = Source(str(path), [])
+    source = Source(str(path), [], wanted=wanted)
     if not path.is_dir():
         source.files = [path] * is_data(path)
     else:
@@ -115,30 +138,3 @@ def _entries(folder: Path, own: set[Path]) -> Iterator[Path]:
             raise ConfigError(f"'{entry}' links to a missing file. Restore or remove it.")
         else:
             yield entry
-
-
-def _on_the_hub(name: str, splits: tuple[str, ...]) -> Source:
-    try:
-        import datasets
-    except ImportError as error:
-        raise ConfigError(
-            f"There is no data at '{name}'. To look for it on the hub, run pip install "
-            "'overspill[hub]'."
-        ) from error
-    repository, subset, split = _HUB_NAME.findall(name)[0]
-    try:
-        found = datasets.load_dataset(repository, subset or None, split=split or None)
-    except Exception as error:  # It meets the network, the hub and the files in many ways.
-        raise ConfigError(
-            f"There is no data at '{name}', and the hub gave none: {str(error).rstrip('.')}. Give "
-            "a file, a folder, or NAME[:SUBSET][@SPLIT]."
-        ) from error
-    if not split:
-        split = next((each for each in splits if each in found), None)
-        if split is None:
-            raise ConfigError(
-                f"'{name}' has the splits {', '.join(found)}. Choose one, as in "
-                f"{name}@{next(iter(found))}."
-            )
-        name, found = f"{name}@{split}", found[split]
-    return Source(name, [Path(file["filename"]) for file in found.cache_files], dataset=found)

@@ -11,10 +11,15 @@ import datetime
 import functools
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from overspill._data.rows import Chat, Message, RowError
+from overspill._core import ConfigError
+from overspill._data.messages import Message, RowError
+from overspill._data.rows import Chat
+from overspill._support.text_files import open_text
 
 Span = tuple[int, int]
 
@@ -23,6 +28,8 @@ _MARK = "qZ7xMark"
 _MARKS = re.compile(_MARK + r"([a-z])(\d*)x")
 _GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+
+_LONGEST_FILE = 1 << 24
 
 _NAME, _ID, VALUE = "qzname", "qzcallid0", "qzvalue"
 #: What a made-up chat has in place of a real one's own names.
@@ -64,14 +71,14 @@ class Template:
         now = datetime.datetime.fromisoformat(today)
         source = _TODAY.sub(lambda call: json.dumps(now.strftime(call[2])), source)
         self.has_marks = bool(_GENERATION.search(source))
-        self._tokenizer, self._source, self._adapts = tokenizer, source, adapts
+        self._tokenizer, self.source, self._adapts = tokenizer, source, adapts
         # transformers' own record of these takes quadratic time, and is wrong inside a macro.
         self._marked_source = _GENERATION.sub(
             lambda tag: f"{tag[1]} print '{_MARK}{'h' if tag[2] else 'g'}x' {tag[3]}", source
         )
 
     def render(self, chat: Chat, *, prompt: bool = False) -> str:
-        return self._render(self._source, self._adapted(chat.messages), chat, prompt)
+        return self._render(self.source, self._adapted(chat.messages), chat, prompt)
 
     def locate(self, chat: Chat) -> Rendered:
         """See Note [Marks]."""
@@ -101,7 +108,11 @@ class Template:
                 )
             )
         except Exception as error:  # A template may raise anything.
-            raise RowError(f"the chat template refuses these messages: {error}") from error
+            roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
+            raise RowError(
+                f"the chat template refuses these messages: {str(error).rstrip('.')}. They have "
+                f"the roles {roles}."
+            ) from error
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
         if not self._adapts:
@@ -112,7 +123,7 @@ class Template:
 
     def _prints(self, messages: list[Message], wanted: str) -> bool:
         try:
-            return wanted in self._render(self._source, messages, Chat([], []), False)
+            return wanted in self._render(self.source, messages, Chat([], []), False)
         except RowError:
             return False
 
@@ -137,6 +148,26 @@ class Template:
         forms = [(False, False), (True, False), (False, True), (True, True)]
         shown = (f for f in forms if self._prints([asked, _with_calls(CALL, *f)], VALUE))
         return next(shown, forms[0])
+
+
+def read_template(path: Path, tokenizer: Any) -> str:
+    """From a Jinja file, or from JSON that has one, such as a tokenizer_config.json."""
+    with open_text(path) as file:
+        source = file.read(_LONGEST_FILE)
+    with suppress(ValueError, TypeError, KeyError):
+        source = json.loads(source)["chat_template"]
+    try:
+        if not isinstance(source, str) or len(source) >= _LONGEST_FILE:
+            raise RowError("it is not one template")
+        asked = Chat([{"role": "user", "content": VALUE}], [False])
+        if not source or VALUE not in Template(tokenizer, source, "2000-01-01").render(asked):
+            raise RowError("it does not print a user's message")
+    except RowError as error:
+        raise ConfigError(
+            f"--chat-template cannot use '{path}': {str(error).rstrip('.')}. Give a Jinja file, "
+            "such as another model's chat_template.jinja."
+        ) from error
+    return source
 
 
 def _in_parts(message: Message) -> Message:

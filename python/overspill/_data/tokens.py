@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overspill._core import ConfigError
+from overspill._data.messages import RowError
 from overspill._data.replies import Marked, Replies
-from overspill._data.rows import Chat, Completion, Document, Ready, RowError, Text
+from overspill._data.rows import Chat, Completion, Document, Ready, Text
 from overspill._data.template import Span
 
 Tokens = NDArray[np.uint32]
@@ -26,6 +28,8 @@ NOT_LEARNED = 1 << 31
 _WINDOW = 1 << 17
 #: A window's tokens count only this far from its ends, where they are those of the whole text.
 _MARGIN = 1 << 11
+
+END_ADDED = "get the tokenizer's end token after their last reply, since no other token ends it"
 
 
 def open_tokenizer(model: str, *, optional: bool, trust_remote_code: bool = False) -> Any:
@@ -81,12 +85,27 @@ class Encoder:
         self._tokenizer = tokenizer
         self._replies = Replies(tokenizer, today)
 
+    @functools.cached_property
+    def stops(self) -> list[int]:
+        """The tokens that end a text or a turn. A marker of several tokens is not among them."""
+        if self._tokenizer is None:
+            return []
+        markers = {self._tokenizer.eos_token, *self._replies.stops()} - {None}
+        known = self._tokenizer.get_vocab()
+        return sorted(known[marker] for marker in markers if marker in known)
+
+    @functools.cached_property
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before every text, such as BOS."""
+        added, plain = (self._call("a", special=each)["input_ids"] for each in (True, False))
+        return list(added[: added.index(plain[0])]) if plain and plain[0] in added else []
+
     def encode(self, documents: list[Document]) -> list[tuple[Tokens, set[str]]]:
         """Each one's tokens, and remarks on it that the user should hear."""
         results: list[tuple[Tokens, set[str]]] = []
         try:
-            chats = [self._replies.find(each) for each in documents if isinstance(each, Chat)]
-            encoded = zip(self._chats(chats), (chat.remarks for chat in chats), strict=True)
+            chats = [self._find(each) for each in documents if isinstance(each, Chat)]
+            encoded = map(self._with_a_stop, self._chats(chats), (chat.remarks for chat in chats))
             for document in documents:
                 match document:
                     case Text():
@@ -100,6 +119,25 @@ class Encoder:
         except UnicodeEncodeError as error:
             raise RowError("the text has half of a character. Fix the row.") from error
         return results
+
+    def _find(self, chat: Chat) -> Marked:
+        return self._replies.find(chat)
+
+    def _with_a_stop(self, tokens: Tokens, remarks: set[str]) -> tuple[Tokens, set[str]]:
+        """A model can stop only at a token that it has learned."""
+        end = self._tokenizer.eos_token_id
+        if end is None or any(stop in tokens for stop in self.stops):
+            return tokens, remarks
+        learned = np.flatnonzero(tokens < NOT_LEARNED)
+        if not len(learned):
+            return tokens, remarks
+        return np.append(tokens[: learned[-1] + 1], np.uint32(end)), remarks | {END_ADDED}
+
+    def _opened_once(self, tokens: Tokens) -> Tokens:
+        """Text that a chat template has rendered starts with BOS already."""
+        count = len(self._opening)
+        is_twice = (tokens[: 2 * count] % NOT_LEARNED).tolist() == self._opening * 2
+        return tokens[count:] if is_twice else tokens
 
     def _chats(self, chats: list[Marked]) -> list[Tokens]:
         longest = max((len(chat.text) for chat in chats), default=0)
@@ -117,7 +155,7 @@ class Encoder:
             ids = np.concatenate([ids for ids, _ in self._windows(text, special=document.first)])
         else:
             ids = np.array(self._call(text, special=document.first)["input_ids"], np.uint32)
-        end = tokenizer.eos_token_id
+        ids, end = self._opened_once(ids) if document.first else ids, tokenizer.eos_token_id
         if document.first and len(ids) and ids[-1] == end:
             ids = ids[:-1]
         return np.append(ids, np.uint32(end)) if document.last and end is not None else ids
@@ -128,7 +166,7 @@ class Encoder:
             ids = np.frombuffer((prompt + completion).encode(), np.uint8)
             return masked(ids, np.arange(len(ids)) >= len(prompt.encode()))
         text = prompt + completion
-        tokens = self.with_spans(text, [(len(prompt), len(text))], special=True)
+        tokens = self._opened_once(self.with_spans(text, [(len(prompt), len(text))], special=True))
         if (end := tokenizer.eos_token_id) is None:
             return tokens
         ends_already = len(tokens) and tokens[-1] % NOT_LEARNED == end

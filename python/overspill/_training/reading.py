@@ -1,4 +1,4 @@
-"""Opens the tokenizer and the data of a run."""
+"""Opens the tokenizer and the data of a run, and makes the model stop where the data does."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from overspill import _core
-from overspill._data.corpus import Corpus, Reading
+from overspill._data import old_runs
+from overspill._data.batching import Reading
+from overspill._data.columns import Columns
+from overspill._data.corpus import Corpus
 from overspill._data.sequences import Sequences, Whole, sequences_of
 from overspill._data.sources import open_source
+from overspill._data.template import read_template
 from overspill._data.tokens import open_tokenizer
 from overspill._training.job import Job
-from overspill._training.resume import Resumption
+from overspill._training.resume import Position, Resumption
 
 
 def run_tokenizer(arguments: argparse.Namespace, checkpoint: Path | None) -> Any:
@@ -30,18 +34,21 @@ def read_data(
 ) -> tuple[Sequences, Sequences | None]:
     arguments, position = job.arguments, resumption.position
     vocabulary = job.model_config.get_text_config().vocab_size
+    columns = Columns(arguments.columns or ())
+    _use_template(arguments.chat_template, tokenizer, position)
 
-    def read(path: str | Path, splits: tuple[str, ...], packing: str, *, old: bool) -> Sequences:
-        source = open_source(Path(path), splits, out=arguments.out, as_release_1=old)
-        reading = Reading(tokenizer, vocabulary, position.today, as_release_1=old)
+    def read(path: str | Path, splits: tuple[str, ...], packing: str, old: str | None) -> Sequences:
+        source = open_source(Path(path), splits, out=arguments.out, release=old)
+        reading = Reading(tokenizer, vocabulary, position.today, columns, old)
         corpus = Corpus(source, reading, arguments.out / "tokens")
         return sequences_of(corpus, arguments.seq_len, packing)
 
-    old = position.began_in_release_1
+    old = position.release if position.release in old_runs.ENCODERS and not columns.chosen else None
+    packing = "joined" if position.release == "0.1.0" else arguments.packing
     # The day makes other tokens only if the template prints it. Otherwise the kept ones are used.
     for day in resumption.possible_days():
         position.today = day
-        data = read(arguments.data, ("train",), "joined" if old else arguments.packing, old=old)
+        data = read(arguments.data, ("train",), packing, old)
         summary = data.corpus.summary
         identity = f"{summary.fingerprint} {arguments.seq_len} {arguments.seed}"
         identity += f" {summary.rows_fingerprint}" * isinstance(data, Whole)
@@ -49,14 +56,36 @@ def read_data(
             break
     else:
         raise _core.ConfigError(
-            f"'{resumption.checkpoint}' was trained with other data, tokenizer, --seq-len or "
-            "--seed, so its position in the data would mean nothing. Give the same, or export it "
-            "and start a new run."
+            f"'{resumption.checkpoint}' was trained with other data, tokenizer, --columns, "
+            "--chat-template, --seq-len or --seed, so its position in the data would mean nothing. "
+            "Give the same, or export it and start a new run."
         )
     position.data = identity
+    _stop_at(summary.stops, model)
     if not arguments.eval_data:
         return data, None
-    try:
-        return data, read(arguments.eval_data, ("validation", "test"), arguments.packing, old=False)
+    try:  # Release 0.1.0 had no evaluation data.
+        rules = old and "0.2.0"
+        return data, read(arguments.eval_data, ("validation", "test"), arguments.packing, rules)
     except _core.ConfigError as error:
         raise _core.ConfigError(f"--eval-data: {error}") from error
+
+
+def _use_template(path: Path | None, tokenizer: Any, position: Position) -> None:
+    """A resumed run has the text of its template, so the file may be gone."""
+    if path and tokenizer is None:
+        raise _core.ConfigError("--chat-template needs a tokenizer. Save one beside the model.")
+    if path and (path.exists() or not position.chat_template):
+        position.chat_template = read_template(path, tokenizer)
+    if position.chat_template and tokenizer is not None:
+        tokenizer.chat_template = position.chat_template
+
+
+def _stop_at(learned: list[int], model: Any) -> None:
+    """A base model knows only the end of a text. Checkpoints and exports store this config."""
+    if (config := getattr(model, "generation_config", None)) is None:
+        return
+    known = config.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or ())
+    if added := [token for token in learned if token not in known]:
+        config.eos_token_id = known + added

@@ -39,6 +39,8 @@ class Position:
     release: str = max(__version__, "0.3.0")
     #: Whether whole rows share sequences. None until that is found out.
     packs: bool | None = None
+    #: The text of --chat-template, so that resuming needs no file.
+    chat_template: str = ""
     #: Names the run for W&B.
     identity: str = ""
 
