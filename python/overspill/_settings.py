@@ -23,8 +23,8 @@ _Path = str | os.PathLike[str]
 _LONGEST_FILE = 1_000_000
 #: Keys of the file that `accelerate config` writes, as YAML or as JSON.
 _ACCELERATE = re.compile(
-    r"""(?:^|[{,]\s*)["']?(?:compute_environment|distributed_type|deepspeed_config|fsdp_config)"""
-    r"""["']?\s*:""",
+    r"""(?:^|[{,]\s*)["']?(?:compute_environment|distributed_type|num_processes|num_machines|"""
+    r"""mixed_precision|deepspeed_config|fsdp_config)["']?\s*:""",
     re.MULTILINE,
 )
 _DTYPE_NAMES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.int8": "int8"}

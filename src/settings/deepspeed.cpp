@@ -219,6 +219,7 @@ class Translator {
     if (!given("scheduler.type")) return;
     const auto kind = kinds.find(word("scheduler.type"));
     if (kind == kinds.end()) {
+      training_["other_scheduler"] = values_.at("scheduler.type");
       verdicts_["scheduler.type"] = "refused: set --schedule, or use a scheduler of PyTorch";
       return;
     }

@@ -100,7 +100,8 @@ def test_every_template_has_the_right_mask_or_refuses_with_the_reason():
             wanted = set(re.findall(r"A\d", str(row))) | set(re.findall(r"B\d", marked.text))
             assert sorted(learned) == sorted(wanted), (name, kind, marked)
             assert "B2" in learned or "B2" not in str(row), (name, kind)
-            assert "U0" in marked.text or "U0" not in str(row), (name, kind)
+            for context in ("U0", "U9"):
+                assert context in marked.text or context not in str(row), (name, kind)
             assert "\\" not in "".join(parts(marked)), (name, kind)
         if MARKS.search(template):
             compare_with_own_marks(name, find)
@@ -271,8 +272,8 @@ def test_a_templates_own_marks_decide_also_inside_a_macro():
         "{% endmacro %}{% for m in messages %}{{ turn(m) }}{% endfor %}"
     )
     marked = find(chat("U1", "A1", "U2", {"content": "U3", "weight": 0}, tools=TOOLS))
-    assert parts(marked) == ["so A1"]
-    assert marked.remarks == {replies.END_NOT_MARKED, replies.TOOLS_NOT_SHOWN}
+    assert parts(marked) == ["so A1<end>"]  # Without the marker, the model would never stop.
+    assert marked.remarks == {replies.TOOLS_ADDED}
 
 
 def test_a_templates_date_is_the_runs_first_day():

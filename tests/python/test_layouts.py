@@ -9,7 +9,7 @@ import transformers
 
 import overspill
 from overspill._data.columns import Columns
-from overspill._data.tokens import NOT_LEARNED
+from overspill._data.tokens import NOT_LEARNED, open_tokenizer
 from test_data import as_csv, as_parquet
 from training_data import chat, corpus_of, stored
 
@@ -98,6 +98,20 @@ def test_a_model_without_a_template_learns_the_text_beside_a_chat(read, shown, t
         read(row)
 
 
+def test_a_processors_template_serves_a_tokenizer_that_has_none(tokenizer, scratch):
+    template, tokenizer.chat_template = tokenizer.chat_template, None
+    tokenizer.save_pretrained(scratch)
+    assert open_tokenizer(str(scratch), optional=False).chat_template is None
+    (scratch / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert open_tokenizer(str(scratch), optional=False).chat_template == template
+
+
+def test_tools_that_the_template_drops_are_read_before_the_question(shown):
+    tools = [{"type": "function", "function": {"name": "fn"}}]
+    assert shown(chat("Q", "A", tools=tools)) == PLAIN.replace("Q", f"{json.dumps(tools)}\n\nQ")
+    assert shown(chat("Q", "A", tools=tools, system="Use fn.")) == f"system: Use fn.<end>{PLAIN}"
+
+
 def test_an_answer_that_is_not_learned_is_named(read):
     for row in ({"text": "T", "output": "O"}, chat("Q", "A", output="O")):
         (remark,) = read(row).summary.remarks
@@ -120,6 +134,8 @@ def test_an_answer_that_is_not_learned_is_named(read):
         ),
         (chat("Q", "A", context="C"), "user: C\n\nQ"),
         (chat("C Q", "A", context="C"), "user: C Q"),
+        (chat("Q", "A", context="A"), "user: A\n\nQ"),
+        (chat("Q", "A", contexts=["C", "D"]), "user: C\n\nD\n\nQ"),
         ({"conversations": SHAREGPT, "input": "C"}, "user: C\n\nQ"),
         ({"prompt": TURNS[:1], "completion": "A", "context": "C"}, "user: C\n\nQ"),
         ({"question": "Q", "context": "C", "answer": "A"}, "user: Q\n\nC"),
@@ -142,16 +158,8 @@ def test_a_prompt_follows_its_system_and_context_once(shown):
 
 
 def test_marks_on_a_reply_count_in_every_spelling(shown):
-    keys = [
-        "weight",
-        "loss",
-        "loss_scale",
-        "loss_weight",
-        "train",
-        "training",
-        "loss_mask",
-        "step_loss_mask",
-    ]
+    keys = ["weight", "loss", "loss_scale", "loss_weight", "train", "training", "trainable"]
+    keys += ["loss_mask", "step_loss_mask"]
     for no, yes in ((0, 1), (False, True), ("0", "1"), ("False", "true"), (0.0, 1.0)):
         marks = [({key: no}, {key: yes}) for key in keys] + [({"masked": yes}, {"masked": no})]
         rows = [chat("Q", {"content": "B"} | out, "Q", {"content": "A"} | on) for out, on in marks]
@@ -170,6 +178,7 @@ def test_marks_on_a_reply_count_in_every_spelling(shown):
         (chat({"content": [{"type": "image_url", "image_url": {"url": "u"}}]}, "A"), "TRL"),
         ({"question": "Q", "choices": ["a", "b"], "answer": 1}, '"choices" must be text'),
         (chat("Q", {"content": "A", "loss_scale": 2}), "must be 0 or 1"),
+        (chat("Q", {"content": "A", "mask": 1}), "may mean either"),
         (chat("Q", {"content": "A", "train_detail": [{"train": False}]}), "only a part"),
         (chat("Q", {"content": [{"type": "text", "text": "A", "train": False}]}), "only a part"),
         ({"ask": "Q", "reply": "A"}, "It has: ask, reply.*--columns"),

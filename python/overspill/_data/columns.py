@@ -7,6 +7,9 @@ from typing import Any
 
 from overspill._core import ConfigError
 
+#: A list of these is refused, since the answer may be a letter or a number that counts from 0 or 1.
+CHOICES = ("choices", "options")
+
 #: By role. Where a row has several of one role, the earlier name wins.
 NAMES = {
     "input_ids": ("input_ids",),
@@ -14,8 +17,8 @@ NAMES = {
     "text": ("text",),
     "prompt": ("prompt",),
     "question": ("instruction", "question", "problem", "query", "inputs"),
-    "answer": ("completion", "output", "response", "solution", "answer", "targets"),
-    "context": ("input", "context", "contexts", "passage", "documents", "choices", "options"),
+    "answer": ("completion", "output", "response", "solution", "answer", "target", "targets"),
+    "context": ("input", "context", "contexts", "passage", "documents", *CHOICES),
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "tools": ("tools", "functions"),

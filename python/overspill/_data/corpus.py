@@ -67,8 +67,10 @@ class Corpus:
         self.source, self.folder = source, root / _key(source, reading)
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
+        # The ranks check at the same time. One that then waits for another's tokens checks again.
+        kept = _kept(self.folder)
         with locked(root / "lock", wait=True):
-            kept = _kept(self.folder)
+            kept = kept or _kept(self.folder)
             self.was_kept = kept is not None
             self.summary = kept or _build(source, reading, self.folder)
             if self.summary.tokens < 2:

@@ -115,7 +115,7 @@ class Framing:
         own = self._between([_QUESTION, _REPLY], _SAID)
         if own == self._between([_QUESTION, _REPLY], _ASKED, _SAID):
             # The template always ends with a prompt, so only its first marker ends the turn.
-            header = own.removeprefix(_first_marker(own))
+            header = own.removeprefix(first_marker(own))
             last, own = last.removesuffix(header), own.removesuffix(header)
         if following is None and own.strip():
             return Ending(_last_marker(last))
@@ -124,7 +124,7 @@ class Framing:
         printed = self._between([*start, next_message], said, _NEXT)
         ending = shared_start(last, printed)
         rest = printed[len(ending) :]
-        marker = _first_marker(rest)
+        marker = first_marker(rest)
         if marker and not own.strip():
             return Ending(marker.lstrip(), opens_next=True)
         ends_otherwise = _FIRST_MARKER.search(last[len(ending) :])
@@ -134,8 +134,8 @@ class Framing:
         return Ending(_last_marker(ending))
 
 
-def _first_marker(text: str) -> str:
-    return match[0] if (match := _FIRST_MARKER.match(text)) else ""
+def first_marker(text: str, at: int = 0) -> str:
+    return match[0] if (match := _FIRST_MARKER.match(text, at)) else ""
 
 
 def _with_space(start: str, text: str) -> str:

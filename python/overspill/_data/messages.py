@@ -22,10 +22,10 @@ _ROLES = {
 }
 
 #: The marks on a reply, each with the value that makes it only context. They are those of OpenAI,
-#: ms-swift and XTuner, axolotl, slime and torchtune.
+#: ms-swift and XTuner, axolotl, slime, Tinker and torchtune.
 _MARKS = {
     **dict.fromkeys(["weight", "loss", "loss_scale", "loss_weight", "train", "training"], False),
-    **dict.fromkeys(["loss_mask", "step_loss_mask"], False),
+    **dict.fromkeys(["loss_mask", "step_loss_mask", "trainable"], False),
     "masked": True,
 }
 _TRUTHS = dict.fromkeys(["1", "1.0", "true"], True) | dict.fromkeys(["0", "0.0", "false"], False)
@@ -140,11 +140,13 @@ def is_learned(message: Message) -> bool:
 
 
 def require_whole_text(turn: object) -> None:
-    """Refuses a message that would lose its images, or the marks on parts of it."""
+    """Refuses a message that would lose its images, or a mark that cannot be followed."""
     message = given(lowered(turn))
     parts = _parts(message)
     if has_media(message) or any(_MEDIA_TYPE.fullmatch(str(part.get("type"))) for part in parts):
         raise RowError(ONLY_TEXT)
+    if "mask" in message:
+        raise RowError('a message has a "mask", which may mean either. Give a "weight" of 0 or 1.')
     if any(map(message.get, _PARTIAL_MARKS)) or any(map(_is_marked_out, parts)):
         raise RowError(
             'a message marks only a part of itself to be learned. Give the row as "input_ids" and '

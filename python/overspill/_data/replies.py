@@ -11,13 +11,14 @@ from typing import Any
 
 from overspill._data import reasoning
 from overspill._data.columns import lowered
-from overspill._data.framing import REMEDY, Framing, shared_start
+from overspill._data.framing import REMEDY, Framing, first_marker, shared_start
 from overspill._data.messages import RowError
 from overspill._data.rows import Chat, paragraphs
 from overspill._data.template import Rendered, Span, Template
 
 #: What is counted, and said of the chats concerned.
 TOOLS_NOT_SHOWN = "have tools that the chat template does not print"
+TOOLS_ADDED = "have their tools before the user's first message, since the template prints none"
 END_NOT_MARKED = "have a reply whose end of turn lies outside the template's generation marks"
 TEXT_NOT_SHOWN = "have text beside a tool call that the chat template does not print"
 SYSTEM_NOT_SHOWN = "have a system message that the chat template does not print"
@@ -41,6 +42,7 @@ class Replies:
         self._tokenizer, self._today, self._adapts = tokenizer, today, adapts
         self._template = functools.cache(self._open_template)
         self._framing = functools.lru_cache(64)(self._open_framing)
+        self.stops = functools.cache(self._stops)
 
     def _open_template(self, tools: bool) -> Template:
         if self._tokenizer is None or not self._tokenizer.chat_template:
@@ -63,7 +65,7 @@ class Replies:
     def render(self, chat: Chat, *, prompt: bool = False) -> str:
         return self._template(bool(chat.tools)).render(chat, prompt=prompt)
 
-    def stops(self) -> set[str]:
+    def _stops(self) -> set[str]:
         """The markers that end the model's turn. There are none without a template."""
         found: set[str] = set()
         for tools in (False, True):
@@ -72,13 +74,29 @@ class Replies:
         return found
 
     def find(self, chat: Chat) -> Marked:
-        """With the system message and the last reasoning, even if the template drops them."""
+        """Puts back what the template drops: the tools, the system message, the last reasoning."""
+        if chat.tools and not self._template(True).prints_tools and not _names_its_tools(chat):
+            listed = json.dumps(chat.tools, ensure_ascii=False)
+            marked = self._find(_with_preface(chat, listed))
+            return replace(marked, remarks=marked.remarks | {TOOLS_ADDED})
+        return self._find(chat)
+
+    def _find(self, chat: Chat) -> Marked:
         marked = self.find_as_printed(chat)
-        if SYSTEM_NOT_SHOWN in marked.remarks and chat.messages[1]["role"] == "user":
-            system, asked, *rest = chat.messages
-            asked = asked | {"content": paragraphs(system["content"], asked["content"])}
-            return self.find(replace(chat, messages=[asked, *rest], learned=chat.learned[1:]))
-        return self._with_reasoning(chat, marked)
+        if SYSTEM_NOT_SHOWN in marked.remarks:
+            rest = replace(chat, messages=chat.messages[1:], learned=chat.learned[1:])
+            return self._find(_with_preface(rest, chat.messages[0]["content"]))
+        marked = self._with_reasoning(chat, marked)
+        return self._with_stops(marked) if self._template(bool(chat.tools)).has_marks else marked
+
+    def _with_stops(self, marked: Marked) -> Marked:
+        """Generation marks may leave out the end of a turn, and the model would then never stop."""
+        stops, spans = tuple(self.stops()), []
+        for start, end in marked.learned:
+            marker = first_marker(marked.text, end)
+            is_open = not marked.text[start:end].rstrip().endswith(stops)
+            spans.append((start, end + len(marker) * (is_open and marker.strip() in stops)))
+        return replace(marked, learned=spans, remarks=marked.remarks - {END_NOT_MARKED})
 
     def _with_reasoning(self, chat: Chat, marked: Marked) -> Marked:
         last = max((n for n, learned in enumerate(chat.learned) if learned), default=None)
@@ -117,10 +135,32 @@ class Replies:
             )
             marked.text += walk.missing_stop
             marked.learned.append((start, len(marked.text)))
-        names = (lowered(tool.get("function")).get("name") for tool in chat.tools or ())
-        if any(isinstance(name, str) and name not in marked.text for name in names):
+        if any(name not in marked.text for name in _tool_names(chat)):
             marked.remarks.add(TOOLS_NOT_SHOWN)
         return marked
+
+
+def _tool_names(chat: Chat) -> list[str]:
+    names = (lowered(tool.get("function")).get("name") for tool in chat.tools or ())
+    return [name for name in names if isinstance(name, str)]
+
+
+def _names_its_tools(chat: Chat) -> bool:
+    """Some data sets describe them in the system message."""
+    first = chat.messages[0]
+    names = _tool_names(chat)
+    return first["role"] == "system" and all(name in first["content"] for name in names)
+
+
+def _with_preface(chat: Chat, text: str) -> Chat:
+    """The text goes in front of the user's first message, or is that message."""
+    messages, learned = list(chat.messages), list(chat.learned)
+    at = int(messages[0]["role"] == "system")
+    if messages[at]["role"] != "user":
+        messages.insert(at, {"role": "user", "content": ""})
+        learned.insert(at, False)
+    messages[at] = messages[at] | {"content": paragraphs(text, messages[at]["content"])}
+    return replace(chat, messages=messages, learned=learned)
 
 
 class _Walk:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overspill._core import ConfigError
-from overspill._data.columns import NAMES, Columns, lowered
+from overspill._data.columns import CHOICES, NAMES, Columns, lowered
 from overspill._data.messages import (
     ONLY_TEXT,
     Message,
@@ -160,7 +160,9 @@ def string(fields: Fields, key: str) -> str:
     if type(value) in (int, float):  # A spreadsheet's answer of 42.
         return str(value)
     if not isinstance(value, str):
-        raise RowError(f'"{key}" must be text. Change it, or choose others with --columns.')
+        raise RowError(
+            f'"{key}" must be text. Change it, or choose the columns: --columns {key}= drops it.'
+        )
     return value
 
 
@@ -174,7 +176,11 @@ def _quotes(text: str, other: str) -> bool:
 
 def _texts(fields: Fields, role: str, unless_in: str = "") -> list[str]:
     """`Dataset.map` keeps the columns that a prompt was made of, so it may have them already."""
-    texts = (string(fields, name) for name in NAMES[role] if fields.get(name) not in ([], {}))
+    texts: list[str] = []
+    for name in NAMES[role]:
+        value = "" if fields.get(name) in ([], {}, None) else fields[name]
+        is_listed = isinstance(value, list) and name not in CHOICES
+        texts += [string({name: each}, name) for each in (value if is_listed else [value])]
     return [text for text in dict.fromkeys(texts) if not _quotes(unless_in, text)]
 
 
@@ -221,12 +227,17 @@ def _said(messages: list[Message], role: str | None = None) -> str:
     return paragraphs(*(m["content"] for m in messages if role in (None, m["role"])))
 
 
+def _asked(messages: list[Message]) -> str:
+    """Without the replies, which may quote what they depend on."""
+    return _said([message for message in messages if message["role"] != "assistant"])
+
+
 def _with_context(
     fields: Fields, messages: list[Message], more: Iterable[str] = ()
 ) -> list[Message]:
     """It goes in front of the user's first message."""
-    has_context = first_of(fields, *NAMES["context"])
-    context = [*(_texts(fields, "context", _said(messages)) if has_context else ()), *more]
+    has_context = first_of(fields, *NAMES["context"])  # Most rows need not join their messages.
+    context = [*(_texts(fields, "context", _asked(messages)) if has_context else ()), *more]
     if not context:
         return messages
     first = next((message for message in messages if message["role"] == "user"), None)

@@ -136,6 +136,14 @@ class Template:
         return self._prints([{"role": "user", "content": "?"}, both], VALUE)
 
     @functools.cached_property
+    def prints_tools(self) -> bool:
+        asked = [{"role": "user", "content": "?"}]
+        try:
+            return _NAME in self.render(Chat(asked, [], TOOLS))
+        except RowError:  # It reads them, and wants more than the made-up one has.
+            return True
+
+    @functools.cached_property
     def _wants_parts(self) -> bool:
         """Some templates of vision models print a content only if it is a list of parts."""
         asked = {"role": "user", "content": VALUE}

@@ -5,8 +5,10 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,7 @@ def open_tokenizer(model: str, *, optional: bool, trust_remote_code: bool = Fals
         # From a config alone, transformers builds one that knows only the special tokens.
         if "tokenizer.json" not in names and len(tokenizer) < len(tokenizer.get_added_vocab()) + 2:
             raise OSError("it has no vocabulary, such as tokenizer.json")
+        tokenizer.chat_template = tokenizer.chat_template or _processors_template(model)
         return tokenizer
     except Exception as error:  # The Rust library raises the base class for a damaged file.
         if optional and isinstance(error, OSError | ValueError):
@@ -53,6 +56,15 @@ def open_tokenizer(model: str, *, optional: bool, trust_remote_code: bool = Fals
             f"Cannot open the tokenizer of '{model}': {str(error).splitlines()[0].rstrip('.')}. "
             "Save it beside the model."
         ) from error
+
+
+def _processors_template(model: str) -> str | None:
+    """Some models with a tower keep their only template in a file that tokenizers do not read."""
+    from transformers.utils import cached_file
+
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads(Path(cached_file(model, "chat_template.json")).read_bytes())["chat_template"])
+    return None
 
 
 def masked(ids: Any, learned: Any) -> Tokens:
@@ -84,6 +96,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, today: str) -> None:
         self._tokenizer = tokenizer
         self._replies = Replies(tokenizer, today)
+        self._end = None if tokenizer is None else tokenizer.eos_token_id
 
     @functools.cached_property
     def stops(self) -> list[int]:
@@ -125,13 +138,14 @@ class Encoder:
 
     def _with_a_stop(self, tokens: Tokens, remarks: set[str]) -> tuple[Tokens, set[str]]:
         """A model can stop only at a token that it has learned."""
-        end = self._tokenizer.eos_token_id
-        if end is None or any(stop in tokens for stop in self.stops):
+        end, learned = self._end, np.flatnonzero(tokens < NOT_LEARNED)
+        if end is None or not len(learned):
             return tokens, remarks
-        learned = np.flatnonzero(tokens < NOT_LEARNED)
-        if not len(learned):
+        kept = tokens[: learned[-1] + 1]
+        last_reply = kept[np.flatnonzero(kept >= NOT_LEARNED).max(initial=0) :]
+        if any(stop in last_reply for stop in self.stops):
             return tokens, remarks
-        return np.append(tokens[: learned[-1] + 1], np.uint32(end)), remarks | {END_ADDED}
+        return np.append(kept, np.uint32(end)), remarks | {END_ADDED}
 
     def _opened_once(self, tokens: Tokens) -> Tokens:
         """Text that a chat template has rendered starts with BOS already."""
