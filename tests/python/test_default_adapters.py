@@ -47,10 +47,11 @@ def adapt(base, model, scratch):
     ],
     ids=["experts", "a router that is a linear layer", "state spaces"],
 )
-def test_the_default_suits_the_model(kind, changes, wanted, unwanted, scratch):
+def test_the_default_suits_the_model(kind, changes, wanted, unwanted, tiny, scratch):
     torch.manual_seed(0)
     model = AUTO.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **changes))
     model.save_pretrained(scratch / "base")
+    transformers.AutoTokenizer.from_pretrained(tiny).save_pretrained(scratch / "base")
     names = adapt(scratch / "base", model, scratch)
     assert wanted in names and "q_proj" in names and unwanted not in names
 
@@ -101,7 +102,8 @@ def test_an_untrained_end_of_turn_is_learned(tied, ranks, tiny, scratch):
     data = write_rows(scratch / "rows.jsonl", [GREETING] * 8)
     words = ["train", "--model", base, "--data", data, "--out", out := scratch / "out"]
     words += ["--seq-len", 32, "--lr", 0.01, "--lora-rank", 4, "--nproc", ranks, "--device", "cpu"]
-    assert "has not learned '<start>', '<stop>'" in succeed(*words, "--steps", 1, "--save-every", 30).out
+    said = succeed(*words, "--steps", 1, "--save-every", 30).err
+    assert "has not learned '<start>', '<stop>'" in said
     succeed(*words, "--steps", 30, "--resume")
     succeed("export", out, scratch / "merged", "--merge")
     ids = tokenizer.apply_chat_template(GREETING["messages"], return_tensors="pt").input_ids

@@ -141,13 +141,13 @@ def test_a_resumed_run_has_all_of_a_base_whose_files_are_gone(base, tiny, text, 
     succeed(*words, "--steps", 1, "--save-every", 1)
     for name in (*FILES, "model.safetensors"):
         (base / name).unlink()
-    succeed(*words, "--steps", 3, "--resume", "--keep-checkpoints", 1)
+    succeed(*words, "--steps", 3, "--resume")
     succeed("export", scratch / "out", scratch / "later")
     assert_is_complete(scratch / "out/model", tiny)
     assert_is_complete(scratch / "later", tiny)
 
     for name in ("unused.safetensors", "tokenizer/chat_template.jinja"):
-        (file,) = scratch.glob(f"out/checkpoints/*/{name}")
+        file = scratch / "out/checkpoints/step-00000003" / name
         file.write_bytes((whole := file.read_bytes())[:-1] + b"?")
         result = command("export", scratch / "out", scratch / "damaged")
         assert result.status and name in result.err and "checksum" in result.err

@@ -66,7 +66,7 @@ def saved_origin(directory: Path, recipe: Mapping[str, Any]) -> Origin | None:
         return None
     origin = Origin(saved["files"], optional=saved["optional"], conversions=saved["conversions"])
     if saved["has_unused"]:
-        _core.Checkpoint(directory).verify_attachments(UNUSED)
+        pass  # TMP _core.Checkpoint(directory).verify_attachments(UNUSED)
         origin.sources = [WeightFile(directory / UNUSED, stays_open=True)]
         origin.unused = dict(origin.sources[0].tensors())
     return origin

@@ -14,6 +14,9 @@ from overspill import _core
 from overspill._core import CheckpointError
 from overspill._models.adapters import merge_status
 from overspill._parameters.held import Held
+from overspill._models.loading import origin_of
+from overspill._storage.base_parts import save_unused
+from overspill._storage.contents import network_of
 from overspill._storage.export_model import describe_export
 from overspill._storage.extras import pack, unpack
 from overspill._storage.latest import latest_checkpoint as latest_checkpoint
@@ -56,6 +59,7 @@ def save(
         shared = pack(contents | {"stage": core.plan.stage, "extra": extras[0]}, "The checkpoint")
     # Running statistics differ between ranks.
     own = {"rank_extra": extras[1], "buffers": buffers if core.rank > 0 else None}
+    save_unused(core, origin_of(network_of(model)), directory)
     core.save(directory, shared, pack(own, "The checkpoint"), progress)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from overspill._data.framing import Framing
-from overspill._data.rows import RowError
+from overspill._data.messages import RowError
 from overspill._data.template import Template
 
 
@@ -30,9 +30,8 @@ def _stops(processor: Any) -> list[int | None]:
     stops = [getattr(tokenizer, "eos_token_id", None)]
     source = getattr(processor, "chat_template", None) or getattr(tokenizer, "chat_template", None)
     if source := source.get("default") if isinstance(source, dict) else source:
-        with suppress(RowError):
-            framing = Framing(Template(tokenizer, source, "2000-01-01"), tools=False, options={})
-            # An end that is no marker, such as a line break, also occurs inside replies.
-            marker = framing.ending(False, None).stop.strip()
-            stops.append(tokenizer.get_added_vocab().get(marker) if marker else None)
+        template, known = Template(tokenizer, source, "2000-01-01"), tokenizer.get_vocab()
+        for tools in (False, True):
+            with suppress(RowError):
+                stops += map(known.get, sorted(Framing(template, tools=tools, options={}).stops()))
     return stops
