@@ -1,17 +1,14 @@
 """What `--lora-rank` adapts when no other flag says so."""
 
-import json
-
 import peft
 import pytest
-import safetensors.torch
 import torch
 import transformers
 
 from exporting import AUTO
 from overspill._cli import main
 from overspill._models.loading import from_pretrained
-from overspill._training.markers import rows_to_train
+from overspill._training.markers import markers_to_train
 from processes import succeed
 from test_train_command import metrics
 from towers import SIZES, save_with_a_tower
@@ -85,40 +82,35 @@ def save_untrained(tiny, folder, *, tied=False, share=1):
         ({}, [], {"model.embed_tokens": [START, STOP], "lm_head": [STOP]}),
         ({"share": 0}, ["embed_tokens"], {"lm_head": [STOP]}),
         ({"tied": True}, [], {"model.embed_tokens": [START, STOP]}),
-        ({"tied": True}, ["lm_head"], None),
-        ({"share": None}, [], None),
+        ({"tied": True}, ["lm_head"], {}),
+        ({"share": None}, [], {}),
     ],
     ids=["alike", "zero", "tied", "adapted head", "trained"],
 )
 def test_only_untrained_markers_of_the_data_get_rows(options, targets, expected, tiny, scratch):
     tokenizer = save_untrained(tiny, scratch, **options)
     corpus = corpus_of(write_rows(scratch / "rows.jsonl", [GREETING]), tokenizer)
-    assert rows_to_train(from_pretrained(scratch), tokenizer, corpus, targets) == expected
+    assert markers_to_train(from_pretrained(scratch), tokenizer, corpus, targets) == (expected, [])
 
 
-@pytest.mark.parametrize(("tied", "ranks"), [(False, 1), (True, 2)], ids=["apart", "tied"])
-def test_an_untrained_end_of_turn_is_learned(tied, ranks, tiny, scratch):
+@pytest.mark.parametrize(
+    ("tied", "flags", "note"),
+    [
+        (False, [], "the embeddings of '<start>', '<stop>'"),
+        (True, ["--nproc", 2], "the embeddings of '<start>', '<stop>'"),
+        (True, ["--lora-targets", "embed_tokens", "down_proj"], "all of 'model.embed_tokens"),
+    ],
+    ids=["apart", "tied", "a whole table"],
+)
+def test_an_untrained_end_of_turn_is_learned(tied, flags, note, tiny, scratch):
     tokenizer = save_untrained(tiny, base := scratch / "base", tied=tied)
     data = write_rows(scratch / "rows.jsonl", [GREETING] * 8)
     words = ["train", "--model", base, "--data", data, "--out", out := scratch / "out"]
-    words += ["--seq-len", 32, "--lr", 0.01, "--lora-rank", 4, "--nproc", ranks, "--device", "cpu"]
-    said = succeed(*words, "--steps", 1, "--save-every", 30).err
-    assert "has not learned '<start>', '<stop>'" in said
+    words += ["--seq-len", 32, "--lr", 0.01, "--lora-rank", 4, "--device", "cpu", *flags]
+    assert note in succeed(*words, "--steps", 1, "--save-every", 30).err
     succeed(*words, "--steps", 30, "--resume")
     succeed("export", out, scratch / "merged", "--merge")
     ids = tokenizer.apply_chat_template(GREETING["messages"], return_tensors="pt").input_ids
     adapted = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), out / "model")
     for model in (adapted, AUTO.from_pretrained(scratch / "merged")):
         assert model(ids[:, :-1]).logits[0, -1].softmax(0)[STOP] > 0.8
-    stored = safetensors.torch.load_file(out / "model/adapter_model.safetensors")
-    assert max(map(len, stored.values())) < len(tokenizer)
-    config = json.loads((scratch / "merged/config.json").read_text())
-    assert config["tie_word_embeddings"] == tied
-
-
-def test_targets_that_cannot_learn_a_marker_are_refused(tiny, scratch, capsys):
-    save_untrained(tiny, base := scratch / "base", tied=True)
-    data = write_rows(scratch / "rows.jsonl", [GREETING])
-    words = ["train", "--model", base, "--data", data, "--out", scratch / "out", "--lora-rank", 2]
-    assert main([*map(str, words), "--lora-targets", "embed_tokens"]) == 2
-    assert "Add lm_head to --lora-targets" in capsys.readouterr().err

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from overspill import _core
 from overspill._data.corpus import Corpus
@@ -15,7 +15,7 @@ from overspill._models.lora_targets import default_targets
 from overspill._storage.checkpoints import read_shared
 from overspill._storage.folders import ADAPTER_CONFIG
 from overspill._training.job import Job
-from overspill._training.markers import rows_to_train
+from overspill._training.markers import markers_to_train
 
 
 def with_adapters(
@@ -31,6 +31,7 @@ def with_adapters(
         raise _core.ConfigError(
             f"--lora-rank needs PEFT: {error}. Run pip install 'overspill[lora]'."
         ) from error
+    whole: list[Tensor] = []
     if checkpoint and (saved := _saved_settings(checkpoint)):
         config = peft.LoraConfig.from_peft_type(**saved)
         config.inference_mode, config.base_model_name_or_path = False, None
@@ -43,14 +44,21 @@ def with_adapters(
             **_targets(model, arguments.lora_targets),
         )
         if data and not arguments.random_init:
-            config.trainable_token_indices = rows_to_train(model, *data, arguments.lora_targets)
+            rows, whole = markers_to_train(model, *data, arguments.lora_targets)
+            config.trainable_token_indices = rows or None
     torch.manual_seed(arguments.seed)
     try:
-        return peft.get_peft_model(model, config)
+        model = peft.get_peft_model(model, config)
     except (TypeError, ValueError) as error:
         raise _core.ConfigError(
             f"PEFT cannot adapt those layers: {str(error)[:300]} Give other --lora-targets."
         ) from error
+    if checkpoint:
+        trained = {row[0] for row in _core.Checkpoint(checkpoint).tensors() if row[3]}
+        whole = [weight for name, weight in model.named_parameters() if name in trained]
+    for weight in whole:  # The export puts it in the adapter's file, from which PEFT loads it.
+        weight.requires_grad_()
+    return model
 
 
 def _saved_settings(checkpoint: Path) -> dict[str, Any]:

@@ -7,15 +7,15 @@ tell one from another, so the model could never learn to end its turn.
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overspill._core import ConfigError
 from overspill._data.corpus import Corpus
 from overspill._data.tokens import NOT_LEARNED
+from overspill._models import adapters
 from overspill._parameters.pending import realise
 
 #: A row is untrained below this share of the usual norm, or above this cosine with another.
@@ -24,45 +24,50 @@ _TINY, _ALIKE = 0.05, 0.95
 _SAMPLE = 256
 _TOKENS_AT_ONCE = 1 << 22
 _SHOWN = 5
-_IN_FULL = "Leave --lora-rank out"
 
 
-def rows_to_train(
-    model: Any, tokenizer: Any, corpus: Corpus, targets: list[str]
-) -> dict[str, list[int]] | None:
-    """PEFT's `trainable_token_indices`. A table that gets an adapter itself needs none."""
+class ToTrain(NamedTuple):
+    #: PEFT's `trainable_token_indices`.
+    rows: dict[str, list[int]]
+    #: The weights of tables in which PEFT cannot train single rows.
+    whole: list[Tensor]
+
+
+def markers_to_train(model: Any, tokenizer: Any, corpus: Corpus, targets: list[str]) -> ToTrain:
+    """A table that gets an adapter itself needs nothing more."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules() if module in ends}
     adapted = {t for t, name in names.items() if any(f".{name}".endswith(f".{e}") for e in targets)}
     tables = [table for table in ends if table in names and _is_table(table)]
-    is_tied = len(tables) == 2 and tables[0].weight is tables[1].weight
-    if is_tied:  # PEFT follows a tie itself.
+    by_rows = {t for t in tables if t not in adapted and _peft_can_wrap(model, names[t])}
+    if len(tables) == 2 and tables[0].weight is tables[1].weight:  # PEFT follows a tie itself.
+        by_rows = by_rows if len(by_rows) == 2 else set()
         tables = [] if tables[1] in adapted else tables[:1]
-    untrained = {t: _untrained(t.weight, tokenizer) for t in tables if is_tied or t not in adapted}
+    else:
+        tables = [table for table in tables if table not in adapted]
+    untrained = {table: _untrained(table.weight, tokenizer) for table in tables}
     read, learned = _tokens_in(corpus) if any(untrained.values()) else (set(), set())
     wanted = {t: sorted((read if t is ends[0] else learned) & set(u)) for t, u in untrained.items()}
-    for table in filter(wanted.get, wanted):
-        if table in adapted or not _peft_can_wrap(table):
-            remedy = f"Add {names[ends[1]]} to --lora-targets" if table in adapted else _IN_FULL
-            raise ConfigError(
-                f"The data has {tokenizer.convert_ids_to_tokens(wanted[table][0])!r}, which is "
-                f"untrained in this model, and PEFT cannot train single rows of '{names[table]}'. "
-                f"{remedy}, or start from an instruction-tuned model."
-            )
-    return {names[table]: rows for table, rows in wanted.items() if rows} or None
+    return ToTrain(
+        {names[table]: rows for table, rows in wanted.items() if rows and table in by_rows},
+        [table.weight for table, rows in wanted.items() if rows and table not in by_rows],
+    )
 
 
 def note_on_markers(model: Any, tokenizer: Any) -> list[str]:
-    config = getattr(model, "peft_config", {}).get("default")
-    rows = getattr(config, "trainable_token_indices", None) or {}
-    if not (numbers := sorted(set(itertools.chain(*rows.values())))):
+    if not (config := getattr(model, "peft_config", {}).get("default")):
         return []
-    shown = ", ".join(map(repr, tokenizer.convert_ids_to_tokens(numbers[:_SHOWN])))
-    more = f" and {len(numbers) - _SHOWN} more" * (len(numbers) > _SHOWN)
+    own, found = adapters.adapters_parameters(model), []
+    if numbers := sorted(set(itertools.chain(*(config.trainable_token_indices or {}).values()))):
+        shown = ", ".join(map(repr, tokenizer.convert_ids_to_tokens(numbers[:_SHOWN])))
+        more = f" and {len(numbers) - _SHOWN} more" * (len(numbers) > _SHOWN)
+        found.append(f"the embeddings of {shown}{more}")
+    trained = (n for n, p in model.named_parameters() if p.requires_grad and id(p) not in own)
+    found += [f"all of '{adapters.path_in_base(name)}'" for name in trained]
     return [
-        f"The base has not learned {shown}{more}, so the adapter also trains their rows of the "
-        "embeddings. For a server that takes only LoRA's matrices, export with --merge."
-    ]
+        f"The data has markers that are untrained in the base, so the adapter also holds "
+        f"{' and '.join(found)}. For a server that takes only LoRA's matrices, export with --merge."
+    ] * bool(found)
 
 
 def _is_table(module: nn.Module) -> bool:
@@ -70,10 +75,11 @@ def _is_table(module: nn.Module) -> bool:
     return isinstance(weight, Tensor) and weight.dim() == 2 and weight.is_floating_point()
 
 
-def _peft_can_wrap(table: nn.Module) -> bool:
-    """PEFT replaces the table's forward by a plain one, which knows only of `embed_scale`."""
+def _peft_can_wrap(model: nn.Module, name: str) -> bool:
+    """PEFT wraps each module whose name ends so. Its forward knows only of `embed_scale`."""
+    table, *others = (module for path, module in model.named_modules() if path.endswith(name))
     plain = type(table).forward in (nn.Embedding.forward, nn.Linear.forward)
-    return plain or hasattr(table, "embed_scale")
+    return not others and (plain or hasattr(table, "embed_scale"))
 
 
 def _untrained(weight: Tensor, tokenizer: Any) -> list[int]:
