@@ -26,7 +26,11 @@ using Address = std::uintptr_t;
 using HostBytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ShortTensorRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, bool>;
 using TensorRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, bool, std::string>;
-using UnitRow = std::pair<std::string, std::vector<std::variant<TensorRow, ShortTensorRow>>>;
+/// A `TensorRow`, and then the fields of `Rows`.
+using PartRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, bool, std::string,
+                           std::string, std::uint64_t>;
+using UnitRow =
+    std::pair<std::string, std::vector<std::variant<TensorRow, ShortTensorRow, PartRow>>>;
 
 template <typename Call>
 auto unlocked(const Call& call) {
@@ -42,14 +46,22 @@ inline nb::bytes as_bytes(const std::string& text) {
   return nb::bytes(text.data(), text.size());
 }
 
+template <typename Row>
+TensorSpec tensor_of(const Row& row) {
+  return std::apply([](const auto&... fields) { return TensorSpec{fields...}; }, row);
+}
+
+inline TensorSpec tensor_of(const PartRow& row) {
+  const auto& [name, shape, dtype, trainable, element_type, of, first] = row;
+  return {name, shape, dtype, trainable, element_type, Rows{of, first}};
+}
+
 inline ModelSpec model_of(const std::vector<UnitRow>& rows) {
   ModelSpec model;
   for (const auto& [unit, tensors] : rows) {
     model.push_back({unit, {}});
     for (const auto& tensor : tensors) {
-      const auto spec = [](const auto&... fields) { return TensorSpec{fields...}; };
-      model.back().tensors.push_back(
-          std::visit([&](const auto& row) { return std::apply(spec, row); }, tensor));
+      model.back().tensors.push_back(std::visit([](auto& row) { return tensor_of(row); }, tensor));
     }
   }
   return model;

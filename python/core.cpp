@@ -104,16 +104,17 @@ void bind_checkpoint(nb::module_& m) {
   nb::class_<Checkpoint>(m, "Checkpoint")
       .def(nb::init<std::filesystem::path>(), Unlocked())
       .def_static("latest", &Checkpoint::latest, Unlocked())
+      .def_static("attach", &Checkpoint::attach, Unlocked())
       .def_static("remove", &Checkpoint::remove, Unlocked())
-      .def(
-          "tensors",
-          [](const Checkpoint& checkpoint) {
-            std::vector<TensorRow> rows;
-            for (const auto& [name, shape, dtype, trainable, element_type] : checkpoint.tensors()) {
-              rows.emplace_back(name, shape, dtype, trainable, element_type);
-            }
-            return rows;
-          })
+      .def("tensors",
+           [](const Checkpoint& checkpoint) {
+             std::vector<TensorRow> rows;
+             for (const TensorSpec& spec : checkpoint.tensors()) {
+               rows.emplace_back(spec.name, spec.shape, spec.dtype, spec.trainable,
+                                 spec.element_type);
+             }
+             return rows;
+           })
       .def("step_count", &Checkpoint::step_count)
       .def_prop_ro("moments", [](const Checkpoint& self) { return name_of(self.moments()); })
       .def_prop_ro("ranks", &Checkpoint::ranks)
@@ -124,7 +125,18 @@ void bind_checkpoint(nb::module_& m) {
               const HostBytes& out, std::uint64_t first) {
              unlocked([&] { checkpoint.read(name, Field::Weight, dtype, bytes_of(out), first); });
            })
-      .def("verify", &Checkpoint::verify, Unlocked());
+      .def("verify", &Checkpoint::verify, Unlocked())
+      .def("verify_attachments", &Checkpoint::verify_attachments, Unlocked());
+
+  nb::enum_<LoadScope>(m, "LoadScope")
+      .value("EVERYTHING", LoadScope::Everything)
+      .value("WEIGHTS", LoadScope::Weights);
+  nb::class_<CheckedLoad>(m, "CheckedLoad")
+      .def_ro("scope", &CheckedLoad::scope)
+      .def_ro("is_loaded", &CheckedLoad::is_loaded)
+      .def_prop_ro("shared", [](const CheckedLoad& self) { return as_bytes(self.extras.shared); })
+      .def_prop_ro("own",
+                   [](const CheckedLoad& self) { return as_bytes(self.extras.own.value_or("")); });
 }
 
 using Reader = std::function<void(Address out, std::size_t bytes, std::uint64_t first)>;

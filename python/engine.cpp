@@ -213,11 +213,8 @@ void bind_engine(nb::module_& m) {
              const Extras extras{{shared.c_str(), shared.size()}, {{own.c_str(), own.size()}}};
              unlocked([&] { engine.save(directory, extras, progress); });
            })
-      .def("load",
-           [](Engine& engine, const std::filesystem::path& directory, const Progress& progress) {
-             return as_bytes(
-                 unlocked([&] { return engine.load(directory, progress); }).own.value_or(""));
-           })
+      .def("check_load", &Engine::check_load, Unlocked())
+      .def("load", nb::overload_cast<CheckedLoad&, const Progress&>(&Engine::load), Unlocked())
       .def(
           "report",
           [](const Engine& engine, const std::optional<Machine>& assumed) {

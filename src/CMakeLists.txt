@@ -31,7 +31,8 @@ overspill_sources(planning plan activations assumptions climb estimate explanati
                   plan planner pools replay search)
 overspill_sources(parsers checkpoint manifest safetensors)
 overspill_sources(
-  checkpoint checkpoint block_reader block_ring block_writer checkpoint converted_moments
+  checkpoint checkpoint attachments block_reader block_ring block_writer checkpoint
+  converted_moments counterparts
   directory export_weights load on_every_rank open_weights save stored_state)
 overspill_sources(assembly trace diagnosis perfetto)
 overspill_sources(comm devices devices)

@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "overspill/config.h"
@@ -31,6 +32,19 @@ struct Extras {
   std::optional<std::string> own;
 };
 
+/// With `Weights`, the engine keeps its own moments and step counts.
+enum class LoadScope : std::uint8_t { Everything, Weights };
+
+/// A checkpoint that `Engine::check_load` has found whole and fitting.
+struct CheckedLoad {
+  std::filesystem::path directory;
+  LoadScope scope = LoadScope::Everything;
+  std::uint64_t saved_at = 0;  ///< Tells this save from one that replaces it.
+  Extras extras;
+  bool is_loaded =
+      false;  ///< `Engine::load` sets it, even if it then throws what `progress` threw.
+};
+
 /// Reads what `Engine::save` wrote, in little memory and with no engine. Every byte is compared
 /// with its checksum as it is read, and damage throws CheckpointError with the file's name. One
 /// thread at a time may use it. See docs/checkpoints.md.
@@ -42,6 +56,10 @@ class Checkpoint {
   /// gets a message for each newer one that is damaged.
   static std::optional<std::filesystem::path> latest(const std::filesystem::path& root,
                                                      const WarningHandler& warn = {});
+
+  /// Records the checksums of files of your own in a saved checkpoint's directory, such as
+  /// "tokenizer/vocab.json", and makes them durable. A load does not need them. One rank calls it.
+  static void attach(const std::filesystem::path& directory, const std::vector<std::string>& names);
 
   /// Deletes a checkpoint's files, in an order that never leaves a part that looks complete.
   static void remove(const std::filesystem::path& directory);
@@ -59,6 +77,9 @@ class Checkpoint {
 
   /// Reads every byte, and throws CheckpointError if one is damaged.
   void verify(const Progress& progress = {}) const;
+
+  /// The same for only those attachments whose names start with `prefix`.
+  void verify_attachments(std::string_view prefix = {}) const;
 
  private:
   std::shared_ptr<detail::StoredState> state_;

@@ -171,11 +171,17 @@ class Engine {
             const Progress& progress = {});
 
   /// [all ranks] Replaces all state, from any number of ranks, stage and placement, and takes the
-  /// place of `load_weights`. If the engine has steps that were never saved, it verifies the
-  /// checkpoint first, so that damage leaves them intact. Otherwise a load that finds damage
-  /// leaves the engine without weights, until another load succeeds. Moments that were saved in
-  /// another type are converted, with a warning.
+  /// place of `load_weights`. An engine that has weights reads the checkpoint twice, so that damage
+  /// leaves it as it was. Moments that were saved in another type are converted, with a warning.
   Extras load(const std::filesystem::path& directory, const Progress& progress = {});
+
+  /// [all ranks] The two halves of that, for a trainer that must first accept the extras or check
+  /// other engines. `check_load` changes nothing. Once `load` has begun to replace weights, it
+  /// holds back an exception from `progress` until it is done. If the drive fails by then, the
+  /// engine has no weights until another load succeeds.
+  CheckedLoad check_load(const std::filesystem::path& directory,
+                         LoadScope scope = LoadScope::Everything, const Progress& progress = {});
+  void load(CheckedLoad& checked, const Progress& progress = {});
 
   /// [all ranks] Writes the weights as sharded safetensors, by default in their own dtypes.
   void export_weights(const std::filesystem::path& directory, std::optional<DType> dtype = {});

@@ -1,12 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "overspill/dtype.h"
 
 namespace overspill {
+
+/// Says that a tensor is a run of rows of a larger one, such as some of a stack of experts.
+struct Rows {
+  std::string of;           ///< The larger tensor's name.
+  std::uint64_t first = 0;  ///< Along the first dimension.
+};
 
 struct TensorSpec {
   std::string name;  ///< Unique in the model, and the tensor's key in safetensors files.
@@ -18,9 +25,17 @@ struct TensorSpec {
   /// "F16". Files are read and written with this type.
   std::string element_type = "U8";
 
+  /// For a tensor that is too large for one unit. Declare all of its parts, and not the tensor
+  /// itself. Checkpoints and weight files hold it whole, so they suit any division.
+  std::optional<Rows> rows = std::nullopt;
+
   /// The number of elements, or for `DType::Bytes` of bytes. Offsets into the tensor count the
   /// same. Throws ConfigError if it is absurd.
   std::uint64_t elements() const;
+
+  /// The name of the tensor that files hold it in, and its first element there.
+  const std::string& stored_name() const { return rows ? rows->of : name; }
+  std::uint64_t stored_offset() const;
 };
 
 /// Tensors that are fetched together, such as one transformer block.

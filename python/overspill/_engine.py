@@ -24,6 +24,7 @@ from overspill._parameters.leases import current_stream
 from overspill._settings import read_machine
 from overspill._storage import checkpoints
 from overspill._storage.export_model import export_model
+from overspill._support.interrupts import with_cleanup
 from overspill._support.progress import byte_progress
 from overspill._support.tensors import DTYPES, bytes_of, held_as
 
@@ -165,7 +166,7 @@ class Engine:
     ) -> None:
         """Writes a checkpoint between steps. It is durable on return.
 
-        `extra` is rank 0's and `rank_extra` each rank's own: JSON values, bytes and tensors.
+        `extra` is rank 0's and `rank_extra` each rank's own. They come back with their types.
         `progress` gets this rank's bytes done and in all, in place of the bar on standard error.
         """
 
@@ -173,7 +174,8 @@ class Engine:
             self._steps.settle_gradients()
             with byte_progress("saving", shown=self.rank == 0) as bar:
                 report = self._passes.reporting_to(progress or bar)
-                checkpoints.save(self._core, self._model, Path(dir), (extra, rank_extra), report)
+                owners, extras = self._steps.owners, (extra, rank_extra)
+                checkpoints.save(self._core, self._model, owners, Path(dir), extras, report)
 
         self._with_state_dict("save", save)
 
@@ -182,19 +184,13 @@ class Engine:
     ) -> tuple[Any, Any]:
         """Restores a checkpoint. Call it once the optimizer and the scheduler exist.
 
-        Returns `extra` and `rank_extra`, which is None on another number of ranks.
+        Returns `extra` and `rank_extra`, which is None on another number of ranks. If the
+        checkpoint is damaged or does not fit, nothing changes.
         """
-
-        def load() -> tuple[Any, Any]:
-            self._steps.prepare_load()
-            with byte_progress("loading", shown=self.rank == 0) as bar:
-                report = self._passes.reporting_to(progress or bar)
-                extras = checkpoints.load(self._core, self._model, Path(dir), report)
-            self._gradients.incomplete.clear()
-            self._steps.owners.restore({})
-            return extras
-
-        return self._with_state_dict("load", load)
+        with byte_progress("loading", shown=self.rank == 0) as bar:
+            checked = self._check_load(Path(dir), progress or bar)
+            self._load(checked, progress or bar)
+        return checked.extra, checked.rank_extra
 
     def report(self, machine: str | os.PathLike[str] | Mapping[str, Any] | None = None) -> str:
         """Where the time went, in words. Links are compared with a machine file's, if given."""
@@ -249,6 +245,41 @@ class Engine:
         except Error:
             if not self._passes.reporting:  # In a callback, the abort would deadlock.
                 abort()
+
+    def _check_load(
+        self,
+        folder: Path,
+        progress: Callable[[int, int], None],
+        scope: _core.LoadScope = _core.LoadScope.EVERYTHING,
+    ) -> checkpoints.Checked:
+        """The first half of `load`. Modules' code runs in a turn that has had no callback."""
+
+        def check() -> _core.CheckedLoad:
+            self._steps.require_between_passes()
+            return self._core.check_load(folder, scope, self._passes.reporting_to(progress))
+
+        state = self._passes.with_all_ranks("load", check)
+        return self._with_state_dict(
+            "load", lambda: checkpoints.accept(self._core, self._model, folder, state)
+        )
+
+    def _load(self, checked: checkpoints.Checked, progress: Callable[[int, int], None]) -> None:
+        def load() -> None:
+            self._steps.prepare_load()
+            self._core.load(checked.state, self._passes.reporting_to(progress))
+
+        def restore() -> None:
+            self._gradients.incomplete.clear()
+            checked.modules.restore_buffers(self._model)
+            if checked.optimizers:
+                checked.optimizers.restore(self._core, self._model, self._steps.owners)
+
+        def finish() -> None:
+            if checked.state.is_loaded:  # Even if Ctrl-C came meanwhile.
+                self._with_state_dict("load", restore)
+                checked.modules.restore_extra_state(self._model)
+
+        with_cleanup(lambda: self._passes.with_all_ranks("load", load), finish)
 
     def _settle_gradients(self) -> None:
         if self._passes.active:

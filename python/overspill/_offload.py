@@ -26,6 +26,7 @@ from overspill._autograd.turns import Turns
 from overspill._engine import Engine
 from overspill._models.arithmetic import Arithmetic, Usage, checkpoints_blocks
 from overspill._models.division import units_for
+from overspill._models.expert_groups import follow_split
 from overspill._models.hints import OFF_DEVICE, with_workload
 from overspill._parameters.buffers import FollowedBuffers, share_buffers
 from overspill._parameters.guard import Guard, become
@@ -44,6 +45,7 @@ from overspill._parameters.places import ParameterPlaces
 from overspill._parameters.units import Unit, UnitChoice
 from overspill._parameters.wrappers import require_unwrapped
 from overspill._settings import changed, config_of
+from overspill._storage.optimizer_state import OPTIMIZERS
 from overspill._storage.saved_stage import SavedStage
 from overspill._support.device import prepare_gpu
 from overspill._support.interrupts import let_ctrl_c_end_waits
@@ -91,6 +93,8 @@ def offload_with(
     if config.device != "cpu":
         config = changed(config, device=prepare_gpu(config.device))
     units = units_for(model, choice, config, find_world(config.timeout).size)
+    for optimizer in OPTIMIZERS:
+        follow_split(optimizer)
     owners = [unit for unit in units if unit.parameters]
     named: Named = {
         (place, index): item

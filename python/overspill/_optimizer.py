@@ -15,8 +15,9 @@ from torch.optim.optimizer import ParamsT
 from overspill._autograd.offloaded import Offloaded
 from overspill._autograd.steps import StepRequest, Steps
 from overspill._core import ConfigError, UsageError
+from overspill._models.expert_groups import follow_split
 from overspill._parameters.held import Held
-from overspill._storage.checkpoints import OPTIMIZERS
+from overspill._storage.optimizer_state import OPTIMIZERS
 
 if TYPE_CHECKING:
     from overspill._core import _Group
@@ -65,6 +66,7 @@ class AdamW(torch.optim.Optimizer):
         self.step_was_skipped = False
         #: The global norm of the last step's gradients, after any clipping.
         self.grad_norm: float | None = None
+        follow_split(self)
         OPTIMIZERS[self] = next(_numbers)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -23,8 +23,10 @@ from overspill._engine import Engine
 from overspill._models.arithmetic import Usage, checkpoints_blocks
 from overspill._parameters.guard import Guard
 from overspill._settings import changed
-from overspill._storage.checkpoints import latest_checkpoint
+from overspill._storage import staging
+from overspill._storage.checkpoints import Checked, attach
 from overspill._support.patches import replaced
+from overspill._trainers import atomic, trainer_folders
 from overspill._trainers.jobs import Job, device_setting, is_offloaded
 from overspill._trainers.optimizers import require_replaceable, take_over
 from overspill._trainers.trl import opening_models_lazily
@@ -159,17 +161,49 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_complete(Path(self.args.output_dir))
+            resume_from_checkpoint = trainer_folders.last_complete(Path(self.args.output_dir))
         if resume_from_checkpoint:
-            folder = Path(resume_from_checkpoint)
+            staging.finish(folder := Path(resume_from_checkpoint))
             if (folder / "trainer_state.json").exists() and not (folder / "manifest.json").exists():
                 raise CheckpointError(
                     f"'{folder}' holds no state of the engine: it was saved with save_only_model, "
                     "or by the stock Trainer, or it has lost its manifest.json. Open it as the "
                     "model, and start a new run."
                 )
-            self._offload().keep_stage(folder)
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """The stock class writes in place, and deletes old checkpoints before any sync."""
+        root = Path(self._get_output_dir(trial))
+        folder = root / f"checkpoint-{self.state.global_step}"
+        if self.args.save_only_model:
+            super()._save_checkpoint(model, trial)
+            return
+        self.accelerator.wait_for_everyone()
+        with (
+            atomic.writing(self.engine, folder) as draft,
+            replaced(type(self), "_get_output_dir", lambda *_, **__: str(draft.parent)),
+            replaced(type(self), "_push_from_checkpoint", lambda *_: None),
+            replaced(transformers.trainer, "rotate_checkpoints", lambda **_: None),
+        ):
+            super()._save_checkpoint(model, trial)
+            if self.args.should_save:
+                staging.sync(*draft.iterdir(), draft)
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
+        if self.args.should_save:
+            trainer_folders.rotate(
+                folder, self.args.save_total_limit, self.state.best_model_checkpoint
+            )
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """It is the last call before `trainer_state.json`, which makes a checkpoint complete."""
+        super()._save_rng_state(output_dir)
+        attach(self.engine._core, Path(output_dir), lambda name: name.startswith("rng_state"))
+        # The stock class has looked for the best checkpoint beside the draft.
+        best = Path(self.args.output_dir, f"checkpoint-{self.state.best_global_step}")
+        if best.exists() and best.parent != Path(output_dir).parent:
+            self.state.best_model_checkpoint = os.path.join(self.args.output_dir, best.name)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.engine.save(output_dir, {"scheduler": self.lr_scheduler.state_dict()})
@@ -178,11 +212,18 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """Does nothing, since `Engine.load` restores the weights with the optimizer's state."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        def load_scheduler(checked: Checked) -> None:
+            if not isinstance(checked.extra, dict) or "scheduler" not in checked.extra:
+                raise CheckpointError(
+                    f"'{checkpoint}' was not saved by the Trainer. Load it with Engine.load."
+                )
+            self.lr_scheduler.load_state_dict(checked.extra["scheduler"])
+
         if checkpoint is not None:
-            self.lr_scheduler.load_state_dict(self.engine.load(checkpoint)[0]["scheduler"])
+            atomic.load({self._offload(): Path(checkpoint)}, load_scheduler)
 
     def _load_best_model(self) -> None:
-        self.engine.load(self.state.best_model_checkpoint)
+        atomic.load_weights(self.engine, Path(self.state.best_model_checkpoint))
 
     def _offload(self) -> Job:
         if self._job is None:
@@ -261,19 +302,3 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """transformers' Trainer with one more argument, `offload={settings}`, and `engine`."""
-
-
-def _last_complete(root: Path) -> str:
-    """The newest complete checkpoint. The stock class would also take a half-written one."""
-    complete = {
-        int(number): state.parent
-        for state in root.glob("checkpoint-*/trainer_state.json")
-        if (number := state.parent.name.removeprefix("checkpoint-")).isdigit()
-        and state.read_bytes().rstrip().endswith(b"\n}")
-        and latest_checkpoint(state.parent)
-    }
-    if not complete:
-        raise CheckpointError(
-            f"'{root}' has no complete checkpoint. Start without resume_from_checkpoint."
-        )
-    return str(complete[max(complete)])

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "nvme/transfer.h"
+#include "offload/interrupt.h"
 #include "src/checkpoint/manifest.h"
 #include "src/state/layout.h"
 
@@ -49,7 +50,7 @@ BlockRing::BlockRing(const FileIo& io, std::uint64_t bytes, std::size_t buffers,
 BlockRing::~BlockRing() {
   try {
     abandon();
-  } catch (const IoError&) {
+  } catch (const Error&) {
     // A drive that has not answered may still use the buffers, and its queue would never drain.
     for (auto& pool : pools_) static_cast<void>(pool.release());
     static_cast<void>(queue_.release());
@@ -86,13 +87,24 @@ void BlockRing::start(nvme::Direction direction, std::shared_ptr<OpenFile> file,
   nvme::carry_out(*queue_, {direction, file->descriptor(), offset, whole, bytes, done});
 }
 
+// See Note [Interrupted waits].
 bool BlockRing::await_oldest(std::size_t running) {
+  using Clock = std::chrono::steady_clock;
   const Flight& oldest = in_flight_.front();
+  const Clock::time_point start = Clock::now();
+  const auto is_over = [&] { return oldest.cause->has_value() || endings_->running < running; };
+  offload::InterruptWatch watch;
   std::unique_lock lock(endings_->mutex);
-  stuck_ = stuck_ || !endings_->changed.wait_for(lock, timeout_, [&] {
-    return oldest.cause->has_value() || endings_->running < running;
-  });
-  if (!stuck_) return oldest.cause->has_value();
+  while (!stuck_) {
+    if (endings_->changed.wait_for(lock, offload::InterruptWatch::kPollInterval, is_over)) {
+      return oldest.cause->has_value();
+    }
+    if (watch.gives_up(in_flight_.size() - endings_->running)) {
+      stuck_ = true;
+      throw offload::interrupted_waiting_for("the checkpoint's drive");
+    }
+    stuck_ = Clock::now() - start >= timeout_;
+  }
   oldest.file->fail(verb_of(oldest.direction),
                     fmt::format("the drive has not answered for {:g} s", timeout_.count()));
 }

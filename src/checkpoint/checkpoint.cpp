@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "src/checkpoint/attachments.h"
 #include "src/checkpoint/directory.h"
 #include "src/checkpoint/stored_state.h"
 #include "src/state/field_reader.h"
@@ -37,6 +38,18 @@ std::optional<fs::path> Checkpoint::latest(const fs::path& root, const WarningHa
   return newest ? std::optional(newest->second) : std::nullopt;
 }
 
+void Checkpoint::attach(const fs::path& directory, const std::vector<std::string>& names) {
+  detail::Manifest::read(directory);  // Taking hold of another directory would clear it.
+  detail::SaveDirectory place(directory, 0);
+  detail::Manifest manifest = detail::Manifest::read(directory);
+  detail::BlockRing ring({}, 0);
+  for (const std::string& name : names) {
+    std::erase_if(manifest.attachments, [&](auto& file) { return file.name == name; });
+    manifest.attachments.push_back(detail::attach(directory, name, ring));
+  }
+  place.commit(manifest, ring);
+}
+
 void Checkpoint::remove(const fs::path& directory) {
   std::error_code error;
   if (fs::remove(directory / detail::kManifestName, error); error) {
@@ -54,7 +67,7 @@ std::vector<TensorSpec> Checkpoint::tensors() const {
 }
 
 std::uint64_t Checkpoint::step_count(const std::string& tensor) const {
-  return state_->tensor(tensor).step;
+  return state_->tensor(tensor).step();
 }
 
 MomentType Checkpoint::moments() const {
@@ -86,7 +99,14 @@ void Checkpoint::read(const std::string& tensor, Field field, DType dtype, std::
 }
 
 void Checkpoint::verify(const Progress& progress) const {
+  verify_attachments();
   state_->verify(state_->everything(), progress);
+}
+
+void Checkpoint::verify_attachments(std::string_view prefix) const {
+  for (const detail::SavedFile& file : state_->manifest().attachments) {
+    if (file.name.starts_with(prefix)) detail::verify_attachment(state_->directory(), file);
+  }
 }
 
 }  // namespace overspill

@@ -10,7 +10,8 @@ namespace overspill::detail {
 void ConvertedMoments::fill(const SavedTensor& tensor, const TypedPlane& plane, const Extent& part,
                             std::byte* out) {
   for (const Extent& block : part.pieces(kernels::kMomentBlock)) {
-    if (tensor_ != &tensor || chunk_.overlap(block).count == 0) decode_chunk(tensor, block.first);
+    if (tensor_ != &tensor || chunk_.overlap(block).count < block.count)
+      decode_chunk(tensor, block.first);
     encode_block(plane, block, out + plane.bytes_of(block.first - part.first));
   }
 }
@@ -34,7 +35,7 @@ void ConvertedMoments::encode_block(const TypedPlane& plane, const Extent& block
   const auto give = [&](const void* from) { std::memcpy(out, from, plane.bytes_of(block.count)); };
   if (plane.type == ElementType::Float32) return give(first ? m : v);
 
-  const std::uint32_t seed = rounding_seed(tensor_->spec, tensor_->step, block.first);
+  const std::uint32_t seed = rounding_seed(tensor_->spec, tensor_->step(), block.first);
   if (plane.type == ElementType::BFloat16) {
     std::array<BFloat16, kernels::kMomentBlock> short_m;
     std::array<BFloat16, kernels::kMomentBlock> short_v;

@@ -4,13 +4,13 @@
 
 namespace overspill::detail {
 
-/// A checkpoint's moments in another type than they were saved in. They are rounded as an update
-/// rounds them, so the result does not depend on the ranks that ask.
+/// A checkpoint's moments in another type, or other blocks, than they were saved in. They are
+/// rounded as an update rounds them, so the result does not depend on the ranks that ask.
 class ConvertedMoments {
  public:
   explicit ConvertedMoments(StoredState& stored) : stored_(stored) {}
 
-  /// `part` starts at a block of moments, and ends with one or with the tensor.
+  /// `part` starts at one of the engine's blocks, and ends with one or with the engine's tensor.
   void fill(const SavedTensor& tensor, const TypedPlane& plane, const Extent& part, std::byte* out);
 
  private:

@@ -14,6 +14,7 @@
 #include "src/checkpoint/weight_files.h"
 #include "src/settings/json.h"
 #include "src/state/array.h"
+#include "src/state/layout.h"
 
 namespace overspill::detail {
 namespace {
@@ -113,8 +114,11 @@ class Draft {
       std::ranges::sort(names);  // The index comes after the files that it lists.
       // A loader must never find some old weights beside some new ones.
       if (std::ranges::any_of(names, holds_weights)) {
+        // A single file is replaced by its rename, so a kill leaves the old one or the new one.
+        const bool is_single = std::ranges::count(names, fs::path(kWeightsFile)) > 0;
         fs::remove(directory_ / kWeightsIndex);
         for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
+          if (is_single && entry.path().filename() == kWeightsFile) continue;
           if (holds_weights(entry)) fs::remove(entry);
         }
       }
@@ -209,18 +213,25 @@ void export_weights(const ExportSource& source, const ModelSpec& model, const fs
   contents.rank = source.rank;
   contents.broadcast = source.broadcast;
   std::vector<ExportTensor>& tensors = contents.files[kWeightsFile];
-  for (std::size_t unit = 0; unit < model.size(); ++unit) {
-    for (std::size_t index = 0; index < model[unit].tensors.size(); ++index) {
-      const TensorSpec& spec = model[unit].tensors[index];
-      const bool as_bytes = spec.dtype == DType::Bytes;
-      const DType type = as_bytes ? DType::Bytes : dtype.value_or(spec.dtype);
-      const std::string name = as_bytes ? spec.element_type : spec_of(element_type(type)).name;
-      const std::size_t width = width_of_type(name);
-      const auto read = [=, &source](std::span<std::byte> out, std::uint64_t first) {
-        source.read({unit, index}, type, out, as_bytes ? first * width : first);
-      };
-      tensors.push_back({spec.name, name, width, spec.shape, read});
-    }
+  for (const WholeTensor& whole : whole_tensors(model)) {
+    const TensorSpec& spec = whole.spec;
+    const bool as_bytes = spec.dtype == DType::Bytes;
+    const DType type = as_bytes ? DType::Bytes : dtype.value_or(spec.dtype);
+    const std::string name = as_bytes ? spec.element_type : spec_of(element_type(type)).name;
+    const std::size_t width = width_of_type(name);
+    const auto read = [=, &source, &model](std::span<std::byte> out, std::uint64_t first) {
+      const std::size_t size = size_of(type);
+      const Extent wanted{first * width / size, out.size() / size};
+      for (const TensorId id : whole.parts) {
+        const TensorSpec& part = model[id.unit].tensors[id.index];
+        const Extent common = wanted.overlap({part.stored_offset(), part.elements()});
+        if (common.count == 0) continue;
+        source.read(id, type,
+                    out.subspan((common.first - wanted.first) * size, common.count * size),
+                    common.first - part.stored_offset());
+      }
+    };
+    tensors.push_back({spec.name, name, width, spec.shape, read});
   }
   write_export(contents, directory);
 }

@@ -3,51 +3,67 @@
 #include <set>
 
 #include "src/checkpoint/converted_moments.h"
+#include "src/checkpoint/counterparts.h"
 #include "src/checkpoint/save_and_load.h"
 
 namespace overspill::detail {
 namespace {
 
-const char* type_of(const TensorSpec& spec) {
-  return spec.dtype == DType::Bytes ? spec.element_type.c_str() : name_of(spec.dtype);
-}
-
 /// Fills this rank's shards from whichever files have their elements.
 class Loader {
  public:
-  Loader(LiveState& state, const FileIo& io, const std::filesystem::path& directory)
-      : state_(state), stored_(directory, io) {
-    for (const Flat& flat : state_.layout().flats()) {
-      saved_.emplace_back();
-      moments_.push_back(false);
-      for (const Member& member : flat.members) {
-        const SavedTensor& saved = counterpart(state_.layout().tensor(member.id));
-        saved_.back().push_back(&saved);
-        if (flat.trainable && saved.has_moments) moments_.back() = true;
-      }
+  Loader(LiveState& state, const FileIo& io, const CheckedLoad& source)
+      : state_(state),
+        keeps_moments_(source.scope == LoadScope::Weights),
+        stored_(source.directory, io),
+        saved_(counterparts(state.layout(), stored_)) {
+    for (std::size_t flat = 0; flat < saved_.size(); ++flat) {
+      const bool saved = state_.layout().flat(flat).trainable &&
+                         std::ranges::any_of(saved_[flat], &Counterpart::has_moments);
+      moments_.push_back(keeps_moments_ ? state_.has_moments(flat) : saved);
     }
-    require_nothing_left_over();
     planes_ = planes_in_file_order(state_, moments_);
-    // Converting takes over the reader, so those planes come after all that are copied.
+    std::erase_if(planes_, [&](const FlatPlane& at) {
+      return keeps_moments_ && spec_of(at.plane.plane).is_moment;
+    });
+    // Converting takes over the reader, so those planes come after all that are streamed.
     std::stable_partition(planes_.begin(), planes_.end(),
-                          [&](const FlatPlane& at) { return !converts(at); });
+                          [&](const FlatPlane& at) { return is_streamed(at); });
     for (const FlatPlane& at : planes_) {
+      const bool streamed = is_streamed(at);
       for_each_part(at, state_.shard(at.flat),
-                    [&](const SavedTensor& saved, const Extent& part, std::uint64_t) {
+                    [&](const Counterpart& from, const Extent& part, std::uint64_t) {
                       total_ += at.plane.bytes_of(part.count);
-                      if (!converts(at)) stored_.locate(saved, at.plane.plane, part, ranges_);
+                      if (streamed) stored_.locate(*from.saved, at.plane.plane, part, ranges_);
                     });
     }
   }
 
-  /// What the user should know, if the moments are converted.
-  std::optional<std::string> conversion() const {
-    if (planes_.empty() || !converts(planes_.back())) return std::nullopt;
-    return fmt::format(
-        "'{0}' has its moments in {1}, and they were converted to {2}. Set moments={1} "
-        "to go on exactly as it was saved.",
-        stored_.directory().string(), name_of(stored_.manifest().moments),
-        name_of(state_.moments()));
+  /// What the user should know, if the run will not go on exactly as it was saved.
+  std::vector<std::string> warnings() const {
+    std::vector<std::string> found;
+    const std::string directory = stored_.directory();
+    if (converts() && stored_.manifest().moments != state_.moments()) {
+      found.push_back(fmt::format(
+          "'{0}' has its moments in {1}, and they were converted to {2}. Set moments={1} "
+          "to go on exactly as it was saved.",
+          directory, name_of(stored_.manifest().moments), name_of(state_.moments())));
+    } else if (converts()) {
+      found.push_back(fmt::format(
+          "'{}' was saved with tensors in other parts, which end inside a block of int8 moments. "
+          "Those moments were rounded again.",
+          directory));
+    }
+    for (std::size_t flat = 0; flat < saved_.size() && !keeps_moments_; ++flat) {
+      const auto mixed = std::ranges::find_if(saved_[flat], &Counterpart::has_several_steps);
+      if (!moments_[flat] || mixed == saved_[flat].end()) continue;
+      found.push_back(fmt::format(
+          "In '{}', the parts of tensors such as '{}' have taken different numbers of steps. Where "
+          "they are now one tensor, all go on from the largest.",
+          directory, mixed->saved->spec.name));
+      break;
+    }
+    return found;
   }
 
   std::uint64_t saved_at() const { return stored_.manifest().saved_at; }
@@ -58,77 +74,87 @@ class Loader {
             same_ranks ? stored_.extra(state_.rank(), kOwnExtra) : std::nullopt};
   }
 
-  /// A conversion reads past this rank's shards, so it needs the whole of the files.
-  void verify() { stored_.verify(conversion() ? stored_.everything() : ranges_, {}); }
+  /// The first half of the progress. A conversion reads past this rank's shards, so it needs the
+  /// whole of the files.
+  void verify(const Progress& progress) {
+    stored_.verify(converts() ? stored_.everything() : ranges_, [&](auto done, auto total) {
+      const double share = static_cast<double>(done) / static_cast<double>(total);
+      const auto scaled = static_cast<std::uint64_t>(share * static_cast<double>(total_));
+      if (progress) progress(scaled, 2 * total_);
+    });
+  }
 
   void load(const Progress& progress) {
+    const std::uint64_t verified = state_.has_weights() ? total_ : 0;
     state_.begin_load();
     for (std::size_t flat = 0; flat < saved_.size(); ++flat) {
       std::vector<std::uint64_t> steps;
-      for (const SavedTensor* saved : saved_[flat])
-        steps.push_back(moments_[flat] ? saved->step : 0);
+      for (const Counterpart& from : saved_[flat]) {
+        const std::uint64_t step =
+            keeps_moments_ ? state_.step_count({flat, steps.size()}) : from.step();
+        steps.push_back(moments_[flat] ? step : 0);
+      }
       state_.restore(flat, std::move(steps), moments_[flat]);
     }
     stored_.reader().begin(ranges_);
     for (const FlatPlane& at : planes_) {
+      const bool streamed = is_streamed(at);
       state_.overwrite(at, [&](const Extent& tile, std::span<std::byte> out) {
-        fill(at, tile, out);
-        if (progress) progress(done_, total_);
+        fill(at, streamed, tile, out);
+        progress(verified + done_, verified + total_);
       });
     }
     state_.flush();
   }
 
  private:
-  bool converts(const FlatPlane& at) const {
-    return spec_of(at.plane.plane).is_moment && stored_.manifest().moments != state_.moments();
+  bool converts(const FlatPlane& at, const Counterpart& from) const {
+    if (!spec_of(at.plane.plane).is_moment || !from.has_moments()) return false;
+    return stored_.manifest().moments != state_.moments() ||
+           (state_.moments() == MomentType::Int8 && !from.shares_blocks());
   }
 
-  const SavedTensor& counterpart(const TensorSpec& spec) {
-    const SavedTensor& saved = stored_.tensor(spec.name);
-    if (saved.spec.shape != spec.shape || std::string_view(type_of(saved.spec)) != type_of(spec) ||
-        saved.spec.dtype != spec.dtype) {
-      throw CheckpointError(fmt::format(
-          "'{}' holds '{}' as {} [{}], and the model has {} [{}]. Build the model as it was saved.",
-          stored_.directory().string(), spec.name, type_of(saved.spec),
-          fmt::join(saved.spec.shape, ", "), type_of(spec), fmt::join(spec.shape, ", ")));
-    }
-    matched_.insert(&saved);
-    return saved;
+  bool is_streamed(const FlatPlane& at) const {
+    return std::ranges::none_of(saved_[at.flat], [&](auto& from) { return converts(at, from); });
   }
 
-  void require_nothing_left_over() const {
-    for (const SavedTensor& saved : stored_.manifest().tensors) {
-      if (matched_.contains(&saved)) continue;
-      throw CheckpointError(
-          fmt::format("'{}' holds '{}', which the model lacks. Build the model as it was saved.",
-                      stored_.directory().string(), saved.spec.name));
-    }
-  }
+  bool converts() const { return !planes_.empty() && !is_streamed(planes_.back()); }
 
-  /// Gives each stored tensor that reaches into the range, its part there, and where that starts.
+  /// Gives each piece of the range that has stored values: its tensor, its extent in the stored
+  /// one, and where it starts in the range. Only a piece that is converted may span runs.
   template <typename Use>
   void for_each_part(const FlatPlane& at, const Extent& range, const Use& use) const {
     const Flat& flat = state_.layout().flat(at.flat);
     for (const Member& member : flat.members_in(range)) {
-      const SavedTensor& saved = *saved_[at.flat][&member - flat.members.data()];
-      const Extent part = range.overlap(member.extent);
-      if (at.plane.role == Role::Optimizer && !saved.has_moments) continue;
-      use(saved, Extent{part.first - member.extent.first, part.count}, part.first - range.first);
+      const Counterpart& from = saved_[at.flat][&member - flat.members.data()];
+      const Extent live = range.overlap(member.extent);
+      const Extent wanted{from.extent.first + live.first - member.extent.first, live.count};
+      const auto give = [&](const Extent& part) {
+        use(from, part, live.first - range.first + part.first - wanted.first);
+      };
+      if (converts(at, from)) {
+        give(wanted);
+        continue;
+      }
+      for (const SavedRun& run : from.saved->runs_in(wanted)) {
+        if (at.plane.role != Role::Optimizer || run.has_moments) give(wanted.overlap(run.extent));
+      }
     }
   }
 
   /// Padding, and the moments of a tensor that was saved without, are zero.
-  void fill(const FlatPlane& at, const Extent& tile, std::span<std::byte> out) {
+  void fill(const FlatPlane& at, bool streamed, const Extent& tile, std::span<std::byte> out) {
     auto filled = out.begin();
-    for_each_part(at, tile, [&](const SavedTensor& saved, const Extent& part, std::uint64_t start) {
+    for_each_part(at, tile, [&](const Counterpart& from, const Extent& part, std::uint64_t start) {
       const std::span<std::byte> place =
           out.subspan(at.plane.bytes_of(start), at.plane.bytes_of(part.count));
       std::fill(filled, place.begin(), std::byte{0});
-      if (converts(at)) {
-        converted_.fill(saved, at.plane, part, place.data());
-      } else {
+      if (streamed) {
         stored_.reader().fill(place);
+      } else if (converts(at, from)) {
+        converted_.fill(*from.saved, at.plane, part, place.data());
+      } else {
+        stored_.copy(*from.saved, at.plane.plane, part, place.data());
       }
       filled = place.end();
       done_ += place.size();
@@ -137,10 +163,10 @@ class Loader {
   }
 
   LiveState& state_;
+  bool keeps_moments_;
   StoredState stored_;
   ConvertedMoments converted_{stored_};
-  std::vector<std::vector<const SavedTensor*>> saved_;  // By flat and member.
-  std::set<const SavedTensor*> matched_;
+  std::vector<std::vector<Counterpart>> saved_;
   std::vector<bool> moments_;
   std::vector<FlatPlane> planes_;
   std::vector<FileRange> ranges_;
@@ -150,27 +176,54 @@ class Loader {
 
 }  // namespace
 
-Extras load_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
-                  const Progress& progress, const WarningHandler& warn) {
-  std::optional<Loader> loader;
-  Extras extras;
+CheckedLoad check_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
+                        LoadScope scope, const Progress& progress) {
+  CheckedLoad checked{directory, scope, 0, {}};
   const std::vector<std::string> saves = on_every_rank(state, "load", [&] {
     state.require_loadable();
-    extras = loader.emplace(state, io, directory).extras();
-    // Check the files first, so that a damaged one cannot destroy steps that were never saved.
-    if (state.has_unsaved_steps()) loader->verify();
-    return std::to_string(loader->saved_at());
+    Loader loader(state, io, checked);
+    checked.extras = loader.extras();
+    // Even weights that were saved may be the last good copy, since this may be that save.
+    if (state.has_weights()) loader.verify(progress);
+    return std::to_string(checked.saved_at = loader.saved_at());
   });
   if (std::set(saves.begin(), saves.end()).size() > 1) {
     throw UsageError("The ranks have opened different checkpoints. Give all the same directory.");
   }
+  return checked;
+}
+
+void load_state(LiveState& state, const FileIo& io, CheckedLoad& checked, const Progress& progress,
+                const WarningHandler& warn) {
+  std::optional<Loader> loader;
+  on_every_rank(state, "the start of a load", [&] {
+    state.require_loadable();
+    if (checked.scope == LoadScope::Weights) state.finish_updates();
+    if (loader.emplace(state, io, checked).saved_at() == checked.saved_at) return "";
+    throw CheckpointError(fmt::format("Another save has just replaced '{}'. Load it again.",
+                                      checked.directory.string()));
+  });
+
+  // Giving up halfway, as after Ctrl-C, would leave neither the old weights nor the new ones.
+  const bool must_finish = state.has_weights();
+  std::exception_ptr held_back;
   on_every_rank(state, "the end of a load", [&] {
-    loader->load(progress);
+    loader->load([&](std::uint64_t done, std::uint64_t total) {
+      try {
+        if (progress && !held_back) progress(done, total);
+      } catch (...) {
+        if (!must_finish) throw;
+        held_back = std::current_exception();
+      }
+    });
     return "";
   });
   state.end_load();
-  if (const auto message = loader->conversion(); message && state.rank() == 0) warn(*message);
-  return extras;
+  checked.is_loaded = true;
+  if (held_back) throw RecoverableError{held_back};
+  for (const std::string& message : loader->warnings()) {
+    if (state.rank() == 0) warn(message);
+  }
 }
 
 }  // namespace overspill::detail

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <set>
 
+#include "kernels/kernels.h"
 #include "src/settings/json.h"
 #include "src/state/array.h"
 
@@ -30,22 +31,55 @@ T named(const std::array<T, Count>& values, const Json& name, const char* what) 
   throw Error(fmt::format("it has an unknown {}", what));
 }
 
+void add_run(SavedTensor& tensor, std::uint64_t elements, const Json& entry) {
+  const std::uint64_t first = tensor.runs.empty() ? 0 : tensor.runs.back().extent.end();
+  tensor.runs.push_back({{first, elements}, count_in(entry.at("step")), entry.at("moments")});
+  if (first + elements > tensor.spec.elements()) throw Error("it has a run outside its tensor");
+  if (tensor.spec.dtype == DType::Bytes && tensor.runs.back().has_moments) {
+    throw Error("it gives moments to a tensor of bytes");
+  }
+}
+
 SavedTensor tensor_from(const Json& entry) {
-  SavedTensor tensor{{entry.at("name")}, count_in(entry.at("step")), entry.at("moments")};
+  SavedTensor tensor{{entry.at("name")}, {}};
   for (const Json& extent : entry.at("shape")) tensor.spec.shape.push_back(count_in(extent));
   tensor.spec.trainable = entry.at("trainable");
   tensor.spec.dtype = named(kEveryDType, entry.at("dtype"), "dtype");
-  if (tensor.spec.dtype == DType::Bytes) {
-    tensor.spec.element_type = entry.at("element_type");
-    if (tensor.has_moments) throw Error("it gives moments to a tensor of bytes");
+  if (tensor.spec.dtype == DType::Bytes) tensor.spec.element_type = entry.at("element_type");
+  if (entry.contains("runs")) {
+    for (const Json& run : entry.at("runs")) add_run(tensor, count_in(run.at("elements")), run);
+  } else {
+    add_run(tensor, tensor.spec.elements(), entry);
   }
-  tensor.spec.elements();
+  if (tensor.runs.empty() || tensor.runs.back().extent.end() != tensor.spec.elements()) {
+    throw Error("it has a tensor that its runs do not cover");
+  }
   return tensor;
 }
 
-SavedFile file_from(const Json& entry) {
+Json entry_of(const SavedTensor& tensor) {
+  Json entry{{"name", tensor.spec.name},
+             {"shape", tensor.spec.shape},
+             {"dtype", name_of(tensor.spec.dtype)},
+             {"trainable", tensor.spec.trainable}};
+  if (tensor.spec.dtype == DType::Bytes) entry["element_type"] = tensor.spec.element_type;
+  for (const auto& [extent, step, has_moments] : tensor.runs) {
+    Json& run = tensor.runs.size() == 1
+                    ? entry
+                    : entry["runs"].emplace_back(Json{{"elements", extent.count}});
+    run["step"] = step;
+    run["moments"] = has_moments;
+  }
+  return entry;
+}
+
+Json entry_of(const SavedFile& file) {
+  return {{"name", file.name}, {"bytes", file.bytes}, {"xxh3", file.checksums}};
+}
+
+SavedFile file_from(const Json& entry, bool (*is_inside)(const std::string&)) {
   SavedFile file{entry.at("name"), count_in(entry.at("bytes")), entry.at("xxh3")};
-  if (!is_plain_file_name(file.name)) throw Error("it names a file outside its directory");
+  if (!is_inside(file.name)) throw Error("it names a file outside its directory");
   if (file.checksums.size() != (file.bytes + kBlockBytes - 1) / kBlockBytes * kChecksumDigits) {
     throw Error("it does not have one checksum for each block");
   }
@@ -70,7 +104,12 @@ Manifest manifest_from(const Json& contents) {
     const std::string& name = manifest.tensors.emplace_back(tensor_from(entry)).spec.name;
     if (!names.insert(name).second) throw Error("it lists a tensor twice");
   }
-  for (const Json& entry : contents.at("files")) manifest.files.push_back(file_from(entry));
+  for (const Json& entry : contents.at("files")) {
+    manifest.files.push_back(file_from(entry, [](auto& name) { return is_plain_file_name(name); }));
+  }
+  for (const Json& entry : contents.value("attachments", Json::array())) {
+    manifest.attachments.push_back(file_from(entry, is_plain_path));
+  }
   if (manifest.files.empty()) throw Error("it lists no file");
   return manifest;
 }
@@ -79,6 +118,40 @@ Manifest manifest_from(const Json& contents) {
 
 std::string checksum_of(std::span<const std::byte> bytes) {
   return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+bool is_plain_path(const std::string& name) {
+  const std::filesystem::path path(name);
+  return !name.empty() && std::all_of(path.begin(), path.end(), [](const auto& part) {
+    return is_plain_file_name(part.native());
+  });
+}
+
+void SavedTensor::append(std::uint64_t elements, std::uint64_t step, bool has_moments,
+                         MomentType moments) {
+  if (runs.empty()) return runs.push_back({{0, elements}, step, has_moments});
+  SavedRun& last = runs.back();
+  const bool ends_in_a_block =
+      has_moments && moments == MomentType::Int8 && last.extent.count % kernels::kMomentBlock != 0;
+  if (last.step == step && last.has_moments == has_moments && !ends_in_a_block) {
+    last.extent.count += elements;
+  } else {
+    runs.push_back({{last.extent.end(), elements}, step, has_moments});
+  }
+}
+
+std::span<const SavedRun> SavedTensor::runs_in(const Extent& part) const {
+  if (runs.back().extent.end() == 0) return runs;  // An empty tensor has a step count too.
+  const auto first = std::partition_point(runs.begin(), runs.end(), [&](const SavedRun& run) {
+    return run.extent.end() <= part.first;
+  });
+  return {first, std::partition_point(first, runs.end(), [&](const SavedRun& run) {
+            return run.extent.first < part.end();
+          })};
+}
+
+std::uint64_t SavedTensor::step() const {
+  return std::ranges::max(runs, {}, &SavedRun::step).step;
 }
 
 bool SavedFile::matches(std::uint64_t block, std::span<const std::byte> contents) const {
@@ -90,6 +163,7 @@ std::string seal_manifest(std::string_view object) {
 }
 
 std::uint64_t Manifest::version() const {
+  if (std::ranges::any_of(tensors, [](auto& tensor) { return tensor.runs.size() > 1; })) return 3;
   const auto is_bytes = [](const SavedTensor& tensor) { return tensor.spec.dtype == DType::Bytes; };
   return moments != MomentType::Float32 || std::ranges::any_of(tensors, is_bytes) ? 2 : 1;
 }
@@ -98,25 +172,18 @@ std::string Manifest::to_text() const {
   std::string text = fmt::format("{{\n\"format\": \"{}\",\n\"version\": {},\n\"saved_at\": {},\n",
                                  kFormatName, version(), saved_at);
   if (version() >= 2) text += fmt::format("\"moments\": \"{}\",\n", name_of(moments));
-  const auto list = [&](const char* key, const auto& items, const auto& entry_of) {
+  const auto list = [&](const char* key, const auto& items) {
     text += fmt::format("\"{}\": [", key);
     for (const auto& item : items) text += "\n  " + entry_of(item).dump() + ",";
     text.replace(text.size() - (items.empty() ? 0 : 1), 1, "\n]");
   };
-  list("tensors", tensors, [](const SavedTensor& tensor) {
-    Json entry{{"name", tensor.spec.name},
-               {"shape", tensor.spec.shape},
-               {"dtype", name_of(tensor.spec.dtype)},
-               {"trainable", tensor.spec.trainable},
-               {"step", tensor.step},
-               {"moments", tensor.has_moments}};
-    if (tensor.spec.dtype == DType::Bytes) entry["element_type"] = tensor.spec.element_type;
-    return entry;
-  });
+  list("tensors", tensors);
   text += ",\n";
-  list("files", files, [](const SavedFile& file) {
-    return Json{{"name", file.name}, {"bytes", file.bytes}, {"xxh3", file.checksums}};
-  });
+  if (!attachments.empty()) {
+    list("attachments", attachments);
+    text += ",\n";
+  }
+  list("files", files);
   return seal_manifest(text + "\n}\n");
 }
 

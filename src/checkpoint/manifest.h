@@ -5,13 +5,14 @@
 #include <filesystem>
 #include <span>
 
+#include "overspill/config.h"
 #include "overspill/error.h"
-#include "overspill/model.h"
+#include "src/state/layout.h"
 
 namespace overspill::detail {
 
 inline constexpr const char* kManifestName = "manifest.json";
-inline constexpr std::uint64_t kFormatVersion = 2;
+inline constexpr std::uint64_t kFormatVersion = 3;
 
 /// Files are checked, and moved, in blocks of this size.
 inline constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
@@ -22,10 +23,25 @@ class NewerFormat final : public CheckpointError {
   using CheckpointError::CheckpointError;
 };
 
-struct SavedTensor {
-  TensorSpec spec;
+/// Elements of a tensor that share their history. Blocks of int8 moments count from its start.
+struct SavedRun {
+  Extent extent;
   std::uint64_t step = 0;
   bool has_moments = false;
+};
+
+struct SavedTensor {
+  TensorSpec spec;
+  std::vector<SavedRun> runs;  ///< Only a tensor that was trained in parts can have several.
+
+  /// Adds the next part, to the last run if that loses nothing.
+  void append(std::uint64_t elements, std::uint64_t step, bool has_moments, MomentType moments);
+
+  /// Those that reach into these elements.
+  std::span<const SavedRun> runs_in(const Extent& part) const;
+
+  /// The largest of the runs'.
+  std::uint64_t step() const;
 };
 
 struct SavedFile {
@@ -41,6 +57,7 @@ struct Manifest {
   std::vector<SavedTensor> tensors;
   std::vector<SavedFile> files;  ///< One for each rank.
   MomentType moments = MomentType::Float32;
+  std::vector<SavedFile> attachments = {};
 
   /// The lowest that can hold it, so that older releases read what they can.
   std::uint64_t version() const;
@@ -59,6 +76,9 @@ std::string checksum_of(std::span<const std::byte> bytes);
 
 /// Puts the checksum in front of the other keys of a JSON object.
 std::string seal_manifest(std::string_view object);
+
+/// Whether the name, which may have slashes, stays inside the directory that it is joined to.
+bool is_plain_path(const std::string& name);
 
 CheckpointError damaged(const std::filesystem::path& file, std::string_view cause);
 

@@ -10,6 +10,7 @@
 #include "src/checkpoint/weight_files.h"
 #include "src/settings/json.h"
 #include "src/state/array.h"
+#include "src/state/layout.h"
 
 namespace overspill::detail {
 namespace {
@@ -20,6 +21,7 @@ struct Located {
   fs::path file;
   StoredTensor stored;
   DType dtype = DType::Float32;  ///< The model's.
+  std::uint64_t first = 0;       ///< Where the model's tensor starts, if it is a part of this one.
 };
 
 std::set<fs::path> files_of(const fs::path& path) {
@@ -95,7 +97,8 @@ Located locate(const TensorSpec& spec, const std::map<std::string, Located>& sto
     throw CheckpointError(fmt::format("'{}' has no tensor '{}'. Name the tensors as the files do.",
                                       path.string(), spec.name));
   }
-  const auto& [file, tensor, ignored] = found->second;
+  const fs::path& file = found->second.file;
+  const StoredTensor& tensor = found->second.stored;
   const bool as_bytes = spec.dtype == DType::Bytes;
   std::size_t width = width_of(tensor.dtype);
   if (as_bytes) width = tensor.dtype == spec.element_type ? 1 : 0;
@@ -117,12 +120,17 @@ WeightSource open_weights(const fs::path& path, const ModelSpec& model) {
       stored[name] = {file, std::move(tensor)};
   }
   std::vector<std::vector<Located>> places;
-  for (const UnitSpec& unit : model) {
-    places.emplace_back();
-    for (const TensorSpec& spec : unit.tensors) places.back().push_back(locate(spec, stored, path));
+  places.reserve(model.size());
+  for (const UnitSpec& unit : model) places.emplace_back(unit.tensors.size());
+  for (const auto& [spec, parts] : whole_tensors(model)) {
+    for (const auto& [unit, index] : parts) {
+      places[unit][index] = locate(spec, stored, path);
+      places[unit][index].first = model[unit].tensors[index].stored_offset();
+    }
   }
   return [places = std::move(places)](TensorId id, std::uint64_t first, std::span<std::byte> out) {
-    read_converted(places[id.unit][id.index], first, out);
+    const Located& tensor = places[id.unit][id.index];
+    read_converted(tensor, tensor.first + first, out);
   };
 }
 

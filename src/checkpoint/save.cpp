@@ -65,9 +65,10 @@ class RankFile {
       const Extent part = share_of(at.flat).overlap(extent);
       if (part.count == 0) continue;
       const std::uint64_t bytes = at.plane.bytes_of(part.count);
-      tensors.push_back(
-          {piece_name(at.plane.plane, part.first - extent.first, state_.layout().tensor(id).name),
-           {spec_of(at.plane.type).name, {bytes / at.plane.width()}, 0, bytes}});
+      const TensorSpec& spec = state_.layout().tensor(id);
+      const std::uint64_t first = spec.stored_offset() + part.first - extent.first;
+      tensors.push_back({piece_name(at.plane.plane, first, spec.stored_name()),
+                         {spec_of(at.plane.type).name, {bytes / at.plane.width()}, 0, bytes}});
     }
   }
 
@@ -80,11 +81,12 @@ class RankFile {
 
 std::vector<SavedTensor> saved_tensors(const LiveState& state) {
   std::vector<SavedTensor> tensors;
-  for (std::size_t unit = 0; unit < state.layout().units(); ++unit) {
-    for (std::size_t index = 0; index < state.layout().unit(unit).tensors.size(); ++index) {
-      const Position at = state.layout().position({unit, index});
-      tensors.push_back(
-          {state.layout().tensor({unit, index}), state.step_count(at), state.has_moments(at.flat)});
+  for (const auto& [spec, parts] : whole_tensors(state.layout().model())) {
+    SavedTensor& tensor = tensors.emplace_back(SavedTensor{spec, {}});
+    for (const TensorId id : parts) {
+      const Position at = state.layout().position(id);
+      tensor.append(state.layout().tensor(id).elements(), state.step_count(at),
+                    state.has_moments(at.flat), state.moments());
     }
   }
   return tensors;
@@ -127,7 +129,6 @@ void save_state(LiveState& state, const FileIo& io, const std::filesystem::path&
     if (place) place->commit(manifest, *ring);
     return "";
   });
-  state.note_saved();
 }
 
 }  // namespace overspill::detail

@@ -20,7 +20,10 @@ std::vector<std::string> on_every_rank(LiveState& state, const char* stage,
 void save_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
                 const Extras& extras, const Progress& progress);
 
-Extras load_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
-                  const Progress& progress, const WarningHandler& warn);
+CheckedLoad check_state(LiveState& state, const FileIo& io, const std::filesystem::path& directory,
+                        LoadScope scope, const Progress& progress);
+
+void load_state(LiveState& state, const FileIo& io, CheckedLoad& checked, const Progress& progress,
+                const WarningHandler& warn);
 
 }  // namespace overspill::detail

@@ -10,23 +10,68 @@ StoredState::StoredState(std::filesystem::path directory, const FileIo& io)
     : directory_(std::move(directory)),
       manifest_(Manifest::read(directory_)),
       reader_(io, directory_, manifest_.files) {
-  for (std::size_t i = 0; i < manifest_.tensors.size(); ++i) {
-    tensors_[manifest_.tensors[i].spec.name] = i;
-  }
+  for (const SavedTensor& saved : manifest_.tensors) tensors_[saved.spec.name] = &saved;
   for (std::size_t file = 0; file < manifest_.files.size(); ++file) index(file);
-  // Release 0.1.0 stored the name of torch.compile's wrapper, which models no longer have.
-  constexpr std::string_view kWrapper = "_orig_mod.";
-  for (std::size_t i = 0; i < manifest_.tensors.size(); ++i) {
-    const std::string& name = manifest_.tensors[i].spec.name;
-    if (name.starts_with(kWrapper)) tensors_.try_emplace(name.substr(kWrapper.size()), i);
-  }
   std::vector<FileRange> ranges;
   for (const SavedTensor& saved : manifest_.tensors) {
-    for (const TypedPlane& typed :
-         saved_planes_of(saved.spec.dtype, saved.has_moments, manifest_.moments)) {
-      locate(saved, typed.plane, {0, saved.spec.elements()}, ranges);
+    for (const SavedRun& run : saved.runs) {
+      for (const auto& typed :
+           saved_planes_of(saved.spec.dtype, run.has_moments, manifest_.moments)) {
+        locate(saved, typed.plane, run.extent, ranges);
+      }
     }
   }
+  // Release 0.1.0 stored the name of torch.compile's wrapper, which models no longer have.
+  constexpr std::string_view kWrapper = "_orig_mod.";
+  constexpr std::string_view kFirstGroup = ".groups.0.";
+  for (const SavedTensor& saved : manifest_.tensors) {
+    const std::string& name = saved.spec.name;
+    if (name.starts_with(kWrapper)) tensors_.try_emplace(name.substr(kWrapper.size()), &saved);
+    const std::size_t at = name.rfind(kFirstGroup);
+    if (at != std::string::npos && name.substr(0, at).ends_with("experts")) {
+      join_groups(name.substr(0, at), name.substr(at + kFirstGroup.size()));
+    }
+  }
+}
+
+/// Release 0.2.0 saved each group of experts under a name of its own. This offers them as one
+/// stack too, with a run for each. Their own names stay, since a user's model may have such names.
+void StoredState::join_groups(const std::string& prefix, const std::string& suffix) {
+  const std::string name = prefix + "." + suffix;
+  if (tensors_.contains(name)) return;
+  ModelSpec model(1);
+  std::vector<const SavedTensor*> groups;
+  for (std::uint64_t rows = 0;;) {
+    const auto found = tensors_.find(fmt::format("{}.groups.{}.{}", prefix, groups.size(), suffix));
+    if (found == tensors_.end()) break;
+    TensorSpec& spec = model[0].tensors.emplace_back(groups.emplace_back(found->second)->spec);
+    spec.rows = Rows{name, rows};
+    rows += spec.shape.empty() ? 0 : spec.shape[0];
+  }
+  try {
+    stacks_.push_back({whole_tensors(model).at(0).spec, {}});
+  } catch (const ConfigError&) {
+    return;  // They are no parts of one tensor.
+  }
+  SavedTensor& stack = stacks_.back();
+  tensors_[name] = &stack;
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    const std::uint64_t offset = model[0].tensors[i].stored_offset();
+    stack_of_[groups[i]] = &stack;
+    for (const SavedRun& run : groups[i]->runs) {
+      stack.runs.emplace_back(run).extent.first += offset;
+    }
+    for (const PlaneSpec& spec : kPlanes) {
+      for (const auto& [first, range] : pieces_[{groups[i]->spec.name, spec.plane}]) {
+        pieces_[{name, spec.plane}].emplace(offset + first, range);
+      }
+    }
+  }
+}
+
+const SavedTensor* StoredState::stack_of(const SavedTensor& tensor) const {
+  const auto found = stack_of_.find(&tensor);
+  return found == stack_of_.end() ? nullptr : found->second;
 }
 
 void StoredState::index(std::size_t file) {
@@ -45,6 +90,8 @@ void StoredState::index(std::size_t file) {
     throw;
   } catch (const IoError&) {
     throw;
+  } catch (const InterruptedError&) {
+    throw;
   } catch (const Error& cause) {
     throw damaged(directory_ / record.name, cause.what());
   }
@@ -59,12 +106,13 @@ void StoredState::add_piece(std::size_t file, const std::string& key, const Stor
   const std::size_t number = key.find(':') + 1;
   const std::uint64_t first = std::strtoull(key.c_str() + number, nullptr, 10);
   const auto found = tensors_.find(key.substr(key.find(':', number) + 1));
-  if (found != tensors_.end()) {
-    const TensorSpec& spec = manifest_.tensors[found->second].spec;
+  if (found != tensors_.end() && first < found->second->spec.elements()) {
+    const TensorSpec& spec = found->second->spec;
+    const Extent run = found->second->runs_in({first, 1}).front().extent;
     for (const TypedPlane& typed : saved_planes_of(spec.dtype, true, manifest_.moments)) {
       if (key == piece_name(typed.plane, first, spec.name) &&
           stored.dtype == spec_of(typed.type).name && stored.bytes % typed.width() == 0 &&
-          first < spec.elements() && first % spec_of(typed.type).shared_by == 0 &&
+          (first - run.first) % spec_of(typed.type).shared_by == 0 &&
           pieces_[{spec.name, typed.plane}].emplace(first, range).second) {
         return;
       }
@@ -75,7 +123,7 @@ void StoredState::add_piece(std::size_t file, const std::string& key, const Stor
 
 const SavedTensor& StoredState::tensor(const std::string& name) const {
   const auto found = tensors_.find(name);
-  if (found != tensors_.end()) return manifest_.tensors[found->second];
+  if (found != tensors_.end()) return *found->second;
   throw CheckpointError(fmt::format(
       "'{}' has no tensor '{}'. Use the model that it was saved from.", directory_.string(), name));
 }
@@ -84,10 +132,13 @@ void StoredState::locate(const SavedTensor& tensor, Plane plane, Extent part,
                          std::vector<FileRange>& ranges) const {
   const ElementSpec type =
       spec_of(spec_of(plane).type({tensor.spec.dtype, true, {}, manifest_.moments}).value());
+  if (part.count == 0) return;
+  const Extent run = tensor.runs_in(part).front().extent;
   if (const auto found = pieces_.find({tensor.spec.name, plane}); found != pieces_.end()) {
     for (const auto& [first, piece] : found->second) {
       const Extent common = part.overlap({first, piece.bytes / type.width * type.shared_by});
-      if (common.count == 0 || common.first != part.first) continue;
+      // The last scale of an earlier run seems to reach into this one.
+      if (first < run.first || common.count == 0 || common.first != part.first) continue;
       ranges.push_back(
           {piece.file, piece.offset + type.bytes(common.first - first), type.bytes(common.count)});
       part = {common.end(), part.count - common.count};
@@ -99,15 +150,24 @@ void StoredState::locate(const SavedTensor& tensor, Plane plane, Extent part,
                             tensor.spec.name, part.first));
 }
 
+void StoredState::copy(const SavedTensor& tensor, Plane plane, const Extent& part, void* out) {
+  std::vector<FileRange> ranges;
+  locate(tensor, plane, part, ranges);
+  reader_.begin(ranges);
+  reader_.fill({static_cast<std::byte*>(out), total_bytes(ranges)});
+}
+
 void StoredState::read(const SavedTensor& tensor, Field field, DType dtype, const Extent& part,
                        std::byte* out) {
-  read_field(field, {tensor.spec.dtype, tensor.has_moments, {}, manifest_.moments}, part, dtype,
-             out, [&](Plane plane, const Extent& chunk, void* values) {
-               std::vector<FileRange> ranges;
-               locate(tensor, plane, chunk, ranges);
-               reader_.begin(ranges);
-               reader_.fill({static_cast<std::byte*>(values), total_bytes(ranges)});
-             });
+  for (const SavedRun& run : tensor.runs_in(part)) {
+    const Extent common = part.overlap(run.extent);
+    read_field(field, {tensor.spec.dtype, run.has_moments, {}, manifest_.moments},
+               {common.first - run.extent.first, common.count}, dtype,
+               out + (common.first - part.first) * size_of(dtype),
+               [&](Plane plane, const Extent& chunk, void* values) {
+                 copy(tensor, plane, {run.extent.first + chunk.first, chunk.count}, values);
+               });
+  }
 }
 
 std::optional<std::string> StoredState::extra(std::size_t rank, const char* name) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 
 #include "overspill/checkpoint.h"
@@ -22,9 +23,15 @@ class StoredState {
   /// Throws CheckpointError if there is none of that name.
   const SavedTensor& tensor(const std::string& name) const;
 
-  /// Appends the ranges that hold these elements.
+  /// The stack that holds this tensor too, if it is a group of experts that release 0.2.0 saved.
+  const SavedTensor* stack_of(const SavedTensor& tensor) const;
+
+  /// Appends the ranges that hold these elements, which lie in one run.
   void locate(const SavedTensor& tensor, Plane plane, Extent part,
               std::vector<FileRange>& ranges) const;
+
+  /// Copies such elements as they are stored. It drops what the reader had begun.
+  void copy(const SavedTensor& tensor, Plane plane, const Extent& part, void* out);
 
   /// As `Engine::read`. It drops what the reader had begun.
   void read(const SavedTensor& tensor, Field field, DType dtype, const Extent& part,
@@ -44,11 +51,14 @@ class StoredState {
 
   void index(std::size_t file);
   void add_piece(std::size_t file, const std::string& key, const StoredTensor& stored);
+  void join_groups(const std::string& prefix, const std::string& suffix);
 
   std::filesystem::path directory_;
   Manifest manifest_;
   BlockReader reader_;
-  std::map<std::string, std::size_t> tensors_;
+  std::map<std::string, const SavedTensor*> tensors_;
+  std::deque<SavedTensor> stacks_;
+  std::map<const SavedTensor*, const SavedTensor*> stack_of_;
   std::map<std::pair<std::string, Plane>, Pieces> pieces_;
   std::map<std::pair<std::size_t, std::string>, FileRange> extras_;
 };

@@ -324,11 +324,24 @@ void Engine::save(const std::filesystem::path& directory, const Extras& extras,
 }
 
 Extras Engine::load(const std::filesystem::path& directory, const Progress& progress) {
-  Extras extras;
+  CheckedLoad checked = check_load(directory, LoadScope::Everything, progress);
+  load(checked, progress);
+  return std::move(checked.extras);
+}
+
+CheckedLoad Engine::check_load(const std::filesystem::path& directory, LoadScope scope,
+                               const Progress& progress) {
+  CheckedLoad checked;
   outside_steps(session(), [&](OpenEngine& open) {
-    extras = load_state(open.checkpoints, open.checkpoint_io, directory, progress, open.warn);
+    checked = check_state(open.checkpoints, open.checkpoint_io, directory, scope, progress);
   });
-  return extras;
+  return checked;
+}
+
+void Engine::load(CheckedLoad& checked, const Progress& progress) {
+  outside_steps(session(), [&](OpenEngine& open) {
+    load_state(open.checkpoints, open.checkpoint_io, checked, progress, open.warn);
+  });
 }
 
 void Engine::export_weights(const std::filesystem::path& directory, std::optional<DType> dtype) {

@@ -18,6 +18,10 @@ void CheckpointAccess::prepare_to_save() {
         "The engine holds gradients that no step has used, and a checkpoint would lose them. Save "
         "after step(), or drop them with zero_grad().");
   }
+  finish_updates();
+}
+
+void CheckpointAccess::finish_updates() {
   steps_.settle_counts();
   s_.updates.run_all();
 }

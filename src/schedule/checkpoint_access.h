@@ -19,13 +19,13 @@ class CheckpointAccess final : public LiveState {
   std::vector<std::string> meet(const char* label, const std::string& payload) override;
 
   void prepare_to_save() override;
+  void finish_updates() override;
   bool has_moments(std::size_t flat) const override { return s_.updates.has_moments(flat); }
   std::uint64_t step_count(Position at) const override { return s_.updates.step_count(at); }
   void scan(const FlatPlane& at, const Extent& part, const TileUse& use) override;
-  void note_saved() override { steps_.note_checkpoint(); }
 
   void require_loadable() const override;
-  bool has_unsaved_steps() const override { return steps_.has_unsaved_steps(); }
+  bool has_weights() const override { return state_.has_weights(); }
   void begin_load() override;
   void restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments) override;
   void overwrite(const FlatPlane& at, const TileUse& fill) override;

@@ -320,7 +320,6 @@ void Steps::restart() {
   zero_grad(trainable_tensors(s_.layout.model()), Reset::Drop);
   unconfirmed_.reset();
   drops_ = skipped_in_a_row_ = 0;
-  note_checkpoint();
 }
 
 void Steps::clear(std::span<const TensorId> tensors, Reset reset) {

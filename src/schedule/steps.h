@@ -49,8 +49,6 @@ class Steps {
 
   /// Forgets the gradients, before a checkpoint is loaded.
   void restart();
-  void note_checkpoint() { steps_at_checkpoint_ = steps_ + skipped_; }
-  bool has_unsaved_steps() const { return steps_ + skipped_ > steps_at_checkpoint_; }
 
   void report(Stats& stats) const;
 
@@ -101,7 +99,6 @@ class Steps {
   std::vector<bool> updated_;                     // By unit, in that step.
   std::vector<std::vector<Leftover>> leftovers_;  // By flat and member.
   std::optional<Unconfirmed> unconfirmed_;
-  std::uint64_t steps_at_checkpoint_ = 0;
   std::uint64_t drops_ = 0;
   std::uint64_t steps_ = 0;
   std::uint64_t skipped_ = 0;

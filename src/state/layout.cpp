@@ -3,11 +3,42 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "overspill/error.h"
 
 namespace overspill::detail {
+namespace {
+
+/// Sorts the parts, and gives the whole tensor its name and shape.
+void join(WholeTensor& whole, const ModelSpec& model) {
+  const auto spec_at = [&](TensorId id) -> auto& {
+    return model[id.unit].tensors[id.index];
+  };
+  std::ranges::sort(whole.parts, {},
+                    [&](TensorId id) { return spec_at(id).rows.value_or(Rows{}).first; });
+  TensorSpec& spec = whole.spec;
+  spec.name = spec.stored_name();
+  spec.rows.reset();
+  std::uint64_t rows = 0;
+  for (const TensorId id : whole.parts) {
+    const TensorSpec& part = spec_at(id);
+    if (!part.rows || part.rows->first != rows || part.shape.empty() || part.shape[0] == 0 ||
+        spec.shape.empty() || part.dtype != spec.dtype || part.element_type != spec.element_type ||
+        !std::ranges::equal(std::span(part.shape).subspan(1), std::span(spec.shape).subspan(1))) {
+      throw ConfigError(fmt::format(
+          "'{}' does not continue '{}' at row {}. Declare each row once, in parts that differ only "
+          "in their number of rows, and leave the whole tensor out.",
+          part.name, spec.name, rows));
+    }
+    rows += part.shape[0];
+    spec.trainable = spec.trainable || part.trainable;
+  }
+  spec.shape[0] = rows;
+}
+
+}  // namespace
 
 Extent Extent::overlap(const Extent& other) const {
   const std::uint64_t start = std::max(first, other.first);
@@ -29,6 +60,23 @@ std::span<const Member> Flat::members_in(const Extent& part) const {
   return {first, std::partition_point(first, members.end(), [&](const Member& m) {
             return m.extent.first < part.end();
           })};
+}
+
+std::vector<WholeTensor> whole_tensors(const ModelSpec& model) {
+  std::vector<WholeTensor> wholes;
+  std::unordered_map<std::string_view, std::size_t> places;
+  for (std::size_t unit = 0; unit < model.size(); ++unit) {
+    for (std::size_t index = 0; index < model[unit].tensors.size(); ++index) {
+      const TensorSpec& spec = model[unit].tensors[index];
+      const auto [place, is_new] = places.try_emplace(spec.stored_name(), wholes.size());
+      if (is_new) wholes.push_back({spec, {}});
+      wholes[place->second].parts.push_back({unit, index});
+    }
+  }
+  for (WholeTensor& whole : wholes) {
+    if (whole.spec.rows || whole.parts.size() > 1) join(whole, model);
+  }
+  return wholes;
 }
 
 Layout::Layout(ModelSpec model, int ranks)
@@ -53,6 +101,7 @@ Layout::Layout(ModelSpec model, int ranks)
       place({unit, index});
     }
   }
+  whole_tensors(model_);
   for (Flat& flat : flats_) {
     flat.elements =
         round_up(std::max<std::uint64_t>(flat.elements, 1),

@@ -50,6 +50,15 @@ struct Position {
   std::size_t member = 0;
 };
 
+/// A tensor as files hold it.
+struct WholeTensor {
+  TensorSpec spec;
+  std::vector<TensorId> parts;  ///< In the order of their rows. Most tensors are their only part.
+};
+
+/// In the model's order. Throws ConfigError unless the parts of each tensor fit together.
+std::vector<WholeTensor> whole_tensors(const ModelSpec& model);
+
 class Layout {
  public:
   /// In elements: at least 256 bytes for matrix kernels, and 4096 bytes for direct I/O. A tensor of

@@ -29,18 +29,20 @@ class LiveState {
   /// Returns every rank's payload. Throws if the engine itself has failed.
   virtual std::vector<std::string> meet(const char* label, const std::string& payload) = 0;
 
-  /// Throws UsageError unless the state is between steps, and then schedules pending updates.
+  /// Throws UsageError unless the state is between steps, and then calls `finish_updates`.
   virtual void prepare_to_save() = 0;
+
+  /// Schedules what the last step left pending. Every rank calls it.
+  virtual void finish_updates() = 0;
   virtual bool has_moments(std::size_t flat) const = 0;
   virtual std::uint64_t step_count(Position at) const = 0;
 
   /// Shows a part of this rank's shard, a tile at a time.
   virtual void scan(const FlatPlane& at, const Extent& part, const TileUse& use) = 0;
-  virtual void note_saved() = 0;
 
   /// Throws UsageError if the state cannot be replaced now.
   virtual void require_loadable() const = 0;
-  virtual bool has_unsaved_steps() const = 0;
+  virtual bool has_weights() const = 0;
 
   /// From here until `end_load`, the engine has no weights.
   virtual void begin_load() = 0;

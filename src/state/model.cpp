@@ -24,6 +24,10 @@ std::uint64_t TensorSpec::elements() const {
   return product;
 }
 
+std::uint64_t TensorSpec::stored_offset() const {
+  return rows && !shape.empty() && shape[0] > 0 ? elements() / shape[0] * rows->first : 0;
+}
+
 std::vector<TensorId> trainable_tensors(const ModelSpec& model) {
   std::vector<TensorId> tensors;
   for (std::size_t unit = 0; unit < model.size(); ++unit) {

@@ -90,8 +90,9 @@ std::uint64_t traffic_saved(const PlaneArrays& planes, kernels::AdamPass pass) {
 }
 
 std::uint32_t rounding_seed(const TensorSpec& tensor, std::uint64_t step, std::uint64_t element) {
-  return static_cast<std::uint32_t>(XXH64(tensor.name.data(), tensor.name.size(), step) +
-                                    element * kernels::kSeedStride);
+  const std::string& name = tensor.stored_name();
+  return static_cast<std::uint32_t>(XXH64(name.data(), name.size(), step) +
+                                    (tensor.stored_offset() + element) * kernels::kSeedStride);
 }
 
 }  // namespace overspill::detail

@@ -82,7 +82,7 @@ class Steps:
 
     def settle_gradients(self) -> None:
         """Refuses gradients that cannot be used, and applies pending `zero_grad` calls."""
-        self._require_between_passes()
+        self.require_between_passes()
         if self._gradients.incomplete:
             raise UsageError(
                 "The last backward pass ended in an exception, so its gradients are incomplete. "
@@ -93,7 +93,7 @@ class Steps:
         self._gradients.apply_resets()
 
     def prepare_load(self) -> None:
-        self._require_between_passes()
+        self.require_between_passes()
         self._gradients.apply_resets()
         self._transposes.forget()
         # Before the load, since Ctrl-C may land just after the weights have changed.
@@ -107,7 +107,7 @@ class Steps:
 
         return self._passes.exclusively(purpose, settled)
 
-    def _require_between_passes(self) -> None:
+    def require_between_passes(self) -> None:
         if self._passes.active:
             raise UsageError(
                 "Clip, step, save and load after backward, not from a module or a hook."

@@ -15,6 +15,9 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
     checkpoint = _core.Checkpoint(directory)
     with byte_progress("verifying") as progress:
         checkpoint.verify(progress)
+    for manifest in sorted(directory.glob("engines/*/manifest.json")):  # Those of `save_state`.
+        with byte_progress(f"verifying engine {manifest.parent.name}") as progress:
+            _core.Checkpoint(manifest.parent).verify(progress)
     tensors = checkpoint.tensors()
     parameters = sum(math.prod(shape) for _, shape, *_ in tensors)
     steps = max((checkpoint.step_count(name) for name, *_ in tensors), default=0)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from overspill import _core
-from overspill._models.expert_groups import group_experts
+from overspill._models.expert_groups import group_experts, split_stacks
 from overspill._parameters.units import Unit, UnitChoice, divide
 
 #: Of a GPU, for the units in use. The rest is for activations and staging.
@@ -25,6 +25,23 @@ def units_for(
     `machine` is the one that is planned for, if it is not this one. It may regroup experts in
     place, which gives them new parameters.
     """
+    units = _divide(model, choice, config, ranks, machine)
+    owners = {name: unit for unit in units for name in unit.parameters}
+    for whole, parts in split_stacks(model).items():
+        first = 0
+        for name in parts:
+            owners[name].rows[name] = whole, first
+            first += len(owners[name].parameters[name])
+    return units
+
+
+def _divide(
+    model: nn.Module,
+    choice: UnitChoice,
+    config: _core.Config,
+    ranks: int,
+    machine: _core.Machine | None,
+) -> list[Unit]:
     shared = config.device_memory is None  # Whether PyTorch's own needs come out of the same room.
     room = _device_bytes(config, ranks, machine) if shared else config.device_memory
     if choice is not None or room is None:

@@ -9,17 +9,18 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from overspill._core import UsageError
 from overspill._models.adapters import adapter_layers
-from overspill._parameters.guard import Guard
+from overspill._parameters.guard import Guard, become
 from overspill._parameters.pending import Pending
 
-#: It does not depend on the device, since the groups' names are in checkpoints.
 _GROUPS = 16
 
 _Reader = Callable[[Pending], Tensor]
@@ -56,11 +57,52 @@ class ExpertGroups(nn.Module):
         return by_choice.view(len(hidden_states), choices, -1).sum(1)
 
 
+class _Split(Pending):
+    """Backs a stack's former parameter, so that whatever still holds it cannot miss the groups."""
+
+    def __init__(self, name: str, like: Tensor, parts: dict[str, nn.Parameter]) -> None:
+        super().__init__(name, like, make=self._refuse)
+        self.parts = parts
+
+    def gradient(self, guard: Guard) -> NoReturn:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise UsageError(
+            f"'{self.name}' was split into groups of experts, which have parameters of their own. "
+            "Train them with overspill.AdamW, and ask the model for its parameters after offload."
+        )
+
+
+def follow_split(optimizer: torch.optim.Optimizer) -> None:
+    """Gives the optimizer the groups of each stack that it holds, in that stack's place."""
+    for group in optimizer.param_groups:
+        named = []
+        for name, whole in itertools.zip_longest(group.get("param_names", ()), group["params"]):
+            backing = whole.backing if isinstance(whole, Guard) else None
+            named += backing.parts.items() if isinstance(backing, _Split) else [(name, whole)]
+        group["params"][:] = [parameter for _, parameter in named]
+        if "param_names" in group:
+            group["param_names"][:] = [name for name, _ in named]
+
+
+def split_stacks(model: nn.Module) -> dict[str, list[str]]:
+    """For each tensor of experts that `offload` has split, its name and those of its parts."""
+    return {
+        f"{path}.{name}": [f"{path}.groups.{index}.{name}" for index in range(len(module.groups))]
+        for path, module in model.named_modules()
+        if isinstance(module, ExpertGroups)
+        for name, _ in module.groups[0].named_parameters()
+    }
+
+
 def group_experts(model: nn.Module, too_large: Callable[[nn.Module], bool]) -> None:
     """Replaces each stack that is too large, in place. Its parameters become new ones."""
     # A stack's groups are read one after the other, and each has a part of all its tensors.
     read = functools.lru_cache(maxsize=4)(lambda whole: whole.read_checked(whole.name))
     wrappers = set(adapter_layers(model))
+    before = dict(model.named_parameters())
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for parent in list(model.modules()):
         for name, stack in list(parent.named_children()):
             if not _is_stack(stack) or not too_large(stack):
@@ -69,7 +111,11 @@ def group_experts(model: nn.Module, too_large: Callable[[nn.Module], bool]) -> N
             trained = any(parameter.requires_grad for parameter in stack.parameters())
             if name != "experts" or parent in wrappers or (wrappers and trained):
                 continue
-            setattr(parent, name, ExpertGroups(stack, read))
+            if all(uses[parameter] == 1 for parameter in stack.parameters()):  # A tie must hold.
+                setattr(parent, name, ExpertGroups(stack, read))
+    for name, parts in split_stacks(model).items():
+        if (whole := before.get(name)) is not None:
+            become(whole, Guard(_Split(name, whole, {n: model.get_parameter(n) for n in parts})))
 
 
 def _is_stack(module: Any) -> bool:

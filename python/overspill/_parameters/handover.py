@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -28,16 +28,11 @@ Named = dict[tuple[int, int], tuple[str, Tensor]]
 
 
 def spec_of(units: list[Unit]) -> list[_Unit]:
-    return [
-        (
-            u.name,
-            [
-                (name, [*p.shape], held_as(p.dtype), p.requires_grad, ELEMENT_TYPES[p.dtype])
-                for name, p in u.parameters.items()
-            ],
-        )
-        for u in units
-    ]
+    def row(unit: Unit, name: str, p: Tensor) -> Any:
+        tensor = name, [*p.shape], held_as(p.dtype), p.requires_grad, ELEMENT_TYPES[p.dtype]
+        return *tensor, *unit.rows.get(name, ())
+
+    return [(u.name, [row(u, *item) for item in u.parameters.items()]) for u in units]
 
 
 def require_supported(model: nn.Module) -> None:

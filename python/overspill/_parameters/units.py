@@ -29,6 +29,8 @@ class Unit:
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
     #: The block that it is a part of, if that was too large for one unit.
     part_of: nn.Module | None = None
+    #: For a parameter that is a run of a larger tensor's rows, that one's name and its first row.
+    rows: dict[str, tuple[str, int]] = field(default_factory=dict)
 
 
 def divide(

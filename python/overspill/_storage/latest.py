@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from overspill import _core
+from overspill._storage.staging import finish
 
 
 def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
@@ -16,6 +17,7 @@ def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
 
 def find_checkpoint(path: Path) -> Path:
     """The directory itself, or else the newest checkpoint of the run that it names."""
-    if (path / "manifest.json").exists() or not path.is_dir():
-        return path
-    return latest_checkpoint(path) or latest_checkpoint(path / "checkpoints") or path
+    if not (path / "manifest.json").exists() and path.is_dir():
+        path = latest_checkpoint(path) or latest_checkpoint(path / "checkpoints") or path
+    finish(path)
+    return path

@@ -202,12 +202,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise ConfigError("save_state needs output_dir, or automatic_checkpoint_naming.")
         folder = Path(output_dir)
         meetings.meet()
-        with states.saving(jobs, folder, self.wait_for_everyone):
+        with states.saving(jobs, folder, self.wait_for_everyone) as draft:
             state_dicts = [weights.unread_state_dict(model) for model in self._models]
             for hook in self._save_model_state_pre_hook.values():
-                hook(list(self._models), state_dicts, os.fspath(folder))
+                hook(list(self._models), state_dicts, os.fspath(draft))
             with self._only_the_rest():
-                super().save_state(os.fspath(folder), safe_serialization, **kwargs)
+                super().save_state(os.fspath(draft), safe_serialization, **kwargs)
         project.iteration += 1
         # The stock class deletes first, so a save that failed could leave none.
         limit = project.total_limit if project.automatic_checkpoint_naming else None
@@ -226,7 +226,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise ConfigError("load_state needs input_dir, or automatic_checkpoint_naming.")
         folder = Path(input_dir).expanduser()
         meetings.meet()
-        states.load(jobs, folder)
+        states.load(
+            jobs, folder, schedulers=len(self._schedulers), registered=len(self._custom_objects)
+        )
         models = list(self._models)
         for hook in self._load_model_state_pre_hook.values():
             hook(models, os.fspath(folder))

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from overspill._models.arithmetic import Usage
-from overspill._models.expert_groups import ExpertGroups
 from overspill._offload import offload_with, take_back
 from overspill._parameters.held import Held
 from overspill._parameters.units import UnitChoice
@@ -27,11 +26,7 @@ class Job:
         self._units = settings.get("units")
         self._settings = {name: value for name, value in settings.items() if name != "units"}
         self._usage = usage
-        before = dict(model.named_parameters())
         self._offload()
-        for name, parts in split_stacks(model).items():
-            if name in before:  # An optimizer may hold it, and gets the parts in its place.
-                vars(before[name])["parts"] = [model.get_parameter(part) for part in parts]
 
     @classmethod
     def frozen(cls, model: nn.Module, settings: Mapping[str, Any], usage: Usage) -> Job:
@@ -87,16 +82,6 @@ def device_setting(device: torch.device, *, wants_cpu: bool) -> Any:
 
 def is_offloaded(parameters: Iterable[Tensor]) -> bool:
     return any(Held.of(parameter) for parameter in parameters)
-
-
-def split_stacks(model: nn.Module) -> dict[str, list[str]]:
-    """For each tensor of experts that `offload` has split, its name and those of its parts."""
-    return {
-        f"{path}.{name}": [f"{path}.groups.{index}.{name}" for index in range(len(module.groups))]
-        for path, module in model.named_modules()
-        if isinstance(module, ExpertGroups)
-        for name, _ in module.groups[0].named_parameters()
-    }
 
 
 def units_within(model: nn.Module, choice: UnitChoice) -> UnitChoice:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overspill._core import ConfigError, UsageError
+from overspill._models.expert_groups import follow_split
 from overspill._optimizer import AdamW, require_plain_adamw
 from overspill._parameters.held import Held
 from overspill._trainers.jobs import Job
@@ -39,8 +40,7 @@ def require_replaceable(optimizer: Optimizer) -> None:
 def take_over(optimizer: Optimizer) -> AdamW:
     """The engine's AdamW with the same groups, so the old one's schedulers go on working."""
     require_replaceable(optimizer)
-    for group in optimizer.param_groups:
-        group["params"] = [part for p in group["params"] for part in vars(p).get("parts", [p])]
+    follow_split(optimizer)
     if isinstance(optimizer, AdamW):
         return optimizer
     ours = AdamW([dict(group) for group in optimizer.param_groups])

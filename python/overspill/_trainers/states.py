@@ -1,12 +1,14 @@
 """The folders of `save_state`: the engines' checkpoints, beside the files that accelerate writes.
 
-Each engine's checkpoint is atomic, but the folder as a whole is not. So every save has a random
-mark, which the engines store and which is written last. A folder is complete if they all agree.
+Every save has a random mark, which the engines store and which is written last. A folder is
+complete if they agree. A save over a folder that has files is staged: see Note [Staged saves].
 """
 
 from __future__ import annotations
 
+import operator
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -15,16 +17,24 @@ from pathlib import Path
 
 from overspill import _core
 from overspill._core import CheckpointError, UsageError
-from overspill._storage.checkpoints import read_shared
+from overspill._storage import staging
+from overspill._storage.checkpoints import attach, on_every_rank, read_shared
+from overspill._trainers import atomic
 from overspill._trainers.jobs import Job
 
 _MARK = "complete"
 _PREFIX = "checkpoint_"
+#: What a load needs besides the first engine's checkpoint. The files of hooks are the user's.
+_NEEDED = re.compile(
+    r"(scheduler|optimizer|sampler|dl_state_dict|pytorch_model)(_\d+)?\.bin"
+    r"|(random_states|custom_checkpoint)_\d+\.pkl"
+    r"|engines/\d+/manifest\.json"
+)
 
 
 @contextmanager
-def saving(jobs: Sequence[Job], folder: Path, barrier: Callable[[], None]) -> Iterator[None]:
-    """Checks all engines first, so a refusal loses nothing. The block saves the other files."""
+def saving(jobs: Sequence[Job], folder: Path, barrier: Callable[[], None]) -> Iterator[Path]:
+    """The block saves the other files, in the place that it is given."""
     for index, job in enumerate(jobs):
         if job.engine._has_unused_gradients():
             raise UsageError(
@@ -32,19 +42,23 @@ def saving(jobs: Sequence[Job], folder: Path, barrier: Callable[[], None]) -> It
                 "lose them. Save after step(), or drop them with zero_grad()."
             )
     mark = uuid.uuid4().hex
-    for index, job in enumerate(jobs):
-        job.engine.save(_folder_of(index, folder), {"mark": mark, "engines": len(jobs)})
-    yield
-    barrier()
-    if jobs[0].engine.rank == 0:
-        _sync(*folder.iterdir())
-        (folder / _MARK).write_text(mark)
-        _sync(folder / _MARK, folder)
+    first = jobs[0].engine
+    with atomic.writing(first, folder) as draft:
+        for index, job in enumerate(jobs):
+            job.engine.save(_folder_of(index, draft), {"mark": mark, "engines": len(jobs)})
+        yield draft
+        barrier()
+        attach(first._core, draft, _NEEDED.fullmatch)
+        if first.rank == 0:
+            staging.sync(*draft.rglob("*"))
+            (draft / _MARK).write_text(mark)
+            staging.sync(draft / _MARK, draft)
     barrier()
 
 
-def load(jobs: Sequence[Job], folder: Path) -> None:
-    count = _complete_engines(folder)
+def load(jobs: Sequence[Job], folder: Path, *, schedulers: int, registered: int) -> None:
+    """Loads the engines, unless the stock class would then fail to load the rest."""
+    count = on_every_rank(jobs[0].engine._core, lambda: _complete_engines(folder))
     if count is None:
         raise CheckpointError(
             f"'{folder}' is no complete save_state of this Accelerator: its save was cut short, "
@@ -55,9 +69,20 @@ def load(jobs: Sequence[Job], folder: Path) -> None:
             f"'{folder}' holds {count} offloaded models, and {len(jobs)} are prepared. Prepare "
             "the same ones as when it was saved."
         )
-    for index, job in enumerate(jobs):
-        job.keep_stage(_folder_of(index, folder))
-        job.engine.load(_folder_of(index, folder))
+
+    def require_the_rest(_: object) -> None:
+        for kind, pattern, wanted, is_enough in (
+            ("schedulers", "scheduler*.bin", schedulers, operator.ge),
+            ("registered objects", "custom_checkpoint_*.pkl", registered, operator.eq),
+        ):
+            if not is_enough(found := len([*folder.glob(pattern)]), wanted):
+                raise CheckpointError(
+                    f"'{folder}' holds {found} {kind}, and the Accelerator has {wanted}. Prepare "
+                    "and register the same ones as when it was saved."
+                )
+
+    folders = {job: _folder_of(index, folder) for index, job in enumerate(jobs)}
+    atomic.load(folders, require_the_rest)
 
 
 def numbered(project: str | os.PathLike[str], number: int) -> Path:
@@ -82,6 +107,7 @@ def keep_newest(project: str | os.PathLike[str], count: int, saved: Path) -> Non
     kept = [folder for folder in reversed(others) if _was_finished(folder)][: max(0, count - 1)]
     for folder in others:
         if folder not in kept:
+            (folder / _MARK).unlink(missing_ok=True)  # First, in case the rest is cut short.
             shutil.rmtree(folder)
 
 
@@ -96,6 +122,7 @@ def _all_numbered(project: str | os.PathLike[str]) -> list[Path]:
 
 def _was_finished(folder: Path) -> bool:
     """The stock class leaves no mark, but it writes the weights where this one does not."""
+    staging.finish(folder)
     names = (_MARK, "model.safetensors", "pytorch_model.bin")
     ours = (folder / "manifest.json").exists()
     return any((folder / name).exists() for name in (names[:1] if ours else names))
@@ -108,18 +135,11 @@ def _folder_of(index: int, folder: Path) -> Path:
 
 def _complete_engines(folder: Path) -> int | None:
     """The number of engines in the folder, or None if it is not complete."""
+    staging.finish(folder)
     if not (folder / _MARK).exists():
         return None
     extra = read_shared(_core.Checkpoint(folder), folder)["extra"]
+    mark = (folder / _MARK).read_text(errors="replace")
     # The first engine saves first, so its mark is the newest.
-    complete = isinstance(extra, dict) and extra.get("mark") == (folder / _MARK).read_text()
+    complete = isinstance(extra, dict) and extra.get("mark") == mark
     return extra["engines"] if complete else None
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from overspill._core import ConfigError, Field
 from overspill._engine import Engine
+from overspill._models.expert_groups import split_stacks
 from overspill._models.loader_check import loads_unconverted
 from overspill._models.quantization import has_4_bit_layers
 from overspill._models.stored_form import config_to_store, is_from_transformers, write_configs
 from overspill._parameters.held import Held
 from overspill._storage.exporter import WEIGHTS, unread, write_export
-from overspill._trainers.jobs import split_stacks
 
 
 def unread_state_dict(model: nn.Module) -> dict[str, Any]:

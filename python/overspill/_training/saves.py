@@ -12,6 +12,7 @@ import torch
 
 from overspill import _core
 from overspill._engine import Engine
+from overspill._storage.checkpoints import attach
 from overspill._storage.exporter import write_export
 from overspill._training.resume import Position, folder_for, numbered, set_aside
 
@@ -50,6 +51,7 @@ class Saves:
         if engine.device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state()
         engine.save(directory, asdict(position), random)
+        attach(engine._core, directory, lambda name: name.startswith("tokenizer/"))
 
     def weights_were_good(self, step: int) -> None:
         """Removes all but the newest checkpoints up to this step."""
