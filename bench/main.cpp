@@ -103,7 +103,11 @@ void paced(const Arguments& arguments) {
          {"settle", [&] { return detail::seconds_of([&] { engine.synchronize(); }); }},
          {"predict", [&] { return trainer.predict(host).step_seconds; }},
          {"save", [&] { return rate_of([&] { engine.save(checkpoint); }); }},
-         {"load", [&] { return rate_of([&] { engine.load(checkpoint); }); }},
+         {"load",
+          [&] {
+            CheckedLoad checked = engine.check_load(checkpoint);
+            return rate_of([&] { engine.load(checked); });
+          }},
          {"pid", [] { return getpid(); }}},
         knobs);
   trainer.verify();

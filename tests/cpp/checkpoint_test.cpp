@@ -7,6 +7,7 @@
 #include <mutex>
 #include <set>
 
+#include "overspill/interrupt.h"
 #include "src/checkpoint/block_reader.h"
 #include "src/checkpoint/block_writer.h"
 #include "src/checkpoint/directory.h"
@@ -161,6 +162,24 @@ TEST_F(Saves, ADriveThatNeverAnswersIsAnError) {
   EXPECT_EQ(weight_in(place_), -1);
 }
 
+TEST_F(Saves, AnInterruptEndsTheWaitForASilentDriveAndTheEngineGoesOn) {
+  save_first();
+  std::vector<nvme::IoRequest> held;
+  bool is_silent = true;
+  Engine engine = open([&](nvme::IoRequest& request, std::uint64_t) {
+    if (!is_silent) return true;
+    held.push_back(std::move(request));
+    interrupt();
+    return false;
+  });
+  [[maybe_unused]] const LeaksAreExpected stuck_buffers{};
+  EXPECT_TRUE(throws<InterruptedError>([&] { engine.save(place_); }, {"checkpoint's drive"}));
+  EXPECT_TRUE(throws<InterruptedError>([&] { engine.load(place_); }, {"checkpoint's drive"}));
+  is_silent = false;
+  engine.load(place_);
+  EXPECT_EQ(weight_of(engine), -1);
+}
+
 TEST_F(Saves, APowerCutAtAnyRequestLeavesOneSaveOrTheOther) {
   save_first();
   std::mutex mutex;
@@ -227,12 +246,101 @@ TEST_F(Saves, DamageIsRefusedWithTheFilesNameAndUnsavedStepsSurviveIt) {
   EXPECT_EQ(weight_of(trained), -1);
 }
 
-TEST_F(Saves, AHalfLoadedEngineRefusesWorkUntilALoadSucceeds) {
+TEST_F(Saves, WeightsThatWereJustSavedSurviveDamageToThatSave) {
+  Engine engine = open();
+  step(engine);
+  engine.save(place_);
+  flip_byte(place_ / *names_in(place_).rbegin(), 3'000'000);
+  EXPECT_TRUE(throws<CheckpointError>([&] { engine.load(place_); }));
+  step(engine);
+  EXPECT_EQ(weight_of(engine), -2);
+}
+
+TEST_F(Saves, AnExceptionFromProgressLeavesTheOldWeightsOrTheNewOnes) {
+  save_first();
+  Engine engine = open();
+  for (const auto& [share, weight] : {std::pair{0.0, 0.0F}, {0.5, -1.0F}}) {
+    const Progress stop = [share = share](std::uint64_t done, std::uint64_t total) {
+      if (static_cast<double>(done) > share * static_cast<double>(total)) throw Error("Stop.");
+    };
+    EXPECT_TRUE(throws<Error>([&] { engine.load(place_, stop); }, {"Stop."}));
+    EXPECT_EQ(weight_of(engine), weight);
+  }
+}
+
+TEST_F(Saves, ALoadOfTheWeightsKeepsTheMomentsAndTheStepCounts) {
+  save_first();
+  Engine engine = open();
+  for (int i = 0; i < 3; ++i) {
+    submit(engine);
+    engine.step(std::array{Group{trainable_tensors(model_), 1, 0.5, 0.5, 0, 0}});
+  }
+  CheckedLoad checked = engine.check_load(place_, LoadScope::Weights);
+  engine.load(checked);
+  float moment = 0;
+  engine.read({1, 0}, Field::ExpAvg, DType::Float32, std::as_writable_bytes(std::span(&moment, 1)));
+  EXPECT_EQ(moment, 0.875);
+  EXPECT_EQ(engine.step_count({1, 0}), 3);
+  EXPECT_EQ(weight_of(engine), -1);
+}
+
+TEST_F(Saves, PartsOfATensorAreOneTensorInCheckpointsAndWeightFiles) {
+  const auto part = [](const char* name, std::uint64_t first, std::uint64_t count) {
+    return UnitSpec{name, {{.name = name, .shape = {count}, .rows = Rows{"b", first}}}};
+  };
+  const ModelSpec whole = model_;
+  const ModelSpec parts{whole[0], part("late", 2, 3), part("early", 0, 2)};
+  const auto values_of = [](Engine& engine, std::size_t unit, std::size_t count) {
+    std::vector<float> values(count);
+    engine.read({unit, 0}, Field::Weight, DType::Float32,
+                std::as_writable_bytes(std::span(values)));
+    return values;
+  };
+  const std::vector<float> expected{0, 1, 2, 3, 4};
+  Engine first = open();
+  first.write({1, 0}, std::as_bytes(std::span(expected)));
+  first.save(place_);
+
+  model_ = parts;
+  Engine split = open();
+  split.load(place_);
+  EXPECT_EQ(values_of(split, 1, 3), (std::vector<float>{2, 3, 4}));
+  split.save(place_);
+  split.export_weights(scratch_.path() / "export");
+  Engine from_files(parts, config_);
+  from_files.load_weights(scratch_.path() / "export");
+  EXPECT_EQ(values_of(from_files, 1, 3), (std::vector<float>{2, 3, 4}));
+  EXPECT_EQ(values_of(from_files, 2, 2), (std::vector<float>{0, 1}));
+
+  Engine joined(whole, config_);
+  joined.load(place_);
+  EXPECT_EQ(values_of(joined, 1, 5), expected);
+  const ModelSpec with_a_gap{part("early", 0, 2), part("late", 3, 2)};
+  EXPECT_TRUE(throws<ConfigError>([&] { Engine(with_a_gap, config_); }, {"'late'", "row 2"}));
+}
+
+TEST_F(Saves, AttachmentsAreVerifiedButNotNeededByALoad) {
+  save_first();
+  fs::create_directory(place_ / "notes");
+  std::ofstream(place_ / "notes/a") << "text";
+  EXPECT_TRUE(throws<UsageError>([&] { Checkpoint::attach(place_, {"../a"}); }, {"inside"}));
+  Checkpoint::attach(place_, {"notes/a"});
+  EXPECT_EQ(weight_in(place_), -1);
+  flip_byte(place_ / "notes/a", 2);
+  EXPECT_TRUE(throws<CheckpointError>([&] { weight_in(place_); }, {"notes/a", "checksum"}));
+  Checkpoint(place_).verify_attachments("other/");
+  Engine engine = open();
+  engine.load(place_);
+  EXPECT_EQ(weight_of(engine), -1);
+}
+
+TEST_F(Saves, DamageAfterTheCheckLeavesAnEngineThatRefusesWorkUntilALoadSucceeds) {
   save_first();
   const fs::path file = place_ / *names_in(place_).rbegin();
   Engine engine = open();
+  CheckedLoad checked = engine.check_load(place_);
   flip_byte(file, 3'000'000);
-  EXPECT_TRUE(throws<CheckpointError>([&] { engine.load(place_); }));
+  EXPECT_TRUE(throws<CheckpointError>([&] { engine.load(checked); }));
   EXPECT_TRUE(throws<UsageError>([&] { engine.fetch(0); }, {"a load has failed"}));
   EXPECT_TRUE(throws<UsageError>([&] { engine.save(place_); }));
   flip_byte(file, 3'000'000);
@@ -276,8 +384,8 @@ TEST_F(Saves, TheLatestIsTheNewestCompleteOneButNeverOneBeforeANewerFormat) {
   EXPECT_NE(warning.find("/a/state-"), std::string::npos);
   Checkpoint::remove(root / "z");
   EXPECT_FALSE(fs::exists(root / "z"));
-  rewrite_manifest("\"version\": 1", "\"version\": 3");
-  EXPECT_TRUE(throws<CheckpointError>([&] { Checkpoint::latest(root); }, {"version 3", "Upgrade"}));
+  rewrite_manifest("\"version\": 1", "\"version\": 4");
+  EXPECT_TRUE(throws<CheckpointError>([&] { Checkpoint::latest(root); }, {"version 4", "Upgrade"}));
 }
 
 TEST_F(Saves, NamesCannotLeaveTheirDirectoryAndAbsurdFilesAreRefused) {

@@ -1,5 +1,6 @@
 """Engine.save and Engine.load, and the commands that work on what they write."""
 
+import copy
 import itertools
 import json
 import shutil
@@ -116,18 +117,53 @@ def test_two_ranks_load_on_one_and_three_and_safetensors_reads_the_files(nvme, s
         assert torch.equal(torch.cat(mine), state["exp_avg"].flatten())
 
 
-def test_extras_come_back_as_they_were_and_other_objects_are_refused(scratch):
-    engine = overspill.offload(Stack())
-    extra = {"a": [1, 2.5, None, True, "é"], 3: (b"\0\xff", b"", float("inf")), "big": 2**70}
-    tensors = [torch.arange(6).view(2, 3).T, torch.tensor(1.5, dtype=torch.bfloat16)]
-    calls = []
-    engine.save(scratch, extra, tensors, progress=lambda *done: calls.append(done))
-    assert calls == sorted(calls) and calls[-1][0] == calls[-1][1] > 0
-    with pytest.raises(overspill.ConfigError, match=r"\['extra'\]\['when'\] is a PosixPath"):
-        engine.save(scratch, {"when": scratch})
-    loaded, own = engine.load(scratch)
-    assert loaded == extra
-    assert_same_bits(own, tensors)
+def test_progress_rises_to_its_total(scratch):
+    engine, calls = overspill.offload(Stack()), []
+    for call in (engine.save, engine.load):
+        calls.clear()
+        call(scratch, progress=lambda *done: calls.append(done))
+        assert calls == sorted(calls) and calls[-1][0] == calls[-1][1] > 0
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+def load_damage(scratch):
+    run, twin = Run(torch.bfloat16).train(2), Run(torch.bfloat16).train(2)
+    run.save(scratch)
+    if run.engine.rank == 0:
+        flip_a_bit(max(scratch.glob("*.safetensors")))
+    run.engine.mean(0)
+    with pytest.raises(overspill.CheckpointError, match="checksum"):
+        run.load(scratch)
+    for each in (run, twin):
+        torch.manual_seed(1)
+        each.train(1)
+    assert_same_bits(run.state(), twin.state())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_training_goes_on_after_the_last_save_turns_out_to_be_damaged(ranks, scratch):
+    on_ranks(ranks, load_damage, scratch)
+
+
+def test_ctrl_c_in_a_load_leaves_the_old_state_or_the_new_one(scratch):
+    run = Run().train(1)
+    run.save(scratch)
+    saved = copy.deepcopy(run.state())
+    live = copy.deepcopy(run.train(1).state())
+    for share, expected in ((0, live), (0.5, saved)):
+
+        def interrupt(done, total, share=share):
+            if done > share * total:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            run.engine.load(scratch, progress=interrupt)
+        assert_same_bits(run.state(), expected)
 
 
 def test_what_would_resume_wrongly_is_refused(scratch):

@@ -231,6 +231,14 @@ def flip_a_bit(checkpoint):
     file.write_bytes(data)
 
 
+def test_verify_finds_a_changed_byte_in_the_tokenizer(train, scratch):
+    succeed(*train("--steps", 2, "--save-every", 2))
+    (file,) = scratch.glob("out/checkpoints/*/tokenizer/chat_template.jinja")
+    file.write_text(file.read_text().replace("assistant", "assistent"))
+    result = command("verify", scratch / "out")
+    assert result.status == 2 and "chat_template.jinja' is damaged" in result.err
+
+
 def test_resume_falls_back_past_damage_to_the_same_losses(tiny, scratch):
     data = write_rows(scratch / "chats.jsonl", chats(9))
     words = [*job(tiny, data, out := scratch / "out"), "--seq-len", 160, "--lr", 0.01]

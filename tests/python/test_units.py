@@ -108,17 +108,6 @@ def test_a_stack_of_experts_that_is_too_large_trains_in_groups(ranks, scratch, n
     on_ranks(ranks, train_in_groups, scratch, nvme)
 
 
-def test_a_checkpoint_of_grouped_experts_names_the_setting_that_groups_them(scratch):
-    for saved, loading in (("5MB", "1GB"), ("1GB", "5MB")):
-        with overspill.offload(experts(), device_memory=saved) as engine:
-            engine.save(scratch / saved)
-        with (
-            overspill.offload(experts(), device_memory=loading) as engine,
-            pytest.raises(overspill.CheckpointError, match=r"groups.*Set device_memory"),
-        ):
-            engine.load(scratch / saved)
-
-
 def test_splitting_changes_no_estimate_of_arithmetic_or_activations():
     def estimates(memory):
         model = experts()
