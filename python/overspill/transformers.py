@@ -199,7 +199,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _save_rng_state(self, output_dir: str) -> None:
         """It is the last call before `trainer_state.json`, which makes a checkpoint complete."""
         super()._save_rng_state(output_dir)
-        attach(self.engine._core, Path(output_dir), lambda name: name.startswith("rng_state"))
+        attach(self.engine._core, Path(output_dir), trainer_folders.ATTACHED.match)
         # The stock class has looked for the best checkpoint beside the draft.
         best = Path(self.args.output_dir, f"checkpoint-{self.state.best_global_step}")
         if best.exists() and best.parent != Path(output_dir).parent:
@@ -220,7 +220,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             self.lr_scheduler.load_state_dict(checked.extra["scheduler"])
 
         if checkpoint is not None:
-            atomic.load({self._offload(): Path(checkpoint)}, load_scheduler)
+            atomic.load({self._offload(): Path(checkpoint)}, load_scheduler, needed="rng_state")
 
     def _load_best_model(self) -> None:
         atomic.load_weights(self.engine, Path(self.state.best_model_checkpoint))

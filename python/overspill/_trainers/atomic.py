@@ -32,17 +32,17 @@ def writing(engine: Engine, folder: Path) -> Iterator[Path]:
         on_every_rank(core, stack.close, _core.IoError)
 
 
-def load(folders: Mapping[Job, Path], accept: Callable[[Checked], None]) -> None:
+def load(folders: Mapping[Job, Path], accept: Callable[[Checked], None], needed: str = "") -> None:
     """No engine changes until all checkpoints have been checked, and `accept` has seen the first.
 
-    That one's attachments are checked too.
+    That one's attachments are checked too, if their names start with `needed`.
     """
     first, folder = next(iter(folders.items()))
     core, checked = first.engine._core, {}
 
     def verify() -> None:
         if core.rank == 0:
-            _core.Checkpoint(folder).verify_attachments("")
+            _core.Checkpoint(folder).verify_attachments(needed)
 
     on_every_rank(core, verify)
     for job, place in folders.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,12 @@ import transformers
 from overspill._core import CheckpointError
 from overspill._storage import staging
 from overspill._storage.latest import latest_checkpoint
+
+#: The files that get checksums: what a resume reads, and what `overspill export` copies.
+ATTACHED = re.compile(
+    r"rng_state|generation_config|tokenizer|vocab|merges|\w*(tokens|chat_template|processor)"
+    r"|[\w.]+\.model$"
+)
 
 
 def last_complete(root: Path) -> str:
