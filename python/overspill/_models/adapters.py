@@ -47,6 +47,7 @@ def base_of(model: Any) -> Any:
 
 def network_of(model: Any) -> Any:
     """The model that was opened, inside PEFT's and the compiler's wrappers."""
+    model = getattr(model, "_orig_mod", model)
     base = model.get_base_model() if hasattr(type(model), "get_base_model") else base_of(model)
     return getattr(base, "_orig_mod", base)
 

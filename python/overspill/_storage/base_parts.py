@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from overspill import _core
+from overspill._models.adapters import network_of
+from overspill._models.loading import origin_of
 from overspill._models.origin import PROCESSOR, PROCESSORS_TEMPLATE, TOKENIZER, VOCABULARY, Origin
 from overspill._models.weight_files import WeightFile
 from overspill._storage.exporter import WEIGHTS, dtype_to_write, write_export
@@ -53,9 +55,10 @@ def describe_origin(origin: Origin) -> dict[str, Any]:
     return known | {"has_unused": bool(_readable(origin))}
 
 
-def save_unused(core: _core.Engine, origin: Origin, directory: Path) -> bool:
+def save_unused(core: _core.Engine, model: nn.Module, directory: Path) -> bool:
     """Every rank calls it. Returns whether it wrote UNUSED."""
-    if has_unused := bool(broadcast_json(core, bool(unused := _readable(origin)))):
+    unused = _readable(origin_of(network_of(model)))
+    if has_unused := bool(broadcast_json(core, bool(unused))):
         write_export(core, directory, {UNUSED: unused}, lambda _: None)
     return has_unused
 
@@ -66,7 +69,7 @@ def saved_origin(directory: Path, recipe: Mapping[str, Any]) -> Origin | None:
         return None
     origin = Origin(saved["files"], optional=saved["optional"], conversions=saved["conversions"])
     if saved["has_unused"]:
-        pass  # TMP _core.Checkpoint(directory).verify_attachments(UNUSED)
+        _core.Checkpoint(directory).verify_attachments(UNUSED)
         origin.sources = [WeightFile(directory / UNUSED, stays_open=True)]
         origin.unused = dict(origin.sources[0].tensors())
     return origin

@@ -38,10 +38,6 @@ class Contents:
     config: Any = None
 
 
-def network_of(model: Any) -> Any:
-    return adapters.network_of(_uncompiled(model))
-
-
 def contents_of(model: Any, dtype: torch.dtype | None = None, *, merge: bool = False) -> Contents:
     model = _uncompiled(model)
     if adapters.has_adapters(model) and not merge:

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from overspill import _core
+from overspill._models.adapters import network_of
 from overspill._models.loader_check import loadable
 from overspill._models.loading import origin_of
 from overspill._models.plain_state import Computed, Joined, Source
 from overspill._models.stored_form import config_to_store, is_from_transformers, write_configs
 from overspill._parameters.held import Held
 from overspill._storage.base_parts import add_base_files, describe_origin, with_unused
-from overspill._storage.contents import Contents, contents_of, network_of
+from overspill._storage.contents import Contents, contents_of
 from overspill._storage.exporter import dtype_to_read, dtype_to_write, joined, unread, write_export
 from overspill._storage.folders import ADAPTER_WEIGHTS, failure_in
 from overspill._storage.stops import add_stops

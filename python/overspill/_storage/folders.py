@@ -11,6 +11,7 @@ from pathlib import Path
 
 from overspill import _core
 
+WEIGHTS = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -59,7 +60,8 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 def retire_earlier_export(directory: Path, files: Collection[str]) -> None:
     """Loaders would mix an export of another kind with this one, whose tensors are in `files`."""
-    if all("/" in file for file in files):  # Adapters with names have folders of their own.
+    # Adapters with names have folders of their own, and a checkpoint's files are no export.
+    if {WEIGHTS, ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS}.isdisjoint(files):
         return
     config = directory / "config.json"
     if not config.exists():
