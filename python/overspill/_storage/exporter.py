@@ -17,10 +17,10 @@ from torch import Tensor
 from overspill import _core
 from overspill._parameters.guard import Backing, Guard
 from overspill._parameters.pending import Pending, RangeReader, read_view, realise
+from overspill._storage.folders import WEIGHTS as WEIGHTS
 from overspill._storage.folders import failure_in, retire_earlier_export, retire_earlier_tokenizer
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, tensor_at
 
-WEIGHTS = "model.safetensors"
 FILE_BYTES = 5_000_000_000
 
 

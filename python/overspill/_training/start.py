@@ -21,7 +21,9 @@ from overspill._storage.saved_stage import SavedStage
 from overspill._training import loop
 from overspill._training.building import stored_model
 from overspill._training.job import Job, read_job
+from overspill._training.lora import with_adapters
 from overspill._training.loss import add_router_loss, loss_form
+from overspill._training.markers import note_on_markers
 from overspill._training.options import ARITHMETIC, DEFAULTS
 from overspill._training.packing import pack
 from overspill._training.probing import Probe
@@ -63,8 +65,9 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
     position.identity = position.identity or secrets.token_hex(8)
     tokenizer = run_tokenizer(arguments, checkpoint)
     model = stored_model(job, checkpoint)
-    loop.prepare(model)
     data, held_out = read_data(job, model, tokenizer, resumption)
+    model = with_adapters(job, model, checkpoint, (tokenizer, data.corpus))
+    loop.prepare(model)
     all_data = [data, held_out] if held_out else [data]
     if world.rank == 0:
         remove_others(arguments.out / "tokens", [each.corpus for each in all_data])
@@ -88,7 +91,7 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
             if arguments.resume:
                 notes.append("There is no checkpoint to resume from, so this is the start.")
         probe.require_causal(arguments.model)
-        notes += _settle_loss(engine, job, model)
+        notes += note_on_markers(model, tokenizer) + _settle_loss(engine, job, model)
         notes += pack(job, model, probe, whole, position, trains_on_them=data in whole)
         loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
         run = Run(arguments, engine, model, (data, held_out), position, tokenizer, notes.append)

@@ -7,13 +7,12 @@ import dataclasses
 import math
 from typing import Any
 
-from torch import nn
-
 from overspill import _core
 from overspill._models.arithmetic import Arithmetic, Usage
 from overspill._models.division import units_for
 from overspill._models.hints import with_workload
 from overspill._models.sizes import hidden_size, largest
+from overspill._models.towers import beside_the_text
 from overspill._parameters.handover import spec_of
 from overspill._training.building import chosen_units, empty_model, parameter_count
 from overspill._training.job import Job
@@ -33,11 +32,14 @@ class Workload:
                 "cannot be estimated. Offload it from Python, and print the engine's plan."
             )
         self._head = model.get_output_embeddings()
+        # To train some rows of a table, PEFT copies all of it, and takes that copy's gradient.
+        tables = (m.original_module for m in model.modules() if hasattr(m, "token_adapter"))
+        self._table_copies = 2 * max((table.weight.nbytes for table in tables), default=0)
         self._longest_chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
         usage = Usage(
             recomputes_blocks=bool(model.supports_gradient_checkpointing),
             updates_after_backward=job.arguments.max_grad_norm > 0,
-            idle=_beside_the_text(model),
+            idle=beside_the_text(model),
         )
         self._owners = [unit for unit in units if unit.parameters]
         self.arithmetic = Arithmetic(model, units, usage)
@@ -104,9 +106,10 @@ class Workload:
         logits = self._chunk * self._text.vocab_size
         copies = 2 + self._has("final_logit_softcapping", "logits_soft_cap")
         peak = logits * width * copies + min(logits, CHUNK_LOGITS) * (4 if width == 4 else 8)
-        if self._chunked and self._head is not None and self._head.weight.requires_grad:
+        head = getattr(self._head, "original_module", self._head)  # Inside PEFT's wrapper.
+        if self._chunked and head is not None and head.weight.requires_grad:
             # `gradient_bytes` counts the chunk's gradient, which is made when one copy is left.
-            peak = max(peak - self._head.weight.nbytes, logits * width)
+            peak = max(peak - head.weight.nbytes, logits * width)
         return int(peak)
 
     @property
@@ -129,6 +132,7 @@ class Workload:
         """Autograd holds a unit's gradient until the engine has it. Chunks add a sum in fp32."""
         units = (unit.parameters.values() for unit in self._owners)
         sizes = [sum(p.nbytes for p in unit if p.requires_grad) for unit in units]
+        sizes.append(self._table_copies)
         head = [p for p in self._head.parameters() if p.requires_grad] if self._head else []
         return int(max(*sizes, sum(p.nbytes + 4 * p.numel() * self._chunked for p in head)))
 
@@ -175,18 +179,3 @@ class Workload:
 
 def _count(count: int) -> str:
     return f"{count / 1e9:.3g} B" if count >= 1e9 else f"{count / 1e6:.3g} M"
-
-
-def _beside_the_text(model: Any) -> set[nn.Module]:
-    """A vision-language model's towers and projectors, which a batch of text does not reach."""
-    text = model.config.get_text_config()
-    parts = {type(getattr(model.config, name, None)) for name in model.config.sub_configs}
-    others = parts - {type(text), type(None)}
-    towers = [m for m in model.modules() if type(getattr(m, "config", None)) in others]
-    idle = {module for tower in towers for module in tower.modules()}
-    decoder = model.get_decoder()
-    if text is not model.config and decoder not in idle:
-        used = filter(None, (decoder, model.get_input_embeddings(), model.get_output_embeddings()))
-        reached = {module for part in used for module in part.modules()}
-        idle |= {module for module in model.modules() if reached.isdisjoint(module.modules())}
-    return idle
