@@ -152,6 +152,11 @@ def saving_trainer(tiny, out, **changes):
     return Trainer(model, arguments(out, **options | changes), **plain_job(tiny))
 
 
+class OnlyResume(transformers.TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        raise InterruptedError
+
+
 def kill_the_trainer(tiny, scratch):
     out, states = scratch / "out", []
     for rate in (1e-3, 1e-2):
@@ -160,9 +165,11 @@ def kill_the_trainer(tiny, scratch):
             trainer.train()
         states.append(trainer.engine.full_state(trainer.model.lm_head.weight)["weight"])
     seen = []
+    trainer.add_callback(OnlyResume)
     for copy in [*copies[::3], out]:
         trainer.args.output_dir = str(copy)
-        trainer.train(resume_from_checkpoint=True)
+        with pytest.raises(InterruptedError):
+            trainer.train(resume_from_checkpoint=True)
         weight = trainer.engine.full_state(trainer.model.lm_head.weight)["weight"]
         seen += [number for number, state in enumerate(states) if torch.equal(state, weight)]
         assert torch.equal(AUTO.from_pretrained(copy / "checkpoint-2").lm_head.weight, weight)
@@ -187,6 +194,8 @@ def train_twice_from_the_best(tiny, out):
     for _ in range(2):
         stock.train()
         ours.train()
+        for entry in (*stock.state.log_history, *ours.state.log_history):
+            entry.pop("eval_model_preparation_time", None)
         assert_same_history(ours, stock)
         assert ours.state.best_model_checkpoint == str(out / "ours/checkpoint-3")
     live = whole_state(ours.engine, ours.model)
