@@ -54,6 +54,7 @@ def _viewed(data: bytes, dtype: torch.dtype, shape: list[int]) -> Tensor:
 
 #: What a file can ask for, by the key that it uses. Each gets the list under that key, unpacked.
 _MAKERS: dict[str, Callable[..., Any]] = {
+    "BytesIO": io.BytesIO,
     "array": _array,
     "attributes": _with_attributes,
     "bytearray": bytearray,
@@ -94,6 +95,8 @@ def _recipe(item: Any) -> tuple[Any, ...] | None:
         return "deque", list(item), item.maxlen
     if kind is bytearray:
         return "bytearray", bytes(item)
+    if kind is io.BytesIO:
+        return "BytesIO", item.getvalue()
     if kind is complex:
         return "complex", item.real, item.imag
     if kind is range:

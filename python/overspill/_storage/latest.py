@@ -8,6 +8,7 @@ from pathlib import Path
 
 from overspill import _core
 from overspill._storage.staging import finish
+from overspill._support.interrupts import let_ctrl_c_end_waits
 
 
 def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
@@ -17,6 +18,7 @@ def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
 
 def find_checkpoint(path: Path) -> Path:
     """The directory itself, or else the newest checkpoint of the run that it names."""
+    let_ctrl_c_end_waits()  # The commands that go on to read it have no engine to do that.
     if not (path / "manifest.json").exists() and path.is_dir():
         path = latest_checkpoint(path) or latest_checkpoint(path / "checkpoints") or path
     finish(path)
