@@ -119,7 +119,9 @@ class Draft {
         fs::remove(directory_ / kWeightsIndex);
         for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
           if (is_single && entry.path().filename() == kWeightsFile) continue;
-          if (holds_weights(entry)) fs::remove(entry);
+          // Deleting large files takes seconds, in which the directory would hold no model.
+          const std::string aside = "replaced-" + entry.path().filename().string();
+          if (holds_weights(entry)) fs::rename(entry, folder_ / aside);
         }
       }
       for (const fs::path& name : names) {

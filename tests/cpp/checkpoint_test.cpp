@@ -59,7 +59,7 @@ class Saves : public testing::Test {
 
   void step(Engine& engine) const {
     submit(engine);
-    engine.step(std::array{Group{trainable_tensors(model_), 1, 0, 0, 0, 0}});
+    engine.step(std::array{Group{trainable_tensors(model_), 1, 0, 0, 1e-15, 0}});
   }
 
   static float weight_of(Engine& engine) {
@@ -273,7 +273,7 @@ TEST_F(Saves, ALoadOfTheWeightsKeepsTheMomentsAndTheStepCounts) {
   Engine engine = open();
   for (int i = 0; i < 3; ++i) {
     submit(engine);
-    engine.step(std::array{Group{trainable_tensors(model_), 1, 0.5, 0.5, 0, 0}});
+    engine.step(std::array{Group{trainable_tensors(model_), 1, 0.5, 0.5, 1e-15, 0}});
   }
   CheckedLoad checked = engine.check_load(place_, LoadScope::Weights);
   engine.load(checked);

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import io
 import random
 
 import numpy as np
@@ -48,6 +49,7 @@ def test_extras_come_back_with_their_types(scratch):
         assert list(map(repr, loaded)) == list(map(repr, VALUES))
         assert list(map(type, loaded[6])) == [Point, Phase, Tags]
         assert np.array_equal(loaded[-1][1][1], VALUES[-1][1][1])
+    assert unpack(pack(io.BytesIO(b"a"), ""), "").read() == b"a"
     state = nn.BatchNorm1d(1).state_dict()
     assert unpack(pack(state, ""), "")._metadata == state._metadata
 
