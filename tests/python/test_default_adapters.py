@@ -39,7 +39,12 @@ def adapt(base, model, scratch):
     ("kind", "changes", "wanted", "unwanted"),
     [
         ("gpt_oss", {"num_local_experts": 4}, ".experts.", "router"),
-        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 8}, ".experts.", "router"),
+        (
+            "llama4_text",
+            {"num_local_experts": 2, "intermediate_size_mlp": 8},
+            ".experts.",
+            "router",
+        ),
         ("falcon_h1", {f"mamba_{k}": v for k, v in MAMBA.items()}, "mamba.in_proj", "out_proj"),
     ],
     ids=["experts", "a router that is a linear layer", "state spaces"],

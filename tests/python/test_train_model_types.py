@@ -44,7 +44,9 @@ def save_base(kind, folder):
         with contextlib.suppress(Exception):
             torch.manual_seed(0)
             model = auto.from_config(config, dtype=torch.float32)
-            for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            for table in filter(
+                None, (model.get_input_embeddings(), model.get_output_embeddings())
+            ):
                 table.weight.data[MARKERS] = table.weight.data[MARKERS[0]].clone()
             model.save_pretrained(folder)
             model, report = auto.from_pretrained(folder, output_loading_info=True)

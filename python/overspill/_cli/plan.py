@@ -21,6 +21,7 @@ from overspill._planning.prediction import (
     tokens_per_second,
 )
 from overspill._planning.resident import interpreter_bytes
+from overspill._support.terminal import printable
 from overspill._training.job import sequence_limit
 from overspill._training.workload import Workload
 
@@ -57,7 +58,10 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
 
 
 def _show(arguments: argparse.Namespace, result: dict[str, Any], parts: list[str]) -> None:
-    print(json.dumps(result, indent=2) if arguments.json else "\n\n".join(parts), flush=True)
+    print(
+        json.dumps(result, indent=2) if arguments.json else printable("\n\n".join(parts)),
+        flush=True,
+    )
 
 
 def _introduction(workload: Workload, machine: _core.Machine) -> str:

@@ -19,6 +19,7 @@ import torch
 
 from overspill import __version__, _core
 from overspill._engine import Engine
+from overspill._storage.base_parts import UNUSED
 from overspill._storage.checkpoints import read_shared
 
 _NAME = re.compile(r"step-(\d+)")
@@ -142,7 +143,14 @@ class Resumption:
         self.position.config = self.position.config or files.get("config.json", b"").decode()
 
     def _read(self, directory: Path) -> dict[str, Any]:
-        return read_shared(_core.Checkpoint(directory), directory)
+        checkpoint = _core.Checkpoint(directory)
+        checkpoint.verify_attachments(UNUSED)
+        return read_shared(checkpoint, directory)
+
+    @property
+    def candidates(self) -> list[Path]:
+        """The checkpoints that have shown no damage so far, with the newest first."""
+        return list(self._left)
 
     def _first_that_works(self, use: Callable[[Path], Any]) -> tuple[Path, Any]:
         while self._left:

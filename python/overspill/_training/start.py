@@ -21,13 +21,14 @@ from overspill._storage.saved_stage import SavedStage
 from overspill._training import loop
 from overspill._training.building import stored_model
 from overspill._training.job import Job, read_job
+from overspill._training.kept_tokenizer import kept_tokenizer
 from overspill._training.lora import with_adapters
 from overspill._training.loss import add_router_loss, loss_form
 from overspill._training.markers import note_on_markers
 from overspill._training.options import ARITHMETIC, DEFAULTS
 from overspill._training.packing import pack
 from overspill._training.probing import Probe
-from overspill._training.reading import read_data, run_tokenizer
+from overspill._training.reading import read_data
 from overspill._training.resume import Resumption, seed_ranks
 from overspill._training.room import require_room
 from overspill._training.run import Run
@@ -63,7 +64,7 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
     position.settings = {name: getattr(job.config, name) for name in ARITHMETIC}
     position.config = job.model_config.to_json_string(use_diff=False)
     position.identity = position.identity or secrets.token_hex(8)
-    tokenizer = run_tokenizer(arguments, checkpoint)
+    tokenizer = kept_tokenizer(arguments, resumption, say=world.rank == 0)
     model = stored_model(job, checkpoint)
     data, held_out = read_data(job, model, tokenizer, resumption)
     model = with_adapters(job, model, checkpoint, (tokenizer, data.corpus))
