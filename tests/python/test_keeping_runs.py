@@ -16,13 +16,15 @@ import sys
 from pathlib import Path
 
 import pytest
-import safetensors
+import safetensors.torch
+import torch
 import transformers
 
 import overspill
 from overspill._cli import main
 from overspill._cli.arguments import parse
 from overspill._engine import Engine
+from overspill._storage.base_parts import UNUSED
 from overspill._training import loop, room
 from overspill._training.building import stored_model
 from overspill._training.job import read_job
@@ -316,3 +318,33 @@ def test_resume_keeps_the_config_and_needs_no_base_weights(tiny, text, scratch):
     assert losses(scratch / "b") == losses(scratch / "a")
     assert AUTO.from_pretrained(scratch / "b/model").config.hidden_act == "silu"
     assert overspill.latest_checkpoint(scratch / "b/checkpoints").name == "step-00000003"
+
+
+def test_resume_exports_the_tokenizer_that_the_run_had(tiny, text, scratch):
+    """No token of text depends on the template, so the data's fingerprint cannot show a change."""
+    base, out = shutil.copytree(tiny, scratch / "base"), scratch / "out"
+    words = [*job(base, text, out), "--resume", "--save-every", 1, "--steps"]
+    template = (base / "chat_template.jinja").read_text()
+    succeed(*words, 1)
+    assert "tokenizer of" not in succeed(*words, 2).err
+    (base / "chat_template.jinja").write_text("Another.")
+    (out / "checkpoints/step-00000002/tokenizer/chat_template.jinja").write_text(template.upper())
+    said = succeed(*words, 3).err
+    assert "has changed. The checkpoint's is used" in said and "copy of the tokenizer is" in said
+    assert f"Resuming from '{out}/checkpoints/step-00000002'" in said
+    assert (out / "model/chat_template.jinja").read_text() == template
+
+    for file in [*base.glob("token*"), *out.glob("checkpoints/*/tokenizer/tokenizer_config.json")]:
+        file.unlink()
+    result = command(*words, 4)
+    assert result.status == 2 and "Cannot open the tokenizer" in result.err
+
+
+def test_resume_falls_back_past_damage_to_the_bases_unused_tensors(tiny, text, scratch):
+    base, out = shutil.copytree(tiny, scratch / "base"), scratch / "out"
+    tensors = safetensors.torch.load_file(base / "model.safetensors") | {"mtp.w": torch.ones(999)}
+    safetensors.torch.save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    succeed(*job(base, text, out), "--save-every", 1, "--steps", 2)
+    os.truncate(out / "checkpoints/step-00000002" / UNUSED, 2000)
+    assert "It is passed over" in succeed(*job(base, text, out), "--resume").err
+    assert safetensors.torch.load_file(out / "model/model.safetensors")["mtp.w"].sum() == 999

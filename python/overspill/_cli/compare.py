@@ -15,6 +15,7 @@ from overspill._cli.launch import run_ranks
 from overspill._cli.table import size, table
 from overspill._planning.comparison import Comparison, Row, own_seconds
 from overspill._planning.trial import run_trial
+from overspill._support.terminal import printable
 
 
 def _run_trial(words: list[str], ranks: int, row: Row) -> Row:
@@ -90,7 +91,9 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
         "baseline": arguments.baseline,
         "rows": comparison.rows,
     }
-    print(json.dumps(result, indent=2) if arguments.json else _text(comparison), flush=True)
+    print(
+        json.dumps(result, indent=2) if arguments.json else printable(_text(comparison)), flush=True
+    )
     if arguments.out:
         from overspill._cli.chart import draw
 
