@@ -103,8 +103,8 @@ class Replies:
         text, rest = ("", "") if last is None else reasoning.split(chat.messages[last])
 
         def has_reasoning(found: Marked) -> bool:
-            end = found.learned[-1][1] if found.learned else 0
-            return found.text.count(text, found.last_reply, end) > rest.count(text)
+            spans = (span for span in found.learned if span[1] > found.last_reply)
+            return sum(found.text.count(text, *span) for span in spans) > rest.count(text)
 
         if last is None or not text or has_reasoning(marked):
             return marked
