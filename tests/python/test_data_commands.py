@@ -104,3 +104,11 @@ def test_accelerates_file_is_refused_by_its_name(text, train, capsys):
     Path("job.yaml").write_text(text)
     assert train(f"--data {write_rows(Path('a.jsonl'), [])} --out out --config job.yaml") == 2
     assert "accelerate's launcher" in capsys.readouterr().err
+
+
+def test_a_scheduler_that_train_lacks_is_not_replaced_unasked(train, text, capsys):
+    Path("job.json").write_text(json.dumps({"scheduler": {"type": "OneCycle"}}))
+    flags = f"--data {text.name} --out out --steps 1 --seq-len 16 --config job.json"
+    assert train(flags) == 2
+    assert "has the scheduler OneCycle" in capsys.readouterr().err
+    assert train(f"{flags} --schedule cosine") == 0

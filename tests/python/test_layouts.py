@@ -9,6 +9,7 @@ import transformers
 
 import overspill
 from overspill._data.columns import Columns
+from overspill._data.template import read_template
 from overspill._data.tokens import NOT_LEARNED, open_tokenizer
 from test_data import as_csv, as_parquet
 from training_data import chat, corpus_of, stored
@@ -62,6 +63,23 @@ def test_the_usual_names_of_a_question_and_its_answer(shown):
     row = {"question": "Q", "answer": "A"}
     assert shown(as_csv([row]), "", "a.csv") == shown(as_parquet([row]), "", "a.parquet") == PLAIN
     assert shown({"question": "Q", "answer": 2.5}) == PLAIN.replace("A", "2.5")
+
+
+def test_a_blank_answer_is_not_learned(shown):
+    table = "question,answer\nQ,A\nTotal,\n"
+    assert shown(table, "", "a.csv") == f"{PLAIN}user: Total<end>assistant: <end>"
+
+
+def test_a_template_file_is_jinja_or_whole_json(tokenizer, scratch):
+    source, file = tokenizer.chat_template, scratch / "template"
+    config = json.dumps({"chat_template": source})
+    for text in (source, config, json.dumps(source)):
+        file.write_text(text, "utf-16")
+        assert read_template(file, tokenizer) == source
+    for text in (config[:-1] + ",}", f"// Mine\n{config}"):
+        file.write_text(text)
+        with pytest.raises(overspill.ConfigError, match="it is not JSON"):
+            read_template(file, tokenizer)
 
 
 def test_a_list_of_messages_is_a_chat(shown):

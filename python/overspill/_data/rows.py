@@ -214,6 +214,8 @@ def _pair(fields: Fields, question: str, answer: str) -> Chat | Completion:
     is_listed = any(isinstance(fields[key], list) for key in (question, answer))
     if question != "prompt" and not is_listed:
         asked[0]["content"] = paragraphs(said, *_texts(others, "context"), *more)
+        if not reply[0]["content"].strip():  # A blank cell would teach the model to say nothing.
+            reply[0]["weight"] = 0
     elif is_listed or first_of(fields, "history"):
         asked = _with_context(others, asked, more)
     else:

@@ -11,7 +11,6 @@ import datetime
 import functools
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,6 +29,8 @@ _GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 _LONGEST_FILE = 1 << 24
+#: A template under its key, or copied with its quotes.
+_IN_JSON = re.compile(r'"chat_template"\s*:|\A\s*"\{')
 
 _NAME, _ID, VALUE = "qzname", "qzcallid0", "qzvalue"
 #: What a made-up chat has in place of a real one's own names.
@@ -162,9 +163,9 @@ def read_template(path: Path, tokenizer: Any) -> str:
     """From a Jinja file, or from JSON that has one, such as a tokenizer_config.json."""
     with open_text(path) as file:
         source = file.read(_LONGEST_FILE)
-    with suppress(ValueError, TypeError, KeyError):
-        source = json.loads(source)["chat_template"]
     try:
+        if path.suffix.lower() == ".json" or _IN_JSON.search(source):
+            source = _from_json(source)
         if not isinstance(source, str) or len(source) >= _LONGEST_FILE:
             raise RowError("it is not one template")
         asked = Chat([{"role": "user", "content": VALUE}], [False])
@@ -176,6 +177,15 @@ def read_template(path: Path, tokenizer: Any) -> str:
             "such as another model's chat_template.jinja."
         ) from error
     return source
+
+
+def _from_json(text: str) -> Any:
+    """Broken JSON must not pass for Jinja, which would print its keys and quotes."""
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RowError(f"it is not JSON ({error})") from error
+    return found.get("chat_template") if isinstance(found, dict) else found
 
 
 def _in_parts(message: Message) -> Message:

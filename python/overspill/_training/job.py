@@ -75,6 +75,11 @@ def read_job(
     model_class = class_to_build(model_config, arguments)
     limit = sequence_limit(model_config)
     _split_batch(arguments, training, ranks)
+    if "other_scheduler" in training and arguments.command == "train" and not arguments.schedule:
+        raise _core.ConfigError(
+            f"'{arguments.config}' has the scheduler {training['other_scheduler']}, which train "
+            "lacks. Choose another with --schedule."
+        )
     fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
     for source in (training, earlier, fitting, DEFAULTS):
         for name, value in source.items():
