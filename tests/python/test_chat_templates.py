@@ -9,12 +9,14 @@ import tokenizers
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from overspill._cli import main
 from overspill._data import replies
 from overspill._data.messages import RowError
 from overspill._data.replies import Replies
 from overspill._data.rows import document_of
 from overspill._data.tokens import END_ADDED, NOT_LEARNED, Encoder
-from training_data import chat, trl_templates
+from training_data import chat, trl_templates, write_rows
+from twins import llama
 
 pytest.importorskip("trl")
 TEMPLATES = trl_templates()
@@ -210,8 +212,18 @@ def with_markers_as_tokens(template):
     )
 
 
+def exported_stops(tokenizer, rows, folder):
+    tokenizer.save_pretrained(folder)
+    end = tokenizer.eos_token_id
+    llama(num_hidden_layers=1, vocab_size=len(tokenizer), eos_token_id=end).save_pretrained(folder)
+    places = ["--model", folder, "--data", write_rows(folder / "a.jsonl", rows), "--out", folder]
+    flags = ["--steps", "1", "--device", "cpu", "--seq-len", "32", "--packing", "joined"]
+    assert main(["train", *map(str, places), *flags]) == 0
+    return transformers.GenerationConfig.from_pretrained(folder / "model").eos_token_id
+
+
 @pytest.mark.slow
-def test_every_template_stops_at_the_end_of_a_turn_and_no_earlier():
+def test_every_templates_export_stops_at_the_end_of_a_turn_and_no_earlier(scratch):
     """Each learned stretch is what the model would generate, up to the first token that stops."""
     thinking = chat("U1", "A1", "U2", {"content": "A2", "reasoning_content": "B1"})
     calling = chat(
@@ -219,8 +231,8 @@ def test_every_template_stops_at_the_end_of_a_turn_and_no_earlier():
     )
     for name, template in TEMPLATES.items():
         tokenizer = with_markers_as_tokens(template)
-        encoder = Encoder(tokenizer, "2026-01-02")
-        for row in (thinking, calling):
+        encoder, rows, turns = Encoder(tokenizer, "2026-01-02"), [], []
+        for row in (chat("U1", "A1"), thinking, calling):
             try:
                 [(tokens, remarks)] = encoder.encode([document_of(row)[0]])
             except RowError as error:
@@ -230,10 +242,14 @@ def test_every_template_stops_at_the_end_of_a_turn_and_no_earlier():
             stretches = np.split(tokens, 1 + np.flatnonzero(np.diff(tokens < NOT_LEARNED)))
             learned = [each.tolist() for each in stretches if each[0] < NOT_LEARNED]
             # gpt-oss ends earlier turns with the marker that also ends its reasoning.
-            for reply in learned[-1:] if name.startswith("gptoss") else learned:
-                stop = np.flatnonzero(np.isin(reply, encoder.stops))[0]
-                rest = "".join(tokenizer.convert_ids_to_tokens(reply[stop + 1 :]))
-                assert rest.strip() in ("", "</s>"), (name, rest)
+            turns += learned[-1:] if name.startswith("gptoss") else learned
+            rows.append(row)
+        stops = exported_stops(tokenizer, rows, scratch / name)
+        assert turns, name
+        for turn in turns:
+            stop = np.flatnonzero(np.isin(turn, stops))[0]
+            rest = "".join(tokenizer.convert_ids_to_tokens(turn[stop + 1 :]))
+            assert rest.strip() in ("", "</s>"), (name, rest)
 
 
 def test_a_call_is_learned_up_to_the_marker_of_its_result():
