@@ -39,7 +39,8 @@ def run(scratch: Path) -> None:
             plan = command("plan", *job, "--json", "--machine", scratch / "machine.json")
             planned = json.loads(subprocess.check_output(plan))["resident_bytes"]
             job += ["--data", scratch / "text.txt", "--out", scratch / "out", "--steps", 3]
-            train = command("train", *job, *["--random-init"] * isinstance(model, Path))
+            job += ["--overwrite", *["--random-init"] * isinstance(model, Path)]
+            train = command("train", *job)
             with subprocess.Popen(train, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as p:
                 _, status, usage = os.wait4(p.pid, 0)
             if status:

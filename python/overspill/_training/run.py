@@ -146,8 +146,7 @@ class Run:
             raise
         except Exception as error:
             position.step, position.sequences = before
-            is_saved = self._arguments.save_every and position.step == self.steps
-            if is_saved or not self.losses:
+            if not self.losses:
                 raise
             try:
                 self._optimizer.zero_grad()
@@ -209,7 +208,9 @@ class Run:
         """A batch that gave finite gradients before tells ruined weights from a bad batch."""
         if (batch := self._good_batch) is None:
             raise self._diverged("No step had finite gradients.")
-        if not loop.has_finite_gradients(self.engine, self._model, self._optimizer, batch):
+        with self._saving_on_failure():
+            is_sound = loop.has_finite_gradients(self.engine, self._model, self._optimizer, batch)
+        if not is_sound:
             raise self._diverged("After the last step, the gradients are no longer finite.")
 
     def _diverged(self, cause: str) -> Exception:

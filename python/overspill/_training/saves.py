@@ -8,13 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from overspill import _core
 from overspill._engine import Engine
 from overspill._storage.checkpoints import attach
 from overspill._storage.exporter import write_export
-from overspill._training.resume import Position, folder_for, numbered, set_aside
+from overspill._training.resume import Position, folder_for, numbered, random_state, set_aside
 
 _SUSPECT = "suspect"
 
@@ -31,12 +29,13 @@ class Saves:
         #: The step of this process's newest checkpoint, until a good step has followed it.
         self._unproven: int | None = None
         self._has_pruned = False
+        self._saved: int | None = None
 
     def save(self, position: Position) -> Path:
         """Once for each step."""
-        if self._unproven != position.step:
+        if self._saved != position.step:
             self._write(self._root, position)
-            self._unproven = position.step
+            self._unproven = self._saved = position.step
         return self._root / f"step-{position.step:08}"
 
     def good_step_followed(self, step: int) -> None:
@@ -47,10 +46,7 @@ class Saves:
         engine, directory = self._engine, root / f"step-{position.step:08}"
         if self._tokenizer is not None:
             write_export(engine._core, directory / "tokenizer", {}, self._tokenizer.save_pretrained)
-        random = {"cpu": torch.get_rng_state()}
-        if engine.device.type == "cuda":
-            random["cuda"] = torch.cuda.get_rng_state()
-        engine.save(directory, asdict(position), random)
+        engine.save(directory, asdict(position), random_state(engine))
         attach(engine._core, directory, lambda name: name.startswith("tokenizer/"))
 
     def weights_were_good(self, step: int) -> None:
@@ -66,21 +62,17 @@ class Saves:
             with suppress(OSError):  # Whatever else is in it is the user's.
                 path.rmdir()
 
-    def give_up(self, position: Position | None = None) -> str:
-        """Says how to go on. Weights that may be ruined are kept where --resume does not look.
-
-        Without `position`, the engine cannot save them.
-        """
+    def give_up(self, position: Position) -> str:
+        """Says how to go on. Weights that may be ruined are kept where --resume does not look."""
         folder = folder_for(self._root, _SUSPECT)
         saved = (path for n, path in numbered(self._root).items() if n != self._unproven)
         good = next((path for path in saved if (path / "manifest.json").exists()), None)
         if self._unproven is not None:  # It has the weights as they are now.
             if self._engine.rank == 0:
                 set_aside(self._root / f"step-{self._unproven:08}", _SUSPECT)
-        elif position:
+        else:
             self._write(folder, position)
         remedy = "There is no earlier checkpoint: start again"
         if good:
             remedy = f"The last good checkpoint is '{good}': add --resume"
-        kept = f" The latest weights are in '{folder}'." * bool(position or self._unproven)
-        return f"{remedy}, perhaps with a lower --lr.{kept}"
+        return f"{remedy}, perhaps with a lower --lr. The latest weights are in '{folder}'."
