@@ -119,6 +119,11 @@ def run_sequence(seed, scratch, changes, *, checks):
     kind = Twins if changes.get("moments", "fp32") == "fp32" else Alone
     twins = kind(Drawn(draw), **draw_settings(draw, scratch) | changes)
     waiting, seen = [], []
+    # The twin drops its gradients at each step, where plain PyTorch would keep them to be zeroed.
+    kept = set()
+    twins.reference_optimizer.register_step_pre_hook(
+        lambda *_: kept.update(p for p in twins.reference.parameters() if p.grad is not None)
+    )
     for _ in range(24):
         if (chance := looks.random()) < 0.06:
             seen.append(saved_state(twins.engine, scratch / "saved"))
@@ -141,8 +146,12 @@ def run_sequence(seed, scratch, changes, *, checks):
             twins.clip(draw.choice([0.01, 100]))
         elif call == "zero_grad":
             drop, whole = draw.random() < 0.5, draw.random() < 0.5
-            for model in (twins.model, twins.reference):
-                (model if whole else model.blocks[0]).zero_grad(drop)
+            ours, theirs = (m if whole else m.blocks[0] for m in (twins.model, twins.reference))
+            for parameter in kept.intersection(theirs.parameters()):
+                parameter.grad = torch.ones_like(parameter)
+                kept.remove(parameter)
+            ours.zero_grad(drop)
+            theirs.zero_grad(drop)
         else:
             fused = functools.partial(twins.backward_and_step, draw_loss(draw, twins))
             (fused if call == "fused" else twins.step)()
