@@ -13,6 +13,7 @@ from torch import Tensor
 
 from overspill._core import ConfigError
 from overspill._models import adapters
+from overspill._models.adapter_names import names_to_store
 from overspill._models.loading import origin_of
 from overspill._models.plain_state import State, is_compiled, plain_state
 from overspill._models.quantization import has_4_bit_layers
@@ -118,7 +119,9 @@ def _adapters(model: Any) -> Contents:
                 f"The adapter '{adapter}' has no tensors in the model any more, so its file would "
                 "be empty. Delete it with delete_adapter()."
             )
-        files[adapters.folder_of(adapter) + ADAPTER_WEIGHTS] = dict(tensors)
+        names = names_to_store(adapters.network_of(model), model.peft_config[adapter], tensors)
+        file = adapters.folder_of(adapter) + ADAPTER_WEIGHTS
+        files[file] = {names.get(key, key): tensor for key, tensor in tensors.items()}
 
     def write(path: Path) -> None:
         adapters.write_adapter_configs(model, path)

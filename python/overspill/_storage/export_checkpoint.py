@@ -13,7 +13,7 @@ from torch import Tensor
 
 from overspill import _core
 from overspill._models.loader_check import loadable
-from overspill._models.origin import Origin, adopt, companions_in, files_in
+from overspill._models.origin import TOKENIZER, Origin, adopt, companions_in, files_in
 from overspill._models.stored_form import model_of_config
 from overspill._storage.base_parts import (
     add_base_files,
@@ -90,7 +90,7 @@ def _beside(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, bytes]:
     if (folder := directory / "tokenizer").is_dir():
         return files_in(folder, ["**/*"])
     files = companions_in(directory) | files_in(directory, ["generation_config.json"])
-    for name in files:
+    for name in {*files, *TOKENIZER}:  # A lost file is damage too.
         checkpoint.verify_attachments(name)
     return files
 

@@ -40,8 +40,8 @@ def markers_to_train(model: Any, tokenizer: Any, corpus: Corpus, targets: list[s
     adapted = {t for t, name in names.items() if any(f".{name}".endswith(f".{e}") for e in targets)}
     tables = [table for table in ends if table in names and _is_table(table)]
     by_rows = {t for t in tables if t not in adapted and _peft_can_wrap(model, names[t])}
-    if len(tables) == 2 and tables[0].weight is tables[1].weight:  # PEFT follows a tie itself.
-        by_rows = by_rows if len(by_rows) == 2 else set()
+    if len(tables) == 2 and tables[0].weight is tables[1].weight:
+        by_rows = by_rows if len(by_rows) == 2 and _peft_follows_tie(model, tables[0]) else set()
         tables = [] if tables[1] in adapted else tables[:1]
     else:
         tables = [table for table in tables if table not in adapted]
@@ -80,6 +80,11 @@ def _peft_can_wrap(model: nn.Module, name: str) -> bool:
     table, *others = (module for path, module in model.named_modules() if path.endswith(name))
     plain = type(table).forward in (nn.Embedding.forward, nn.Linear.forward)
     return not others and (plain or hasattr(table, "embed_scale"))
+
+
+def _peft_follows_tie(model: Any, embedding: nn.Module) -> bool:
+    uses = sum(p is embedding.weight for _, p in model.named_parameters(remove_duplicate=False))
+    return uses == 2 and bool(getattr(model.config, "tie_word_embeddings", False))
 
 
 def _untrained(weight: Tensor, tokenizer: Any) -> list[int]:
