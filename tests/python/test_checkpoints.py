@@ -23,6 +23,7 @@ from overspill._parameters.guard import Geometry
 from overspill._parameters.pending import read_view
 from overspill._storage.export_model import describe_export
 from overspill._storage.exporter import unread, write_export
+from overspill._trainers.atomic import load_weights
 from processes import command, in_processes, on_ranks, succeed
 from test_architectures import build
 from test_models import lora
@@ -164,6 +165,20 @@ def test_ctrl_c_in_a_load_leaves_the_old_state_or_the_new_one(scratch):
         with pytest.raises(KeyboardInterrupt):
             run.engine.load(scratch, progress=interrupt)
         assert_same_bits(run.state(), expected)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_load_of_the_weights_restores_the_masters_and_keeps_the_optimizer(steps, nvme, scratch):
+    run, twin = (Run(torch.bfloat16, **nvme).train(steps) for _ in range(2))
+    run.save(scratch / "best")
+    saved, buffers, _ = copy.deepcopy(run.state())
+    for each in (run, twin):
+        torch.manual_seed(1)
+        each.train(2)
+    load_weights(run.engine, scratch / "best")
+    later, _, rates = twin.state()
+    expected = {name: later[name] | {"weight": saved[name]["weight"]} for name in later}
+    assert_same_bits(run.state(), (expected, buffers, rates))
 
 
 def test_what_would_resume_wrongly_is_refused(scratch):
