@@ -15,7 +15,8 @@ SIZES = {
     64: "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim "
     "embedding_dim attention_hidden_size lru_width d_ssm mamba_d_ssm out_hidden_size "
     "projection_dim vision_output_dim projector_input_dim projector_output_dim text_hidden_size "
-    "projector_hidden_size output_proj_dims projection_intermediate_size",
+    "projector_hidden_size output_proj_dims projection_intermediate_size "
+    "alignment_intermediate_size",
     32: "intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_dim d_ff dff "
     "n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim shared_intermediate_size d_inner "
     "expert_ffn_hidden_size intermediate_size_mlp dense_intermediate_size dim_ff "
@@ -31,7 +32,7 @@ SIZES = {
     "num_global_key_value_heads mamba_n_heads mamba_num_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
     "num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups "
+    1: "zero_expert_num num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups "
     "mamba_n_groups first_k_dense_replace num_dense_layers",
     0: "num_kv_shared_layers",
 }
@@ -39,6 +40,8 @@ VALUES = {name: value for value, names in SIZES.items() for name in names.split(
 
 #: In a variant, it also sets the sizes that a config leaves at None.
 UNSET_TOO = "unset too"
+
+ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1}
 
 #: Sizes that depend on each other differ between families, so these are tried in turn.
 VARIANTS = [
@@ -49,6 +52,9 @@ VARIANTS = [
     {"head_dim": 8, "qk_head_dim": 16, "num_experts_per_tok": 1},
     {"num_key_value_heads": 2},
     dict.fromkeys(["num_hidden_layers", "num_layers", "n_layer"]),
+    # Positions in three dimensions divide a head of the published size between them.
+    ONE_HEAD | {"head_dim": 64},
+    ONE_HEAD | dict.fromkeys([*SIZES[64].split(), "head_dim"], 128),
 ]
 
 
@@ -63,7 +69,7 @@ def shrunk(values, sizes):
             value = sizes[name]
         elif value is None and UNSET_TOO in sizes:
             value = sizes.get(name)
-        elif type(value) is int and name.endswith(("token_id", "token_index")):
+        elif type(value) is int and str(name).endswith(("token_id", "token_index")):
             value = min(value, 2)
         elif isinstance(value, list) and len(value) == layers and sizes["num_hidden_layers"]:
             value = [value[0], next((v for v in value if v != value[0]), value[0])]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from overspill._core import ConfigError
 
 #: Of the keys of a `PeftModel`. Adapters that were added to a model in place are stored with it.
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 #: Wrappers add these to a module's path: `torch.compile`'s, and that of `checkpoint_wrapper`.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -100,7 +100,7 @@ def adapter_state(
     saved = set(map(id, tensors.values()))
     _require_all_matrices(model, adapter, saved)
     tensors |= {key: tensor for key, tensor in more.items() if id(tensor) not in saved}
-    prefix = "" if isinstance(model, peft.PeftModel | peft.PeftMixedModel) else _PREFIX
+    prefix = "" if isinstance(model, peft.PeftModel | peft.PeftMixedModel) else PREFIX
     if _is_wrapper(model) and prefix:  # A tuner by itself, which calls its base `model`.
         prefix = "base_model."
     return {prefix + _unwrapped(key): tensor for key, tensor in tensors.items()}
@@ -108,7 +108,7 @@ def adapter_state(
 
 def path_in_base(name: str) -> str:
     """A tensor's name in an adapted model, without the wrappers around that model."""
-    return _unwrapped(name).removeprefix(_PREFIX)
+    return _unwrapped(name).removeprefix(PREFIX)
 
 
 def _unwrapped(path: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from overspill import _private
+from overspill._core import ConfigError
 from overspill._models.empty import build_plain
 from overspill._models.loader import forget_quantization
 from overspill._models.quantization import has_4_bit_layers
@@ -34,9 +36,15 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """What `save_pretrained` would write. It splits Mixtral's fused experts, for example."""
     from transformers.core_model_loading import revert_weight_conversion
 
+    plain, own = model, dict(model.named_parameters(remove_duplicate=False))
     if has_4_bit_layers(model):  # It remembers how it was quantised, and these tensors are plain.
-        model = build_plain(type(model), model.config, torch.float32)
-    return dict(revert_weight_conversion(model, dict(tensors)))
+        plain = build_plain(type(model), model.config, torch.float32)
+    elif tensors.keys() - own.keys() - dict(model.named_buffers()).keys():
+        # Some conversions look a tensor up in the model, where a wrapper would hide it.
+        with suppress(ConfigError):
+            plain = build_plain(type(model), model.config, torch.float32)
+            plain._weight_conversions = getattr(model, "_weight_conversions", None)
+    return dict(revert_weight_conversion(plain, dict(tensors)))
 
 
 def config_values(text: str | bytes) -> dict[str, Any]:

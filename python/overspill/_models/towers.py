@@ -1,10 +1,38 @@
-"""Finds the parts of a multimodal model that text does not reach."""
+"""Runs a multimodal model on text alone, and finds the parts that text does not reach."""
 
 from __future__ import annotations
 
+import functools
+import inspect
+import re
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
+
+from overspill._core import ConfigError
+
+#: Other models take these types too, but might then leave their fused attention for a mask.
+_NEEDS_TYPES = re.compile(r"`(\w*token_type_ids)` is required")
+
+
+def give_text_alone(model: Any) -> None:
+    """Refuses a model that needs an image. One that must be told which tokens are text is told."""
+    images = inspect.signature(model.forward).parameters.get("pixel_values")
+    if images and images.default is images.empty:
+        raise ConfigError(
+            f"'{model.name_or_path}' needs an image in every row, and train reads only text. Use "
+            "TRL's SFTTrainer with overspill.transformers.TrainerMixin."
+        )
+    with suppress(OSError, TypeError):  # Installed without its source.
+        if needed := _NEEDS_TYPES.search(inspect.getsource(type(model.base_model).forward)):
+            hook = functools.partial(_add_zeros, needed[1])
+            model.base_model.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _add_zeros(name: str, module: nn.Module, args: Any, given: dict[str, Any]) -> Any:
+    return args, given | {name: torch.zeros_like(args[0] if args else given["input_ids"])}
 
 
 def beside_the_text(model: Any) -> set[nn.Module]:

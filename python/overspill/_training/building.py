@@ -16,6 +16,7 @@ from torch import nn
 from overspill import _core
 from overspill._models.loading import build_empty, from_config, from_pretrained
 from overspill._models.origin import adopt
+from overspill._models.towers import give_text_alone
 from overspill._storage.base_parts import saved_origin
 from overspill._storage.checkpoints import read_shared
 from overspill._training.job import Job
@@ -26,14 +27,14 @@ _OF_ADAPTERS = re.compile("lora_|trainable_tokens_")
 
 def stored_model(job: Job, checkpoint: Path | None = None) -> Any:
     """Without adapters. A checkpoint holds all that is needed of the base, which may be gone."""
-    if not checkpoint:
-        return _opened(job, None)
-    recipe = read_shared(_core.Checkpoint(checkpoint), checkpoint)["export"] or {}
-    if _is_of_the_text_alone(job, recipe):
+    saved = read_shared(_core.Checkpoint(checkpoint), checkpoint) if checkpoint else {}
+    recipe = saved.get("export") or {}
+    if checkpoint and _is_of_the_text_alone(job, recipe):
         job.model_class = transformers.AutoModelForCausalLM
     model = _opened(job, checkpoint)
-    if origin := saved_origin(checkpoint, recipe):
+    if checkpoint and (origin := saved_origin(checkpoint, recipe)):
         adopt(model, origin)
+    give_text_alone(model)
     return model
 
 
