@@ -34,7 +34,7 @@ T named(const std::array<T, Count>& values, const Json& name, const char* what) 
 void add_run(SavedTensor& tensor, std::uint64_t elements, const Json& entry) {
   const std::uint64_t first = tensor.runs.empty() ? 0 : tensor.runs.back().extent.end();
   tensor.runs.push_back({{first, elements}, count_in(entry.at("step")), entry.at("moments")});
-  if (first + elements > tensor.spec.elements()) throw Error("it has a run outside its tensor");
+  if (elements > tensor.spec.elements() - first) throw Error("it has a run outside its tensor");
   if (tensor.spec.dtype == DType::Bytes && tensor.runs.back().has_moments) {
     throw Error("it gives moments to a tensor of bytes");
   }

@@ -19,7 +19,7 @@ PACKAGE = Path(overspill.__file__).parent
 PRIVATE = re.compile(r"(?<!\w)_[A-Za-z]\w*")
 
 #: Private in name only, or the standard library's.
-HARMLESS = {"_asdict", "_replace", "_option_string_actions"}
+HARMLESS = {"_extra_state", "_fields", "_asdict", "_replace", "_option_string_actions"}
 
 
 def foreign_names():

@@ -77,7 +77,7 @@ class _Split(Pending):
 def follow_split(optimizer: torch.optim.Optimizer) -> None:
     """Gives the optimizer the groups of each stack that it holds, in that stack's place."""
     for group in optimizer.param_groups:
-        named = []
+        named: list[tuple[str | None, Tensor]] = []
         for name, whole in itertools.zip_longest(group.get("param_names", ()), group["params"]):
             backing = whole.backing if isinstance(whole, Guard) else None
             named += backing.parts.items() if isinstance(backing, _Split) else [(name, whole)]

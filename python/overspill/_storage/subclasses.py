@@ -42,11 +42,11 @@ def as_subclass(name: Name, value: Any) -> Any:
     for kind in _subclasses(enum.Enum):
         if _name(kind) == name:
             return kind(value)
-    base = type(value)
+    base: Any = type(value)
     for kind in _subclasses(base) if base in BASES else ():
         if _name(kind) == name and _adds_only_methods(kind, base):
             item = base.__new__(kind, value)
-            if base in (list, dict):
+            if issubclass(kind, list | dict):
                 base.__init__(item, value)
             return item
     _, qualified, fields = name
@@ -73,6 +73,7 @@ def _adds_only_methods(kind: Any, base: type) -> bool:
 
 def _subclasses(base: type) -> Iterator[Any]:
     """The newest first, since running a notebook's cell again defines its class again."""
-    for kind in reversed(type.__subclasses__(base)):
+    kinds: list[type] = type.__subclasses__(base)
+    for kind in reversed(kinds):
         yield kind
         yield from _subclasses(kind)
