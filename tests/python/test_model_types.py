@@ -17,7 +17,8 @@ import overspill
 from overspill._data.sequences import batch_of
 from overspill._storage.export_checkpoint import export_checkpoint
 from overspill._training import loop
-from overspill._training.loss import summed_loss
+from overspill._training.loss import loss_form, summed_loss
+from overspill._training.loss_form import Terms
 from overspill._training.probing import Probe
 from shrinking import shrunk_configs
 from twins import assert_same_bits
@@ -124,6 +125,7 @@ def verdict_of_train(folder, routed):
             )
             assert not first[0, :7].equal(second[0, :7]), "It was refused, and is causal."
             return "see ahead"
+        form = loss_form(engine, model)
         packs = probe.keeps_rows_apart(stacked=True) and probe.ignores_places(24)
         model.eval()
         batch = batch_of([rows] if packs else [[row] for row in rows])
@@ -142,7 +144,10 @@ def verdict_of_train(folder, routed):
                 own = plain(input_ids=one.inputs, labels=one.inputs, use_cache=False).loss
                 ours = summed_loss(engine, model, one.inputs, one.targets, chunk) / one.learned
                 torch.testing.assert_close(ours, own, rtol=1e-4, atol=0)
-    return ("are packed" if packs else "are padded") + ", with a router's loss" * bool(routed)
+    # A stock model's loss differs otherwise only by a fault, such as shifting the labels twice.
+    assert form.terms in (Terms.APART, Terms.NONE) or routed, form
+    verdict = ("are packed" if packs else "are padded") + ", with a router's loss" * bool(routed)
+    return verdict + ", with whole logits" * (form.body is None)
 
 
 @pytest.mark.slow

@@ -52,6 +52,12 @@ def with_tower(kind, text, tower):
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
+def with_a_head_across_tokens():
+    model = with_loss(lambda m, o, y: stock_loss(m, o, y) + o.hidden_states[1].std())
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.cumsum(1))
+    return model
+
+
 def qwen_with_experts():
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}
     text = {"layer_types": ["full_attention"] * 2, "rope_parameters": rope}
@@ -96,6 +102,7 @@ MODELS = {
         Terms.DIFFERENCE,
         False,
     ),
+    "head across tokens": (with_a_head_across_tokens, Terms.DIFFERENCE, False),
     "gemma 3": (
         lambda: with_tower("gemma3", {}, TOWER | {"num_hidden_layers": 1}),
         Terms.APART,

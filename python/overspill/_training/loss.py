@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from overspill._training.loss_form import LossForm, Terms, cross_entropy
 
 if TYPE_CHECKING:
     from overspill._engine import Engine
+
+_Result = TypeVar("_Result")
 
 _FORMS: weakref.WeakKeyDictionary[nn.Module, LossForm] = weakref.WeakKeyDictionary()
 
@@ -68,7 +70,7 @@ def add_router_loss(engine: Engine, model: Any, weight: float) -> None:
             "the weight in config.json."
         )
     if weight:  # A model without routers is refused here, and not at the first step.
-        _Trial(engine, model).terms_in(form)
+        _Trial(engine, model).means_in(form)
     _FORMS[model] = form
 
 
@@ -98,7 +100,7 @@ def _trying(model: Any) -> Iterator[None]:
             module.training = mode
 
 
-def _unless_it_fails(attempt: Callable[[], float]) -> float | None:
+def _unless_it_fails(attempt: Callable[[], _Result]) -> _Result | None:
     """A model's code may raise anything, if it takes no labels or its head takes no chunks."""
     try:
         return attempt()
@@ -117,15 +119,15 @@ class _Trial:
         ids = (3 + torch.arange(_SAMPLE + 1, device=engine.device)[None]) % vocabulary
         self._batch = Batch(ids[:, :-1], nn.functional.pad(ids[:, 1:-1], (0, 1), value=IGNORED))
         self._body: str | None = None
+        self._entropy = 0.0
         #: How far two losses may differ by rounding: in all, and as a share of the terms. In bf16
         #: on a GPU, a token may meet other experts in each run.
         self._margin, self._share = 0.0, 1e-3 if model.dtype == torch.float32 else 0.05
 
     def form(self) -> LossForm:
         with self._finding_the_body():
-            wanted = _unless_it_fails(lambda: self._own_terms(self._batch.inputs))
-            if wanted is None:
-                self._run(self._batch.inputs)
+            self._entropy = self._entropy_of(self._run(self._batch.inputs))
+        wanted = _unless_it_fails(lambda: self._own_terms(self._batch.inputs))
         terms = Terms.NONE
         if wanted is not None:
             if self._gives(apart := LossForm(self._body, Terms.APART), wanted):
@@ -137,13 +139,16 @@ class _Trial:
         chunked = LossForm(self._body, terms)
         return chunked if self._gives(chunked, wanted or 0) else LossForm(None, terms)
 
-    def terms_in(self, form: LossForm) -> float:
+    def means_in(self, form: LossForm) -> list[float]:
+        """Of the cross entropy and of the terms."""
         with _trying(self._model):
             sums = form.loss(self._engine, self._model, self._batch, _CHUNK, _SAMPLE)
-        return float(sums[1]) / self._batch.learned
+        return [float(each) / self._batch.learned for each in sums]
 
     def _gives(self, form: LossForm, wanted: float) -> bool:
-        return self._agree(wanted, _unless_it_fails(lambda: self.terms_in(form)))
+        """A head that looks across tokens has another cross entropy in chunks."""
+        entropy, terms = _unless_it_fails(lambda: self.means_in(form)) or (None, None)
+        return self._agree(wanted, terms) and self._agree(self._entropy, entropy)
 
     def _agree(self, wanted: float, got: float | None) -> bool:
         """On every rank."""
@@ -154,10 +159,13 @@ class _Trial:
         with _trying(self._model):
             return self._model(input_ids=ids, use_cache=False, **labels)
 
+    def _entropy_of(self, result: Any) -> float:
+        summed = cross_entropy(result.logits, self._batch.targets, _SAMPLE)
+        return float(summed) / self._batch.learned
+
     def _own_terms(self, labels: Tensor) -> float:
         result = self._run(self._batch.inputs, labels=labels.clone())
-        known = float(cross_entropy(result.logits, self._batch.targets, _SAMPLE))
-        known /= self._batch.learned
+        known = self._entropy_of(result)
         self._margin = 8 * torch.finfo(result.loss.dtype).eps * max(1, known)
         return float(result.loss) - known
 
