@@ -152,6 +152,14 @@ def test_the_probe_finds_a_dependence_on_place_from_where_it_begins(dtype):
         assert probe.ignores_places(399) and not probe.ignores_places(1024)
 
 
+def test_the_probe_finds_in_bf16_that_a_model_numbers_its_tokens_itself():
+    model = model_of("gpt2").bfloat16()
+    model.transformer.wpe.register_forward_pre_hook(lambda _, ids: torch.ones_like(*ids).cumsum(1))
+    with overspill.offload(model) as engine:
+        probe = Probe(engine, model, np.arange(3, 256, dtype="uint32"), 200)
+        assert probe.keeps_rows_apart(stacked=False) and not probe.ignores_places(200)
+
+
 def numbering_by_place():
     """As a model would that is not in transformers, and whose config says nothing of it."""
 

@@ -28,7 +28,7 @@ _LEAK, _SIGHT = 1e-7, 1e-3
 #: Tokens in the row that fills a sequence. It is prime, so that copies lie across any block's edge.
 _ROW = 37
 #: How far rounding may move that row's states, as a share of their length.
-_FP32_ROUNDING, _BF16_ROUNDING = 1e-4, 0.02
+_FP32_ROUNDING, _BF16_ROUNDING = 1e-4, 0.05
 
 
 def _distances(got: Tensor, wanted: Tensor) -> Tensor:
@@ -88,9 +88,11 @@ class Probe:
         errors = [_distances(copy, alone[: len(copy)]) for copy in packed.split(len(row))]
         if self._model.dtype == torch.float32:
             return not self._on_any_rank(max(each.mean() for each in errors) > _FP32_ROUNDING)
-        # In bf16 some tokens meet other experts, and the first copies show how much rounding does.
+        # In bf16 some tokens meet other experts. Among many copies, the worst may be twice as far.
         medians = torch.stack([each.median() for each in errors[:whole]])
-        return not self._on_any_rank(medians.max() > max(_BF16_ROUNDING, 3 * medians[:4].max()))
+        second = float(medians[:2].max())
+        allowed = max(_BF16_ROUNDING, 2 * second)
+        return not self._on_any_rank(second > _BF16_ROUNDING or medians.max() > allowed)
 
     def _change(self, place: int) -> Tensor:
         """Of the logits up to `place`, with other tokens after it. For embeddings of odd shapes."""
