@@ -322,7 +322,7 @@ def _new_guard(backing: Backing, geometry: Geometry, kind: type[Guard] = Guard) 
 def forbid_address(tensor: Tensor) -> None:
     """C++ would otherwise get a null pointer, which many kernels read as "no such argument"."""
     torch._C._set_storage_data_ptr_access_error_msg(
-        torch._C._storage_address(tensor),
+        torch._C._storage_address(tensor),  # type: ignore[attr-defined]
         "An offloaded tensor has no data pointer. Give the extension a clone() of it, or register "
         "the function as an operator of torch.library.",
     )
