@@ -55,7 +55,7 @@ def download(name: str, splits: tuple[str, ...]) -> tuple[str, Any]:
 
 def batches_of(dataset: Any) -> Iterator[Any]:
     """As Arrow tables."""
-    return iter(dataset.with_format("arrow").iter(_BATCH))
+    yield from dataset.with_format("arrow").iter(_BATCH)
 
 
 def stream(name: str) -> Iterator[Any]:
