@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 
 from overspill import _core
+from overspill._storage.staging import finish
+from overspill._support.interrupts import let_ctrl_c_end_waits
 
 
 def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
@@ -16,6 +18,8 @@ def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
 
 def find_checkpoint(path: Path) -> Path:
     """The directory itself, or else the newest checkpoint of the run that it names."""
-    if (path / "manifest.json").exists() or not path.is_dir():
-        return path
-    return latest_checkpoint(path) or latest_checkpoint(path / "checkpoints") or path
+    let_ctrl_c_end_waits()  # The commands that go on to read it have no engine to do that.
+    if not (path / "manifest.json").exists() and path.is_dir():
+        path = latest_checkpoint(path) or latest_checkpoint(path / "checkpoints") or path
+    finish(path)
+    return path
