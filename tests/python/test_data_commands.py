@@ -112,3 +112,17 @@ def test_a_scheduler_that_train_lacks_is_not_replaced_unasked(train, text, capsy
     assert train(flags) == 2
     assert "has the scheduler OneCycle" in capsys.readouterr().err
     assert train(f"{flags} --schedule cosine") == 0
+
+
+def test_a_resume_checks_the_tokenizer_that_it_takes_from_a_checkpoint(train, tiny, text, capsys):
+    shutil.copytree(tiny, "base")
+    flags = f"--model base --data {text.name} --out out --seq-len 16 --save-every 1"
+    assert train(f"{flags} --steps 1") == 0
+    for file in Path("base").glob("tokenizer*"):
+        file.unlink()
+    assert train(f"{flags} --steps 2 --resume") == 0
+    for file in Path("out").glob("checkpoints/*/tokenizer/chat_template.jinja"):
+        file.write_text(file.read_text().replace("assistant", "assistent"))
+    capsys.readouterr()
+    assert train(f"{flags} --steps 3 --resume") == 2
+    assert "chat_template.jinja" in capsys.readouterr().err

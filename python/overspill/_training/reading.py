@@ -26,6 +26,7 @@ def run_tokenizer(arguments: argparse.Namespace, checkpoint: Path | None) -> Any
     except _core.ConfigError:
         if not (checkpoint and (checkpoint / "tokenizer").is_dir()):
             raise
+    _core.Checkpoint(checkpoint).verify_attachments("tokenizer/")
     return open_tokenizer(str(checkpoint / "tokenizer"), optional=False, trust_remote_code=trusted)
 
 
