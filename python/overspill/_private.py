@@ -88,6 +88,7 @@ NAMES = {
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
         "transformers.PreTrainedModel._keys_to_ignore_on_save",
         "transformers.PreTrainedModel._load_pretrained_model",
+        "transformers.PreTrainedModel._tied_weights_keys",
         "transformers.conversion_mapping.get_model_conversion_mapping",
         "transformers.core_model_loading.WeightTransform.add_tensor",
         "transformers.core_model_loading.revert_weight_conversion",

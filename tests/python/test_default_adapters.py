@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 
-from exporting import AUTO
-from overspill._cli import main
-from overspill._models.loading import from_pretrained
+import overspill
+from exporting import AUTO, adapted
+from overspill._data.sequences import batch_of
+from overspill._training.loss import loss_form, summed_loss
 from overspill._training.markers import markers_to_train
 from processes import succeed
 from test_train_command import metrics
@@ -17,6 +18,7 @@ from twins import llama
 
 IDS = torch.randint(3, 256, (2, 8), generator=torch.Generator().manual_seed(0))
 MAMBA = {"d_ssm": 32, "n_heads": 2, "d_head": 16, "d_state": 8, "chunk_size": 8}
+LAGUNA = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 GREETING = chat("hello", "yes")
 START, STOP = 257, 258
 
@@ -25,8 +27,7 @@ def adapt(base, model, scratch):
     """The layers whose adapters have moved. Stock PEFT must give the run's loss with them."""
     data = write_rows(scratch / "rows.jsonl", [{"input_ids": row} for row in IDS.tolist()])
     words = ["train", "--model", base, "--data", data, "--eval-data", data, "--out", scratch / "o"]
-    words += ["--seq-len", 8, "--steps", 1, "--lr", 0.01, "--lora-rank", 2, "--dtype", "fp32"]
-    assert main([str(word) for word in words]) == 0
+    succeed(*words, "--seq-len", 8, "--steps", 1, "--lr", 0.01, "--lora-rank", 2, "--dtype", "fp32")
     model = peft.PeftModel.from_pretrained(model, scratch / "o/model").eval()
     loss = model(input_ids=IDS, labels=IDS, use_cache=False).loss.item()
     assert loss == pytest.approx(metrics(scratch / "o")[-1]["eval_loss"], rel=1e-5)
@@ -39,12 +40,20 @@ def adapt(base, model, scratch):
     ("kind", "changes", "wanted", "unwanted"),
     [
         ("gpt_oss", {"num_local_experts": 4}, ".experts.", "router"),
-        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 8}, ".experts.", "router"),
+        (
+            "llama4_text",
+            {"num_local_experts": 2, "intermediate_size_mlp": 8},
+            ".experts.",
+            "router",
+        ),
         ("falcon_h1", {f"mamba_{k}": v for k, v in MAMBA.items()}, "mamba.in_proj", "out_proj"),
+        ("laguna", LAGUNA, "shared_experts", "lm_head"),
     ],
-    ids=["experts", "a router that is a linear layer", "state spaces"],
+    ids=["experts", "a router that is a linear layer", "state spaces", "names that PEFT garbles"],
 )
 def test_the_default_suits_the_model(kind, changes, wanted, unwanted, tiny, scratch):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"needs {kind}")
     torch.manual_seed(0)
     model = AUTO.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **changes))
     model.save_pretrained(scratch / "base")
@@ -90,7 +99,8 @@ def save_untrained(tiny, folder, *, tied=False, share=1):
 def test_only_untrained_markers_of_the_data_get_rows(options, targets, expected, tiny, scratch):
     tokenizer = save_untrained(tiny, scratch, **options)
     corpus = corpus_of(write_rows(scratch / "rows.jsonl", [GREETING]), tokenizer)
-    assert markers_to_train(from_pretrained(scratch), tokenizer, corpus, targets) == (expected, [])
+    model = overspill.from_pretrained(scratch)
+    assert markers_to_train(model, tokenizer, corpus, targets) == (expected, [])
 
 
 @pytest.mark.parametrize(
@@ -111,6 +121,25 @@ def test_an_untrained_end_of_turn_is_learned(tied, flags, note, tiny, scratch):
     succeed(*words, "--steps", 30, "--resume")
     succeed("export", out, scratch / "merged", "--merge")
     ids = tokenizer.apply_chat_template(GREETING["messages"], return_tensors="pt").input_ids
-    adapted = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), out / "model")
-    for model in (adapted, AUTO.from_pretrained(scratch / "merged")):
+    loaded = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base), out / "model")
+    for model in (loaded, AUTO.from_pretrained(scratch / "merged")):
         assert model(ids[:, :-1]).logits[0, -1].softmax(0)[STOP] > 0.8
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["apart", "tied"])
+def test_markers_rows_get_their_gradient_through_a_head_in_chunks(tied):
+    rows = dict.fromkeys(["model.embed_tokens", "lm_head"][: 2 - tied], IDS[0, 2:4].tolist())
+    plain, model = (
+        adapted(llama(**SIZES, tie_word_embeddings=tied), trainable_token_indices=rows)
+        for _ in range(2)
+    )
+    batch = batch_of([[row.numpy()] for row in IDS])
+    (plain(input_ids=IDS, labels=IDS).loss * batch.learned).backward()
+    with overspill.offload(model, device="cpu") as engine:
+        assert loss_form(engine, model).body is not None
+        summed_loss(engine, model, batch.inputs, batch.targets, 3 * SIZES["vocab_size"]).backward()
+        names = [name for name, _ in plain.named_parameters() if "tokens_delta" in name]
+        assert len(names) == len(rows)
+        for name in names:
+            gradient = engine.full_state(model.get_parameter(name), "grad")["grad"]
+            torch.testing.assert_close(gradient, plain.get_parameter(name).grad)

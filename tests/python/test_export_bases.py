@@ -171,6 +171,13 @@ def test_a_model_with_a_tower_trains_on_text(kind, tiny, text, scratch):
         assert (out / file).read_bytes() == (base / file).read_bytes()
 
 
+def test_a_model_that_needs_an_image_is_refused(tiny, text, scratch):
+    config = transformers.BlipConfig(text_config=SIZES, vision_config=SIZES)
+    config.save_pretrained(base := shutil.copytree(tiny, scratch / "base"))
+    result = command("train", "--model", base, "--data", text, "--out", scratch, "--random-init")
+    assert result.status == 2 and "needs an image in every row" in result.err
+
+
 def test_a_base_in_fp8_keeps_its_unused_layers_as_plain_weights(scratch):
     torch.manual_seed(0)
     llama(**SIZES).save_pretrained(base := scratch / "base")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import warnings
 
@@ -44,7 +45,9 @@ def save_base(kind, folder):
         with contextlib.suppress(Exception):
             torch.manual_seed(0)
             model = auto.from_config(config, dtype=torch.float32)
-            for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            for table in filter(
+                None, (model.get_input_embeddings(), model.get_output_embeddings())
+            ):
                 table.weight.data[MARKERS] = table.weight.data[MARKERS[0]].clone()
             model.save_pretrained(folder)
             model, report = auto.from_pretrained(folder, output_loading_info=True)
@@ -75,6 +78,13 @@ def assert_is_the_base(folder, auto, base, loss):
     model, report = auto.from_pretrained(folder, output_loading_info=True)
     assert type(model) is type(base) and not any(report.values())
     assert loss_of(model) == pytest.approx(loss, rel=1e-4)
+
+
+@pytest.fixture(autouse=True)
+def keep_the_log(monkeypatch):
+    """The commands take it over, and other tests read it."""
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(log := logging.getLogger("overspill"), name, getattr(log, name))
 
 
 @pytest.mark.slow

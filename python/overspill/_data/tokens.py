@@ -63,7 +63,9 @@ def _processors_template(model: str) -> str | None:
     from transformers.utils import cached_file
 
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads(Path(cached_file(model, "chat_template.json")).read_bytes())["chat_template"])
+        return str(
+            json.loads(Path(cached_file(model, "chat_template.json")).read_bytes())["chat_template"]
+        )
     return None
 
 

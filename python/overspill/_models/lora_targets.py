@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from overspill._models.adapter_names import unloadable
 from overspill._models.quantization import is_4_bit_layer
 from overspill._models.towers import beside_the_text
 
@@ -15,11 +16,9 @@ from overspill._models.towers import beside_the_text
 def default_targets(model: Any) -> tuple[list[str], list[str]]:
     """Names of the layers to leave out, and of the stacks of experts to adapt."""
     idle, modules = beside_the_text(model), dict(model.named_modules())
-    left_out = [
-        name
-        for name, module in modules.items()
-        if isinstance(module, nn.Linear) and (module in idle or not _is_plain(module))
-    ]
+    linear = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
+    left_out = [name for name, module in linear.items() if module in idle or not _is_plain(module)]
+    left_out += unloadable(model, linear.keys() - left_out)
     # The fused kernel of a state-space layer reads this weight itself, and so skips an adapter.
     scans = (name for name, m in modules.items() if all(hasattr(m, a) for a in ("A_log", "D")))
     left_out += [name for scan in scans if (name := f"{scan}.out_proj") in modules]

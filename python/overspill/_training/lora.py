@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from overspill import _core
 from overspill._data.corpus import Corpus
+from overspill._models.adapter_names import unloadable
 from overspill._models.lora_targets import default_targets
 from overspill._storage.checkpoints import read_shared
 from overspill._storage.folders import ADAPTER_CONFIG
@@ -77,6 +78,11 @@ def _targets(model: nn.Module, wanted: list[str]) -> dict[str, Any]:
         raise _core.ConfigError(
             f"--lora-targets names '{min(unknown)}', which the model lacks. Choose from "
             f"all-linear, {', '.join(known)}."
+        )
+    ends = tuple(f".{name}" for name in modules)
+    if lost := unloadable(model, (name[1:] for name in layers if name.endswith(ends))):
+        raise _core.ConfigError(
+            f"PEFT could not load an adapter of '{lost[0]}'. Leave it out of --lora-targets."
         )
     if "all-linear" not in wanted:
         return {"target_modules": modules, "target_parameters": stacks or None}

@@ -84,7 +84,8 @@ def _peft_can_wrap(model: nn.Module, name: str) -> bool:
 
 def _peft_follows_tie(model: Any, embedding: nn.Module) -> bool:
     uses = sum(p is embedding.weight for _, p in model.named_parameters(remove_duplicate=False))
-    return uses == 2 and bool(getattr(model.config, "tie_word_embeddings", False))
+    is_declared = model._tied_weights_keys and getattr(model.config, "tie_word_embeddings", False)
+    return uses == 2 and bool(is_declared)
 
 
 def _untrained(weight: Tensor, tokenizer: Any) -> list[int]:
