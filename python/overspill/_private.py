@@ -92,6 +92,7 @@ NAMES = {
         "transformers.conversion_mapping.get_model_conversion_mapping",
         "transformers.core_model_loading.WeightTransform.add_tensor",
         "transformers.core_model_loading.revert_weight_conversion",
+        "_from_model_config in transformers.generation.configuration_utils",
         "_weight_conversions in transformers.core_model_loading",
         "_is_hf_initialized in transformers.modeling_utils",
     ),

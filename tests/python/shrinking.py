@@ -32,8 +32,8 @@ SIZES = {
     "num_global_key_value_heads mamba_n_heads mamba_num_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
     "num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "zero_expert_num num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups "
-    "mamba_n_groups first_k_dense_replace num_dense_layers",
+    1: "num_expert_group n_shared_experts index_kv_heads n_group topk_group n_groups "
+    "mamba_n_groups first_k_dense_replace num_dense_layers zero_expert_num",
     0: "num_kv_shared_layers",
 }
 VALUES = {name: value for value, names in SIZES.items() for name in names.split()}

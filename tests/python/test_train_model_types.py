@@ -112,7 +112,8 @@ def test_train_hands_back_the_model_that_it_was_given(kind, scratch, capsys, rec
     assert last_eval_loss(full) != untrained
     assert_is_the_base(full / "model", AUTOS[kind], base, last_eval_loss(full))
 
-    assert not train(lora := scratch / "lora", "--lora-rank", 2, "--save-every", 1)
+    lora = scratch / "lora"
+    assert not train(lora, "--lora-rank", 2, "--save-every", 1)
     assert last_eval_loss(lora) != untrained
     assert not main(["export", str(lora), str(lora / "merged"), "--merge"])
     assert_is_the_base(lora / "merged", AUTOS[kind], base, last_eval_loss(lora))

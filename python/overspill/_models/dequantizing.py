@@ -67,7 +67,7 @@ class DequantizingLoader(Loader):
             key: tensor if scales is None else deferred(dequantize, tensor, scales).to(dtype)
             for key, tensor in unused.items()
             for scales in [unused.get(f"{key}_scale_inv")]
-            if not key.endswith(("_scale_inv", "activation_scale", "input_scale"))
+            if not key.endswith(("weight_scale_inv", "activation_scale", "input_scale"))
         }
 
 
