@@ -1,35 +1,37 @@
 """The ways in which `overspill train` could lose a run."""
 
 import collections
+import gc
+import glob
 import io
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import resource
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
-import safetensors
+import safetensors.torch
+import torch
 import transformers
 
 import overspill
+from overspill._cli import main
 from overspill._cli.arguments import parse
 from overspill._engine import Engine
+from overspill._storage.base_parts import UNUSED
 from overspill._training import loop, room
 from overspill._training.building import stored_model
 from overspill._training.job import read_job
-from processes import command, started_command, succeed
+from processes import command, in_processes, started_command, succeed
 from test_resume_command import wait_for
 from test_train_command import AUTO, job, metrics, run_as_ranks
 from training_data import chats, write_rows
-
-
-@pytest.fixture
-def train(tiny, text, scratch):
-    return lambda *flags, out="out": [*job(tiny, text, scratch / out), *flags]
 
 
 def steps_in(folder):
@@ -48,9 +50,43 @@ def test_a_second_job_is_refused_until_the_first_is_dead(train, scratch):
             assert result.status == 2 and "Another job is using" in result.err
         process.kill()
         finish()
-    assert "will replace" not in succeed(*train("--steps", 1)).err
-    said = succeed(*train("--steps", 1)).err
-    assert said.index("finished model, which this run will replace") < said.index("step 1/1")
+    succeed(*train("--steps", 1))
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora-rank", 2]], ids=["model", "adapter"])
+def test_a_finished_model_is_replaced_only_with_overwrite(flags, train, scratch):
+    def contents():
+        files = [*(scratch / "out/model").iterdir(), scratch / "out/metrics.jsonl"]
+        return {file: file.read_bytes() for file in files}
+
+    succeed(*train("--steps", 2, *flags))
+    finished = contents()
+    for more in ([], ["--resume"]):  # Without a checkpoint, that starts a new run too.
+        result = command(*train("--steps", 1, *more))
+        assert result.status == 2 and "add --overwrite" in result.err
+    assert contents() == finished
+    succeed(*train("--steps", 1, "--overwrite", "--save-every", 1, *flags))
+    assert contents() != finished and len(metrics(scratch / "out")) == 1
+    assert "holds an earlier run" in command(*train("--overwrite")).err
+    succeed(*train("--steps", 2, "--resume"))
+
+
+def run_and_look_for_what_is_left(words):
+    def held():
+        files = [os.path.realpath(file) for file in glob.glob("/proc/self/fd/*")]
+        mapped = Path("/proc/self/maps").read_text().splitlines()
+        return [name for name in files + mapped if "scratch é" in name]
+
+    assert main([str(word) for word in words]) == 0
+    assert not held() and not multiprocessing.active_children()
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is Engine]
+
+
+def test_a_run_that_has_ended_holds_no_engine_file_or_worker(train, text, scratch):
+    text.write_text(text.read_text() * 60)
+    flags = ["--steps", 1, "--packing", "whole", "--optimizer", "nvme", "--nvme-dirs", scratch]
+    in_processes(1, run_and_look_for_what_is_left, train(*flags))
 
 
 @pytest.mark.parametrize(
@@ -105,8 +141,8 @@ def test_a_lack_of_room_is_found_before_the_first_step(change, status, phrases, 
 
 
 def sigterm_in_the_export():
-    export = Engine.export
-    Engine.export = lambda *a, **k: (os.kill(os.getpid(), signal.SIGTERM), export(*a, **k))
+    export = Engine._export
+    Engine._export = lambda *a, **k: (os.kill(os.getpid(), signal.SIGTERM), export(*a, **k))
 
 
 def test_sigterm_during_the_export_leaves_the_model(train, scratch):
@@ -134,7 +170,7 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint(steps, ranks, train,
     finished = (scratch / "out/model/model.safetensors").read_bytes()
     words = train("--resume", "--steps", steps, "--lr", 1e38)
     assert "step-00000004': add --resume" in run_as_ranks(ranks, words, scratch, 1)
-    assert len(metrics(scratch / "out")) == min(steps, 14)
+    assert len(metrics(scratch / "out")) == min(steps, 15)
     assert (steps_in(scratch / "out/checkpoints"), steps_in(scratch / "out/suspect")) == ([4], [5])
     assert (scratch / "out/model/model.safetensors").read_bytes() == finished
     succeed(*train("--resume", "--steps", 6))
@@ -190,7 +226,7 @@ def test_a_signal_in_the_last_evaluation_saves_at_once(train, text, scratch):
 
 def test_out_may_lie_among_the_data(tiny, text, scratch):
     for steps in (1, 2):
-        said = succeed(*job(tiny, scratch, scratch / "out"), "--steps", steps).err
+        said = succeed(*job(tiny, scratch, scratch / "out"), "--steps", steps, "--overwrite").err
         assert "1 row of text" in said and "'out'" in said
 
 
@@ -206,10 +242,10 @@ def test_a_new_model_gets_no_part_of_the_earlier_ones_tokenizer(train, tiny, tex
     succeed(*train("--steps", 1))
     base = shutil.copytree(tiny, scratch / "base")
     (base / "chat_template.jinja").unlink()
-    succeed(*job(base, text, scratch / "out"), "--steps", 1)
+    succeed(*job(base, text, scratch / "out"), "--steps", 1, "--overwrite")
     assert transformers.AutoTokenizer.from_pretrained(scratch / "out/model").chat_template is None
     (base / "adapter_config.json").write_text("{}")
-    result = command(*job(base, text, scratch / "out"))
+    result = command(*job(base, text, scratch / "other"))
     assert result.status == 2 and "an adapter beside a model" in result.err
 
 
@@ -282,3 +318,33 @@ def test_resume_keeps_the_config_and_needs_no_base_weights(tiny, text, scratch):
     assert losses(scratch / "b") == losses(scratch / "a")
     assert AUTO.from_pretrained(scratch / "b/model").config.hidden_act == "silu"
     assert overspill.latest_checkpoint(scratch / "b/checkpoints").name == "step-00000003"
+
+
+def test_resume_exports_the_tokenizer_that_the_run_had(tiny, text, scratch):
+    """No token of text depends on the template, so the data's fingerprint cannot show a change."""
+    base, out = shutil.copytree(tiny, scratch / "base"), scratch / "out"
+    words = [*job(base, text, out), "--resume", "--save-every", 1, "--steps"]
+    template = (base / "chat_template.jinja").read_text()
+    succeed(*words, 1)
+    assert "tokenizer of" not in succeed(*words, 2).err
+    (base / "chat_template.jinja").write_text("Another.")
+    (out / "checkpoints/step-00000002/tokenizer/chat_template.jinja").write_text(template.upper())
+    said = succeed(*words, 3).err
+    assert "has changed. The checkpoint's is used" in said and "copy of the tokenizer is" in said
+    assert f"Resuming from '{out}/checkpoints/step-00000002'" in said
+    assert (out / "model/chat_template.jinja").read_text() == template
+
+    for file in [*base.glob("token*"), *out.glob("checkpoints/*/tokenizer/tokenizer_config.json")]:
+        file.unlink()
+    result = command(*words, 4)
+    assert result.status == 2 and "Cannot open the tokenizer" in result.err
+
+
+def test_resume_falls_back_past_damage_to_the_bases_unused_tensors(tiny, text, scratch):
+    base, out = shutil.copytree(tiny, scratch / "base"), scratch / "out"
+    tensors = safetensors.torch.load_file(base / "model.safetensors") | {"mtp.w": torch.ones(999)}
+    safetensors.torch.save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    succeed(*job(base, text, out), "--save-every", 1, "--steps", 2)
+    os.truncate(out / "checkpoints/step-00000002" / UNUSED, 2000)
+    assert "It is passed over" in succeed(*job(base, text, out), "--resume").err
+    assert safetensors.torch.load_file(out / "model/model.safetensors")["mtp.w"].sum() == 999

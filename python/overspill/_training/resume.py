@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import datetime
 import json
 import logging
+import math
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -17,6 +19,7 @@ import torch
 
 from overspill import __version__, _core
 from overspill._engine import Engine
+from overspill._storage.base_parts import UNUSED
 from overspill._storage.checkpoints import read_shared
 
 _NAME = re.compile(r"step-(\d+)")
@@ -43,6 +46,8 @@ class Position:
     chat_template: str = ""
     #: Names the run for W&B.
     identity: str = ""
+    #: The engine's settings that change results. Releases before 0.3.0 did not save them.
+    settings: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> Position:
@@ -87,6 +92,17 @@ def seed_ranks(engine: Engine, position: Position) -> None:
     torch.manual_seed(seed * engine.world_size + engine.rank + (position.step << 32))
 
 
+def random_state(engine: Engine) -> dict[str, torch.Tensor]:
+    on_gpu = {"cuda": torch.cuda.get_rng_state()} if engine.device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state()} | on_gpu
+
+
+def set_random_state(engine: Engine, state: Mapping[str, torch.Tensor]) -> None:
+    torch.set_rng_state(state["cpu"].cpu())
+    if "cuda" in state and engine.device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"].cpu())
+
+
 def _copy_kernels(given: Any, saved: Any) -> None:
     """transformers reads these choices from a config.json, but never writes them to one."""
     saved._attn_implementation = given._attn_implementation
@@ -127,7 +143,14 @@ class Resumption:
         self.position.config = self.position.config or files.get("config.json", b"").decode()
 
     def _read(self, directory: Path) -> dict[str, Any]:
-        return read_shared(_core.Checkpoint(directory), directory)
+        checkpoint = _core.Checkpoint(directory)
+        checkpoint.verify_attachments(UNUSED)
+        return read_shared(checkpoint, directory)
+
+    @property
+    def candidates(self) -> list[Path]:
+        """The checkpoints that have shown no damage so far, with the newest first."""
+        return list(self._left)
 
     def _first_that_works(self, use: Callable[[Path], Any]) -> tuple[Path, Any]:
         while self._left:
@@ -140,6 +163,20 @@ class Resumption:
             f"No checkpoint in '{self._root}' can be used. {cause} Restore one, or give another "
             "--out."
         )
+
+    def earlier_settings(self) -> dict[str, str]:
+        if not self.checkpoint:
+            return {}
+        return self.position.settings | {"moments": _core.Checkpoint(self.checkpoint).moments}
+
+    def earlier_flags(self, arguments: argparse.Namespace, ranks: int) -> dict[str, Any]:
+        """On another number of ranks, a step keeps its sequences if they divide among those."""
+        flags = self.position.flags
+        share, rest = divmod(self.position.sequences_per_step, ranks)
+        if not share or rest or arguments.batch_size or arguments.accumulate:
+            return flags
+        size = math.gcd(share, flags["batch_size"])
+        return flags | {"batch_size": size, "accumulate": share // size}
 
     def config_instead_of(self, given: Any, *, say: bool) -> Any:
         """The weights were trained under the checkpoint's config, whatever --model has by now."""
@@ -206,6 +243,4 @@ class Resumption:
         say(f"Resuming from '{self.checkpoint}'.")
         seed_ranks(engine, self.position)
         if random is not None:
-            torch.set_rng_state(random["cpu"])
-            if "cuda" in random and engine.device.type == "cuda":
-                torch.cuda.set_rng_state(random["cuda"])
+            set_random_state(engine, random)

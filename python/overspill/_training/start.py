@@ -21,16 +21,18 @@ from overspill._storage.saved_stage import SavedStage
 from overspill._training import loop
 from overspill._training.building import stored_model
 from overspill._training.job import Job, read_job
+from overspill._training.kept_tokenizer import kept_tokenizer
 from overspill._training.lora import with_adapters
 from overspill._training.loss import add_router_loss, loss_form
 from overspill._training.markers import note_on_markers
-from overspill._training.metrics import require_trackers
-from overspill._training.options import DEFAULTS
+from overspill._training.options import ARITHMETIC, DEFAULTS
+from overspill._training.packing import pack
 from overspill._training.probing import Probe
-from overspill._training.reading import read_data, run_tokenizer
-from overspill._training.resume import Position, Resumption, seed_ranks
+from overspill._training.reading import read_data
+from overspill._training.resume import Resumption, seed_ranks
 from overspill._training.room import require_room
 from overspill._training.run import Run
+from overspill._training.trackers import require_trackers
 from overspill._training.workload import Workload
 
 _Say = Callable[[str], None]
@@ -41,23 +43,28 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
     """Reads the data, offloads the model and resumes if asked. `say` gets notes for the user."""
     resumption = Resumption(arguments.out, resume=arguments.resume)
     checkpoint, position = resumption.checkpoint, resumption.position
+    if not (checkpoint or arguments.overwrite):
+        _require_no_model(arguments.out / "model")
     job = read_job(
         arguments,
         world.size,
-        earlier=position.flags,
-        earlier_settings={"moments": _core.Checkpoint(checkpoint).moments} if checkpoint else {},
+        earlier=resumption.earlier_flags(arguments, world.size),
+        earlier_settings=resumption.earlier_settings(),
         keep_config=functools.partial(resumption.config_instead_of, say=world.rank == 0),
     )
     _require_sensible(arguments)
+    if world.rank == 0:
+        require_trackers(arguments.report_to)
     if not checkpoint and Path(arguments.model, ADAPTER_CONFIG).exists():
         raise _core.ConfigError(
             f"'{arguments.model}' holds an adapter beside a model. Merge the two, or move "
             f"{ADAPTER_CONFIG} away to train the model alone."
         )
     position.flags = {name: getattr(arguments, name) for name in DEFAULTS}
+    position.settings = {name: getattr(job.config, name) for name in ARITHMETIC}
     position.config = job.model_config.to_json_string(use_diff=False)
     position.identity = position.identity or secrets.token_hex(8)
-    tokenizer = run_tokenizer(arguments, checkpoint)
+    tokenizer = kept_tokenizer(arguments, resumption, say=world.rank == 0)
     model = stored_model(job, checkpoint)
     data, held_out = read_data(job, model, tokenizer, resumption)
     model = with_adapters(job, model, checkpoint, (tokenizer, data.corpus))
@@ -86,12 +93,20 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
                 notes.append("There is no checkpoint to resume from, so this is the start.")
         probe.require_causal(arguments.model)
         notes += note_on_markers(model, tokenizer) + _settle_loss(engine, job, model)
-        notes += _pack(job, model, probe, whole, position, trains_on_them=data in whole)
+        notes += pack(job, model, probe, whole, position, trains_on_them=data in whole)
         loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
         run = Run(arguments, engine, model, (data, held_out), position, tokenizer, notes.append)
         require_room(engine, job, model, run.saves_left, notes.append)
         _introduce(engine, all_data, tokenizer, notes, say)
         yield run
+
+
+def _require_no_model(folder: Path) -> None:
+    if any(file.suffix in (".safetensors", ".bin") for file in folder.glob("*")):
+        raise _core.ConfigError(
+            f"'{folder}' holds a finished model, which a new run would replace. Give another "
+            "--out, or add --overwrite."
+        )
 
 
 def _require_sensible(arguments: argparse.Namespace) -> None:
@@ -102,7 +117,6 @@ def _require_sensible(arguments: argparse.Namespace) -> None:
     if arguments.eval_every and not arguments.eval_data:
         raise _core.ConfigError("--eval-every has nothing to evaluate. Add --eval-data.")
     arguments.report_to = sorted(set(arguments.report_to or ()) - {"none"})
-    require_trackers(arguments.report_to)
 
 
 def _settle_loss(engine: Engine, job: Job, model: Any) -> list[str]:
@@ -120,49 +134,6 @@ def _settle_loss(engine: Engine, job: Job, model: Any) -> list[str]:
             f"--router-loss {text.router_aux_loss_coef}."
         )
     return notes
-
-
-def _pack(
-    job: Job,
-    model: Any,
-    probe: Probe,
-    whole: list[Whole],
-    position: Position,
-    *,
-    trains_on_them: bool,
-) -> list[str]:
-    """Packs the rows if the model keeps them apart. A resumed run must keep its sequences."""
-    if not whole:
-        return []
-    # Flash attention finds the rows' ends only in a batch of one sequence.
-    flat = "flash" in str(model.config.get_text_config()._attn_implementation)
-    stacked = job.arguments.batch_size > 1 and not flat
-    may_pack = position.packs is not False and not _length_changes_rope(job)
-    packs = may_pack and probe.keeps_rows_apart(stacked=stacked)
-    if trains_on_them:
-        if position.packs and not packs and probe.is_sound():
-            raise _core.ConfigError(
-                "This run packs its rows, and they would now attend to each other. Give its "
-                "earlier --attention and --batch-size."
-            )
-        packs = position.packs = packs or bool(position.packs)
-    if not packs:
-        return [
-            "In this model packed rows would influence each other, so each is a sequence of its "
-            "own. --batch-size counts rows."
-        ]
-    for sequences in whole:
-        sequences.pack(job.arguments.seed, flat=flat)
-    return []
-
-
-def _length_changes_rope(job: Job) -> bool:
-    """LongRoPE picks its factors by a batch's longest row, which is longer than the probe's."""
-    text = job.model_config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    name = "original_max_position_embeddings"
-    limit = rope.get(name) or getattr(text, name, None) or job.arguments.seq_len
-    return bool(rope.get("rope_type") == "longrope" and job.arguments.seq_len > limit)
 
 
 def _introduce(
