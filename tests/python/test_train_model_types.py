@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import warnings
 
@@ -79,6 +80,13 @@ def assert_is_the_base(folder, auto, base, loss):
     assert loss_of(model) == pytest.approx(loss, rel=1e-4)
 
 
+@pytest.fixture(autouse=True)
+def keep_the_log(monkeypatch):
+    """The commands take it over, and other tests read it."""
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(log := logging.getLogger("overspill"), name, getattr(log, name))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", AUTOS)
 def test_train_hands_back_the_model_that_it_was_given(kind, scratch, capsys, record_property):
@@ -104,7 +112,8 @@ def test_train_hands_back_the_model_that_it_was_given(kind, scratch, capsys, rec
     assert last_eval_loss(full) != untrained
     assert_is_the_base(full / "model", AUTOS[kind], base, last_eval_loss(full))
 
-    assert not train(lora := scratch / "lora", "--lora-rank", 2, "--save-every", 1)
+    lora = scratch / "lora"
+    assert not train(lora, "--lora-rank", 2, "--save-every", 1)
     assert last_eval_loss(lora) != untrained
     assert not main(["export", str(lora), str(lora / "merged"), "--merge"])
     assert_is_the_base(lora / "merged", AUTOS[kind], base, last_eval_loss(lora))
