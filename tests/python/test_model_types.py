@@ -144,8 +144,9 @@ def verdict_of_train(folder, routed):
                 own = plain(input_ids=one.inputs, labels=one.inputs, use_cache=False).loss
                 ours = summed_loss(engine, model, one.inputs, one.targets, chunk) / one.learned
                 torch.testing.assert_close(ours, own, rtol=1e-4, atol=0)
-    # A stock model's loss differs otherwise only by a fault, such as shifting the labels twice.
-    assert form.terms in (Terms.APART, Terms.NONE) or routed, form
+    # Only ProphetNet has a loss of its own kind. Elsewhere that would be a fault to keep out of
+    # training, such as labels that are shifted twice.
+    assert form.terms in (Terms.APART, Terms.NONE) or routed or folder.name == "prophetnet", form
     verdict = ("are packed" if packs else "are padded") + ", with a router's loss" * bool(routed)
     return verdict + ", with whole logits" * (form.body is None)
 

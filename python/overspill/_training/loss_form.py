@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -55,7 +56,9 @@ class LossForm:
         routing = {"output_router_logits": routes} if configured else {}
         # Routers must not count padding. The body gets no mask, since it would then ignore the
         # positions that keep rows apart.
-        padding = {"attention_mask": batch.real} if routes and batch.real is not None else {}
+        padding: dict[str, Any] = {}
+        if routes and batch.real is not None:
+            padding = {"attention_mask": batch.real}
         placed = {} if batch.positions is None else {"position_ids": batch.positions}
         learned_share = (batch.targets != IGNORED).sum() / inputs.numel()
 
@@ -85,9 +88,8 @@ class LossForm:
             outputs = replace(outputs, router_logits=None)  # Or the model adds its own share.
         whole = outputs.last_hidden_state, inputs, batch.targets
         chunks = zip(*(t.flatten(0, 1).unsqueeze(0).split(tokens, 1) for t in whole), strict=True)
-        loss, terms = head.sum_over_chunks(
-            engine, model, body, outputs, chunks, lambda *chunk: loss_of(*chunk, **padding)
-        )
+        of_chunk = functools.partial(loss_of, **padding)
+        loss, terms = head.sum_over_chunks(engine, model, body, outputs, chunks, of_chunk)
         return torch.stack([loss, terms + balance * learned_share * inputs.numel()])
 
     def _seen(self, targets: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class Position:
     config: str = ""
     today: str = ""
     #: The version that began the run. Where later ones differ, the run keeps that one's rules.
-    release: str = max(__version__, "0.3.0")
+    release: str = __version__
     #: Whether whole rows share sequences. None until that is found out.
     packs: bool | None = None
     #: The text of --chat-template, so that resuming needs no file.
@@ -54,11 +54,8 @@ class Position:
         """Release 0.2.0 saved only whether 0.1.0 had begun the run, and 0.1.0 saved nothing."""
         values = dict(saved)
         early = "0.1.0" if values.pop("began_in_release_1", True) else "0.2.0"
-        return cls(**{"release": early} | values)
-
-    @property
-    def began_in_release_1(self) -> bool:
-        return self.release == "0.1.0"
+        values.setdefault("release", early)
+        return cls(**values)
 
 
 def numbered(root: Path) -> dict[int, Path]:
