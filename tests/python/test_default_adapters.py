@@ -143,3 +143,15 @@ def test_markers_rows_get_their_gradient_through_a_head_in_chunks(tied):
         for name in names:
             gradient = engine.full_state(model.get_parameter(name), "grad")["grad"]
             torch.testing.assert_close(gradient, plain.get_parameter(name).grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("suffix", "rows"), [("", {"model.embed_tokens": [1, 2]}), ("-Instruct", {})]
+)
+def test_the_markers_of_a_published_base_are_untrained_until_it_is_tuned(suffix, rows, scratch):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(f"{name}-Instruct")
+    corpus = corpus_of(write_rows(scratch / "rows.jsonl", [GREETING]), tokenizer)
+    model = overspill.from_pretrained(name + suffix)
+    assert markers_to_train(model, tokenizer, corpus, []) == (rows, [])

@@ -11,9 +11,11 @@ import transformers
 
 import overspill
 from exporting import AUTO, adapted, export_both_ways, trained
+from overspill._cli import main
 from overspill._storage.export_checkpoint import export_checkpoint
+from overspill._training import job
 from overspill.transformers import Trainer
-from processes import command, on_ranks, succeed
+from processes import command, in_processes, on_ranks, succeed
 from towers import SIZES, save_with_a_tower
 from twins import assert_same_bits, llama
 
@@ -169,6 +171,21 @@ def test_a_model_with_a_tower_trains_on_text(kind, tiny, text, scratch):
         assert transformers.AutoConfig.from_pretrained(out).architectures == [type(model).__name__]
         file = "preprocessor_config.json"
         assert (out / file).read_bytes() == (base / file).read_bytes()
+
+
+def train_without_the_tower(words):
+    job.class_to_build = lambda *_: AUTO
+    assert main([str(word) for word in words]) == 0
+
+
+def test_a_run_that_began_without_the_tower_resumes_without_it(tiny, text, scratch):
+    """Releases up to 0.2.0 built Qwen3.5's language model alone."""
+    save_with_a_tower("qwen3_5", tiny, base := scratch / "base")
+    words = ["train", "--model", base, "--data", text, "--out", scratch / "out", "--seq-len", 16]
+    in_processes(1, train_without_the_tower, [*words, "--steps", 1, "--save-every", 1])
+    succeed(*words, "--steps", 2, "--resume")
+    model, report = AUTO.from_pretrained(scratch / "out/model", output_loading_info=True)
+    assert model.config.architectures == ["Qwen3_5ForCausalLM"] and not any(report.values())
 
 
 def test_a_model_that_needs_an_image_is_refused(tiny, text, scratch):

@@ -26,6 +26,9 @@ AUTOS = dict.fromkeys(
 )
 #: These must train, so that the test cannot pass by skipping or refusing everything.
 COMMON = {"gemma3", "gpt2", "gpt_oss", "llama", "llama4", "mistral3", "mixtral", "qwen3_5"}
+#: These also run with the quick tests: a head named as other layers are, a model that must be told
+#: which tokens are text, and experts that are stored transposed.
+ODD = {"git", "molmo2", "qwen3_vl_moe"}
 REASONS = re.compile("is not a causal language model|sees the next token|no single vocabulary")
 
 MARKERS = [98, 99]
@@ -87,8 +90,9 @@ def keep_the_log(monkeypatch):
         monkeypatch.setattr(log := logging.getLogger("overspill"), name, getattr(log, name))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", AUTOS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind in ODD else pytest.mark.slow) for kind in AUTOS]
+)
 def test_train_hands_back_the_model_that_it_was_given(kind, scratch, capsys, record_property):
     """The commands run in this process, since a new one would import the model's code again."""
     warnings.simplefilter("ignore")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from overspill._parameters.pending import deferred
 from overspill._support.patches import replaced
 
 _UNPACK_MXFP4 = "convert_moe_packed_tensors"
+_OF_QUANTIZATION = ("scale_inv", "activation_scale", "input_scale")
 
 
 class DequantizingLoader(Loader):
@@ -63,12 +65,11 @@ class DequantizingLoader(Loader):
         from transformers.integrations import finegrained_fp8
 
         dequantize = finegrained_fp8.Fp8Dequantize(None)._dequantize_one
-        return {
-            key: tensor if scales is None else deferred(dequantize, tensor, scales).to(dtype)
-            for key, tensor in unused.items()
-            for scales in [unused.get(f"{key}_scale_inv")]
-            if not key.endswith(("weight_scale_inv", "activation_scale", "input_scale"))
-        }
+        result = {k: t for k, t in unused.items() if not k.endswith(_OF_QUANTIZATION)}
+        for key, scales in unused.items():
+            if (name := re.sub(r"_scale_inv$", "", key)) != key and name in result:
+                result[name] = deferred(dequantize, result[name], scales).to(dtype)
+        return result
 
 
 def _deferring(owner: Any, name: str) -> Any:

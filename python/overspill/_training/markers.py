@@ -19,7 +19,8 @@ from overspill._models import adapters
 from overspill._parameters.pending import realise
 
 #: A row is untrained below this share of the usual norm, or above this cosine with another.
-_TINY, _ALIKE = 0.05, 0.95
+#: SmolLM2's chat markers have over 0.999 in its base, and 0.993 after it has been tuned.
+_TINY, _ALIKE = 0.05, 0.995
 #: Ordinary rows that give the usual norm, and rows beyond the tokenizer's that are compared.
 _SAMPLE = 256
 _TOKENS_AT_ONCE = 1 << 22
