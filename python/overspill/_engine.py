@@ -242,7 +242,7 @@ class Engine:
             if not self._passes.reporting:  # In a callback, the abort would deadlock.
                 abort()
 
-    def _export(self, *what: Any, **how: bool) -> None:
+    def _export(self, *what: Any, **how: Any) -> None:
         self._with_state_dict("export", lambda: export_model(self._core, self._model, *what, **how))
 
     def _check_load(

@@ -223,3 +223,26 @@ def test_export_merges_as_the_run_did_unless_it_is_told(quantize, tiny, text, sc
     assert [file.name for file in scratch.glob("adapter/*.safetensors")] == [
         "adapter_model.safetensors"
     ]
+
+
+def run_with_code_in(folder, *commands):
+    transformers.dynamic_module_utils.HF_MODULES_CACHE = str(folder)
+    for words in commands:
+        assert main([str(word) for word in words]) == 0
+
+
+def test_a_merge_keeps_a_class_of_the_bases_own(base, text, scratch):
+    (base / "own.py").write_text(
+        "import transformers\nclass Own(transformers.LlamaForCausalLM): ..."
+    )
+    config = json.loads((base / "config.json").read_text())
+    config |= {"auto_map": {"AutoModelForCausalLM": "own.Own"}, "architectures": ["Own"]}
+    (base / "config.json").write_text(json.dumps(config))
+    words = ["train", "--model", base, "--data", text, "--out", scratch / "out", "--seq-len", 16]
+    words += ["--steps", 1, "--save-every", 1, "--lora-rank", 2, "--trust-remote-code"]
+    export = ["export", scratch / "out", scratch / "merged", "--merge"]
+    in_processes(1, run_with_code_in, scratch / "modules", words, [*export, "--trust-remote-code"])
+    assert json.loads((scratch / "merged/config.json").read_text())["architectures"] == ["Own"]
+    assert (scratch / "merged/own.py").exists()
+    result = command(*export)
+    assert result.status == 2 and "pass --trust-remote-code" in result.err

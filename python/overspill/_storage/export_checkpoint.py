@@ -179,6 +179,9 @@ def _contents(
             others["config.json"], files[WEIGHTS], shared["buffers"], origin
         )
     if dtype:
-        config = json.loads(others["config.json"]) | {"dtype": str(dtype).removeprefix("torch.")}
+        config = json.loads(others["config.json"])
+        towers = (part for part in config.values() if isinstance(part, dict) and "dtype" in part)
+        for part in (config, *towers):
+            part["dtype"] = str(dtype).removeprefix("torch.")
         others["config.json"] = json.dumps(config, indent=2).encode()
     return files, others

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from overspill._core import ConfigError
 from overspill._models import adapters
-from overspill._models.classes import class_of, config_at
+from overspill._models.classes import class_of, config_at, saved_class
 from overspill._models.empty import build_plain
 from overspill._models.origin import Origin, adopt
 from overspill._parameters.guard import become
@@ -86,6 +86,12 @@ def _empty_base(shared: dict[str, Any], name: str | None, *, trusted: bool) -> A
         if not (has_config or source):
             raise _cannot("it does not name its base")
         config = config_at(folder if has_config else str(source), trust_remote_code=trusted)
+        # transformers would build its own class for the config's type, and say nothing.
+        if hasattr(config, "auto_map") and (files or not saved_class(config)) and not trusted:
+            raise ConfigError(
+                "The model comes with its own code, which a merge would run. If you trust that "
+                "code, pass --trust-remote-code. Otherwise add --no-merge."
+            )
         model_class = class_of(config, trust_remote_code=trusted)
         if run and not files:
             model_class = transformers.AutoModelForCausalLM
