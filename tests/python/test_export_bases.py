@@ -11,9 +11,11 @@ import transformers
 
 import overspill
 from exporting import AUTO, adapted, export_both_ways, trained
+from overspill._cli import main
 from overspill._storage.export_checkpoint import export_checkpoint
+from overspill._training import job
 from overspill.transformers import Trainer
-from processes import command, on_ranks, succeed
+from processes import command, in_processes, on_ranks, succeed
 from towers import SIZES, save_with_a_tower
 from twins import assert_same_bits, llama
 
@@ -171,6 +173,21 @@ def test_a_model_with_a_tower_trains_on_text(kind, tiny, text, scratch):
         assert (out / file).read_bytes() == (base / file).read_bytes()
 
 
+def train_without_the_tower(words):
+    job.class_to_build = lambda *_: AUTO
+    assert main([str(word) for word in words]) == 0
+
+
+def test_a_run_that_began_without_the_tower_resumes_without_it(tiny, text, scratch):
+    """Releases up to 0.2.0 built Qwen3.5's language model alone."""
+    save_with_a_tower("qwen3_5", tiny, base := scratch / "base")
+    words = ["train", "--model", base, "--data", text, "--out", scratch / "out", "--seq-len", 16]
+    in_processes(1, train_without_the_tower, [*words, "--steps", 1, "--save-every", 1])
+    succeed(*words, "--steps", 2, "--resume")
+    model, report = AUTO.from_pretrained(scratch / "out/model", output_loading_info=True)
+    assert model.config.architectures == ["Qwen3_5ForCausalLM"] and not any(report.values())
+
+
 def test_a_model_that_needs_an_image_is_refused(tiny, text, scratch):
     config = transformers.BlipConfig(text_config=SIZES, vision_config=SIZES)
     config.save_pretrained(base := shutil.copytree(tiny, scratch / "base"))
@@ -206,3 +223,26 @@ def test_export_merges_as_the_run_did_unless_it_is_told(quantize, tiny, text, sc
     assert [file.name for file in scratch.glob("adapter/*.safetensors")] == [
         "adapter_model.safetensors"
     ]
+
+
+def run_with_code_in(folder, *commands):
+    transformers.dynamic_module_utils.HF_MODULES_CACHE = str(folder)
+    for words in commands:
+        assert main([str(word) for word in words]) == 0
+
+
+def test_a_merge_keeps_a_class_of_the_bases_own(base, text, scratch):
+    (base / "own.py").write_text(
+        "import transformers\nclass Own(transformers.LlamaForCausalLM): ..."
+    )
+    config = json.loads((base / "config.json").read_text())
+    config |= {"auto_map": {"AutoModelForCausalLM": "own.Own"}, "architectures": ["Own"]}
+    (base / "config.json").write_text(json.dumps(config))
+    words = ["train", "--model", base, "--data", text, "--out", scratch / "out", "--seq-len", 16]
+    words += ["--steps", 1, "--save-every", 1, "--lora-rank", 2, "--trust-remote-code"]
+    export = ["export", scratch / "out", scratch / "merged", "--merge"]
+    in_processes(1, run_with_code_in, scratch / "modules", words, [*export, "--trust-remote-code"])
+    assert json.loads((scratch / "merged/config.json").read_text())["architectures"] == ["Own"]
+    assert (scratch / "merged/own.py").exists()
+    result = command(*export)
+    assert result.status == 2 and "pass --trust-remote-code" in result.err
