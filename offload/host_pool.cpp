@@ -1,6 +1,6 @@
 #include "offload/host_pool.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <numa.h>
 #include <numaif.h>
 #include <sys/mman.h>
@@ -10,6 +10,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdint>
+#include <string>
 #include <system_error>
 
 #include "overspill/error.h"
@@ -28,16 +29,53 @@ constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers 
                   format_size(bytes), std::generic_category().message(error)));
 }
 
-/// Returns an errno. A preference, since a binding would be killed rather than spill over.
-int prefer_node(std::span<std::byte> memory, int node) {
+/// A part of the pool, and the nodes that it should be on.
+struct Stretch {
+  std::span<std::byte> memory;
+  std::vector<int> nodes;
+
+  std::string place() const {
+    return fmt::format("NUMA node{} {}", nodes.size() > 1 ? "s" : "", fmt::join(nodes, ", "));
+  }
+};
+
+/// Returns an errno. Both policies spill over to other nodes, where a binding would be killed.
+int set_policy(const Stretch& stretch) {
   if (get_mempolicy(nullptr, nullptr, 0, nullptr, 0) != 0) return errno;
-  if (numa_max_node() == 0) return 0;
-  bitmask* nodes = numa_bitmask_setbit(numa_allocate_nodemask(), static_cast<unsigned>(node));
+  const bool several = stretch.nodes.size() > 1;
+  if (!several && numa_max_node() == 0) return 0;
+  bitmask* nodes = numa_allocate_nodemask();
+  for (const int node : stretch.nodes) numa_bitmask_setbit(nodes, static_cast<unsigned>(node));
   const bool bound =
-      mbind(memory.data(), memory.size(), MPOL_PREFERRED, nodes->maskp, nodes->size + 1, 0) == 0;
+      mbind(stretch.memory.data(), stretch.memory.size(),
+            several ? MPOL_INTERLEAVE : MPOL_PREFERRED, nodes->maskp, nodes->size + 1, 0) == 0;
   const int error = bound ? 0 : errno;
   numa_bitmask_free(nodes);
   return error;
+}
+
+/// Returns the stretches that have their policy.
+std::vector<Stretch> place(std::span<std::byte> memory, int numa_node,
+                           const Interleaving& interleaving, const WarningHandler& warn) {
+  std::size_t spread = interleaving.nodes.size() > 1 ? interleaving.bytes : 0;
+  spread = spread < memory.size() ? spread / kHugePage * kHugePage : memory.size();
+  std::vector<Stretch> stretches;
+  if (spread > 0) stretches.push_back({memory.first(spread), interleaving.nodes});
+  if (spread < memory.size() && numa_node >= 0) {
+    stretches.push_back({memory.subspan(spread), {numa_node}});
+  }
+  for (const Stretch& stretch : stretches) {
+    const int refusal = set_policy(stretch);
+    if (refusal == 0) continue;
+    if (warn) {
+      warn(fmt::format(
+          "Cannot place host memory on {} ({}), so it goes where it is first touched. In a "
+          "container, add the SYS_NICE capability.",
+          stretch.place(), std::generic_category().message(refusal)));
+    }
+    return {};
+  }
+  return stretches;
 }
 
 /// Returns an errno.
@@ -51,20 +89,38 @@ int make_resident(std::span<std::byte> memory, std::size_t page) {
 }
 
 /// The share of a sample of pages that is on other nodes, or zero if the kernel will not say.
-double share_elsewhere(std::span<std::byte> memory, int node) {
+double share_elsewhere(const Stretch& stretch) {
+  const std::span<std::byte> memory = stretch.memory;
   constexpr std::size_t kSamples = 256;
   std::array<void*, kSamples> pages{};
   std::array<int, kSamples> nodes{};
   for (std::size_t i = 0; i < kSamples; ++i) pages.at(i) = &memory[memory.size() / kSamples * i];
   if (move_pages(0, kSamples, pages.data(), nullptr, nodes.data(), 0) != 0) return 0;
-  const auto is_far = [&](int found) { return found >= 0 && found != node; };
+  const auto is_far = [&](int found) {
+    return found >= 0 && std::ranges::count(stretch.nodes, found) == 0;
+  };
   return static_cast<double>(std::count_if(nodes.begin(), nodes.end(), is_far)) / kSamples;
+}
+
+void report_if_far(const Stretch& stretch, const WarningHandler& warn) {
+  const double far = share_elsewhere(stretch);
+  if (far <= 0.1) return;
+  std::uint64_t room = 0;
+  for (const int node : stretch.nodes) room += std::max(numa_node_size64(node, nullptr), 0LL);
+  const std::string cause =
+      stretch.memory.size() > room / 10 * 9
+          ? fmt::format("There is only {} of RAM there. Lower host_memory.", format_size(room))
+          : "The RAM there is full, perhaps of cached files. Write 1 to /proc/sys/vm/drop_caches "
+            "before the job, or lower host_memory.";
+  warn(fmt::format(
+      "About {:.0f}% of {} of host memory is not on {}, which slows copies and Adam. {}", 100 * far,
+      format_size(stretch.memory.size()), stretch.place(), cause));
 }
 
 }  // namespace
 
 HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn,
-                   const Progress& progress) {
+                   const Progress& progress, const Interleaving& interleaving) {
   if (bytes == 0) return;
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   bytes = (bytes + page - 1) / page * page;
@@ -76,13 +132,7 @@ HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn,
   memory_ = {mapping_.get() + kHugePage - reinterpret_cast<std::uintptr_t>(start) % kHugePage,
              bytes};
 
-  const int refusal = numa_node < 0 ? 0 : prefer_node(memory_, numa_node);
-  if (refusal != 0 && warn) {
-    warn(fmt::format(
-        "Cannot place host memory on the GPU's NUMA node {} ({}), so it goes where it is first "
-        "touched. In a container, add the SYS_NICE capability.",
-        numa_node, std::generic_category().message(refusal)));
-  }
+  const std::vector<Stretch> stretches = place(memory_, numa_node, interleaving, warn);
   madvise(memory_.data(), bytes, MADV_HUGEPAGE);
   if (madvise(memory_.data(), bytes, MADV_DONTFORK) != 0) refuse(bytes, errno);
   for (std::size_t at = 0; at < bytes; at += kBytesBetweenReports) {
@@ -91,14 +141,8 @@ HostPool::HostPool(std::size_t bytes, int numa_node, const WarningHandler& warn,
     if (const int error = make_resident(part, page); error != 0) refuse(bytes, error);
     if (progress) progress(at + part.size(), bytes);
   }
-  if (numa_node < 0 || refusal != 0 || !warn) return;
-  if (const double far = share_elsewhere(memory_, numa_node); far > 0.1) {
-    warn(fmt::format(
-        "About {:.0f}% of {} of host memory is not on the GPU's NUMA node {}, which slows copies "
-        "and Adam. That node is full, perhaps of cached files. Write 1 to /proc/sys/vm/drop_caches "
-        "before the job, or lower host_memory.",
-        100 * far, format_size(bytes), numa_node));
-  }
+  if (!warn) return;
+  for (const Stretch& stretch : stretches) report_if_far(stretch, warn);
 }
 
 void HostPool::Unmap::operator()(std::byte* start) const {

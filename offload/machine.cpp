@@ -209,4 +209,17 @@ std::vector<std::vector<int>> share_cores(std::span<const CoreClaim> ranks) {
   return shares;
 }
 
+std::vector<int> memory_nodes(const std::vector<int>& share, const std::vector<Core>& cores) {
+  std::map<int, int> counts;
+  int most = 0;
+  for (const Core& core : cores) {
+    if (std::ranges::count(share, core.id) > 0) most = std::max(most, ++counts[core.numa_node]);
+  }
+  std::vector<int> nodes;
+  for (const auto& [node, count] : counts) {
+    if (2 * count >= most) nodes.push_back(node);
+  }
+  return nodes;
+}
+
 }  // namespace overspill::offload

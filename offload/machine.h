@@ -50,4 +50,9 @@ struct CoreClaim {
 /// mask reaches it, and shared only when there are too few. No core is left out.
 std::vector<std::vector<int>> share_cores(std::span<const CoreClaim> ranks);
 
+/// The NUMA nodes whose memory a rank's cores should work on. A node on which it has less than half
+/// as many cores as on another is left out, since other ranks use most of that one's bandwidth.
+std::vector<int> memory_nodes(const std::vector<int>& share,
+                              const std::vector<Core>& cores = allowed_cores());
+
 }  // namespace overspill::offload

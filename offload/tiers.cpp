@@ -20,13 +20,13 @@ Progress in_pass(std::uint64_t pass, Device& device, const Progress& whole) {
 }  // namespace
 
 Tiers::Tiers(Device& device, const TierBytes& sizes, const Region& staging, const Config& config,
-             const QueueWrapper& wrap_queue)
+             const QueueWrapper& wrap_queue, const std::vector<int>& nodes)
     : device_(device),
       sizes_(sizes),
       device_memory_(device.allocate(sizes[Tier::Device]).data(),
                      {&device, &Device::deallocate, sizes[Tier::Device]}),
       host_pool_(sizes[Tier::Host], device.info().numa_node, config.on_warning,
-                 in_pass(0, device, config.on_pinning)),
+                 in_pass(0, device, config.on_pinning), {nodes, staging.offset}),
       pinned_(nullptr, {&device, &Device::unpin, host_pool_.memory().size()}) {
   if (!host_pool_.memory().empty()) {
     device.pin(host_pool_.memory(), in_pass(1, device, config.on_pinning));

@@ -19,9 +19,10 @@ using QueueWrapper = std::function<std::unique_ptr<nvme::IoQueue>(std::unique_pt
 /// Device and NVMe are not neighbours: a move between them takes two steps, through the host.
 class Tiers {
  public:
-  /// `staging` is the part of the host tier that disk I/O uses.
+  /// `staging` is the part of the host tier that disk I/O uses, at its end. It lies near the GPU,
+  /// and the rest is interleaved over `nodes`, where the cores that update it are.
   Tiers(Device& device, const TierBytes& sizes, const Region& staging, const Config& config,
-        const QueueWrapper& wrap_queue = {});
+        const QueueWrapper& wrap_queue = {}, const std::vector<int>& nodes = {});
 
   std::span<std::byte> memory(const Region& region) const;
 

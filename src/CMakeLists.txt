@@ -46,11 +46,12 @@ target_link_libraries(overspill INTERFACE overspill_engine)
 if(OVERSPILL_WITH_CUDA)
   overspill_sources(comm comm nccl)
   overspill_sources(comm devices with_cuda)
-  target_include_directories(overspill_engine SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS}
-                                                             ${NCCL_INCLUDE_DIR})
   # The layers come before the runtime that they call.
   target_link_libraries(overspill INTERFACE $<LINK_ONLY:overspill_kernels>
                                             $<LINK_ONLY:overspill_offload> overspill_cuda_runtime)
 else()
   overspill_sources(comm devices without_cuda)
+  # A file, since the reason may quote a compiler's message with any characters in it.
+  file(CONFIGURE OUTPUT why_no_cuda.inc CONTENT "R\"why(@OVERSPILL_WHY_NO_CUDA@)why\"\n" @ONLY)
+  target_include_directories(overspill_engine PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 endif()

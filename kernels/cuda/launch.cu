@@ -1,9 +1,10 @@
 #include <cuda_runtime.h>
 
+#include <initializer_list>
+
 #include "kernels/cuda/int8_work.h"
 
 namespace overspill::kernels::cuda {
-namespace {
 
 // __grid_constant__ lets threads index the pieces where they are, without a copy of their own.
 template <typename Work>
@@ -38,6 +39,17 @@ __global__ void __launch_bounds__(kThreads) sum_squares(const SumSquaresWork wor
   if (threadIdx.x == 0) work.sums[blockIdx.x] = columns[0];
 }
 
+namespace {
+
+template <typename... Works>
+int load_each(void (*... kernels)(Works)) {
+  for (const void* kernel : {reinterpret_cast<const void*>(kernels)...}) {
+    cudaFuncAttributes attributes{};
+    if (const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel)) return status;
+  }
+  return cudaSuccess;
+}
+
 template <typename Work>
 int start(void (*kernel)(Work), const Work& work, Grid grid, void* stream) {
   static_assert(sizeof work <= 4096);
@@ -46,6 +58,10 @@ int start(void (*kernel)(Work), const Work& work, Grid grid, void* stream) {
 }
 
 }  // namespace
+
+int load_kernels() {
+  return load_each(over_pieces<AdamWork>, adamw_int8, over_pieces<AccumulateWork>, sum_squares);
+}
 
 int launch(const AdamWork& work, Grid grid, void* stream) {
   const bool int8 = work.arrays.moments == MomentType::Int8;

@@ -68,11 +68,22 @@ OVERSPILL_ANYWHERE Vector<T> load(const T* from, std::size_t count) {
 }
 
 template <typename T>
-OVERSPILL_ANYWHERE void store(const Vector<T>& vector, T* to, std::size_t count) {
-  if (is_whole(to, count)) {
-    *reinterpret_cast<Vector<T>*>(to) = vector;
-    return;
+OVERSPILL_ANYWHERE void store_whole(const Vector<T>& vector, T* to) {
+#ifdef __CUDA_ARCH__
+  // nvcc splits an assignment into a store for each element, but it cannot split this intrinsic.
+  for (std::size_t i = 0; i < kVector; i += sizeof(uint4) / sizeof(T)) {
+    uint4 words;
+    memcpy(&words, &vector.at[i], sizeof words);
+    __stwb(reinterpret_cast<uint4*>(to + i), words);
   }
+#else
+  *reinterpret_cast<Vector<T>*>(to) = vector;
+#endif
+}
+
+template <typename T>
+OVERSPILL_ANYWHERE void store(const Vector<T>& vector, T* to, std::size_t count) {
+  if (is_whole(to, count)) return store_whole(vector, to);
   for (std::size_t i = 0; i < kVector; ++i) {
     if (i < count) to[i] = vector.at[i];
   }
@@ -221,6 +232,11 @@ OVERSPILL_ANYWHERE void fold_columns(std::size_t half, std::size_t thread, float
 }
 
 // launch.cu defines these. Each returns a cudaError_t.
+
+/// Puts every kernel on the current GPU. CUDA would wait for each one's first launch, and loading
+/// then waits for the kernels that are running, NCCL's among them.
+int load_kernels();
+
 int launch(const AdamWork& work, Grid grid, void* stream);
 int launch(const AccumulateWork& work, Grid grid, void* stream);
 int launch(const SumSquaresWork& work, Grid grid, void* stream);

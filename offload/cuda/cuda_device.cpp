@@ -6,27 +6,26 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cctype>
 #include <fstream>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <vector>
 
+#include "kernels/cuda/work.h"
 #include "overspill/error.h"
 #include "overspill/size.h"
 
 namespace overspill::offload {
 namespace {
 
-/// Drivers refuse very large registrations, and a copy may not span two. So memory is registered
-/// in the pieces between multiples of this address, and copies are cut at the same places.
-constexpr std::uintptr_t kRegistrationBytes = std::uintptr_t{1} << 35;
+/// Linux 6.11 cannot pin more than 2 GiB at once, and drivers have limits of their own. So memory
+/// is registered in pieces, and a piece that is refused is halved.
+constexpr std::size_t kLargestRegistration = std::size_t{1} << 30;
+constexpr std::size_t kLeastRegistration = std::size_t{2} << 20;
 constexpr int kOldestArchitecture = 8;
-
-std::size_t until_boundary(const void* address, std::size_t bytes) {
-  const auto at = reinterpret_cast<std::uintptr_t>(address);
-  return std::min<std::size_t>(bytes, kRegistrationBytes - at % kRegistrationBytes);
-}
 
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
@@ -148,6 +147,36 @@ class CudaEvent final : public Event {
   cudaEvent_t event_;
 };
 
+/// Where the pieces of pinned memory start. A copy may not span two.
+class Registrations {
+ public:
+  void add(std::byte* start) {
+    const std::lock_guard lock(mutex_);
+    starts_.insert(start);
+  }
+
+  /// Forgets the pieces that start in `memory`, and returns them.
+  std::vector<std::byte*> take(std::span<std::byte> memory) {
+    const std::lock_guard lock(mutex_);
+    const auto first = starts_.lower_bound(memory.data());
+    const auto end = starts_.lower_bound(memory.data() + memory.size());
+    std::vector<std::byte*> taken(first, end);
+    starts_.erase(first, end);
+    return taken;
+  }
+
+  /// How many of these bytes come before the next piece.
+  std::size_t until_next(const std::byte* address, std::size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    const auto next = starts_.upper_bound(address);
+    return next == starts_.end() ? bytes : std::min<std::size_t>(bytes, *next - address);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::byte*, std::less<>> starts_;
+};
+
 class CudaDevice final : public Device {
  public:
   CudaDevice(int index, int generation)
@@ -191,32 +220,32 @@ class CudaDevice final : public Device {
 
   void pin(std::span<std::byte> memory, const Progress& progress) override {
     const Selected scope(index_);
-    std::size_t at = 0;
     try {
-      while (at < memory.size()) {
-        const std::size_t bytes = until_boundary(&memory[at], memory.size() - at);
+      for (std::size_t at = 0, piece = kLargestRegistration; at < memory.size();) {
+        const std::size_t bytes = std::min(piece, memory.size() - at);
         if (const cudaError_t status =
                 cudaHostRegister(&memory[at], bytes, cudaHostRegisterPortable)) {
           cudaGetLastError();
-          throw CapacityError(
-              fmt::format("CUDA cannot pin {} of host memory: {}. Lower host_memory.",
-                          format_size(memory.size()), cudaGetErrorString(status)));
+          piece = std::bit_ceil(bytes) / 2;
+          if (piece >= kLeastRegistration) continue;
+          throw CapacityError(fmt::format(
+              "CUDA pinned only {} of {} of host memory, even in small pieces: {}. Lower "
+              "host_memory.",
+              format_size(at), format_size(memory.size()), cudaGetErrorString(status)));
         }
+        registrations_.add(&memory[at]);
         at += bytes;
         if (progress) progress(at, memory.size());
       }
     } catch (...) {
-      unpin(memory.first(at));
+      unpin(memory);
       throw;
     }
   }
 
   void unpin(std::span<std::byte> memory) noexcept override {
     const OnDevice scope(index_);
-    for (std::size_t at = 0; at < memory.size();
-         at += until_boundary(&memory[at], memory.size() - at)) {
-      cudaHostUnregister(&memory[at]);
-    }
+    for (std::byte* start : registrations_.take(memory)) cudaHostUnregister(start);
   }
 
   Stream create_stream() override {
@@ -269,7 +298,8 @@ class CudaDevice final : public Device {
     for (std::size_t at = 0; at < bytes;) {
       std::byte* target = static_cast<std::byte*>(to) + at;
       const std::byte* source = static_cast<const std::byte*>(from) + at;
-      const std::size_t part = until_boundary(kind == CopyKind::Up ? source : target, bytes - at);
+      const std::size_t part =
+          registrations_.until_next(kind == CopyKind::Up ? source : target, bytes - at);
       check(cudaMemcpyAsync(target, source, part, kKinds.at(static_cast<std::size_t>(kind)),
                             native(stream)),
             "queueing a copy");
@@ -299,7 +329,50 @@ class CudaDevice final : public Device {
   int index_;
   int generation_;
   std::shared_ptr<EventPool> events_;
+  Registrations registrations_;
 };
+
+std::string version_text(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+int driver_version() {
+  int version = 0;  // Also CUDA's answer when there is no driver.
+  cudaDriverGetVersion(&version);
+  return version;
+}
+
+std::string both_versions() {
+  const int driver = driver_version();
+  return fmt::format("Overspill was built with CUDA {}, and {}", version_text(CUDART_VERSION),
+                     driver == 0 ? "no NVIDIA driver is installed"
+                                 : "the driver supports CUDA " + version_text(driver));
+}
+
+[[noreturn]] void refuse_driver() {
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  constexpr const char* kLeast = kMajor == 12 ? "525" : kMajor == 13 ? "580" : nullptr;
+  const bool wheel_would_do = driver_version() >= 12000;
+  throw ConfigError(fmt::format(
+      "{}. Install a driver for CUDA {}{}{}.", both_versions(), kMajor,
+      kLeast != nullptr ? fmt::format(" ({} or newer)", kLeast) : "",
+      wheel_would_do ? ", or use the wheel of scripts/wheel, which is built with CUDA 12" : ""));
+}
+
+void load_kernels(int index, int major) {
+  const Selected scope(index);
+  const auto status = static_cast<cudaError_t>(kernels::cuda::load_kernels());
+  if (status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction &&
+      status != cudaErrorUnsupportedPtxVersion && status != cudaErrorJitCompilerNotFound) {
+    return check(status, "loading the engine's kernels");
+  }
+  cudaGetLastError();
+  throw DeviceError(fmt::format(
+      "The engine's kernels cannot be loaded on cuda:{}, of compute capability {}.x: {}. {}. "
+      "Update "
+      "the driver, or build with a toolkit and CMAKE_CUDA_ARCHITECTURES that cover this GPU.",
+      index, major, cudaGetErrorString(status), both_versions()));
+}
 
 }  // namespace
 
@@ -307,6 +380,7 @@ int count_cuda_devices() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess || count == 0) {
     cudaGetLastError();
+    if (status == cudaErrorInsufficientDriver) refuse_driver();
     throw ConfigError(
         fmt::format("CUDA finds no usable GPU ({}). Check the driver with nvidia-smi, and "
                     "CUDA_VISIBLE_DEVICES.",
@@ -331,6 +405,7 @@ std::shared_ptr<Device> make_cuda_device(int index) {
                     "device=cpu to go without.",
                     index, major));
   }
+  load_kernels(index, major);
   static std::once_flag nvtx_started;  // Its lazy start is a data race.
   std::call_once(nvtx_started, [] { nvtxInitialize(nullptr); });
   return std::make_shared<CudaDevice>(index, major);

@@ -12,7 +12,7 @@ int count_cuda_devices();
 /// The calling thread's.
 int current_cuda_device();
 
-/// None of its calls leaves a thread's current device changed.
+/// Loads the engine's kernels onto it. None of its calls leaves a thread's current device changed.
 std::shared_ptr<Device> make_cuda_device(int index);
 
 }  // namespace overspill::offload

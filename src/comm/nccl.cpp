@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <fmt/core.h>
-#include <nccl.h>
 
 #include <atomic>
 #include <future>
@@ -12,11 +11,11 @@
 #include <utility>
 
 #include "overspill/error.h"
+#include "src/comm/nccl_abi.h"
 
 namespace overspill::detail {
 namespace {
 
-constexpr int kOldestVersion = NCCL_VERSION(2, 14, 0);  // The first with non-blocking calls.
 constexpr std::size_t kWarmUpElements = std::size_t{1} << 18;
 
 class Library {
@@ -50,8 +49,7 @@ class Library {
 
  public:
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define OVERSPILL_NCCL(name) \
-  decltype(&nccl##name) name = reinterpret_cast<decltype(&nccl##name)>(symbol("nccl" #name))
+#define OVERSPILL_NCCL(name) nccl::name* name = reinterpret_cast<nccl::name*>(symbol("nccl" #name))
   // NOLINTEND(bugprone-macro-parentheses)
   OVERSPILL_NCCL(GetVersion);
   OVERSPILL_NCCL(GetUniqueId);
@@ -67,16 +65,16 @@ class Library {
 #undef OVERSPILL_NCCL
 };
 
-ncclDataType_t type_of(DType dtype) {
+nccl::DataType type_of(DType dtype) {
   switch (dtype) {
     case DType::Float32:
-      return ncclFloat32;
+      return nccl::DataType::Float32;
     case DType::BFloat16:
-      return ncclBfloat16;
+      return nccl::DataType::BFloat16;
     case DType::Bytes:
-      return ncclUint8;
+      return nccl::DataType::Uint8;
   }
-  return ncclNumTypes;  // NCCL refuses it.
+  return nccl::DataType{-1};  // NCCL refuses it.
 }
 
 /// Two communicators that are in flight on one GPU can deadlock. So all those of a GPU issue one at
@@ -108,19 +106,18 @@ class NcclCommunicator final : public Communicator {
         size_(static_cast<std::size_t>(control.size())) {
     int version = 0;
     require(nccl_.GetVersion(&version), "asking for its version");
-    if (version < kOldestVersion) {
+    if (version < nccl::kVersion) {
       throw ConfigError(fmt::format("NCCL is version {}. Install 2.14 or newer.", version));
     }
-    ncclUniqueId id{};
+    nccl::UniqueId id{};
     if (control.rank() == 0) require(nccl_.GetUniqueId(&id), "making an id");
     control.broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
     // Before any rank can have connected. Where ranks are threads of one process, a later
     // allocation could wait for a peer's collective, which waits for this rank.
     const std::span<std::byte> memory = device_.allocate(size_ * kWarmUpElements * sizeof(float));
     try {
-      call({}, "connecting", [&](cudaStream_t) {
-        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-        config.blocking = 0;
+      call({}, "connecting", [&](void*) {
+        nccl::Config config;
         return nccl_.CommInitRankConfig(&comm_, control.size(), id, control.rank(), &config);
       });
       warm_up(memory);
@@ -139,27 +136,29 @@ class NcclCommunicator final : public Communicator {
 
   void all_gather(const void* part, void* whole, std::size_t count, DType dtype,
                   Stream stream) override {
-    issue(stream, "all-gather", [&](cudaStream_t on) {
+    issue(stream, "all-gather", [&](void* on) {
       return nccl_.AllGather(part, whole, count, type_of(dtype), live(), on);
     });
   }
 
   void reduce_scatter(void* whole, std::size_t count, DType dtype, Stream stream) override {
     void* mine = static_cast<std::byte*>(whole) + rank_ * count * size_of(dtype);
-    issue(stream, "reduce-scatter", [&](cudaStream_t on) {
-      return nccl_.ReduceScatter(whole, mine, count, type_of(dtype), ncclSum, live(), on);
+    issue(stream, "reduce-scatter", [&](void* on) {
+      return nccl_.ReduceScatter(whole, mine, count, type_of(dtype), nccl::Reduction::Sum, live(),
+                                 on);
     });
   }
 
   void all_reduce(void* whole, std::size_t count, DType dtype, Stream stream) override {
-    issue(stream, "all-reduce", [&](cudaStream_t on) {
-      return nccl_.AllReduce(whole, whole, count * size_, type_of(dtype), ncclSum, live(), on);
+    issue(stream, "all-reduce", [&](void* on) {
+      return nccl_.AllReduce(whole, whole, count * size_, type_of(dtype), nccl::Reduction::Sum,
+                             live(), on);
     });
   }
 
   void check() override {
-    const ncclResult_t state = locked([&] { return poll(); });
-    if (state != ncclInProgress) require(state, "a collective");
+    const nccl::Result state = locked([&] { return poll(); });
+    if (state != nccl::Result::InProgress) require(state, "a collective");
   }
 
   void abort() noexcept override {
@@ -175,51 +174,51 @@ class NcclCommunicator final : public Communicator {
   }
 
   void finish() override {
-    call({}, "closing", [&](cudaStream_t) { return nccl_.CommFinalize(live()); });
+    call({}, "closing", [&](void*) { return nccl_.CommFinalize(live()); });
     const std::lock_guard lock(mutex_);
     if (comm_ == nullptr) return;
     device_.launch({}, "closing", [&](void*) { nccl_.CommDestroy(std::exchange(comm_, nullptr)); });
   }
 
  private:
-  using Body = std::function<ncclResult_t(cudaStream_t)>;
+  using Body = std::function<nccl::Result(void* stream)>;
 
   /// Gives way to an abort, which a thread that polls in a loop could otherwise keep from the lock.
-  ncclResult_t locked(const std::function<ncclResult_t()>& body) {
+  nccl::Result locked(const std::function<nccl::Result()>& body) {
     if (aborted_ || give_up_.stop_requested()) throw CollectiveError("NCCL has been shut down.");
     const std::lock_guard lock(mutex_);
     return body();
   }
 
-  ncclComm_t live() const {
+  nccl::Comm* live() const {
     if (comm_ == nullptr) throw CollectiveError("NCCL has been shut down.");
     return comm_;
   }
 
-  void require(ncclResult_t result, const char* doing) const {
-    if (result == ncclSuccess) return;
+  void require(nccl::Result result, const char* doing) const {
+    if (result == nccl::Result::Success) return;
     throw CollectiveError(fmt::format(
         "NCCL failed in {}: {}. Another rank may have died; NCCL_DEBUG=WARN says more. In a "
         "container, enlarge /dev/shm and lift the limit on locked memory.",
         doing, nccl_.GetErrorString(result)));
   }
 
-  ncclResult_t poll() const {
-    ncclResult_t state = ncclSuccess;
-    const ncclResult_t result = nccl_.CommGetAsyncError(live(), &state);
-    return result == ncclSuccess ? state : result;
+  nccl::Result poll() const {
+    nccl::Result state = nccl::Result::Success;
+    const nccl::Result result = nccl_.CommGetAsyncError(live(), &state);
+    return result == nccl::Result::Success ? state : result;
   }
 
   /// A call that is in progress may not be on its stream yet, so no event may follow it.
   void call(Stream stream, const char* label, const Body& body) {
     device_.launch(stream, label, [&](void* native) {
       const auto deadline = std::chrono::steady_clock::now() + timeout_;
-      ncclResult_t result = locked([&] { return body(static_cast<cudaStream_t>(native)); });
-      if (result == ncclSuccess) result = ncclInProgress;
-      while (result == ncclInProgress) {
+      nccl::Result result = locked([&] { return body(native); });
+      if (result == nccl::Result::Success) result = nccl::Result::InProgress;
+      while (result == nccl::Result::InProgress) {
         require_time_left(deadline, label);
         result = locked([&] { return poll(); });
-        if (result == ncclInProgress) std::this_thread::yield();
+        if (result == nccl::Result::InProgress) std::this_thread::yield();
       }
       require(result, label);
     });
@@ -282,7 +281,7 @@ class NcclCommunicator final : public Communicator {
   std::atomic<bool> aborted_ = false;
 
   std::mutex mutex_;  // NCCL allows one thread at a time in a communicator.
-  ncclComm_t comm_ = nullptr;
+  nccl::Comm* comm_ = nullptr;
 };
 
 }  // namespace

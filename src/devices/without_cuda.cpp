@@ -4,8 +4,12 @@
 namespace overspill::detail {
 namespace {
 
+constexpr const char* kRefusal = "Overspill was built without CUDA, because "
+#include <why_no_cuda.inc>
+    ;
+
 [[noreturn]] void refuse() {
-  throw ConfigError("Overspill was built without CUDA. Put nvcc on the PATH and build it again.");
+  throw ConfigError(kRefusal);
 }
 
 }  // namespace

@@ -184,7 +184,7 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
       }));
   planned_->plan.device = device.name;
   tiers_ = std::make_unique<offload::Tiers>(*device_, map().total_bytes, map().staging, config,
-                                            backends.wrap_queue);
+                                            backends.wrap_queue, offload::memory_nodes(cores_));
 }
 
 Hardware Platform::hardware() {

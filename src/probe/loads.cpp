@@ -11,6 +11,7 @@
 
 #include "kernels/element.h"
 #include "kernels/host/host_kernels.h"
+#include "offload/machine.h"
 #include "overspill/error.h"
 
 namespace overspill::detail {
@@ -29,7 +30,8 @@ AdamLoad::AdamLoad(std::size_t parameters, DType dtype, int threads, const std::
                    int numa_node, MomentType moments)
     : parameters_(parameters),
       dtype_(dtype),
-      pool_(bytes_in(planes_of({dtype, true, {}, moments}), parameters), numa_node),
+      pool_(bytes_in(planes_of({dtype, true, {}, moments}), parameters), numa_node, {}, {},
+            {offload::memory_nodes(cores)}),
       table_(kernels::make_host_kernels(threads, cores)) {
   std::array<void*, kPlanes.size()> starts{};
   std::byte* next = pool_.memory().data();

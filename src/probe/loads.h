@@ -22,7 +22,8 @@ double seconds_of(const Work& work) {
 /// The state of some parameters, whose gradients are all the same.
 class AdamLoad {
  public:
-  /// Without `cores` and `numa_node`, it runs and lives anywhere.
+  /// Without `cores` and `numa_node`, it runs and lives anywhere. With them, it is placed as a
+  /// rank's state is.
   AdamLoad(std::size_t parameters, DType dtype, int threads, const std::vector<int>& cores = {},
            int numa_node = -1, MomentType moments = MomentType::Float32);
 

@@ -82,6 +82,7 @@ class Prober {
     machine_.nvme_capacity = nvme::scratch_capacity(config_.nvme_dirs);
     machine_.host_memory = offload::available_memory();
     checks_ = detail::check_system(config_);
+    open_devices();
     measure_host();
     measure_device();
     if (!config_.nvme_dirs.empty()) measure_drives();
@@ -96,25 +97,44 @@ class Prober {
     return values[values.size() / 2];
   }
 
-  /// Every NUMA node works on its own memory at once, as the ranks of a job do.
-  void measure_host() {
-    std::map<int, std::vector<int>> nodes;
-    for (const offload::Core& core : offload::allowed_cores()) {
-      nodes[core.numa_node].push_back(core.id);
+  void open_devices() {
+    devices_ = {detail::open_device(config_, {})};
+    if (devices_[0]->info().uses_host_memory) return;
+    machine_.gpus = config_.gpu ? 1 : detail::count_gpus();
+    if (!config_.gpu) devices_.clear();
+    while (std::ssize(devices_) < machine_.gpus) {
+      devices_.push_back(detail::make_gpu_device(static_cast<int>(devices_.size())));
     }
+    machine_.device_memory = devices_[0]->info().free_bytes;
+    for (const auto& device : devices_) {
+      machine_.device_memory = std::min(machine_.device_memory, device->info().free_bytes);
+    }
+  }
+
+  /// Each device gets the cores and the memory that its rank would, and all work at once.
+  void measure_host() {
+    std::vector<offload::CoreClaim> claims;
+    claims.reserve(devices_.size());
+    for (const auto& device : devices_) {
+      claims.push_back({offload::allowed_cores(), device->info().numa_node});
+    }
+    const std::vector<std::vector<int>> shares = offload::share_cores(claims);
+    std::map<std::vector<int>, int> node_of;  // Ranks that have the same cores count once.
+    for (std::size_t i = 0; i < shares.size(); ++i) node_of[shares[i]] = claims[i].numa_node;
     std::deque<detail::AdamLoad> loads;
-    for (const auto& [node, cores] : nodes) {
-      const int threads = offload::worker_count(cores.size(), nodes.size());
+    for (const auto& [cores, node] : node_of) {
+      const int threads = offload::worker_count(cores.size(), node_of.size());
       // Several times the caches, which grow with the cores. For why it is no power of two, see
       // `footprint`.
       const std::uint64_t parameters =
-          std::min(7'603'200 * scale_ * threads, machine_.host_memory / nodes.size() / 8192 * 64);
+          std::min(7'603'200 * scale_ * threads, machine_.host_memory / node_of.size() / 8192 * 64);
       loads.emplace_back(parameters, DType::BFloat16, threads, cores, node);
     }
     const auto total = [&](double (detail::AdamLoad::*work)()) {
       return median_of([&] {
         const std::vector<double> rates = all_at_once(loads.size(), [&](std::size_t i) {
-          kernels::confine_thread(std::next(nodes.begin(), static_cast<std::ptrdiff_t>(i))->second);
+          kernels::confine_thread(
+              std::next(node_of.begin(), static_cast<std::ptrdiff_t>(i))->first);
           return (loads[i].*work)();
         });
         return std::accumulate(rates.begin(), rates.end(), 0.0);
@@ -130,20 +150,8 @@ class Prober {
   /// GPUs share switches and the host's memory, so all copy at once, and the slowest counts.
   void measure_device() {
     const std::uint64_t bytes = (std::uint64_t{32} << 20) * scale_;
-    std::vector devices{detail::open_device(config_, {})};
-    if (!devices[0]->info().uses_host_memory) {
-      machine_.gpus = config_.gpu ? 1 : detail::count_gpus();
-      if (!config_.gpu) devices.clear();
-      while (std::ssize(devices) < machine_.gpus) {
-        devices.push_back(detail::make_gpu_device(static_cast<int>(devices.size())));
-      }
-      machine_.device_memory = devices[0]->info().free_bytes;
-      for (const auto& device : devices) {
-        machine_.device_memory = std::min(machine_.device_memory, device->info().free_bytes);
-      }
-    }
     std::deque<Link> links;
-    for (const auto& device : devices) links.emplace_back(device, bytes, config_);
+    for (const auto& device : devices_) links.emplace_back(device, bytes, config_);
     const auto rate = [&](const offload::Region& from, const offload::Region& to) {
       return median_of([&] {
         const std::vector<double> rates =
@@ -194,6 +202,7 @@ class Prober {
 
   Config config_;
   std::uint64_t scale_;
+  std::vector<std::shared_ptr<offload::Device>> devices_;
   Machine machine_;
   std::vector<Check> checks_;
 };

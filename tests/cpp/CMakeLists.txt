@@ -32,6 +32,7 @@ target_link_libraries(device_tests PUBLIC overspill_internal system::hwy GTest::
 add_executable(overspill_tests checkpoint_test.cpp containers_test.cpp engine_test.cpp nvme_test.cpp
                                planes_test.cpp planning_test.cpp report_test.cpp search_test.cpp
                                watchdog_test.cpp)
+target_sources(overspill_tests PRIVATE host_memory_test.cpp)
 target_link_libraries(overspill_tests PRIVATE device_tests hostile_device overspill)
 gtest_discover_tests(overspill_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
@@ -47,20 +48,25 @@ endif()
 target_compile_definitions(device_tests PRIVATE OVERSPILL_WITH_CUDA)
 target_include_directories(device_tests SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 
+if(NOT OVERSPILL_SANITIZE)
+  add_subdirectory(../ptx ptx)
+endif()
+
 # It has NCCL's name, so that the engine's dlopen finds it loaded.
 add_library(standin SHARED standin/cuda_runtime.cpp standin/kernel_launch.cpp
                            standin/misbehaviour.cpp standin/nccl.cpp)
 set_target_properties(standin PROPERTIES OUTPUT_NAME nccl SOVERSION 2 UNITY_BUILD OFF
                                          LIBRARY_OUTPUT_DIRECTORY standin)
-target_include_directories(standin SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+target_include_directories(standin SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(standin PRIVATE hostile_device)
 
-add_executable(standin_tests standin/misbehaviour_test.cpp standin/standin_test.cpp)
-target_include_directories(standin_tests SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+add_executable(standin_tests nccl_abi_test.cpp standin/driver_test.cpp standin/misbehaviour_test.cpp
+                             standin/standin_test.cpp)
+set_source_files_properties(nccl_abi_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(standin_tests PRIVATE device_tests hostile_device overspill_engine
                                             overspill_kernels overspill_offload standin)
 gtest_discover_tests(standin_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX "StandIn."
-                     TEST_FILTER "*Gpu*:StandIn*:CudaDevice*:Misbehav*")
+                     TEST_FILTER "*Gpu*:StandIn*:CudaD*:NcclAbi*:Misbehav*")
 
 if(NOT TARGET mlp_cuda)
   return()

@@ -1,41 +1,19 @@
 #include <hwy/targets.h>
 
 #include <cmath>
-#include <random>
 
 #include "kernels/compact.h"
 #include "kernels/host/host_kernels.h"
 #include "kernels/host/simd.h"
 #include "tests/cpp/support/rig.h"
+#include "tests/cpp/support/values.h"
 
 namespace overspill::test {
 namespace {
 
 using kernels::AdamSegment;
-using Bytes = std::vector<std::byte>;
 
 constexpr std::int64_t kGpu = 0;
-constexpr std::array kDTypes{DType::Float32, DType::BFloat16};
-
-std::vector<float> random_values(std::size_t count, unsigned seed, DType dtype = DType::Float32) {
-  std::mt19937 random(seed);
-  std::vector<float> values(count);
-  for (float& value : values) {
-    value = std::uniform_real_distribution<float>(-2, 2)(random);
-    if (dtype == DType::BFloat16) value = static_cast<float>(BFloat16::from(value));
-  }
-  return values;
-}
-
-Bytes stored_as(DType dtype, const std::vector<float>& values) {
-  Bytes bytes(values.size() * size_of(dtype));
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const BFloat16 half = BFloat16::from(values[i]);
-    const void* from = dtype == DType::Float32 ? static_cast<const void*>(&values[i]) : &half;
-    std::memcpy(&bytes[i * size_of(dtype)], from, size_of(dtype));
-  }
-  return bytes;
-}
 
 /// Every length from 0 to 130 and a long one, with an element between them that is in none.
 struct Segments {
@@ -165,17 +143,6 @@ TEST_P(Kernel, AdamWKeepsAllBitsOfTheMasterAndKeepsNans) {
   for (std::size_t i = 0; i < master.size(); ++i) {
     ASSERT_TRUE(std::isnan(before[i]) ? std::isnan(master[i]) : master[i] == before[i]) << i;
   }
-}
-
-/// Of every magnitude from the least denormal up, with both zeros.
-std::vector<float> awkward_values(std::size_t count, unsigned seed, DType dtype = DType::Float32) {
-  std::mt19937 random(seed);
-  std::vector<float> values = random_values(count, seed);
-  for (float& value : values) {
-    if (random() % 2 == 0) value = std::ldexp(value, -static_cast<int>(random() % 160));
-    if (dtype == DType::BFloat16) value = static_cast<float>(BFloat16::from(value));
-  }
-  return values;
 }
 
 TEST_P(Kernel, AdamWGivesTheBitsOfTheScalarCodeInOnePassOrTwo) {

@@ -1,5 +1,7 @@
 // The contracts of Device and Communicator, on every implementation.
 
+#include <dlfcn.h>
+
 #include <atomic>
 #include <cmath>
 #include <numeric>
@@ -145,6 +147,9 @@ TEST_P(CommunicatorContract, GathersAndSums) {
     // NCCL runs on a single GPU too, so that much is checked wherever there is one.
     if (ranks == 1 && GetParam() != Kind::Gpu) continue;
     SKIP_UNLESS_AVAILABLE(GetParam(), ranks);
+    if (GetParam() == Kind::Gpu && dlopen("libnccl.so.2", RTLD_LAZY) == nullptr) {
+      GTEST_SKIP() << "This machine has no NCCL.";
+    }
     on_ranks(ranks, [](const World& world) {
       const std::chrono::seconds timeout(120);
       const auto device = open_device(GetParam(), world.rank);

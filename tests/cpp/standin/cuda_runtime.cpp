@@ -44,6 +44,7 @@ struct Gpu {
   std::shared_ptr<offload::Device> device;
   cudaStream_t legacy_stream = nullptr;
   std::size_t used = 0;
+  std::atomic<bool> has_kernels = false;
 };
 
 struct Machine {
@@ -136,6 +137,18 @@ int current_gpu() {
   return current;
 }
 
+Driver& driver() {
+  static Driver only;
+  return only;
+}
+
+cudaError_t load_kernels() {
+  if (const cudaError_t error = trouble("cudaFuncGetAttributes")) return error;
+  if (!driver().compiles_ptx) return cudaErrorUnsupportedPtxVersion;
+  gpu(current).has_kernels = true;
+  return cudaSuccess;
+}
+
 OnGpu::OnGpu(int index) : previous_(std::exchange(current, index)) {}
 
 OnGpu::~OnGpu() {
@@ -147,6 +160,8 @@ void enqueue(cudaStream_t stream, std::function<void()> work) {
 }
 
 cudaError_t enqueue(const char* call, cudaStream_t stream, std::function<void()> work) {
+  require(gpu(current).has_kernels || std::strcmp(call, "kernel") != 0,
+          "a first launch, which would wait for running kernels");
   const Mishap mishap = mishap_of(call, current);
   if (mishap == Mishap::Fails) return cudaErrorUnknown;
   if (mishap == Mishap::Sticks) return cudaErrorIllegalAddress;
@@ -177,8 +192,14 @@ cudaError_t cudaGetLastError() {
   return cudaSuccess;
 }
 
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = driver().version;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   if (const cudaError_t error = trouble(__func__)) return error;
+  if (driver().version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
   *count = kGpus;
   return cudaSuccess;
 }
@@ -265,6 +286,10 @@ cudaError_t cudaHostRegister(void* memory, std::size_t bytes, unsigned) {
   require(holder(known, start, 1) == known.end() &&
               known.lower_bound(start) == known.lower_bound(start + bytes),
           "registrations overlap");
+  std::size_t pinned = bytes;
+  for (const auto& registration : known) pinned += registration.second.bytes;
+  if (bytes > driver().largest_registration) return cudaErrorInvalidValue;
+  if (pinned > driver().pinnable_bytes) return cudaErrorMemoryAllocation;
   known[start] = {bytes};
   return cudaSuccess;
 }

@@ -38,6 +38,10 @@ void adamw_int8(const AdamArrays& arrays, const AdamSegment& segment) {
 
 }  // namespace
 
+int load_kernels() {
+  return standin::load_kernels();
+}
+
 int launch(const AdamWork& work, Grid grid, void* stream) {
   const AdamSegment& last = work.pieces[grid.pieces - 1];
   const std::size_t end = last.first + last.count;

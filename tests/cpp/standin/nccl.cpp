@@ -1,6 +1,6 @@
 // NCCL for ranks that are threads of one process.
 
-#include <nccl.h>
+#include "tests/cpp/standin/nccl.h"
 
 #include <array>
 #include <atomic>
@@ -65,7 +65,7 @@ void carry_out(const std::map<int, Call>& calls) {
 }  // namespace
 }  // namespace overspill::standin
 
-struct ncclComm {
+struct overspill::nccl::Comm {
   std::shared_ptr<overspill::standin::Clique> clique;
   int rank;
   std::size_t size;
@@ -93,16 +93,16 @@ Issued exchange_last(int gpu, const Issued& issued) {
   return std::exchange(last.at(gpu), issued);
 }
 
-/// An error breaks its communicator for good. `ncclInProgress` stands for a call that is to hang.
-ncclResult_t trouble(const char* call, ncclComm_t comm = nullptr) {
+/// An error breaks its communicator for good. `InProgress` stands for a call that is to hang.
+nccl::Result trouble(const char* call, nccl::Comm* comm = nullptr) {
   const Mishap mishap = mishap_of(call, comm == nullptr ? current_gpu() : comm->gpu);
   const bool fails = mishap == Mishap::Fails || mishap == Mishap::Sticks;
   if (comm != nullptr && fails) comm->broken = true;
-  if (fails || (comm != nullptr && comm->broken)) return ncclSystemError;
-  return mishap == Mishap::Hangs ? ncclInProgress : ncclSuccess;
+  if (fails || (comm != nullptr && comm->broken)) return nccl::Result::SystemError;
+  return mishap == Mishap::Hangs ? nccl::Result::InProgress : nccl::Result::Success;
 }
 
-void take_part(const ncclComm& comm, const Call& call, bool runs) {
+void take_part(const nccl::Comm& comm, const Call& call, bool runs) {
   Clique& clique = *comm.clique;
   std::unique_lock lock(clique.mutex);
   const auto killed = [&] { return *comm.aborted || is_spoiled(comm.gpu); };
@@ -122,13 +122,13 @@ void take_part(const ncclComm& comm, const Call& call, bool runs) {
   if (clique.finished == turn) clique.arrived.erase(comm.rank);
 }
 
-ncclResult_t issue(const char* name, Kind kind, const void* in, void* out, std::size_t count,
-                   ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+nccl::Result issue(const char* name, Kind kind, const void* in, void* out, std::size_t count,
+                   nccl::DataType type, nccl::Comm* comm, void* stream) {
   require(comm->gpu == current_gpu(), "the communicator is not one of the current device");
   require(!comm->in_progress, "a call while the one before it is in progress");
-  require(type != ncclUint8 || kind == Kind::AllGather, "a sum of bytes");
-  DType dtype = type == ncclFloat32 ? DType::Float32 : DType::BFloat16;
-  if (type == ncclUint8) dtype = DType::Bytes;
+  require(type != nccl::DataType::Uint8 || kind == Kind::AllGather, "a sum of bytes");
+  DType dtype = type == nccl::DataType::Float32 ? DType::Float32 : DType::BFloat16;
+  if (type == nccl::DataType::Uint8) dtype = DType::Bytes;
   const std::size_t part = count * size_of(dtype);
   const std::size_t in_bytes = kind == Kind::ReduceScatter ? part * comm->size : part;
   const std::size_t out_bytes = kind == Kind::AllGather ? part * comm->size : part;
@@ -140,19 +140,19 @@ ncclResult_t issue(const char* name, Kind kind, const void* in, void* out, std::
           "buffers overlap, and not in place");
 
   const Call call{kind, count, dtype, reach(in, in_bytes), reach(out, out_bytes)};
-  const ncclResult_t fate = trouble(name, comm);
-  if (fate == ncclSystemError) return fate;
-  comm->in_progress = [copy = *comm, call, stream, runs = fate == ncclSuccess] {
+  const nccl::Result fate = trouble(name, comm);
+  if (fate == nccl::Result::SystemError) return fate;
+  comm->in_progress = [copy = *comm, call, stream, runs = fate == nccl::Result::Success] {
     const Issued mine{copy.clique.get(), std::make_shared<std::atomic<bool>>()};
     const Issued before = exchange_last(copy.gpu, mine);
-    enqueue(stream, [=] {
+    enqueue(static_cast<cudaStream_t>(stream), [=] {
       require(before.clique == mine.clique || !before.finished || *before.finished,
               "collectives of two communicators overlap on one GPU");
       take_part(copy, call, runs);
       *mine.finished = true;
     });
   };
-  return ncclInProgress;
+  return nccl::Result::InProgress;
 }
 
 }  // namespace
@@ -160,64 +160,65 @@ ncclResult_t issue(const char* name, Kind kind, const void* in, void* out, std::
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
-ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+nccl::Result ncclGetVersion(int* version) {
+  *version = nccl::kVersion;
   return trouble(__func__);
 }
 
-const char* ncclGetErrorString(ncclResult_t) {
+const char* ncclGetErrorString(nccl::Result) {
   return "a pretended error";
 }
 
-ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+nccl::Result ncclGetUniqueId(nccl::UniqueId* id) {
   static std::mutex mutex;
   static std::map<std::size_t, std::shared_ptr<Clique>> cliques;
   const std::lock_guard lock(mutex);
   const void* entry = &(cliques[cliques.size()] = std::make_shared<Clique>());
-  std::memcpy(id->internal + sizeof id->internal - sizeof entry, &entry, sizeof entry);
+  std::memcpy(id->bytes.end() - sizeof entry, &entry, sizeof entry);
   return trouble(__func__);
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
-                                    ncclConfig_t* config) {
+nccl::Result ncclCommInitRankConfig(nccl::Comm** comm, int size, nccl::UniqueId id, int rank,
+                                    nccl::Config* config) {
   require(config->blocking == 0, "a blocking communicator, which cannot be aborted safely");
-  if (const ncclResult_t error = trouble(__func__)) return error;
+  if (const nccl::Result error = trouble(__func__)) return error;
   const void* entry = nullptr;
-  std::memcpy(&entry, id.internal + sizeof id.internal - sizeof entry, sizeof entry);
+  std::memcpy(&entry, id.bytes.end() - sizeof entry, sizeof entry);
   const auto& clique = *static_cast<const std::shared_ptr<Clique>*>(entry);
   const std::lock_guard lock(clique->mutex);
   require(clique->rank_on_gpu.emplace(current_gpu(), rank).second, "two ranks on one GPU");
-  *comm = new ncclComm{clique, rank, static_cast<std::size_t>(size), current_gpu()};
-  return ncclInProgress;
+  *comm = new nccl::Comm{clique, rank, static_cast<std::size_t>(size), current_gpu()};
+  return nccl::Result::InProgress;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+nccl::Result ncclCommGetAsyncError(nccl::Comm* comm, nccl::Result* state) {
   *state = trouble(__func__, comm);
-  if (*state != ncclSuccess) return ncclSuccess;
+  if (*state != nccl::Result::Success) return nccl::Result::Success;
   if (comm->in_progress) {
     // Whichever thread polls, the call reaches its stream on the communicator's own GPU.
     const OnGpu scope(comm->gpu);
     std::exchange(comm->in_progress, nullptr)();
-    *state = ncclInProgress;
+    *state = nccl::Result::InProgress;
   }
   const std::lock_guard lock(comm->clique->mutex);
-  if (comm->clique->rank_on_gpu.size() < comm->size) *state = ncclInProgress;
-  return ncclSuccess;
+  if (comm->clique->rank_on_gpu.size() < comm->size) *state = nccl::Result::InProgress;
+  return nccl::Result::Success;
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  return trouble(__func__, comm) == ncclSystemError ? ncclSystemError : ncclInProgress;
+nccl::Result ncclCommFinalize(nccl::Comm* comm) {
+  return trouble(__func__, comm) == nccl::Result::SystemError ? nccl::Result::SystemError
+                                                              : nccl::Result::InProgress;
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const ncclResult_t result = trouble(__func__, comm);
+nccl::Result ncclCommDestroy(nccl::Comm* comm) {
+  const nccl::Result result = trouble(__func__, comm);
   delete comm;
   return result;
 }
 
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const ncclResult_t result = trouble(__func__, comm);
-  if (result == ncclInProgress) hang();
+nccl::Result ncclCommAbort(nccl::Comm* comm) {
+  const nccl::Result result = trouble(__func__, comm);
+  if (result == nccl::Result::InProgress) hang();
   {
     const std::lock_guard lock(comm->clique->mutex);
     *comm->aborted = true;
@@ -227,20 +228,20 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return result;
 }
 
-ncclResult_t ncclAllGather(const void* in, void* out, std::size_t count, ncclDataType_t type,
-                           ncclComm_t comm, cudaStream_t stream) {
+nccl::Result ncclAllGather(const void* in, void* out, std::size_t count, nccl::DataType type,
+                           nccl::Comm* comm, void* stream) {
   return issue(__func__, Kind::AllGather, in, out, count, type, comm, stream);
 }
 
-ncclResult_t ncclReduceScatter(const void* in, void* out, std::size_t count, ncclDataType_t type,
-                               ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
-  require(operation == ncclSum, "a reduction that is not pretended");
+nccl::Result ncclReduceScatter(const void* in, void* out, std::size_t count, nccl::DataType type,
+                               nccl::Reduction operation, nccl::Comm* comm, void* stream) {
+  require(operation == nccl::Reduction::Sum, "a reduction that is not pretended");
   return issue(__func__, Kind::ReduceScatter, in, out, count, type, comm, stream);
 }
 
-ncclResult_t ncclAllReduce(const void* in, void* out, std::size_t count, ncclDataType_t type,
-                           ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
-  require(operation == ncclSum, "a reduction that is not pretended");
+nccl::Result ncclAllReduce(const void* in, void* out, std::size_t count, nccl::DataType type,
+                           nccl::Reduction operation, nccl::Comm* comm, void* stream) {
+  require(operation == nccl::Reduction::Sum, "a reduction that is not pretended");
   return issue(__func__, Kind::AllReduce, in, out, count, type, comm, stream);
 }
 

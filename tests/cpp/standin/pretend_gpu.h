@@ -7,6 +7,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <functional>
 
 #include "tests/cpp/standin/misbehaviour.h"
@@ -23,6 +24,19 @@ inline void require(bool holds, const char* reason) {
 }
 
 int current_gpu();
+
+/// What the driver is like. A test that changes it puts it back.
+struct Driver {
+  int version = CUDART_VERSION;
+  bool compiles_ptx = true;  ///< The pretend GPUs have no machine code.
+  std::size_t largest_registration = SIZE_MAX;
+  std::size_t pinnable_bytes = SIZE_MAX;
+};
+
+Driver& driver();
+
+/// Kernels must be loaded on a GPU before their first launch there.
+cudaError_t load_kernels();
 
 /// Makes a GPU the current one for a while, as NCCL does for itself.
 class OnGpu {

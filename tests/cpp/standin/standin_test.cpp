@@ -1,9 +1,9 @@
 // The stand-in is worth something only if it does reject mistakes.
 
 #include <cuda_runtime_api.h>
-#include <nccl.h>
 
 #include "src/comm/gloo.h"
+#include "tests/cpp/standin/nccl.h"
 #include "tests/cpp/standin/pretend_gpu.h"
 #include "tests/cpp/support/rig.h"
 
@@ -61,16 +61,15 @@ TEST_F(StandInDeathTest, RejectsCommunicatorsThatOverlap) {
     const offload::OwnedStream second(*device_);
     for (const Stream stream : {stream_.get(), second.get()}) {
       device_->launch(stream, "test", [&](void* native) {
-        ncclUniqueId id{};
-        ncclComm_t comm = nullptr;
-        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-        config.blocking = 0;
-        ncclResult_t state = ncclSuccess;
-        ncclGetUniqueId(&id);
-        ncclCommInitRankConfig(&comm, 1, id, 0, &config);
-        ncclAllReduce(memory_.data(), memory_.data(), 8, ncclFloat32, ncclSum, comm,
-                      static_cast<cudaStream_t>(native));
-        ncclCommGetAsyncError(comm, &state);
+        nccl::UniqueId id{};
+        nccl::Comm* comm = nullptr;
+        nccl::Config config;
+        nccl::Result state = nccl::Result::Success;
+        standin::ncclGetUniqueId(&id);
+        standin::ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+        standin::ncclAllReduce(memory_.data(), memory_.data(), 8, nccl::DataType::Float32,
+                               nccl::Reduction::Sum, comm, native);
+        standin::ncclCommGetAsyncError(comm, &state);
       });
     }
     device_->record(second.get())->synchronize();
