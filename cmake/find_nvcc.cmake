@@ -32,8 +32,10 @@ function(overspill_try_nvcc fault)
   foreach(host IN LISTS CMAKE_CUDA_HOST_COMPILER ITEMS $ENV{CUDAHOSTCXX})
     list(APPEND flags -ccbin ${host})
   endforeach()
-  execute_process(COMMAND ${nvcc} ${flags} -std=c++20 -x cu -ptx /dev/null -o /dev/null
+  execute_process(COMMAND mktemp OUTPUT_VARIABLE output OUTPUT_STRIP_TRAILING_WHITESPACE)
+  execute_process(COMMAND ${nvcc} ${flags} -std=c++20 -x cu -ptx /dev/null -o ${output}
                   RESULT_VARIABLE failed OUTPUT_VARIABLE said ERROR_VARIABLE said)
+  file(REMOVE ${output})
   if(failed)
     string(REGEX MATCH "[^\n]*(error|fatal)[^\n]*" said "${said}")
     set(${fault} "${program} did not compile (${said}). CUDAHOSTCXX can name a g++ that it supports"
@@ -68,8 +70,8 @@ function(overspill_find_nvcc why)
   if(NOT fault)
     return()
   endif()
-  string(CONCAT reason "${fault}. Install the CUDA toolkit 12.5 or newer and build again, or "
-                "install the wheel of scripts/wheel, which fetches a toolkit of its own.")
+  string(CONCAT reason "${fault}. Build with the nvcc of CUDA 12.5 or newer, which CUDACXX can "
+                "name, or install the wheel of scripts/wheel, which fetches a toolkit of its own.")
   set(${why} "${reason}" PARENT_SCOPE)
   if(NOT OVERSPILL_CUDA STREQUAL "AUTO")
     message(FATAL_ERROR "OVERSPILL_CUDA is ${OVERSPILL_CUDA}, but ${reason}")
@@ -78,7 +80,7 @@ function(overspill_find_nvcc why)
   overspill_has_gpu(has_gpu)
   if(has_gpu)
     message(FATAL_ERROR "This machine has an NVIDIA GPU, but ${reason} To build for the CPU alone, "
-                        "set OVERSPILL_CUDA=OFF for pip and the scripts, or -DOVERSPILL_CUDA=OFF for cmake.")
+                        "set OVERSPILL_CUDA=OFF, in pip's environment or with cmake -D.")
   endif()
   message(WARNING "Building for the CPU only: ${reason}")
 endfunction()

@@ -36,7 +36,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/find_nvcc.cmake)
 set(OVERSPILL_WITH_CUDA OFF)
 if(OVERSPILL_WHY_NO_CUDA STREQUAL "")
   set(OVERSPILL_WITH_CUDA ON)
-  set(chosen_architectures "${CMAKE_CUDA_ARCHITECTURES}")
+  set(chosen_architectures ${CMAKE_CUDA_ARCHITECTURES} $ENV{CUDAARCHS})
   if(NOT chosen_architectures)
     # Machine code runs on the GPUs of its major version. Any others compile the PTX of 9.0.
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)

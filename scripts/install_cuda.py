@@ -1,4 +1,4 @@
-"""Installs the CUDA toolkit that wheels and packs are built with. The argument is a new folder.
+"""Installs the CUDA toolkit that wheels and packs are built with. The argument is its folder.
 
 PyPI has no nvcc for CUDA 12, so it comes from conda-forge.
 """
@@ -15,19 +15,15 @@ VERSION = "12.8"
 PACKAGES = ("cuda-nvcc-impl", "cuda-nvtx-dev", "cuda-cuobjdump", "cuda-nvdisasm", "libcublas-dev")
 
 
-def is_needed(name: str) -> bool:
-    """Leaves out half a gigabyte of run-time libraries, and a libstdc++ that builds might link."""
-    return name in PACKAGES or (name.startswith("cuda-") and name != "cuda-nvrtc")
-
-
 async def install(folder: str) -> None:
     solved = await rattler.solve(
         ["conda-forge"],
         [f"cuda-version={VERSION}", *PACKAGES],
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    needed = [record for record in solved if is_needed(record.name.normalized)]
-    await rattler.install(needed, folder, show_progress=False)
+    # The others include a libstdc++, which builds might link in place of the system's.
+    nvidias = [r for r in solved if r.name.normalized.startswith(("cuda-", "libcublas"))]
+    await rattler.install(nvidias, folder, show_progress=False)
 
 
 if __name__ == "__main__":

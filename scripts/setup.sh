@@ -5,6 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 BUILD_PACKAGES=(g++ cmake ninja-build ccache liburing-dev libnuma-dev libtbb-dev libhwy-dev
   libgloo-dev libfmt-dev libxxhash-dev nlohmann-json3-dev rapidjson-dev)
 TEST_PACKAGES=(libgtest-dev libopenblas-dev)
+CUDA_12=$PWD/build/toolkit
 TEST_PROCESSES=$(($(nproc) < 8 ? $(nproc) : 8))
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CXX=${CXX:-c++} # One name for the compiler, so that all builds share ccache's results.
@@ -92,26 +93,58 @@ install_requirements() {
   echo "$2" >>"$1/installed"
 }
 
+# Usage: need_environment FOLDER
+need_environment() {
+  [[ ! -x $1/bin/pip ]] || return 0
+  python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+  [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+    need_packages python3-dev
+  if python3 -c 'import sys; sys.exit(sys.version_info >= (3, 11))'; then
+    say "Python 3.11 or newer must be first on the PATH as python3."
+    exit 2
+  fi
+  python3 -m venv "$1"
+}
+
 # Makes .venv, with the package's requirements and those of the named extras.
 need_python() {
-  if [[ ! -x .venv/bin/pip ]]; then
-    python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
-    [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
-      need_packages python3-dev
-    if python3 -c 'import sys; sys.exit(sys.version_info >= (3, 11))'; then
-      say "Python 3.11 or newer must be first on the PATH as python3."
-      exit 2
-    fi
-    python3 -m venv .venv
-  fi
+  need_environment .venv
   local wanted
   wanted=$(requirements .venv/bin/python "$@")
   install_requirements .venv "$wanted"
 }
 
+# The toolkit of wheels and packs. What CUDA 13 builds would need a driver of 580 or newer.
+need_cuda_12() {
+  [[ ! -e $CUDA_12/installed ]] || return 0
+  need_environment "$CUDA_12-installer"
+  install_requirements "$CUDA_12-installer" py-rattler
+  say "Installing CUDA 12 in $CUDA_12"
+  with_progress Installing "$CUDA_12-installer/bin/python" scripts/install_cuda.py "$CUDA_12"
+  touch "$CUDA_12/installed"
+}
+
+# Uses that toolkit where a build needs CUDA and the machine has no nvcc that works.
+need_nvcc() {
+  [[ -z ${CUDACXX-} ]] || return 0
+  cmake -DOVERSPILL_CUDA="${OVERSPILL_CUDA:-AUTO}" -P cmake/find_nvcc.cmake 2>/dev/null && return
+  need_cuda_12
+  export CUDACXX=$CUDA_12/bin/nvcc
+}
+
+# Usage: require_machine_code FILE    A driver older than the toolkit cannot compile its PTX.
+require_machine_code() {
+  local architecture listed
+  listed=$("$CUDA_12/bin/cuobjdump" --list-elf "$1")
+  for architecture in sm_80 sm_90 sm_100 sm_120; do
+    [[ $listed == *."$architecture".* ]] || { say "$1 has no code for $architecture." && exit 1; }
+  done
+}
+
 # Usage: install_overspill PYTHON BUILD_DIRECTORY
 # After a release build, ccache has everything but the bindings.
 install_overspill() {
+  need_nvcc
   with_progress Building "$1" -m pip install --verbose --disable-pip-version-check \
     --no-build-isolation --no-deps --config-settings build-dir="$2" --editable .
 }
@@ -131,6 +164,7 @@ need_overspill() {
 }
 
 configure() {
+  if [[ $1 == cuda12 ]]; then need_cuda_12; else need_nvcc; fi
   cmake --preset "$1" -DOVERSPILL_CUDA="${OVERSPILL_CUDA:-AUTO}" --log-level=WARNING >/dev/null
 }
 

@@ -369,8 +369,7 @@ void load_kernels(int index, int major) {
   cudaGetLastError();
   throw DeviceError(fmt::format(
       "The engine's kernels cannot be loaded on cuda:{}, of compute capability {}.x: {}. {}. "
-      "Update "
-      "the driver, or build with a toolkit and CMAKE_CUDA_ARCHITECTURES that cover this GPU.",
+      "Update the driver, or build with a toolkit that knows this GPU, as scripts/wheel does.",
       index, major, cudaGetErrorString(status), both_versions()));
 }
 

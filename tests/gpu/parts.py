@@ -34,7 +34,7 @@ _LEFT_OUT |= {"diffusers", "model_types", "release_1_runs", "released_examples"}
 #: These spend their time starting processes, and jobs/ does what they do on a GPU.
 _LEFT_OUT |= {"planning_commands", "resume_command"}
 #: These check the source with scripts that are not packed.
-_LEFT_OUT |= {"cpp_layers", "python_layers"}
+_LEFT_OUT |= {"cpp_layers", "python_layers", "finding_nvcc"}
 #: This needs bitsandbytes, so it has a suite and a verdict of its own.
 _LEFT_OUT |= {"quantized"}
 #: Delays would add minutes to these, and little evidence.
