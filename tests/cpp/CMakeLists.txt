@@ -1,7 +1,7 @@
 include(GoogleTest)
 
 if(CMAKE_BUILD_TYPE STREQUAL "Release")
-  add_compile_options(-O1) # Halves the time to build.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>) # Halves the time to build.
 endif()
 
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
