@@ -4,7 +4,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache liburing-dev libnuma-dev libtbb-dev libhwy-dev
   libgloo-dev libfmt-dev libxxhash-dev nlohmann-json3-dev rapidjson-dev)
-TEST_PACKAGES=(libgtest-dev libopenblas-dev)
+TEST_PACKAGES=(libgtest-dev libopenblas-dev python3)
 CUDA_12=$PWD/build/toolkit
 TEST_PROCESSES=$(($(nproc) < 8 ? $(nproc) : 8))
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}

@@ -1,5 +1,5 @@
 # Runs nvcc's output without a GPU: launch.cu becomes PTX, which translate.py turns into C++.
-find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 
 # Its loops are the tests' time. The lint need not read it.

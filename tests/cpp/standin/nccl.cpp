@@ -181,7 +181,7 @@ nccl::Result ncclGetUniqueId(nccl::UniqueId* id) {
 nccl::Result ncclCommInitRankConfig(nccl::Comm** comm, int size, nccl::UniqueId id, int rank,
                                     nccl::Config* config) {
   require(config->blocking == 0, "a blocking communicator, which cannot be aborted safely");
-  if (const nccl::Result error = trouble(__func__)) return error;
+  if (const nccl::Result fate = trouble(__func__); fate != nccl::Result::Success) return fate;
   const void* entry = nullptr;
   std::memcpy(&entry, id.bytes.end() - sizeof entry, sizeof entry);
   const auto& clique = *static_cast<const std::shared_ptr<Clique>*>(entry);
