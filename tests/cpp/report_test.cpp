@@ -229,9 +229,10 @@ TEST_F(Prediction, ChecksAndCompletesTheRatesThatAreAssumed) {
 }
 
 TEST_F(Prediction, SaysWhenNoStageWillHelp) {
+  // The page tables of pinned memory take another 0.2 GB.
   config_ = {.activation_memory = 90'000'000'000};
   EXPECT_TRUE(throws<CapacityError>([&] { predict(1, true); },
-                                    {"short by 11 GB", "No stage", "shorter sequences"}));
+                                    {"short by 11.2 GB", "No stage", "shorter sequences"}));
   config_ = {};
   model_[7] = {"giant", {{"giant", {30'000'000'000}, DType::BFloat16}}};
   EXPECT_TRUE(throws<CapacityError>([&] { predict(1, true); }, {"No stage", "'giant' of 60 GB"}));
