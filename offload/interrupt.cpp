@@ -5,9 +5,7 @@
 #include <atomic>
 #include <utility>
 
-#include "overspill/interrupt.h"
-
-namespace overspill {
+namespace overspill::offload {
 namespace {
 
 std::atomic<std::uint64_t> interrupts = 0;
@@ -17,11 +15,9 @@ thread_local std::optional<std::uint64_t> interrupts_before_call;
 
 }  // namespace
 
-void interrupt() noexcept {
+void count_interrupt() noexcept {
   ++interrupts;
 }
-
-namespace offload {
 
 InterruptibleCall::InterruptibleCall() : outer_(interrupts_before_call) {
   interrupts_before_call = outer_.value_or(interrupts);
@@ -50,5 +46,4 @@ InterruptedError interrupted_waiting_for(const char* what) {
   return error;
 }
 
-}  // namespace offload
-}  // namespace overspill
+}  // namespace overspill::offload

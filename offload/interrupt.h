@@ -8,6 +8,9 @@
 
 namespace overspill::offload {
 
+/// What `overspill::interrupt` does. The shared library exports nothing of this layer.
+void count_interrupt() noexcept;
+
 /// Marks a call of the trainer on this thread. Its waits heed only interrupts that come after this.
 class InterruptibleCall {
  public:

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstring>
 
+#include "offload/interrupt.h"
+#include "overspill/interrupt.h"
 #include "src/checkpoint/save_and_load.h"
 #include "src/checkpoint/weight_files.h"
 #include "src/engine/session.h"
@@ -419,6 +421,10 @@ std::span<std::byte> Engine::device_memory() const {
   return session().run([](OpenEngine& open) {
     return open.executor.memory({Tier::Device, 0, open.schedules.map.total_bytes[Tier::Device]});
   });
+}
+
+void interrupt() noexcept {
+  offload::count_interrupt();
 }
 
 }  // namespace overspill

@@ -4,7 +4,6 @@
 
 #include <fstream>
 #include <numeric>
-#include <ranges>
 
 #include "kernels/cuda/work.h"
 #include "tests/ptx/comparisons.h"
@@ -59,8 +58,8 @@ TEST_P(Ptx, GivesTheHostsBitsWhereThreadsStride) {
 }
 
 TEST_P(Ptx, EveryKernelIsLoadedAtTheStartAndCompared) {
-  const auto names = std::views::keys(modules().at(GetParam()).kernels);
-  const std::set<std::string> all(names.begin(), names.end());
+  std::set<std::string> all;
+  for (const auto& kernel : modules().at(GetParam()).kernels) all.insert(kernel.first);
   EXPECT_EQ(kernels::cuda::load_kernels(), 0);
   EXPECT_EQ(gpu_.loaded(), all);
   compare_every_kernel({{8}});
