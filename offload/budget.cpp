@@ -19,7 +19,7 @@ std::uint64_t usual_part_of(std::uint64_t ram) {
 
 }  // namespace
 
-Budget make_budget(const Config& config, const Supply& supply) {
+Budget make_budget(const Config& config, const Supply& supply, std::uint64_t most_to_pin) {
   Budget budget;
   budget.ranks_on_machine = supply.ranks;
   const auto settle = [&](Tier tier, std::optional<std::uint64_t> asked, std::uint64_t automatic,
@@ -34,7 +34,8 @@ Budget make_budget(const Config& config, const Supply& supply) {
   const std::uint64_t device_total = shared ? ram / 2 : supply.device.total_bytes;
   std::optional<std::uint64_t> host_asked;
   if (config.host_memory) host_asked = *config.host_memory / supply.ranks;
-  const std::uint64_t most_pinned = std::min(host_asked.value_or(usual_part_of(ram)), ram);
+  const std::uint64_t most_pinned =
+      std::min({host_asked.value_or(usual_part_of(ram)), ram, most_to_pin});
   const std::uint64_t device_free =
       shared ? ram / 2 : less(supply.device.free_bytes, most_pinned / kPinnedBytesPerTableByte);
   const std::uint64_t working = config.workload ? config.workload->working_bytes : 0;

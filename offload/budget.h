@@ -32,6 +32,8 @@ struct Budget {
   ByTier<bool> machine_bound;
 };
 
-Budget make_budget(const Config& config, const Supply& supply);
+/// `most_to_pin` is the most host memory that a rank's job could use, if that is known.
+Budget make_budget(const Config& config, const Supply& supply,
+                   std::uint64_t most_to_pin = UINT64_MAX);
 
 }  // namespace overspill::offload

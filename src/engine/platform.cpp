@@ -162,7 +162,8 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
   }
   const offload::Supply supply{device_->info(), offload::available_memory(),
                                nvme::scratch_capacity(config.nvme_dirs), near.claims.size()};
-  const offload::Budget budget = agree_on(offload::make_budget(config, supply), agreement);
+  const offload::Budget budget =
+      agree_on(offload::make_budget(config, supply, most_to_pin(config, layout)), agreement);
   Outlook outlook{
       backends.machine.value_or(rates_to_plan_with(config, device, cores_of_machine(near))),
       workload_to_plan_for(config, layout)};

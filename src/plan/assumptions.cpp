@@ -104,6 +104,18 @@ Workload workload_to_plan_for(const Config& config, const Layout& layout) {
   return workload;
 }
 
+std::uint64_t most_to_pin(const Config& config, const Layout& layout) {
+  // A master weight, two moments, a gradient and a kept one, each in fp32.
+  constexpr std::uint64_t kTrainedBytes = 5 * sizeof(float);
+  std::uint64_t bytes = 0;
+  for (const Flat& flat : layout.flats()) {
+    bytes += flat.elements * (flat.trainable ? kTrainedBytes : size_of(flat.dtype));
+  }
+  const Workload workload = workload_to_plan_for(config, layout);
+  for (const UnitCall& call : workload.calls) bytes += call.kept_bytes;
+  return bytes;
+}
+
 void require_sensible(const Workload& workload, const Layout& layout) {
   bool sensible = workload.accumulate >= 1 && !workload.calls.empty() &&
                   workload.seconds_per_fetch >= 0 && std::isfinite(workload.seconds_per_fetch);

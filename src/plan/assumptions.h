@@ -21,6 +21,9 @@ Machine completed(Machine given, const Machine& other);
 /// activations are guessed where the settings need them and the workload has none.
 Workload workload_to_plan_for(const Config& config, const Layout& layout);
 
+/// What a rank would pin if all of the job's state and kept activations were in its RAM.
+std::uint64_t most_to_pin(const Config& config, const Layout& layout);
+
 /// Throws ConfigError unless the workload is one of this model.
 void require_sensible(const Workload& workload, const Layout& layout);
 

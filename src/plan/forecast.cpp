@@ -38,8 +38,10 @@ class PaperJob {
     const offload::DeviceInfo device{.total_bytes = machine.device_memory,
                                      .free_bytes = machine.device_memory,
                                      .uses_host_memory = on_cpu_};
-    budget_ = offload::make_budget(config_, {device, machine.host_memory, machine.nvme_capacity,
-                                             static_cast<std::uint64_t>(ranks)});
+    budget_ = offload::make_budget(
+        config_,
+        {device, machine.host_memory, machine.nvme_capacity, static_cast<std::uint64_t>(ranks)},
+        most_to_pin(config_, layout_));
   }
 
   const Layout& layout() const { return layout_; }

@@ -5,6 +5,7 @@
 #include "offload/budget.h"
 #include "offload/machine.h"
 #include "offload/tiers.h"
+#include "src/plan/assumptions.h"
 #include "tests/cpp/support/rig.h"
 
 namespace overspill::test {
@@ -75,6 +76,19 @@ TEST(HostMemory, TakesItsPageTablesFromTheGpusBudget) {
   EXPECT_EQ(on_device({.host_memory = 512 * kGiB}), 19 * kGiB);
   EXPECT_EQ(on_device({.device_memory = 24 * kGiB}), 22 * kGiB);
   EXPECT_EQ(on_device({.device_memory = 8 * kGiB}), 8 * kGiB);
+}
+
+TEST(HostMemory, ThatAJobCannotUseTakesNothingFromTheGpu) {
+  constexpr std::uint64_t kGiB = 1 << 30;
+  Machine machine = detail::rates_to_plan_with({}, {.total_bytes = 80 * kGiB}, 8);
+  machine.host_memory = 2048 * kGiB;
+  const auto page_tables = [&](bool trainable) {
+    const ModelSpec model{{"u", {{"t", {kGiB}, DType::BFloat16, trainable}}}};
+    const Plan plan = plan_for(model, {.activation_memory = kGiB}, machine, 1);
+    return 79 * kGiB - plan.budget_bytes[Tier::Device];
+  };
+  EXPECT_EQ(page_tables(true), 20 * kGiB / 512);
+  EXPECT_EQ(page_tables(false), 2 * kGiB / 512);
 }
 
 }  // namespace
