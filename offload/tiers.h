@@ -20,9 +20,10 @@ using QueueWrapper = std::function<std::unique_ptr<nvme::IoQueue>(std::unique_pt
 class Tiers {
  public:
   /// `staging` is the part of the host tier that disk I/O uses. The drives' checksums take the
-  /// end of that tier.
+  /// end of that tier. What comes before `staging` is interleaved over `nodes`, where the cores
+  /// that update it are, and the rest lies near the GPU.
   Tiers(Device& device, const TierBytes& sizes, const Region& staging, const Config& config,
-        const QueueWrapper& wrap_queue = {});
+        const QueueWrapper& wrap_queue = {}, const std::vector<int>& nodes = {});
 
   std::span<std::byte> memory(const Region& region) const;
 
