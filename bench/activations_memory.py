@@ -10,8 +10,8 @@ import transformers
 
 import overspill
 from harness import header, row
-from overspill._planning.resident import peak_resident_bytes
-from overspill._training.loop import prepare
+from overspill._commands.planning.resident import peak_resident_bytes
+from overspill._commands.steps.loop import prepare
 
 DEPTHS = (8, 24, 48)
 #: Narrow blocks and many short sequences keep much for little arithmetic: 2 MiB in each input.

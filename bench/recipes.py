@@ -29,7 +29,7 @@ Plan = dict[str, Any]
 
 
 def plan(ram: str, flags: str, scratch: Path) -> Plan:
-    from overspill._cli import main
+    from overspill._commands.cli import main
 
     machine = json.loads((ROOT / "machines/8xh100.json").read_text())
     (scratch / "box.json").write_text(json.dumps(machine | {"host_memory": ram.replace(" ", "")}))

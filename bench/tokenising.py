@@ -37,9 +37,9 @@ def _write(path: Path, rows: list[dict[str, Any]]) -> Path:
 
 
 def _ours(path: Path, tokenizer: Any) -> tuple[float, int]:
-    from overspill._data.batching import Reading
-    from overspill._data.corpus import Corpus
-    from overspill._data.sources import open_source
+    from overspill._commands.data.batching import Reading
+    from overspill._commands.data.corpus import Corpus
+    from overspill._commands.data.sources import open_source
 
     shutil.rmtree(root := path.with_name("tokens"), ignore_errors=True)
     start = time.monotonic()
@@ -96,7 +96,7 @@ def _measure_one(path: Path) -> None:
     """In a process of its own, for the peak of its memory."""
     import transformers
 
-    from overspill._planning.resident import peak_resident_bytes
+    from overspill._commands.planning.resident import peak_resident_bytes
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     _ours(_write(path.with_name("first.jsonl"), [_chat(2, _paragraphs())]), tokenizer)

@@ -21,22 +21,22 @@ from overspill._core import (
 
 # These import PyTorch, which the command line puts off until it has read its flags.
 _LATER = {
-    "AdamW": "_optimizer",
-    "Config": "_settings",
-    "Engine": "_engine",
-    "from_config": "_models.loading",
-    "from_pretrained": "_models.loading",
-    "latest_checkpoint": "_storage.checkpoints",
-    "offload": "_offload",
+    "AdamW": "_library.optimizers.adamw",
+    "Config": "_library.settings",
+    "Engine": "_library.engine.engine",
+    "from_config": "_integrations.loading.from_pretrained",
+    "from_pretrained": "_integrations.loading.from_pretrained",
+    "latest_checkpoint": "_library.checkpoints.save_and_load",
+    "offload": "_library.engine.offload",
 }
 
 if TYPE_CHECKING:
-    from overspill._engine import Engine
-    from overspill._models.loading import from_config, from_pretrained
-    from overspill._offload import offload
-    from overspill._optimizer import AdamW
-    from overspill._settings import Config
-    from overspill._storage.checkpoints import latest_checkpoint
+    from overspill._integrations.loading.from_pretrained import from_config, from_pretrained
+    from overspill._library.checkpoints.save_and_load import latest_checkpoint
+    from overspill._library.engine.engine import Engine
+    from overspill._library.engine.offload import offload
+    from overspill._library.optimizers.adamw import AdamW
+    from overspill._library.settings import Config
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,3 +1,3 @@
-from overspill._cli import program
+from overspill._commands.cli import program
 
 program()

@@ -6,6 +6,6 @@ from overspill import _private
 _private.require("torch")
 _private.require("accelerate")
 
-from overspill._trainers.accelerator import Accelerator
+from overspill._integrations.trainers.accelerator import Accelerator
 
 __all__ = ["Accelerator"]

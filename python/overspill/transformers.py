@@ -19,18 +19,18 @@ from overspill._core import CheckpointError, ConfigError, UsageError
 
 _private.require("torch")  # The modules below use PyTorch's private names as they are imported.
 
-from overspill._engine import Engine
-from overspill._models.arithmetic import Usage, checkpoints_blocks
-from overspill._parameters.guard import Guard
-from overspill._settings import changed
-from overspill._storage import staging
-from overspill._storage.checkpoints import Checked, attach
+from overspill._integrations.models.arithmetic import Usage, checkpoints_blocks
+from overspill._integrations.trainers import atomic, trainer_folders
+from overspill._integrations.trainers.batches import padded_length
+from overspill._integrations.trainers.offloaded_model import Job, device_setting, is_offloaded
+from overspill._integrations.trainers.optimizers import require_replaceable, take_over
+from overspill._integrations.trainers.trl import opening_models_lazily
+from overspill._library.checkpoints import staging
+from overspill._library.checkpoints.save_and_load import Checked, attach
+from overspill._library.engine.engine import Engine
+from overspill._library.parameters.guard import Guard
+from overspill._library.settings import changed
 from overspill._support.patches import replaced
-from overspill._trainers import atomic, trainer_folders
-from overspill._trainers.jobs import Job, device_setting, is_offloaded
-from overspill._trainers.optimizers import require_replaceable, take_over
-from overspill._trainers.trl import opening_models_lazily
-from overspill._training.batches import padded_length
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -91,7 +91,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 "choose one with CUDA_VISIBLE_DEVICES."
             )
         _private.require("accelerate")
-        from overspill._trainers.accelerator import TrainersAccelerator  # It imports accelerate.
+        from overspill._integrations.trainers.accelerator import (
+            TrainersAccelerator,  # It imports accelerate.
+        )
 
         ours = functools.partial(TrainersAccelerator, self._offload_prepared)
         with replaced(transformers.trainer, "Accelerator", ours):

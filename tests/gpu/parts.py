@@ -30,7 +30,7 @@ _DELAYS = {
 #: Every other file of tests runs. These need the network or the checkout, or no device.
 _LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
 _LEFT_OUT |= {"bench", "chat_templates", "data", "imports", "version"}
-_LEFT_OUT |= {"diffusers", "model_types", "release_1_runs", "released_examples"}
+_LEFT_OUT |= {"diffusers", "model_types", "release_1_runs"}
 #: These spend their time starting processes, and jobs/ does what they do on a GPU.
 _LEFT_OUT |= {"planning_commands", "resume_command"}
 #: These check the source with scripts that are not packed.
@@ -61,7 +61,7 @@ SAVINGS = {
 
 
 def _files(leaving: set[str]) -> list[Path]:
-    files = sorted((HERE.parent / "python").glob("test_*.py"))
+    files = sorted((HERE.parent / "python").rglob("test_*.py"))
     return [file for file in files if file.stem.removeprefix("test_") not in leaving]
 
 
@@ -85,7 +85,7 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         return Python(name, [HERE / f"jobs/test_{file}.py" for file in files], choice)
 
     def saving(name: str, group: str, file: str, needs: Sequence[str]) -> list[Suite]:
-        files = [HERE.parent / f"python/test_{file}.py"]
+        files = list((HERE.parent / "python").rglob(f"test_{file}.py"))
         return [
             Native(f"{name}, C++", program, [f"*/{group}*.*/{kind}"], libraries, both_delays),
             Python(f"{name}, PyTorch", files, variables=both_delays, sample=not gpus, needs=needs),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from delays import delay_the_trainer
+from places import ROOT
 
 torch.set_num_threads(1)
 delay_the_trainer()
@@ -38,7 +39,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture
 def scratch():
     """A directory on a real drive, which /tmp often is not."""
-    root = Path(os.environ.get("OVERSPILL_TEST_DIR", Path(__file__).parents[2] / "build"))
+    root = Path(os.environ.get("OVERSPILL_TEST_DIR", ROOT / "build"))
     root.mkdir(exist_ok=True)
     path = Path(tempfile.mkdtemp(prefix="scratch é ", dir=root))
     yield path
@@ -101,6 +102,6 @@ def dropping(tiny, scratch):
 @pytest.fixture
 def train(tiny, text, scratch):
     """Gives the words of a run of `overspill train`."""
-    from test_train_command import job
+    from commands.runs.test_train_command import job
 
     return lambda *flags, out="out": [*job(tiny, text, scratch / out), *flags]

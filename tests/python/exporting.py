@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import overspill
-from overspill._storage.export_checkpoint import export_checkpoint
-from test_architectures import logits
+from integrations.models.test_architectures import logits
+from overspill._integrations.exports.export_checkpoint import export_checkpoint
 from twins import assert_same_bits, language_loss
 
 AUTO = transformers.AutoModelForCausalLM

@@ -10,9 +10,9 @@ gc.disable()
 for name in (
     "pytest",
     "overspill.transformers",
-    "overspill._cli.compare",
-    "overspill._cli.plan",
-    "overspill._cli.train",
+    "overspill._commands.cli.compare",
+    "overspill._commands.cli.plan",
+    "overspill._commands.cli.train",
     "peft",
     "transformers.models.llama.modeling_llama",
 ):

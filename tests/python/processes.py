@@ -103,7 +103,7 @@ class Result:
 
 
 def _command_main(words, directory, variables):
-    from overspill._cli import main
+    from overspill._commands.cli import main
 
     _settle(variables)
     for descriptor, name in ((1, "out"), (2, "err")):

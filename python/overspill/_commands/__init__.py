@@ -1,0 +1,1 @@
+"""The `overspill` command. It is a client of the library and the integrations."""

@@ -1,0 +1,156 @@
+"""The tokens of all rows, end to end in a folder that is kept for the next start."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from overspill._commands.data.batching import BatchEncoder, Reading, encode_all
+from overspill._commands.data.sources import Source
+from overspill._commands.data.tokens import NOT_LEARNED, Tokens
+from overspill._core import ConfigError
+from overspill._support.files import locked, writing
+from overspill._support.progress import byte_progress
+
+#: Raise it with any change to the tokens or the mask of a row, so that kept ones are not used.
+_VERSION = 3
+#: The columns of `Encoded.rows`.
+_ROW = np.dtype([("length", "<i8"), ("kind", "<i8"), ("first_learned", "<i8")])
+_WIDTH = 4
+
+
+def _key(source: Source, reading: Reading) -> str:
+    tokenizer, libraries = reading.tokenizer, ("overspill", "transformers", "tokenizers")
+    facts = [_VERSION, source.identity, reading.vocabulary, reading.columns.chosen, reading.release]
+    facts.append(list(map(importlib.metadata.version, libraries)))
+    if tokenizer is not None:
+        fast = tokenizer.is_fast and tokenizer.backend_tokenizer
+        if fast:  # A call sets these, and the file may have them set.
+            fast.no_truncation(), fast.no_padding()
+        facts += [type(tokenizer), fast.to_str() if fast else sorted(tokenizer.get_vocab().items())]
+        facts += [tokenizer.chat_template, tokenizer.special_tokens_map]
+        facts += [tokenizer.split_special_tokens, tokenizer("a b")["input_ids"]]
+    # A stream has no files that would show a change, so a run of another day fetches it again.
+    is_dated = source.is_streamed or "strftime_now" in str(tokenizer and tokenizer.chat_template)
+    return hashlib.sha256(ascii(facts + [reading.today] * is_dated).encode()).hexdigest()[:32]
+
+
+@dataclass
+class Summary:
+    #: Of the tokens with their mask. It is the one that release 0.1.0 saved in its checkpoints.
+    fingerprint: str
+    #: Of where the rows end.
+    rows_fingerprint: str
+    tokens: int
+    rows: int
+    learned: int
+    #: Rows by layout, and by remark.
+    layouts: dict[str, int]
+    remarks: dict[str, int]
+    #: The tokens that end a text or a turn, as far as they are learned.
+    stops: list[int]
+
+
+class Corpus:
+    """Whoever comes first tokenises, and the other ranks wait for that."""
+
+    def __init__(self, source: Source, reading: Reading, root: Path) -> None:
+        self.source, self.folder = source, root / _key(source, reading)
+        with writing(root):
+            root.mkdir(parents=True, exist_ok=True)
+        # The ranks check at the same time. One that then waits for another's tokens checks again.
+        kept = _kept(self.folder)
+        with locked(root / "lock", wait=True):
+            kept = kept or _kept(self.folder)
+            self.was_kept = kept is not None
+            self.summary = kept or _build(source, reading, self.folder)
+            if self.summary.tokens < 2:
+                raise ConfigError(f"'{source.name}' has no text to train on.")
+            self.rows = np.memmap(self.folder / "rows", _ROW, "r")
+            self._file = (self.folder / "tokens").open("rb", buffering=0)
+
+    def read(self, start: int, count: int) -> Tokens:
+        """Fewer at the end. Mapping the file would count it as this process's memory."""
+        return np.frombuffer(os.pread(self._file.fileno(), count * _WIDTH, start * _WIDTH), "<u4")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+
+def remove_others(root: Path, used: list[Corpus]) -> None:
+    """Tokens of data that has changed are of no more use."""
+    for folder in set(root.glob("[0-9a-f]" * 32)) - {corpus.folder for corpus in used}:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _checksum(folder: Path) -> str:
+    digests = []
+    for name in ("tokens", "rows", "summary.json"):
+        with (folder / name).open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return " ".join(digests)
+
+
+def _kept(folder: Path) -> Summary | None:
+    """None if the folder is missing, unfinished or damaged."""
+    with suppress(OSError, ValueError):
+        if (folder / "checksum").read_text() == _checksum(folder):
+            return Summary(**json.loads((folder / "summary.json").read_text()))
+    return None
+
+
+def _build(source: Source, reading: Reading, folder: Path) -> Summary:
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        with writing(folder):
+            folder.mkdir()
+        summary = _tokenise(source, reading, folder)
+        with writing(folder / "summary.json"):
+            (folder / "summary.json").write_text(json.dumps(asdict(summary)))
+            (folder / "checksum").write_text(_checksum(folder))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return summary
+
+
+def _tokenise(source: Source, reading: Reading, folder: Path) -> Summary:
+    encoder = BatchEncoder(reading)
+    digest, rows_digest, size = hashlib.sha256(), hashlib.sha256(), source.size
+    layouts: collections.Counter[str] = collections.Counter()
+    remarks: collections.Counter[str] = collections.Counter()
+    stops: set[int] = set()
+    tokens = rows = learned = 0
+    with (
+        writing(folder / "tokens"),
+        (folder / "tokens").open("wb") as token_file,
+        (folder / "rows").open("wb") as row_file,
+        byte_progress("tokenising", shown=size > 0) as show,
+        closing(encode_all(source.rows(folder, reading.columns), encoder)) as batches,
+    ):
+        for batch in batches:
+            table = np.array(batch.rows, _ROW)
+            token_file.write(batch.tokens.data)
+            row_file.write(table.tobytes())
+            digest.update((batch.tokens if batch.checked is None else batch.checked).data)
+            rows_digest.update(table.tobytes())
+            tokens, rows = tokens + len(batch.tokens), rows + len(table)
+            learned += int(np.count_nonzero(batch.tokens < NOT_LEARNED))
+            stops |= {stop for stop in encoder.stops if stop in batch.tokens}
+            layouts += batch.layouts
+            remarks += batch.remarks
+            show(min(batch.offset, size), size)
+    fingerprints = digest.hexdigest(), rows_digest.hexdigest()
+    return Summary(
+        *fingerprints, tokens, rows, learned, dict(layouts), dict(remarks), sorted(stops)
+    )

@@ -1,0 +1,57 @@
+"""Measures this machine, or reads the file of another."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from overspill import _core
+from overspill._commands.jobs.job import Job, read_job
+from overspill._library.settings import read_machine
+
+_Checks = list[tuple[str, bool, str]]
+
+#: Ranks on one CPU talk over loopback, which is taken to be this much slower than a copy.
+_LOOPBACK_SLOWDOWN = 8
+
+
+def _rate(amount: float, work: Callable[[], object], *used: torch.Tensor) -> float:
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        work()
+        for tensor in used:
+            if tensor.is_cuda:
+                torch.cuda.synchronize(tensor.device)
+        seconds.append(time.perf_counter() - start)
+    return amount / statistics.median(seconds[1:])
+
+
+def measure(config: _core.Config, *, quick: bool) -> tuple[_core.Machine, _Checks]:
+    machine, checks = _core.probe(config, quick)
+    machine.note = "Measured by overspill probe."
+    if machine.gpus:
+        gpu = config.device if ":" in config.device else "cuda"
+        matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=gpu)
+    else:
+        matrix = torch.randn(1024, 1024)
+        machine.fabric_bandwidth = machine.pcie_bandwidth / _LOOPBACK_SLOWDOWN
+        machine.note += " The CPU computes in fp32, and fabric_bandwidth is assumed."
+    machine.device_tflops = _rate(2e-12 * len(matrix) ** 3, lambda: matrix @ matrix, matrix)
+    if machine.gpus > 1:
+        peer = torch.empty_like(matrix, device=f"cuda:{(matrix.get_device() + 1) % machine.gpus}")
+        machine.fabric_bandwidth = _rate(matrix.nbytes, lambda: peer.copy_(matrix), matrix, peer)
+    return machine, checks
+
+
+def job_and_machine(arguments: argparse.Namespace) -> tuple[Job, _core.Machine]:
+    """The machine of --machine, with a rank for each GPU, or else this one."""
+    if arguments.machine:
+        machine = read_machine(arguments.machine)
+        return read_job(arguments, arguments.nproc or machine.gpus or 1, machine=machine), machine
+    job = read_job(arguments, arguments.nproc or 1)
+    return job, measure(job.config, quick=True)[0]

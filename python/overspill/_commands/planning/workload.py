@@ -1,0 +1,181 @@
+"""Estimates what PyTorch does with a language model: its arithmetic and its memory."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from typing import Any
+
+from overspill import _core
+from overspill._commands.jobs.building import chosen_units, empty_model, parameter_count
+from overspill._commands.jobs.job import Job
+from overspill._commands.steps.loss import CHUNK_LOGITS, chunk_tokens
+from overspill._integrations.models.arithmetic import Arithmetic, Usage
+from overspill._integrations.models.division import units_for
+from overspill._integrations.models.hints import with_workload
+from overspill._integrations.models.sizes import hidden_size, largest
+from overspill._integrations.models.towers import beside_the_text
+from overspill._library.parameters.handover import spec_of
+
+
+class Workload:
+    def __init__(self, job: Job, model: Any = None, *, packs_rows: bool = False) -> None:
+        model = model or empty_model(job)
+        self.job, self._packs_rows = job, packs_rows or job.arguments.packing == "whole"
+        self.choice = chosen_units(job, model)
+        units = units_for(model, self.choice, job.config, job.ranks, job.machine)
+        self._text = model.config.get_text_config()
+        if not (largest(self._text, "vocab_size") and hidden_size(self._text)):
+            raise _core.ConfigError(
+                f"'{job.arguments.model}' has no single vocabulary and width, so its activations "
+                "cannot be estimated. Offload it from Python, and print the engine's plan."
+            )
+        self._head = model.get_output_embeddings()
+        # To train some rows of a table, PEFT copies all of it, and takes that copy's gradient.
+        tables = (m.original_module for m in model.modules() if hasattr(m, "token_adapter"))
+        self._table_copies = 2 * max((table.weight.nbytes for table in tables), default=0)
+        self._longest_chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
+        usage = Usage(
+            recomputes_blocks=bool(model.supports_gradient_checkpointing),
+            updates_after_backward=job.arguments.max_grad_norm > 0,
+            idle=beside_the_text(model),
+        )
+        self._owners = [unit for unit in units if unit.parameters]
+        self.arithmetic = Arithmetic(model, units, usage)
+        self._set_batch(job.arguments.batch_size, job.arguments.seq_len)
+        self.spec = spec_of(self._owners)
+        self.parameters: int = parameter_count(model)
+        self._trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+
+    def _set_batch(self, batch_size: int, seq_len: int) -> None:
+        self.tokens = batch_size * seq_len
+        self._chunk = min(self.tokens, self._longest_chunk)
+        self.usage = self.arithmetic.usage = dataclasses.replace(
+            self.arithmetic.usage,
+            seq_len=seq_len,
+            recomputed_head=self._head if self._chunked else None,
+            tokens=self.tokens,
+        )
+
+    def with_batch(self, batch_size: int, seq_len: int) -> Workload:
+        """For the memory that another micro-batch would take."""
+        other = copy.copy(self)
+        other.arithmetic = copy.copy(self.arithmetic)
+        other._set_batch(batch_size, seq_len)
+        return other
+
+    @property
+    def _planned(self) -> tuple[int, int]:
+        """Tokens and micro-batches as the settings give them, which the user may have set apart."""
+        return self.job.config.tokens or self.tokens, self.job.config.accumulate or 1
+
+    @property
+    def planned_tokens(self) -> int:
+        """Of each rank, in a step that is planned for and predicted."""
+        return math.prod(self._planned)
+
+    @property
+    def _chunked(self) -> bool:
+        return self._chunk < self.tokens
+
+    def _has(self, *names: str) -> bool:
+        return bool(largest(self._text, *names))
+
+    def _attention_bytes(self) -> tuple[int, int]:
+        """What grows with the length squared: kept by a block's forward, and at its peak."""
+        seq_len, width = self.usage.seq_len, self.job.dtype.itemsize
+        pairs = self.tokens * seq_len
+        drops = self._has("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+        # A CPU's fused kernel has no dropout. A GPU's for fp32 cannot share keys between heads.
+        heads = largest(self._text, "num_attention_heads", "num_query_heads")
+        shares = (largest(self._text, "num_key_value_heads", "num_kv_heads") or heads) != heads
+        falls_back = drops if self.job.on_cpu else width == 4 and shares
+        if self._text._attn_implementation != "eager" and not falls_back:
+            window = largest(self._text, "sliding_window") or math.inf
+            masked = bool(heads) and (window <= seq_len or self._packs_rows)
+            return masked * pairs * width, masked * pairs * (1 + 2 * width)
+        # Softmax works in fp32, and its backward holds its result and two gradients.
+        extra = 4 * drops + width * self._has("attn_logit_softcapping")
+        scores = pairs * heads
+        return scores * (4 + width + extra), scores * (12 + extra) + pairs * width
+
+    def _logit_bytes(self) -> int:
+        """A chunk's logits and their gradient, and the rows of them that are in fp32."""
+        width = self.job.dtype.itemsize
+        logits = self._chunk * self._text.vocab_size
+        copies = 2 + self._has("final_logit_softcapping", "logits_soft_cap")
+        peak = logits * width * copies + min(logits, CHUNK_LOGITS) * (4 if width == 4 else 8)
+        head = getattr(self._head, "original_module", self._head)  # Inside PEFT's wrapper.
+        if self._chunked and head is not None and head.weight.requires_grad:
+            # `gradient_bytes` counts the chunk's gradient, which is made when one copy is left.
+            peak = max(peak - head.weight.nbytes, logits * width)
+        return int(peak)
+
+    @property
+    def kept_bytes(self) -> int:
+        """The part of `activation_bytes` that may leave the device."""
+        return self.arithmetic.kept_bytes(self.tokens)
+
+    @property
+    def activation_bytes(self) -> int:
+        """Each block's input, one block's insides and their gradients, and a chunk of logits."""
+        insides = [sum(product.widths for product in block) for block in self.arithmetic.blocks()]
+        scores_kept, scores = self._attention_bytes()
+        if not self.usage.recomputes_blocks:
+            scores += scores_kept * max(0, len(insides) - 1)
+        block = self.tokens * self.job.dtype.itemsize * 2 * max(insides, default=0)
+        return int(self.kept_bytes + block + scores + self._logit_bytes())
+
+    @property
+    def gradient_bytes(self) -> int:
+        """Autograd holds a unit's gradient until the engine has it. Chunks add a sum in fp32."""
+        units = (unit.parameters.values() for unit in self._owners)
+        sizes = [sum(p.nbytes for p in unit if p.requires_grad) for unit in units]
+        sizes.append(self._table_copies)
+        head = [p for p in self._head.parameters() if p.requires_grad] if self._head else []
+        return int(max(*sizes, sum(p.nbytes + 4 * p.numel() * self._chunked for p in head)))
+
+    @property
+    def working_bytes(self) -> int:
+        """The estimate, with a margin for the allocator and CUDA itself, less what is kept."""
+        return (self.activation_bytes + self.gradient_bytes) * 5 // 4 + 2**30 - self.kept_bytes
+
+    def given_to(self, config: _core.Config) -> _core.Config:
+        """The settings with this workload, as `train` hands them to the engine."""
+        return with_workload(config, self.arithmetic, self.working_bytes)
+
+    def forecast(
+        self, config: _core.Config, machine: _core.Machine, *, clips: bool, scale: float = 1
+    ) -> _core.Forecast:
+        """A step on `machine`, under the plan that `train` would make there with these flags."""
+        tokens, accumulate = self._planned
+        return _core.forecast(
+            self.spec,
+            config,
+            machine,
+            self.job.ranks,
+            self.arithmetic.calls(tokens * scale, self.tokens),
+            accumulate,
+            clips,
+            machine if self.job.arguments.machine else _core.assumed_machine(config),
+            self.working_bytes,
+        )
+
+    def describe(self) -> str:
+        arguments = self.job.arguments
+        size, held = _count(self.parameters), arguments.quantize or arguments.dtype
+        if arguments.lora_rank:
+            held += f", of which {_count(self._trained)} are trained"
+        tokens, accumulate = self._planned
+        differs = (tokens, accumulate) != (self.tokens, arguments.accumulate)
+        hinted = f" The settings plan and predict for {accumulate} x {tokens:,}." * differs
+        return (
+            f"{arguments.model}: {size} parameters in {held}, on {self.job.ranks} "
+            f"rank{'s' * (self.job.ranks > 1)}. In a step each takes {arguments.accumulate} x "
+            f"{arguments.batch_size} x {arguments.seq_len:,} tokens.{hinted}"
+        )
+
+
+def _count(count: int) -> str:
+    return f"{count / 1e9:.3g} B" if count >= 1e9 else f"{count / 1e6:.3g} M"

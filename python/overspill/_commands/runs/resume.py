@@ -1,0 +1,243 @@
+"""Finds the checkpoint that a run of `overspill train` goes on from, and loads it."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import json
+import logging
+import math
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from overspill import __version__, _core
+from overspill._integrations.exports.base_parts import UNUSED
+from overspill._library.checkpoints.save_and_load import read_shared
+from overspill._library.engine.engine import Engine
+
+_NAME = re.compile(r"step-(\d+)")
+
+
+@dataclass
+class Position:
+    """How far a run has got, with the data and flags that resuming it needs."""
+
+    step: int = 0
+    sequences: int = 0
+    sequences_per_step: int = 0
+    data: str = ""
+    flags: dict[str, Any] = field(default_factory=dict)
+    #: The rest is missing in a checkpoint of release 0.1.0.
+    #: The model's config.json, and the date that chat templates print.
+    config: str = ""
+    today: str = ""
+    #: The version that began the run. Where later ones differ, the run keeps that one's rules.
+    release: str = __version__
+    #: Whether whole rows share sequences. None until that is found out.
+    packs: bool | None = None
+    #: The text of --chat-template, so that resuming needs no file.
+    chat_template: str = ""
+    #: Names the run for W&B.
+    identity: str = ""
+    #: The engine's settings that change results. Releases before 0.3.0 did not save them.
+    settings: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> Position:
+        """Release 0.2.0 saved only whether 0.1.0 had begun the run, and 0.1.0 saved nothing."""
+        values = dict(saved)
+        early = "0.1.0" if values.pop("began_in_release_1", True) else "0.2.0"
+        values.setdefault("release", early)
+        return cls(**values)
+
+
+def numbered(root: Path) -> dict[int, Path]:
+    """The directories of a run's steps, complete or not, with the newest first."""
+    found = {int(m[1]): path for path in root.glob("step-*") if (m := _NAME.fullmatch(path.name))}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def is_elsewhere(root: Path) -> bool:
+    """Whether the folder of checkpoints may be on another drive than the run's."""
+    return root.is_symlink() or root.is_mount()
+
+
+def folder_for(root: Path, reason: str) -> Path:
+    """Where checkpoints are set aside. A rename cannot leave its drive."""
+    return root / reason if is_elsewhere(root) else root.with_name(reason)
+
+
+def set_aside(checkpoint: Path, reason: str) -> Path:
+    """Moves it where --resume does not look. Nothing is deleted."""
+    folder = folder_for(checkpoint.parent, reason)
+    folder.mkdir(exist_ok=True)
+    name = checkpoint.name
+    while (folder / name).exists():
+        name += "+"
+    return checkpoint.rename(folder / name)
+
+
+def seed_ranks(engine: Engine, position: Position) -> None:
+    seed = position.flags["seed"]
+    torch.manual_seed(seed * engine.world_size + engine.rank + (position.step << 32))
+
+
+def random_state(engine: Engine) -> dict[str, torch.Tensor]:
+    on_gpu = {"cuda": torch.cuda.get_rng_state()} if engine.device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state()} | on_gpu
+
+
+def set_random_state(engine: Engine, state: Mapping[str, torch.Tensor]) -> None:
+    torch.set_rng_state(state["cpu"].cpu())
+    if "cuda" in state and engine.device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"].cpu())
+
+
+def _copy_kernels(given: Any, saved: Any) -> None:
+    """transformers reads these choices from a config.json, but never writes them to one."""
+    saved._attn_implementation = given._attn_implementation
+    saved._experts_implementation = given._experts_implementation
+    for name in given.sub_configs:
+        if all(parts := [getattr(config, name, None) for config in (given, saved)]):
+            _copy_kernels(*parts)
+
+
+class Resumption:
+    """Damage to the state shows only as it loads, so an earlier checkpoint may still be used."""
+
+    def __init__(self, out: Path, *, resume: bool) -> None:
+        self._root = out / "checkpoints"
+        self._left = [p for p in numbered(self._root).values() if (p / "manifest.json").exists()]
+        latest = _core.Checkpoint.latest(self._root, lambda warning: None)
+        if latest and latest not in self._left:
+            self._left.insert(0, latest)
+        self._damaged: dict[Path, str] = {}
+        self.checkpoint: Path | None = None
+        self.position = Position(today=datetime.date.today().isoformat())
+        if not self._left and not any(self._root.glob("*/manifest.json")):
+            return
+        if not resume:
+            raise _core.ConfigError(
+                f"'{self._root}' holds an earlier run. Add --resume to go on with it, or give "
+                "another --out."
+            )
+        self.checkpoint, shared = self._first_that_works(self._read)
+        try:
+            self.position = Position.from_saved(shared["extra"])
+        except (TypeError, ValueError) as error:
+            raise _core.CheckpointError(
+                f"'{self.checkpoint}' was not saved by overspill train, or by a later release. "
+                "Load it with Engine.load."
+            ) from error
+        files = (shared["export"] or {}).get("files", {})
+        self.position.config = self.position.config or files.get("config.json", b"").decode()
+
+    def _read(self, directory: Path) -> dict[str, Any]:
+        checkpoint = _core.Checkpoint(directory)
+        checkpoint.verify_attachments(UNUSED)
+        return read_shared(checkpoint, directory)
+
+    @property
+    def candidates(self) -> list[Path]:
+        """The checkpoints that have shown no damage so far, with the newest first."""
+        return list(self._left)
+
+    def _first_that_works(self, use: Callable[[Path], Any]) -> tuple[Path, Any]:
+        while self._left:
+            try:
+                return self._left[0], use(self._left[0])
+            except _core.CheckpointError as error:
+                self._damaged[self._left.pop(0)] = str(error)
+        cause = next(iter(self._damaged.values()), "They are damaged.")
+        raise _core.CheckpointError(
+            f"No checkpoint in '{self._root}' can be used. {cause} Restore one, or give another "
+            "--out."
+        )
+
+    def earlier_settings(self) -> dict[str, str]:
+        if not self.checkpoint:
+            return {}
+        return self.position.settings | {"moments": _core.Checkpoint(self.checkpoint).moments}
+
+    def earlier_flags(self, arguments: argparse.Namespace, ranks: int) -> dict[str, Any]:
+        """On another number of ranks, a step keeps its sequences if they divide among those."""
+        flags = self.position.flags
+        share, rest = divmod(self.position.sequences_per_step, ranks)
+        if not share or rest or arguments.batch_size or arguments.accumulate:
+            return flags
+        size = math.gcd(share, flags["batch_size"])
+        return flags | {"batch_size": size, "accumulate": share // size}
+
+    def config_instead_of(self, given: Any, *, say: bool) -> Any:
+        """The weights were trained under the checkpoint's config, whatever --model has by now."""
+        if not self.position.config:
+            return given
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            print(self.position.config, file=file, flush=True)
+            if json.loads(self.position.config).get("model_type") != given.model_type:
+                raise _core.ConfigError(
+                    f"'{self.checkpoint}' is of another type of model than '{given.name_or_path}'. "
+                    "Give the run's own --model, or another --out."
+                )
+            saved = type(given).from_json_file(file.name)
+        saved.name_or_path = given.name_or_path
+        _copy_kernels(given, saved)
+        then, now = (json.loads(config.to_json_string(use_diff=False)) for config in (saved, given))
+        changed = [key for key in sorted(then | now) if then.get(key) != now.get(key)]
+        if say and (changed := [k for k in changed if k not in ("architectures", "dtype")]):
+            logging.getLogger("overspill").warning(
+                "The config of '%s' differs from the checkpoint's in %s. The checkpoint's is used.",
+                given.name_or_path,
+                ", ".join(changed),
+            )
+        return saved
+
+    def possible_days(self) -> list[str]:
+        """When the run began. Release 0.1.0 did not save that, so it follows from the times."""
+        if self.position.today or not self.checkpoint:
+            return [self.position.today]
+        saved_at = json.loads((self.checkpoint / "manifest.json").read_bytes())["saved_at"] / 1e9
+        seconds = 0.0
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            for line in self._root.with_name("metrics.jsonl").read_text().splitlines():
+                row = json.loads(line)
+                seconds += row["seconds"] * (row["step"] <= self.position.step)
+        began = datetime.date.fromtimestamp(saved_at - seconds)
+        return [(began + datetime.timedelta(days)).isoformat() for days in (0, -1, 1, -2)]
+
+    def load(
+        self, engine: Engine, is_sound: Callable[[], bool], say: Callable[[str], None]
+    ) -> None:
+        """On another number of ranks, the random state is seeded afresh."""
+        newest, loaded = self._first_that_works(engine.load)
+
+        def load_if_sound(directory: Path) -> Any:
+            extras = loaded if directory == newest else engine.load(directory)
+            if not is_sound():
+                raise _core.CheckpointError(
+                    f"The weights in '{directory}' give no finite gradient."
+                )
+            return extras
+
+        self.checkpoint, (extra, random) = newest, loaded
+        if len(self._left) > 1:
+            damaged = dict(self._damaged)
+            try:
+                self.checkpoint, (extra, random) = self._first_that_works(load_if_sound)
+            except _core.CheckpointError:  # Then the tokens that were tried may be to blame.
+                self._damaged = damaged
+                engine.load(newest)
+        self.position.step, self.position.sequences = extra["step"], extra["sequences"]
+        for directory, cause in self._damaged.items() if engine.rank == 0 else ():
+            say(f"{cause} It is passed over, and moved to '{set_aside(directory, 'damaged')}'.")
+        say(f"Resuming from '{self.checkpoint}'.")
+        seed_ranks(engine, self.position)
+        if random is not None:
+            set_random_state(engine, random)

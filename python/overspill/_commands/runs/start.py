@@ -1,0 +1,147 @@
+"""Takes a run of `overspill train` from its flags to its first step."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from overspill import _core
+from overspill._commands.data import account
+from overspill._commands.data.corpus import remove_others
+from overspill._commands.data.sequences import Sequences, Whole
+from overspill._commands.jobs.building import stored_model
+from overspill._commands.jobs.job import Job, read_job
+from overspill._commands.jobs.lora import with_adapters
+from overspill._commands.jobs.markers import note_on_markers
+from overspill._commands.jobs.options import ARITHMETIC, DEFAULTS
+from overspill._commands.planning.workload import Workload
+from overspill._commands.runs.free_space import require_room
+from overspill._commands.runs.kept_tokenizer import kept_tokenizer
+from overspill._commands.runs.packing import pack
+from overspill._commands.runs.reading import read_data
+from overspill._commands.runs.resume import Resumption, seed_ranks
+from overspill._commands.runs.run import Run
+from overspill._commands.runs.trackers import require_trackers
+from overspill._commands.steps import loop
+from overspill._commands.steps.loss import add_router_loss, loss_form
+from overspill._commands.steps.probing import Probe
+from overspill._library.checkpoints.saved_stage import SavedStage
+from overspill._library.engine.engine import Engine
+from overspill._library.engine.offload import offload_with
+from overspill._library.exports.folders import ADAPTER_CONFIG
+
+_Say = Callable[[str], None]
+
+
+@contextmanager
+def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Iterator[Run]:
+    """Reads the data, offloads the model and resumes if asked. `say` gets notes for the user."""
+    resumption = Resumption(arguments.out, resume=arguments.resume)
+    checkpoint, position = resumption.checkpoint, resumption.position
+    if not (checkpoint or arguments.overwrite):
+        _require_no_model(arguments.out / "model")
+    job = read_job(
+        arguments,
+        world.size,
+        earlier=resumption.earlier_flags(arguments, world.size),
+        earlier_settings=resumption.earlier_settings(),
+        keep_config=functools.partial(resumption.config_instead_of, say=world.rank == 0),
+    )
+    _require_sensible(arguments)
+    if world.rank == 0:
+        require_trackers(arguments.report_to)
+    if not checkpoint and Path(arguments.model, ADAPTER_CONFIG).exists():
+        raise _core.ConfigError(
+            f"'{arguments.model}' holds an adapter beside a model. Merge the two, or move "
+            f"{ADAPTER_CONFIG} away to train the model alone."
+        )
+    position.flags = {name: getattr(arguments, name) for name in DEFAULTS}
+    position.settings = {name: getattr(job.config, name) for name in ARITHMETIC}
+    position.config = job.model_config.to_json_string(use_diff=False)
+    position.identity = position.identity or secrets.token_hex(8)
+    tokenizer = kept_tokenizer(arguments, resumption, say=world.rank == 0)
+    model = stored_model(job, checkpoint)
+    data, held_out = read_data(job, model, tokenizer, resumption)
+    model = with_adapters(job, model, checkpoint, (tokenizer, data.corpus))
+    loop.prepare(model)
+    all_data = [data, held_out] if held_out else [data]
+    if world.rank == 0:
+        remove_others(arguments.out / "tokens", [each.corpus for each in all_data])
+    whole = [each for each in all_data if isinstance(each, Whole)]
+    workload = Workload(job, model, packs_rows=bool(whole))
+    with offload_with(
+        model,
+        workload.choice,
+        job.config,
+        workload.usage,
+        working_bytes=workload.working_bytes,
+        read_weights=checkpoint is None,
+        saved=SavedStage.of(checkpoint, job.config, world.size) if checkpoint else None,
+    ) as engine:
+        notes: list[str] = []
+        probe = Probe(engine, model, data.corpus.read(0, 1024), arguments.seq_len)
+        if checkpoint:
+            resumption.load(engine, probe.is_sound, notes.append)
+        else:
+            seed_ranks(engine, position)
+            if arguments.resume:
+                notes.append("There is no checkpoint to resume from, so this is the start.")
+        probe.require_causal(arguments.model)
+        notes += note_on_markers(model, tokenizer) + _settle_loss(engine, job, model)
+        notes += pack(job, model, probe, whole, position, trains_on_them=data in whole)
+        loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
+        run = Run(arguments, engine, model, (data, held_out), position, tokenizer, notes.append)
+        require_room(engine, job, model, run.saves_left, notes.append)
+        _introduce(engine, all_data, tokenizer, notes, say)
+        yield run
+
+
+def _require_no_model(folder: Path) -> None:
+    if any(file.suffix in (".safetensors", ".bin") for file in folder.glob("*")):
+        raise _core.ConfigError(
+            f"'{folder}' holds a finished model, which a new run would replace. Give another "
+            "--out, or add --overwrite."
+        )
+
+
+def _require_sensible(arguments: argparse.Namespace) -> None:
+    if max(arguments.betas) >= 1:
+        raise _core.ConfigError("AdamW's beta1 and beta2 must be below 1. Lower --betas.")
+    if arguments.seed >= 1 << 56:
+        raise _core.ConfigError("--seed must be below 2^56. Give a smaller one.")
+    if arguments.eval_every and not arguments.eval_data:
+        raise _core.ConfigError("--eval-every has nothing to evaluate. Add --eval-data.")
+    arguments.report_to = sorted(set(arguments.report_to or ()) - {"none"})
+
+
+def _settle_loss(engine: Engine, job: Job, model: Any) -> list[str]:
+    notes, text = [], job.model_config.get_text_config()
+    if loss_form(engine, model).body is None:
+        notes.append(
+            "This model's loss cannot be taken in chunks, so its logits are whole. If they do not "
+            "fit, raise --activation-memory."
+        )
+    if job.arguments.router_loss is not None:
+        add_router_loss(engine, model, job.arguments.router_loss)
+    elif getattr(text, "router_aux_loss_coef", 0) and not getattr(text, "output_router_logits", 1):
+        notes.append(
+            "The routers' balancing loss is off, as the config has it. To train with it, add "
+            f"--router-loss {text.router_aux_loss_coef}."
+        )
+    return notes
+
+
+def _introduce(
+    engine: Engine, all_data: list[Sequences], tokenizer: Any, notes: list[str], say: _Say
+) -> None:
+    lines = [str(engine.plan), *account.describe("The data", all_data[0], tokenizer)]
+    lines.append(account.example(all_data[0], tokenizer))
+    for held_out in all_data[1:]:
+        lines += account.describe("The evaluation data", held_out, tokenizer)
+        lines += account.overlap(all_data[0], held_out)
+    say("\n".join(lines + notes))

@@ -1,0 +1,1 @@
+"""One training step of a language model: its loss, and its update."""

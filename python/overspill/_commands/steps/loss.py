@@ -1,0 +1,194 @@
+"""A language model's loss, with its own terms. Running the model shows how to take them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from overspill import _core
+from overspill._commands.data.sequences import Batch
+from overspill._commands.steps.head import CHUNK_LOGITS as CHUNK_LOGITS
+from overspill._commands.steps.head import chunk_tokens as chunk_tokens
+from overspill._commands.steps.loss_form import LossForm, Terms, cross_entropy
+from overspill._integrations.chats.rows import IGNORED
+
+if TYPE_CHECKING:
+    from overspill._library.engine.engine import Engine
+
+_Result = TypeVar("_Result")
+
+_FORMS: weakref.WeakKeyDictionary[nn.Module, LossForm] = weakref.WeakKeyDictionary()
+
+#: Tokens in the sample that a model is tried on, and in each of its chunks.
+_SAMPLE, _CHUNK = 16, 6
+
+
+def summed_loss(
+    engine: Engine,
+    model: Any,
+    inputs: Tensor,
+    targets: Tensor,
+    chunk_logits: int = CHUNK_LOGITS,
+    *,
+    positions: Tensor | None = None,
+    real: Tensor | None = None,
+    own_terms: bool = True,
+) -> Tensor:
+    """The sum over the targets that are not ignored. `real` is False for padding.
+
+    With `own_terms`, what the model adds to its mean loss, such as a router's, counts for each.
+    """
+    form, text = loss_form(engine, model), model.config.get_text_config()
+    form = form if own_terms else LossForm(form.body, Terms.NONE)
+    tokens = chunk_tokens(text, on_cpu=inputs.is_cpu, chunk_logits=chunk_logits)
+    if form.terms not in (Terms.NONE, Terms.APART):
+        tokens = max(2, tokens // 5)  # The model's own cross entropy holds three fp32 copies.
+    rows = max(1, chunk_logits // text.vocab_size)
+    return form.loss(engine, model, Batch(inputs, targets, positions, real), tokens, rows).sum()
+
+
+def loss_form(engine: Engine, model: Any) -> LossForm:
+    """All ranks make the first call for a model together. It runs a few short forward passes."""
+    if model not in _FORMS:
+        _FORMS[model] = _Trial(engine, model).form()
+    return _FORMS[model]
+
+
+def add_router_loss(engine: Engine, model: Any, weight: float) -> None:
+    """In place of what the config asks for, which stays as it is for the export."""
+    form = dataclasses.replace(loss_form(engine, model), router_loss=weight)
+    if weight and form.body is None:
+        raise _core.ConfigError(
+            "--router-loss cannot be kept apart from this model's own loss. Leave it out, and set "
+            "the weight in config.json."
+        )
+    if weight:  # A model without routers is refused here, and not at the first step.
+        _Trial(engine, model).means_in(form)
+    _FORMS[model] = form
+
+
+def same_random_state() -> AbstractContextManager[None]:
+    """Training goes on afterwards as if nothing had drawn a number."""
+    return torch.random.fork_rng(
+        [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    )
+
+
+@contextmanager
+def _trying(model: Any) -> Iterator[None]:
+    """In training, since some terms exist only then, and always with the same dropout.
+
+    The logits are in fp32, since a loss in bf16 would hide a small term.
+    """
+    modes = {module: module.training for module in model.modules()}
+    projection = model.get_output_embeddings() or nn.Identity()
+    widened = projection.register_forward_hook(lambda module, inputs, logits: logits.float())
+    try:
+        with widened, same_random_state(), torch.no_grad():
+            torch.manual_seed(0)
+            model.train()
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _unless_it_fails(attempt: Callable[[], _Result]) -> _Result | None:
+    """A model's code may raise anything, if it takes no labels or its head takes no chunks."""
+    try:
+        return attempt()
+    except (_core.Error, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        return None
+
+
+class _Trial:
+    """Finds the cheapest form that gives the model's own loss for a sample."""
+
+    def __init__(self, engine: Engine, model: Any) -> None:
+        self._engine, self._model = engine, model
+        vocabulary = model.config.get_text_config().vocab_size
+        ids = (3 + torch.arange(_SAMPLE + 1, device=engine.device)[None]) % vocabulary
+        self._batch = Batch(ids[:, :-1], nn.functional.pad(ids[:, 1:-1], (0, 1), value=IGNORED))
+        self._body: str | None = None
+        self._entropy = 0.0
+        #: How far two losses may differ by rounding: in all, and as a share of the terms. In bf16
+        #: on a GPU, a token may meet other experts in each run.
+        self._margin, self._share = 0.0, 1e-3 if model.dtype == torch.float32 else 0.05
+
+    def form(self) -> LossForm:
+        with self._finding_the_body():
+            self._entropy = self._entropy_of(self._run(self._batch.inputs))
+        wanted = _unless_it_fails(lambda: self._own_terms(self._batch.inputs))
+        terms = Terms.NONE
+        if wanted is not None:
+            if self._gives(apart := LossForm(self._body, Terms.APART), wanted):
+                return apart
+            terms = Terms.DIFFERENCE
+            if not self._agree(wanted, 0) and self._reads_the_first_label():
+                terms, wanted = Terms.UNSHIFTED_DIFFERENCE, self._own_terms(self._batch.targets)
+            terms = Terms.NONE if self._agree(wanted, 0) else terms
+        chunked = LossForm(self._body, terms)
+        return chunked if self._gives(chunked, wanted or 0) else LossForm(None, terms)
+
+    def means_in(self, form: LossForm) -> list[float]:
+        """Of the cross entropy and of the terms."""
+        with _trying(self._model):
+            sums = form.loss(self._engine, self._model, self._batch, _CHUNK, _SAMPLE)
+        return [float(each) / self._batch.learned for each in sums]
+
+    def _gives(self, form: LossForm, wanted: float) -> bool:
+        """A head that looks across tokens has another cross entropy in chunks."""
+        entropy, terms = _unless_it_fails(lambda: self.means_in(form)) or (None, None)
+        return self._agree(wanted, terms) and self._agree(self._entropy, entropy)
+
+    def _agree(self, wanted: float, got: float | None) -> bool:
+        """On every rank."""
+        close = got is not None and abs(got - wanted) <= self._margin + self._share * abs(wanted)
+        return self._engine._core.mean(close) == 1
+
+    def _run(self, ids: Tensor, **labels: Tensor) -> Any:
+        with _trying(self._model):
+            return self._model(input_ids=ids, use_cache=False, **labels)
+
+    def _entropy_of(self, result: Any) -> float:
+        summed = cross_entropy(result.logits, self._batch.targets, _SAMPLE)
+        return float(summed) / self._batch.learned
+
+    def _own_terms(self, labels: Tensor) -> float:
+        result = self._run(self._batch.inputs, labels=labels.clone())
+        known = self._entropy_of(result)
+        self._margin = 8 * torch.finfo(result.loss.dtype).eps * max(1, known)
+        return float(result.loss) - known
+
+    def _reads_the_first_label(self) -> bool:
+        """A model that shifts its labels gives one loss, whatever the first of them is."""
+        ids = self._batch.inputs[:, :2]
+        logits = self._run(ids).logits[0, 0]
+        best, worst = (
+            float(self._run(ids, labels=torch.stack([first, ids[0, 1]])[None]).loss)
+            for first in (logits.argmax(), logits.argmin())
+        )
+        return self._engine._core.mean(worst - best > float(logits.max() - logits.min()) / 8) > 0
+
+    @contextmanager
+    def _finding_the_body(self) -> Iterator[None]:
+        """It is the last module outside the head to return hidden states, and so the outermost."""
+        projection = self._model.get_output_embeddings()
+
+        def note(name: str, module: nn.Module, inputs: object, output: object) -> None:
+            if hasattr(output, "last_hidden_state") and projection not in module.modules():
+                self._body = name
+
+        with ExitStack() as hooks:
+            for name, module in self._model.named_modules() if projection is not None else ():
+                hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
+            yield

@@ -1,0 +1,143 @@
+"""Tries a model, to find which tokens its predictions depend on.
+
+A gradient shows that exactly: it is zero for a token that has no influence. Changing the token and
+comparing logits would not, since experts and kernels then round the others differently.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from overspill._commands.data.sequences import Batch, batch_of
+from overspill._commands.data.tokens import NOT_LEARNED, Tokens
+from overspill._commands.steps.head import run_body
+from overspill._commands.steps.loop import evaluating
+from overspill._commands.steps.loss import loss_form, same_random_state
+from overspill._core import ConfigError
+from overspill._library.engine.engine import Engine
+
+#: Longer than the blocks in which some layers pool or scan their tokens.
+_LENGTH = 300
+_LOGITS = 1024
+#: Shares of the largest influence. A false leak costs only speed, and a false refusal the run.
+_LEAK, _SIGHT = 1e-7, 1e-3
+#: Tokens in the row that fills a sequence. It is prime, so that copies lie across any block's edge.
+_ROW = 37
+#: How far rounding may move that row's states, as a share of their length.
+_FP32_ROUNDING, _BF16_ROUNDING = 1e-4, 0.05
+
+
+def _distances(got: Tensor, wanted: Tensor) -> Tensor:
+    distances: Tensor = (got.float() - wanted.float()).norm(dim=1) / wanted.float().norm(dim=1)
+    return distances
+
+
+class Probe:
+    """Every rank makes the same calls, and gets the same answers."""
+
+    def __init__(self, engine: Engine, model: Any, sample: Tokens, seq_len: int) -> None:
+        self._engine, self._model = engine, model
+        tokens = np.resize(sample, max(4, min(seq_len, _LENGTH)))
+        cut = len(tokens) // 2 | 1 if len(tokens) > 8 else len(tokens) // 2
+        self._first, self._second = tokens[:cut], tokens[cut:]
+
+    def is_sound(self) -> bool:
+        """False for weights that a step has ruined."""
+        influence = self._influence(batch_of([[self._second]]), slice(len(self._second)))
+        return not self._on_any_rank(influence is not None and not influence.isfinite().all())
+
+    def require_causal(self, name: str) -> None:
+        place = (len(self._second) - 1) // 2
+        influence = self._influence(batch_of([[self._second]]), slice(place + 1))
+        sight = self._change(place) if influence is None else influence[0, place + 1 :].max()
+        if self._on_any_rank(sight > _SIGHT):
+            raise ConfigError(
+                f"'{name}' sees the next token, so it would read what it should predict. Use a "
+                "causal model, check is_causal and the like in its config.json, or train it from "
+                "Python."
+            )
+
+    def keeps_rows_apart(self, *, stacked: bool) -> bool:
+        """With `stacked`, in a batch of several sequences."""
+        cut = len(self._first)
+        watched = slice(cut, cut + (len(self._second) + 1) // 2)
+        batch = batch_of([[self._first, self._second]] * (1 + stacked))
+        try:
+            influence = self._influence(batch, watched)
+        except (TypeError, ValueError):  # It takes no positions.
+            return False
+        if influence is None:
+            return False
+        influence[0, watched] = 0
+        return not self._on_any_rank(not influence.max() <= _LEAK)
+
+    def ignores_places(self, length: int) -> bool:
+        """Whether a row has the states that it has alone, anywhere in a sequence of this length.
+
+        A model that keeps rows apart may still scale attention by the place in the sequence.
+        """
+        row = self._first[: min(_ROW, max(2, length // 2))]
+        whole, rest = divmod(length, len(row))
+        rows = [row] * whole + [row[:rest]] * bool(rest)
+        with evaluating(self._model), torch.no_grad():
+            alone, packed = self._states(batch_of([[row]])), self._states(batch_of([rows]))
+        errors = [_distances(copy, alone[: len(copy)]) for copy in packed.split(len(row))]
+        if self._model.dtype == torch.float32:
+            return not self._on_any_rank(max(each.mean() for each in errors) > _FP32_ROUNDING)
+        # In bf16 some tokens meet other experts. Among many copies, the worst may be twice as far.
+        medians = torch.stack([each.median() for each in errors[:whole]])
+        second = float(medians[:2].max())
+        allowed = max(_BF16_ROUNDING, 2 * second)
+        return not self._on_any_rank(second > _BF16_ROUNDING or medians.max() > allowed)
+
+    def _change(self, place: int) -> Tensor:
+        """Of the logits up to `place`, with other tokens after it. For embeddings of odd shapes."""
+        other = self._second.copy()
+        other[place + 1 :] = other[place + 1 :] % NOT_LEARNED == 0
+        with evaluating(self._model), torch.no_grad():
+            usual, changed = (
+                self._logits(batch_of([[row]]))[: place + 1] for row in (self._second, other)
+            )
+        change: Tensor = (changed - usual).norm() / usual.norm()
+        return change
+
+    def _on_any_rank(self, found: Any) -> bool:
+        return self._engine._core.mean(bool(found)) > 0
+
+    def _logits(self, batch: Batch) -> Tensor:
+        """Some of the first sequence's, since the plan has no room for many in fp32."""
+        logits: Tensor = self._model(**self._inputs(batch)).logits[0, :, :_LOGITS].float()
+        return logits
+
+    def _states(self, batch: Batch) -> Tensor:
+        """What the head gets for the first sequence. A long one's logits would not fit."""
+        if (body := loss_form(self._engine, self._model).body) is None:
+            return self._logits(batch)
+        outputs = run_body(self._model, self._model.get_submodule(body), **self._inputs(batch))
+        states: Tensor = outputs.last_hidden_state[0].flatten(1)
+        return states
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        device = self._engine.device
+        placed = {} if batch.positions is None else {"position_ids": batch.positions.to(device)}
+        return {"input_ids": batch.inputs.to(device), "use_cache": False, **placed}
+
+    def _influence(self, batch: Batch, watched: slice) -> Tensor | None:
+        """Each token's on those predictions. The model is in training, so blocks are recomputed."""
+        embedded = []
+
+        def watch(module: object, inputs: object, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with same_random_state(), self._model.get_input_embeddings().register_forward_hook(watch):
+            logits = self._logits(batch)[watched]
+            if [each.shape[:2] for each in embedded[:1]] != [batch.inputs.shape]:
+                return None
+            (gradient,) = torch.autograd.grad(logits, embedded[0], torch.randn_like(logits))
+        influence: Tensor = gradient.float().flatten(2).norm(dim=2)
+        return influence / influence.max()

@@ -1,0 +1,1 @@
+"""What Overspill knows about transformers, accelerate, PEFT, bitsandbytes and Lightning."""

@@ -1,0 +1,1 @@
+"""Reads chats, and finds their replies in what a chat template renders."""

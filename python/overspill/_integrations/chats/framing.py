@@ -1,0 +1,147 @@
+"""What a template prints before and after a reply, found by rendering made-up chats."""
+
+from __future__ import annotations
+
+import functools
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from overspill._integrations.chats import reasoning
+from overspill._integrations.chats.messages import Message, RowError
+from overspill._integrations.chats.rows import Chat
+from overspill._integrations.chats.template import CALL, RESULT, TOOLS, VALUE, VARIABLES, Template
+
+REMEDY = 'Use a model whose template prints them, or give the row as "prompt" and "completion".'
+
+_MARKER = r"<[^<>\n]*>|\[[^\[\]\n]*\]"
+#: Two texts are compared piece by piece, since <|end|> and <|return|> share no token.
+_PIECE = re.compile(rf"{_MARKER}|\w+|.", re.DOTALL)
+_FIRST_MARKER = re.compile(rf"\s*(?:{_MARKER})")
+
+_ASKED, _SAID, _NEXT = "qzasked", "qzsaid", "qznext"
+_QUESTION: Message = {"role": "user", "content": _ASKED}
+_REPLY: Message = {"role": "assistant", "content": _SAID}
+
+
+def shared_start(text: str, other: str) -> str:
+    shared = []
+    for ours, theirs in zip(_PIECE.findall(text), _PIECE.findall(other), strict=False):
+        if ours != theirs:
+            break
+        shared.append(ours)
+    return "".join(shared)
+
+
+@dataclass(frozen=True)
+class Lead:
+    """What comes between a message and the reply to it."""
+
+    #: Always printed.
+    fixed: str
+    #: Printed before the model generates. It may go on, as with an opening <think>.
+    prompt: str
+
+
+@dataclass(frozen=True)
+class Ending:
+    #: The last marker of a turn, with the white space after it.
+    stop: str
+    #: Whether that is the next speaker's marker, and so is missing after a chat's last turn.
+    opens_next: bool = False
+
+
+class Framing:
+    def __init__(self, template: Template, *, tools: bool, options: dict[str, Any]) -> None:
+        self._template, self._options = template, options
+        self._tools = TOOLS if tools else None
+        self.lead = functools.cache(self._lead)
+        self.ending = functools.cache(self._ending)
+
+    def _between(
+        self, messages: list[Message], after: str, before: str = "", *, prompt: bool = False
+    ) -> str:
+        chat = Chat(messages, [], self._tools, self._options)
+        _, found, rest = self._template.render(chat, prompt=prompt).rpartition(after)
+        if not found or before not in rest:
+            lost = messages[-1] if found else next(m for m in messages if after in str(m))
+            kind = "tool calls" if lost is CALL else f"messages of the role {lost['role']}"
+            raise RowError(f"the chat template drops {kind}. {REMEDY}")
+        return rest.partition(before)[0] if before else rest
+
+    def stops(self) -> set[str]:
+        """The markers that end a reply, or with tools its calls. Generation must stop at them."""
+        calls, found = self._tools is not None, set()
+        # Some also stand inside a turn, as gpt-oss's <|end|> does after the reasoning.
+        (call,) = CALL["tool_calls"]
+        first = call | {"function": call["function"] | {"arguments": {"a": _NEXT}}}
+        long_turn = _REPLY | dict.fromkeys(reasoning.KEYS, _NEXT)
+        if calls:
+            long_turn = CALL | {"tool_calls": [first, call]}
+        for following in (None, "tool" if calls else "user"):
+            with suppress(RowError):
+                found.add(self.ending(calls, following).stop.strip())
+        with suppress(RowError):
+            inside = self._between([_QUESTION, long_turn], _NEXT, VALUE if calls else _SAID)
+            found = {stop for stop in found if stop not in inside}
+        return {stop for stop in found if re.fullmatch(_MARKER, stop)}
+
+    def _lead(self, role: str | None) -> Lead:
+        """After a message of this role. For None, only the reply's own header."""
+        before = [_QUESTION]
+        if role == "tool":
+            before = [_QUESTION | {"content": "?"}, CALL, RESULT | {"content": _ASKED}]
+        closing = self._between(before, _ASKED)
+        prompt = self._between(before, _ASKED, prompt=True)
+        printed = self._between([*before, _REPLY], _ASKED, _SAID)
+        if prompt == closing:  # The template has no prompt of its own for generating.
+            prompt = printed.rstrip(" ")
+        # Earlier replies often lose the reasoning that the prompt opens, or gain some of their own.
+        earlier = self._between([*before, _REPLY, {"role": "user", "content": "?"}], _ASKED, _SAID)
+        thought = self._between([*before, _REPLY | {"reasoning_content": "?"}], _ASKED, _SAID)
+        fixed = functools.reduce(shared_start, (prompt, printed, earlier, thought))
+        cut = max((match.end() for match in VARIABLES.finditer(fixed)), default=0)
+        if role is None:
+            cut = len(shared_start(closing, fixed))
+            if cut == len(fixed):  # The prompt is always printed, or the user's closing is all.
+                cut = len(shared_start(self.ending(False, "user").stop, fixed))
+        return Lead(fixed[cut:], prompt[cut:])
+
+    def _ending(self, calls: bool, following: str | None) -> Ending:
+        """Of a reply or of tool calls, before a message of that role or at the chat's end."""
+        start, said = ([_QUESTION, CALL], VALUE) if calls else ([_QUESTION, _REPLY], _SAID)
+        last = self._between(start, said)
+        own = self._between([_QUESTION, _REPLY], _SAID)
+        if own == self._between([_QUESTION, _REPLY], _ASKED, _SAID):
+            # The template always ends with a prompt, so only its first marker ends the turn.
+            header = own.removeprefix(first_marker(own))
+            last, own = last.removesuffix(header), own.removesuffix(header)
+        if following is None and own.strip():
+            return Ending(_last_marker(last))
+        role = following or ("tool" if calls else "user")
+        next_message = (RESULT if role == "tool" else {"role": role}) | {"content": _NEXT}
+        printed = self._between([*start, next_message], said, _NEXT)
+        ending = shared_start(last, printed)
+        rest = printed[len(ending) :]
+        marker = first_marker(rest)
+        if marker and not own.strip():
+            return Ending(marker.lstrip(), opens_next=True)
+        ends_otherwise = _FIRST_MARKER.search(last[len(ending) :])
+        if marker and ends_otherwise and (calls or not _FIRST_MARKER.search(ending)):
+            # The last turn ends with another marker than the others.
+            return Ending(_with_space(marker, rest).lstrip())
+        return Ending(_last_marker(ending))
+
+
+def first_marker(text: str, at: int = 0) -> str:
+    return match[0] if (match := _FIRST_MARKER.match(text, at)) else ""
+
+
+def _with_space(start: str, text: str) -> str:
+    return text[: len(text) - len(text[len(start) :].lstrip("\n"))]
+
+
+def _last_marker(text: str) -> str:
+    pieces = _PIECE.findall(text.rstrip())
+    return text[len(text.rstrip()) - len(pieces[-1]) :] if pieces else text

@@ -1,0 +1,74 @@
+"""The reasoning in a reply, and the ways to get it past a template that cuts it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from overspill._integrations.chats.messages import Message
+from overspill._integrations.chats.rows import Chat
+from overspill._integrations.chats.template import Span
+
+#: Templates read it from one of these keys of a message.
+KEYS = ("reasoning_content", "thinking", "reasoning")
+
+#: What encloses it in a content. The second pair is Gemma 4's.
+_TAGS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
+#: Takes the place of a tag's "<", so that the template does not know the tag. No text has it.
+_DISGUISE = "\ufdd0"
+_DISGUISED = re.compile("|".join(re.escape(tag) for pair in _TAGS for tag in pair))
+#: What templates print before a reply that has no reasoning.
+_EMPTY = re.compile(
+    "|".join(rf"(?:{re.escape(start)}\s*)?{re.escape(end)}\s*\Z" for start, end in _TAGS)
+)
+_LONGEST_EMPTY = 64
+
+
+def split(message: Message) -> tuple[str, str]:
+    """The reasoning and the rest of the content."""
+    content = message["content"]
+    for key in KEYS:
+        if isinstance(text := message.get(key), str) and text.strip():
+            return text.strip(), content
+    for start, end in _TAGS:
+        if end in content:
+            before, _, rest = content.partition(end)
+            return before.rpartition(start)[2].strip(), rest
+    return "", content
+
+
+def other_forms(chat: Chat, last: int, source: str) -> Iterator[Chat]:
+    """The chat up to message `last`, in the forms in which the template may print its reasoning."""
+    message = chat.messages[last]
+    text, rest = split(message)
+
+    def ending_with(reply: Message) -> Chat:
+        return replace(
+            chat, messages=[*chat.messages[:last], reply], learned=chat.learned[: last + 1]
+        )
+
+    content = message["content"]
+    is_apart = rest == content
+    if is_apart or last + 1 < len(chat.messages):
+        yield ending_with(message | dict.fromkeys(KEYS if is_apart else (), text))
+    if is_apart:
+        start, end = next((pair for pair in _TAGS if pair[1] in source), _TAGS[0])
+        content = f"{start}\n{text}\n{end}" + "\n\n" * (end == "</think>") + rest
+    disguised = _DISGUISED.sub(lambda tag: _DISGUISE + tag[0][1:], content)
+    yield ending_with({k: v for k, v in message.items() if k not in KEYS} | {"content": disguised})
+
+
+def revealed(text: str, learned: list[Span]) -> tuple[str, list[Span]]:
+    """With the tags put back. The reasoning replaces an empty one that the template printed."""
+    at = text.find(_DISGUISE, learned[0][0]) if learned else -1
+    if at < 0:
+        return text, learned
+    empty = _EMPTY.search(text, max(0, at - _LONGEST_EMPTY), at)
+    cut = empty.start() if empty else at
+
+    def moved(place: int) -> int:
+        return place - (at - cut) if place > at else min(place, cut)
+
+    spans = [(moved(start), moved(end)) for start, end in learned]
+    return text[:cut] + text[at:].replace(_DISGUISE, "<"), [s for s in spans if s[0] < s[1]]

@@ -1,0 +1,318 @@
+"""Finds the characters of a chat that the model is to learn."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from overspill._integrations.chats import reasoning
+from overspill._integrations.chats.columns import lowered
+from overspill._integrations.chats.framing import REMEDY, Framing, first_marker, shared_start
+from overspill._integrations.chats.messages import RowError
+from overspill._integrations.chats.rows import Chat, paragraphs
+from overspill._integrations.chats.template import Rendered, Span, Template
+
+#: What is counted, and said of the chats concerned.
+TOOLS_NOT_SHOWN = "have tools that the chat template does not print"
+TOOLS_ADDED = "have their tools before the user's first message, since the template prints none"
+END_NOT_MARKED = "have a reply whose end of turn lies outside the template's generation marks"
+TEXT_NOT_SHOWN = "have text beside a tool call that the chat template does not print"
+SYSTEM_NOT_SHOWN = "have a system message that the chat template does not print"
+REASONING_NOT_SHOWN = "have reasoning in their last reply that the chat template does not print"
+
+
+@dataclass
+class Marked:
+    text: str
+    #: In order, and apart.
+    learned: list[Span]
+    remarks: set[str] = field(default_factory=set)
+    #: Where the text before the last learned reply ends.
+    last_reply: int = 0
+
+
+class Replies:
+    """Without `adapts`, the text is exactly the template's for the messages as they are given."""
+
+    def __init__(self, tokenizer: Any, today: str, *, adapts: bool = True) -> None:
+        self._tokenizer, self._today, self._adapts = tokenizer, today, adapts
+        self._template = functools.cache(self._open_template)
+        self._framing = functools.lru_cache(64)(self._open_framing)
+        self.stops = functools.cache(self._stops)
+
+    def _open_template(self, tools: bool) -> Template:
+        if self._tokenizer is None or not self._tokenizer.chat_template:
+            raise RowError(
+                "chats need a chat template, and this model has none. Give one with "
+                "--chat-template, or train without one, as in --columns prompt=NAME "
+                "completion=NAME."
+            )
+        try:
+            source = self._tokenizer.get_chat_template(None, [] if tools else None)
+        except ValueError as error:
+            raise RowError(
+                "the model has several chat templates, and none is 'default'."
+            ) from error
+        return Template(self._tokenizer, source, self._today, adapts=self._adapts)
+
+    def _open_framing(self, tools: bool, options: str) -> Framing:
+        return Framing(self._template(tools), tools=tools, options=json.loads(options))
+
+    def render(self, chat: Chat, *, prompt: bool = False) -> str:
+        return self._template(bool(chat.tools)).render(chat, prompt=prompt)
+
+    def _stops(self) -> set[str]:
+        """The markers that end the model's turn. There are none without a template."""
+        found: set[str] = set()
+        for tools in (False, True):
+            with suppress(RowError):
+                found |= self._framing(tools, "{}").stops()
+        return found
+
+    def find(self, chat: Chat) -> Marked:
+        """Puts back what the template drops: the tools, the system message, the last reasoning."""
+        if chat.tools and not self._template(True).prints_tools and not _names_its_tools(chat):
+            listed = json.dumps(chat.tools, ensure_ascii=False)
+            marked = self._find(_with_preface(chat, listed))
+            return replace(marked, remarks=marked.remarks | {TOOLS_ADDED})
+        return self._find(chat)
+
+    def _find(self, chat: Chat) -> Marked:
+        marked = self.find_as_printed(chat)
+        if SYSTEM_NOT_SHOWN in marked.remarks:
+            rest = replace(chat, messages=chat.messages[1:], learned=chat.learned[1:])
+            return self._find(_with_preface(rest, chat.messages[0]["content"]))
+        marked = self._with_reasoning(chat, marked)
+        return self._with_stops(marked) if self._template(bool(chat.tools)).has_marks else marked
+
+    def _with_stops(self, marked: Marked) -> Marked:
+        """Generation marks may leave out the end of a turn, and the model would then never stop."""
+        stops, spans = tuple(self.stops()), []
+        for start, end in marked.learned:
+            marker = first_marker(marked.text, end)
+            is_open = not marked.text[start:end].rstrip().endswith(stops)
+            spans.append((start, end + len(marker) * (is_open and marker.strip() in stops)))
+        return replace(marked, learned=spans, remarks=marked.remarks - {END_NOT_MARKED})
+
+    def _with_reasoning(self, chat: Chat, marked: Marked) -> Marked:
+        last = max((n for n, learned in enumerate(chat.learned) if learned), default=None)
+        text, rest = ("", "") if last is None else reasoning.split(chat.messages[last])
+
+        def has_reasoning(found: Marked) -> bool:
+            spans = (span for span in found.learned if span[1] > found.last_reply)
+            return sum(found.text.count(text, *span) for span in spans) > rest.count(text)
+
+        if last is None or not text or has_reasoning(marked):
+            return marked
+        for form in reasoning.other_forms(chat, last, self._template(bool(chat.tools)).source):
+            with suppress(RowError):
+                found = self.find_as_printed(form)
+                found.text, found.learned = reasoning.revealed(found.text, found.learned)
+                if has_reasoning(found):
+                    return found
+        marked.remarks.add(REASONING_NOT_SHOWN)
+        return marked
+
+    def find_as_printed(self, chat: Chat) -> Marked:
+        template = self._template(bool(chat.tools))
+        framing = self._framing(bool(chat.tools), json.dumps(chat.options, default=str))
+        walk = _Walk(chat, template.locate(chat), None if template.has_marks else framing)
+        marked = walk.run()
+        several = any(len(message.get("tool_calls") or ()) > 1 for message in chat.messages)
+        if several and not template.prints_several_calls:
+            raise RowError(
+                "the chat template drops tool calls after a message's first. Give each call a "
+                "message of its own, followed by its result."
+            )
+        if walk.missing_stop and self._adapts:
+            end = len(marked.text)
+            start = (
+                marked.learned.pop()[0] if marked.learned and marked.learned[-1][1] == end else end
+            )
+            marked.text += walk.missing_stop
+            marked.learned.append((start, len(marked.text)))
+        if any(name not in marked.text for name in _tool_names(chat)):
+            marked.remarks.add(TOOLS_NOT_SHOWN)
+        return marked
+
+
+def _tool_names(chat: Chat) -> list[str]:
+    names = (lowered(tool.get("function")).get("name") for tool in chat.tools or ())
+    return [name for name in names if isinstance(name, str)]
+
+
+def _names_its_tools(chat: Chat) -> bool:
+    """Some data sets describe them in the system message."""
+    first = chat.messages[0]
+    names = _tool_names(chat)
+    return first["role"] == "system" and all(name in first["content"] for name in names)
+
+
+def _with_preface(chat: Chat, text: str) -> Chat:
+    """The text goes in front of the user's first message, or is that message."""
+    messages, learned = list(chat.messages), list(chat.learned)
+    at = int(messages[0]["role"] == "system")
+    if messages[at]["role"] != "user":
+        messages.insert(at, {"role": "user", "content": ""})
+        learned.insert(at, False)
+    messages[at] = messages[at] | {"content": paragraphs(text, messages[at]["content"])}
+    return replace(chat, messages=messages, learned=learned)
+
+
+class _Walk:
+    """Goes through one chat's text. Without `framing`, the template's own marks decide."""
+
+    def __init__(self, chat: Chat, rendered: Rendered, framing: Framing | None) -> None:
+        self._chat, self._rendered, self._framing = chat, rendered, framing
+        self._text = rendered.text
+        self._result = Marked(rendered.text, [])
+        #: Where the messages that are no replies start, the next one last.
+        self._others = sorted(((start, n) for n, start in rendered.starts.items()), reverse=True)
+        #: How far the text has been assigned, and the role of the message that ends there.
+        self._at = 0
+        self._after: str | None = None
+        #: The marker that would end the last turn, if the template leaves it to the next one.
+        self.missing_stop = ""
+
+    def run(self) -> Marked:
+        messages, ends = self._chat.messages, self._rendered.ends
+        late: int | None = None  # Gemma 4 prints a reply's content after the results of its calls.
+        for number, message in enumerate(messages):
+            role = message["role"]
+            if late is not None and self._rendered.starts.get(number, ends[late]) >= ends[late]:
+                self._reply(late, calls=False, end=ends[late], following=number)
+                late = None
+            if role == "assistant":
+                calls, end = bool(message.get("tool_calls")), ends.get(number)
+                if calls and end is not None and end > self._limit():
+                    late, end = number, None
+                self._reply(number, calls=calls, end=end, following=number + 1)
+                if calls and number not in ends and message["content"].strip():
+                    self._result.remarks.add(TEXT_NOT_SHOWN)
+            elif number in ends:
+                self._pass_others(up_to=number)
+            elif message["content"].strip():
+                if role != "system" or number > 0:
+                    raise RowError(f"the chat template drops messages of the role {role}. {REMEDY}")
+                self._result.remarks.add(SYSTEM_NOT_SHOWN)
+        if late is not None:
+            self._reply(late, calls=False, end=ends[late], following=len(messages))
+        return self._result
+
+    def _limit(self) -> int:
+        """Where the next message that is no reply starts."""
+        return self._others[-1][0] if self._others else len(self._text)
+
+    def _pass_others(self, *, up_to: int) -> None:
+        """A system message may have been moved to the start, or into a later message."""
+        start = self._rendered.starts.get(up_to, 0)
+        if self._chat.messages[up_to]["role"] == "system" and start > self._limit():
+            return
+        while self._others and self._others[-1][0] <= start:
+            _, number = self._others.pop()
+            self._at = max(self._at, self._rendered.ends.get(number, 0))
+            self._after = self._chat.messages[number]["role"]
+
+    def _reply(self, number: int, *, calls: bool, end: int | None, following: int) -> None:
+        """`end` is that of its content, and `following` the message that is printed next."""
+        messages, limit = self._chat.messages, self._limit()
+        role = messages[following]["role"] if following < len(messages) else None
+        if role == "system":  # It may have been moved.
+            role = messages[self._others[-1][1]]["role"] if self._others else None
+        learned = self._chat.learned
+        if (
+            end is not None
+            and end <= self._at
+            and number
+            and learned[number - 1] == learned[number]
+        ):
+            return  # The template has merged it into the reply before.
+        if self._framing is None:
+            spans = self._own_marks(end, limit, alone=role != "assistant", calls=calls)
+            if spans and learned[number]:
+                self._require_reasoning_marked(number, self._text[self._at : spans[0][0]])
+        else:
+            spans = [self._framed(self._framing, end, limit, calls, role, number)]
+        self._require_printed(number, spans, end, calls)
+        if learned[number]:
+            if calls or not messages[number].get("tool_calls"):  # Or this is its late content.
+                self._result.last_reply = self._at
+            self._result.learned += [(start, stop) for start, stop in spans if start < stop]
+        else:
+            self.missing_stop = ""
+        self._at, self._after = spans[-1][1] if spans else self._at, "assistant"
+
+    def _own_marks(self, end: int | None, limit: int, *, alone: bool, calls: bool) -> list[Span]:
+        generated = self._rendered.generated
+        first = bisect.bisect_left(generated, (self._at, self._at))
+        spans = generated[first : bisect.bisect_left(generated, (limit, limit))]
+        if spans and spans[-1][1] > limit:
+            raise RowError(
+                "the chat template's generation marks enclose a message that is not the "
+                "assistant's. Fix the template, or take its marks out."
+            )
+        if not alone:  # The rest belong to the next reply.
+            spans = spans[: max(1, sum(start < (end or 0) for start, _ in spans))]
+        if spans and spans[-1][1] == end and alone and not calls:
+            self._result.remarks.add(END_NOT_MARKED)
+        return spans
+
+    def _require_reasoning_marked(self, number: int, unmarked: str) -> None:
+        text, _ = reasoning.split(self._chat.messages[number])
+        if text and (f"\n{text}\n" in unmarked or f">{text}<" in unmarked):
+            raise RowError(
+                f"the chat template prints the reasoning of message {number + 1} outside its "
+                'generation marks. Remove the reasoning, or add "chat_template_kwargs": '
+                '{"enable_thinking": true} to the row.'
+            )
+
+    def _framed(
+        self, framing: Framing, end: int | None, limit: int, calls: bool, role: str | None, n: int
+    ) -> Span:
+        text = self._text
+        lead = framing.lead(self._after if self._after in ("user", "tool") else None)
+        start = text.find(lead.fixed, self._at, limit if end is None else end)
+        if start < 0 and self._after == "assistant":  # One turn goes on.
+            start = self._at
+        elif start < 0 or not (lead.fixed or self._after):
+            raise self._lost(n)
+        else:
+            start += len(shared_start(lead.prompt, text[start : start + len(lead.prompt)]))
+        ending = framing.ending(calls, role)
+        if ending.opens_next and role is None:
+            self.missing_stop = ending.stop
+            return start, len(text)
+        # Arguments may quote the marker, and so may a content. Only the content's end is known.
+        if role == "assistant" or (end is not None and not calls):
+            stop = text.find(ending.stop, start if end is None else end, limit)
+        else:
+            stop = text.rfind(ending.stop, start, limit)
+        if stop < 0 and role == "assistant" and end is not None:
+            return start, end
+        if stop < 0:
+            raise self._lost(n)
+        return start, stop + len(ending.stop)
+
+    def _lost(self, number: int) -> RowError:
+        return RowError(
+            f"the chat template prints message {number + 1} unlike other replies, so its bounds "
+            'cannot be found. Give the row as "prompt" and "completion", or as "input_ids".'
+        )
+
+    def _require_printed(
+        self, number: int, spans: list[Span], end: int | None, calls: bool
+    ) -> None:
+        message = self._chat.messages[number]
+        printed = "".join(self._text[start:stop] for start, stop in spans) if calls else ""
+        for call in message["tool_calls"] if calls else ():
+            name = call.get("function", call)["name"]
+            if name not in printed and json.dumps(name)[1:-1] not in printed:
+                raise RowError(f"the chat template drops tool calls. {REMEDY}")
+        # Beside calls, a content is often taken for reasoning, which a template may drop.
+        found = end is not None and any(start <= end <= stop for start, stop in spans)
+        if message["content"].strip() and not calls and not found:
+            raise self._lost(number)

@@ -1,0 +1,1 @@
+"""Opens transformers' models without reading their weights."""

@@ -1,0 +1,100 @@
+"""Opens a model's weight files as tensors that are read on demand."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import weakref
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from overspill._core import CheckpointError, ConfigError
+from overspill._integrations.loading.classes import (
+    one_line,
+)
+from overspill._library.parameters.guard import Guard
+from overspill._library.parameters.pending import Pending
+from overspill._support.patches import replaced
+
+
+class DamagedFileError(ConfigError, CheckpointError):
+    """A model's file is bad input, and is also what a caller would catch for a checkpoint's."""
+
+    @classmethod
+    def of(cls, file: str, cause: str) -> DamagedFileError:
+        return cls(f"Cannot read '{file}': {cause}. Copy or download it again.")
+
+
+def explaining_indexes() -> AbstractContextManager[None]:
+    from transformers import modeling_utils
+
+    find = modeling_utils.get_checkpoint_shard_files
+
+    def find_files(source: str, index: str, **options: Any) -> Any:
+        try:
+            files, metadata = find(source, index, **options)
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            cause = (
+                f"it is not an index of weight files ({type(error).__name__}: {one_line(error)})"
+            )
+            raise DamagedFileError.of(index, cause) from error
+        if not files:
+            raise DamagedFileError.of(index, "it lists no weights")
+        return files, metadata
+
+    return replaced(modeling_utils, "get_checkpoint_shard_files", find_files)
+
+
+class WeightFile:
+    """With `stays_open`, it can still be read once it has been deleted or replaced."""
+
+    def __init__(self, file: str | os.PathLike[str], *, stays_open: bool = False) -> None:
+        self.name = self._path = os.path.abspath(file)
+        if stays_open:
+            descriptor = os.open(file, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            self._path = f"/proc/self/fd/{descriptor}"
+        self._opened_as = self._identity()
+
+    def has_changed(self) -> bool:
+        return self._identity() != self._opened_as
+
+    def tensors(self) -> dict[str, Guard]:
+        return {
+            key: Guard(Pending(key, tensor, read_range=functools.partial(self._read, key)))
+            for key, tensor in self._map().items()
+        }
+
+    def _identity(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = os.stat(self._path)
+            return status.st_size, status.st_mtime_ns
+        return None
+
+    def _read(self, key: str, first: int, count: int) -> Tensor:
+        if self.has_changed():
+            raise CheckpointError(
+                f"'{self.name}' has changed since from_pretrained. Open the model again."
+            )
+        return self._map([key])[key].reshape(-1)[first : first + count].clone()
+
+    def _map(self, keys: list[str] | None = None) -> dict[str, Tensor]:
+        """The tensors take memory only where they are touched, and until they are dropped."""
+        try:
+            if not self.name.endswith(".safetensors"):
+                return dict(torch.load(self._path, "cpu", weights_only=True, mmap=True))
+            with safetensors.safe_open(self._path, "pt") as opened:
+                return {key: opened.get_tensor(key) for key in keys or opened.keys()}
+        except (
+            EOFError,
+            OSError,
+            RuntimeError,
+            pickle.UnpicklingError,
+            safetensors.SafetensorError,
+        ) as error:
+            raise DamagedFileError.of(self.name, one_line(error)) from error

@@ -1,0 +1,1 @@
+"""Reads the structure of transformers' and PEFT's models."""

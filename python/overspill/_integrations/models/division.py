@@ -1,0 +1,70 @@
+"""Chooses a model's units for the device that it will run on."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from overspill import _core
+from overspill._integrations.models.expert_groups import group_experts, split_stacks
+from overspill._library.parameters.units import Unit, UnitChoice, divide
+
+#: Of a GPU, for the units in use. The rest is for activations and staging.
+_SHARE = 0.75
+
+
+def units_for(
+    model: nn.Module,
+    choice: UnitChoice,
+    config: _core.Config,
+    ranks: int,
+    machine: _core.Machine | None = None,
+) -> list[Unit]:
+    """The chosen units, or else the blocks, split where they are too large for the device.
+
+    `machine` is the one that is planned for, if it is not this one. It may regroup experts in
+    place, which gives them new parameters.
+    """
+    units = _divide(model, choice, config, ranks, machine)
+    owners = {name: unit for unit in units for name in unit.parameters}
+    for whole, parts in split_stacks(model).items():
+        first = 0
+        for name in parts:
+            owners[name].rows[name] = whole, first
+            first += len(owners[name].parameters[name])
+    return units
+
+
+def _divide(
+    model: nn.Module,
+    choice: UnitChoice,
+    config: _core.Config,
+    ranks: int,
+    machine: _core.Machine | None,
+) -> list[Unit]:
+    shared = config.device_memory is None  # Whether PyTorch's own needs come out of the same room.
+    room = _device_bytes(config, ranks, machine) if shared else config.device_memory
+    if choice is not None or room is None:
+        return divide(model, choice)
+
+    def needs(module: nn.Module) -> int:
+        """The fewest slots that a plan can have, and on a GPU the gradient that autograd holds."""
+        weights = sum(p.nbytes for p in module.parameters())
+        gradients = sum(p.nbytes for p in module.parameters() if p.requires_grad)
+        spare = ranks > 1
+        return (2 + spare) * weights + (1 + spare + shared) * gradients
+
+    # Groups rename parameters, so they are made only where nothing else could fit.
+    group_experts(model, lambda stack: needs(stack) > room)
+    return divide(model, None, lambda module: needs(module) > room * (_SHARE if shared else 1))
+
+
+def _device_bytes(config: _core.Config, ranks: int, machine: _core.Machine | None) -> int | None:
+    """It must be the same on every rank, so what is free now does not count."""
+    if machine is not None:
+        return machine.device_memory if machine.gpus else None
+    if config.device == "cpu":
+        return None
+    own = ranks == 1 and ":" in config.device
+    gpus = [torch.device(config.device).index] if own else range(torch.cuda.device_count())
+    return min((torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus), default=None)

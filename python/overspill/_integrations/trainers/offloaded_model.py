@@ -1,0 +1,95 @@
+"""A model that a trainer has offloaded on its user's behalf."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from overspill._integrations.models.arithmetic import Usage
+from overspill._library.checkpoints.saved_stage import SavedStage
+from overspill._library.engine.offload import offload_with, take_back
+from overspill._library.parameters.held import Held
+from overspill._library.parameters.units import UnitChoice
+from overspill._library.settings import config_of
+
+
+class Job:
+    """An engine, and what it was built from. `settings` may hold `units`."""
+
+    def __init__(self, model: nn.Module, settings: Mapping[str, Any], usage: Usage) -> None:
+        self.model = model
+        self.trains = any(parameter.requires_grad for parameter in model.parameters())
+        self._units = settings.get("units")
+        self._settings = {name: value for name, value in settings.items() if name != "units"}
+        self._usage = usage
+        self._offload()
+
+    @classmethod
+    def frozen(cls, model: nn.Module, settings: Mapping[str, Any], usage: Usage) -> Job:
+        """Freezes the model, and puts it on the slowest tier so that the trained one has room."""
+        weights = settings.get("weights", "auto")
+        if weights == "auto":
+            weights = "nvme" if settings.get("nvme_dirs") else "host"
+        placement = {
+            "stage": 3,
+            "weights": weights,
+            "activations": "auto",  # It has no backward pass, so it needs no room.
+            "units": units_within(model, settings.get("units")),
+        }
+        return cls(model.requires_grad_(False), {**settings, **placement}, usage)
+
+    @staticmethod
+    def of(parameter: Tensor) -> Job | None:
+        return getattr(Held.of(parameter), "job", None)
+
+    def keep_stage(self, checkpoint: Path) -> None:
+        """The model was offloaded before the checkpoint was named, maybe at another stage.
+
+        If so, this replaces the engine by one that must load the checkpoint next.
+        """
+        saved = SavedStage.of(checkpoint, config_of(self._settings), self.engine.world_size)
+        if saved and saved.stage != self.engine.plan.stage:
+            # Without their values, nothing else shows which parameters are transposes.
+            pairs = [(h.parameter, h.transpose.parameter) for h in self._weights() if h.transpose]
+            take_back(self.model, self.engine)
+            self._offload(saved)
+            weights = {id(held.parameter): held for held in self._weights()}
+            for first, second in pairs:
+                weights[id(first)].transpose = weights[id(second)]
+
+    def _weights(self) -> list[Held]:
+        return list(filter(None, map(Held.of, self.model.parameters())))
+
+    def _offload(self, saved: SavedStage | None = None) -> None:
+        config = config_of(self._settings)
+        self.engine = offload_with(
+            self.model, self._units, config, self._usage, read_weights=not saved, saved=saved
+        )
+        # The model then leads to its job, even after the accelerator's `free_memory`.
+        for held in self._weights():
+            vars(held)["job"] = self
+
+
+def device_setting(device: torch.device, *, wants_cpu: bool) -> Any:
+    """accelerate takes the CPU without a word when PyTorch cannot use the machine's GPU."""
+    fell_back = device.type == "cpu" and not (wants_cpu or torch.cuda.is_available())
+    return "auto" if fell_back else device
+
+
+def is_offloaded(parameters: Iterable[Tensor]) -> bool:
+    return any(Held.of(parameter) for parameter in parameters)
+
+
+def units_within(model: nn.Module, choice: UnitChoice) -> UnitChoice:
+    """Those of the chosen units that this model has, or the default if it has none of them."""
+    modules = set(model.modules())
+
+    def has(wanted: Any) -> bool:
+        is_class = isinstance(wanted, type)
+        return any(isinstance(m, wanted) for m in modules) if is_class else wanted in modules
+
+    return list(filter(has, [choice] if isinstance(choice, type) else choice or [])) or None

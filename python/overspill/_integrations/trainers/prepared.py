@@ -1,0 +1,58 @@
+"""What `prepare` puts around an optimizer, and around a model's forward method."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import convert_to_fp32
+from torch import nn
+from torch.optim import Optimizer
+
+from overspill._integrations.trainers.offloaded_model import is_offloaded
+from overspill._integrations.trainers.optimizers import parameters_of, take_over
+from overspill._library.optimizers.adamw import AdamW
+
+
+class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """accelerate's wrapper. Its model may be offloaded later, by another call of `prepare`."""
+
+    optimizer: Optimizer
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return isinstance(self.optimizer, AdamW) and self.optimizer.step_was_skipped
+
+    def follow_offload(self) -> None:
+        if is_offloaded(parameters_of(self.optimizer)):
+            self.optimizer = take_over(self.optimizer)
+
+
+class _UnderAutocast:
+    """accelerate would wrap it in a closure, and a deep copy would then run the original model."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, forward: Callable[..., Any], accelerator: Any) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        #: None once it is turned off. It stays in place, since something may have wrapped it.
+        self.accelerator = accelerator
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.accelerator is None:
+            return self.__wrapped__(*args, **kwargs)
+        with self.accelerator.autocast():
+            result = self.__wrapped__(*args, **kwargs)
+        return convert_to_fp32(result)
+
+
+def set_autocast(model: nn.Module, accelerator: Any) -> None:
+    """Runs the model under this accelerator's autocast, or with None under none."""
+    forward = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, _UnderAutocast))
+    if isinstance(forward, _UnderAutocast):
+        forward.accelerator = accelerator
+    elif accelerator is not None:
+        model.forward = _UnderAutocast(model.forward, accelerator)

@@ -1,0 +1,1 @@
+"""The library: it offloads any `nn.Module`, and knows no other package than PyTorch."""

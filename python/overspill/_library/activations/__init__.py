@@ -1,0 +1,1 @@
+"""Moves the tensors that forward saves for backward off the device."""

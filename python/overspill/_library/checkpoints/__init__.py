@@ -1,0 +1,1 @@
+"""Adds PyTorch's state to the engine's checkpoints."""

@@ -1,0 +1,140 @@
+"""What optimizers hold besides the moments: their groups' settings, and whose the moments are."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import re
+import weakref
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from overspill import _core
+from overspill._integrations.models.expert_groups import split_stacks
+from overspill._library.checkpoints.module_state import unwrapped
+from overspill._library.optimizers.moment_owners import MomentOwners
+from overspill._library.parameters.held import Held
+
+#: Every live `AdamW` and its number, oldest first. One may be older than its engine.
+OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+
+_Group = dict[str, Any]
+
+_EXPERT_GROUP = re.compile(r"(?<=\bexperts)\.groups\.\d+")
+
+
+def optimizer_state(core: _core.Engine, model: nn.Module, owners: MomentOwners) -> dict[str, Any]:
+    """Its part of a checkpoint."""
+    wholes = {part: name for name, parts in split_stacks(model).items() for part in parts}
+
+    def saved(group: _Group) -> _Group:
+        names = (wholes.get(held.name, held.name) for held in _weights_in(group, core))
+        return {"params": [*dict.fromkeys(names)], "settings": _settings_of(group)}
+
+    newest, *older = ([*map(saved, groups)] for groups in _generations(core))
+    outsiders = owners.outsiders(_holders(core, model))
+    return {
+        "groups": newest,
+        "older_groups": older,
+        "outsiders": {_key(held.name): places for held, places in outsiders.items()},
+    }
+
+
+class SavedOptimizers:
+    """A checkpoint's `optimizer_state`. Up to release 0.2.0, it had only `groups`."""
+
+    def __init__(self, saved: dict[str, Any], directory: Path) -> None:
+        self._generations = [saved["groups"], *saved.get("older_groups", ())]
+        self._outsiders = saved.get("outsiders", {})
+        self._directory = directory
+
+    def require_fitting(self, core: _core.Engine) -> None:
+        if any(_generations(core)):
+            gc.collect()  # An optimizer that the program has dropped must not get the state.
+        saved, live = self._generations[0], _generations(core)[0]
+        if saved and live and (difference := _difference(saved, live, core)):
+            raise _core.CheckpointError(
+                f"'{self._directory}' {difference}. Build it as it was saved, or after load to "
+                "keep its own settings."
+            )
+
+    def restore(self, core: _core.Engine, model: nn.Module, owners: MomentOwners) -> None:
+        generations = _generations(core)
+        for saved, live in zip(self._generations, generations, strict=False):
+            if not _difference(saved, live, core):
+                for group, stored in zip(live, saved, strict=True):
+                    group.update(stored["settings"])
+        holders = _holders(core, model)
+        outsiders = {held: self._outsiders.get(_key(held.name), {}) for held in holders}
+        owners.restore(holders, outsiders)
+        lacks_one = len(generations) < len(self._generations)
+        if lacks_one and core.rank == 0 and any(0 in places for places in outsiders.values()):
+            logging.getLogger("overspill").warning(
+                "'%s' has the moments of an earlier optimizer than the newest at the save. To go "
+                "on with them, build the same optimizers before load.",
+                self._directory,
+            )
+
+
+def _key(name: str) -> str:
+    """The same whether experts are split or not. Release 0.2.0 stored the groups' names."""
+    return _EXPERT_GROUP.sub("", unwrapped(name))
+
+
+def _weights_in(group: _Group, core: _core.Engine) -> list[Held]:
+    return [held for held in map(Held.of, group["params"]) if held and held.core is core]
+
+
+def _weights_of(optimizer: torch.optim.Optimizer, core: _core.Engine) -> set[Held]:
+    return {held for group in optimizer.param_groups for held in _weights_in(group, core)}
+
+
+def _settings_of(group: _Group) -> _Group:
+    """A function in a group is the program's, and no state."""
+    return {
+        k: v for k, v in group.items() if k not in ("params", "param_names") and not callable(v)
+    }
+
+
+def _holders(core: _core.Engine, model: nn.Module) -> dict[Held, list[int]]:
+    holders: dict[Held, list[int]] = {
+        held: [] for held in _weights_in({"params": model.parameters()}, core)
+    }
+    for optimizer, number in reversed(list(OPTIMIZERS.items())):
+        for held in _weights_of(optimizer, core):
+            holders.setdefault(held, []).append(number)
+    return holders
+
+
+def _generations(core: _core.Engine) -> list[list[_Group]]:
+    """The groups of this engine's optimizers. Of two that share a weight, the newer comes first."""
+    generations: list[tuple[list[_Group], set[Held]]] = [([], set())]
+    for optimizer in reversed(list(OPTIMIZERS)):
+        if weights := _weights_of(optimizer, core):
+            if not any(weights.isdisjoint(taken) for _, taken in generations):
+                generations.append(([], set()))
+            groups, taken = next(each for each in generations if weights.isdisjoint(each[1]))
+            groups[:0] = optimizer.param_groups
+            taken |= weights
+    return [groups for groups, _ in generations]
+
+
+def _difference(saved: list[_Group], live: list[_Group], core: _core.Engine) -> str:
+    places = defaultdict(set)
+    for number, group in enumerate(saved):
+        for name in group["params"]:
+            places[_key(name)].add(number)
+    moved = [
+        held.name
+        for number, group in enumerate(live)
+        for held in _weights_in(group, core)
+        if number not in places.get(_key(held.name), {number})
+    ]
+    if not moved and len(saved) == len(live):
+        return ""
+    example = f", and '{moved[0]}' is in another" if moved else ""
+    return f"has {len(saved)} parameter groups, the optimizer has {len(live)}{example}"

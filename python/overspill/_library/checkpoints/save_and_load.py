@@ -1,0 +1,139 @@
+"""Adds what the engine does not hold to a checkpoint: buffers, group settings and configs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import nn
+
+from overspill import _core
+from overspill._core import CheckpointError, ConfigError
+from overspill._integrations.exports.base_parts import UNUSED, save_unused
+from overspill._integrations.exports.export_model import describe_export
+from overspill._integrations.models.adapters import merge_status
+from overspill._integrations.models.expert_groups import split_stacks
+from overspill._library.checkpoints import staging
+from overspill._library.checkpoints.extras import pack, unpack
+from overspill._library.checkpoints.latest import latest_checkpoint as latest_checkpoint
+from overspill._library.checkpoints.module_state import SavedModules, module_state
+from overspill._library.checkpoints.optimizer_state import SavedOptimizers, optimizer_state
+from overspill._library.optimizers.moment_owners import MomentOwners
+
+if TYPE_CHECKING:
+    from overspill._core import _Progress
+
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Checked:
+    """A checkpoint that is whole and fits the model. Nothing of it has been loaded."""
+
+    state: _core.CheckedLoad
+    modules: SavedModules
+    #: None if only the weights are wanted.
+    optimizers: SavedOptimizers | None
+    extra: Any
+    rank_extra: Any
+
+
+def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
+    return _shared(checkpoint.shared_extra(), directory)
+
+
+def _shared(data: bytes, directory: Path, device: str = "cpu") -> dict[str, Any]:
+    empty: dict[str, Any] = dict.fromkeys(["extra", "export", "stage", "adapters"])
+    empty |= {"buffers": {}, "groups": []}
+    return empty | (unpack(data, directory, device) if data else {})
+
+
+def on_every_rank(
+    core: _core.Engine, work: Callable[[], _Result], kind: type[Exception] = CheckpointError
+) -> _Result:
+    """If the work raises on one rank, the others raise `kind`, and the engine stays usable."""
+    try:
+        result = work()
+    except Exception:
+        core.mean(1)
+        raise
+    if core.mean(0):
+        raise kind("Another rank has failed to save or load the checkpoint. See its error.")
+    return result
+
+
+def save(
+    core: _core.Engine,
+    model: nn.Module,
+    owners: MomentOwners,
+    directory: Path,
+    extras: tuple[Any, Any],
+    progress: _Progress,
+) -> None:
+    def packed() -> tuple[bytes, bytes]:
+        modules, export = module_state(model), describe_export(model)
+        own = {"rank_extra": extras[1], "buffers": None}
+        if core.rank > 0:  # Running statistics may differ between ranks.
+            return b"", pack(own | modules, "The checkpoint")
+        staging.finish(directory)  # Or that earlier save would later replace this one.
+        shared = modules | optimizer_state(core, model, owners)
+        shared["export"] = _with_whole_stacks(export, split_stacks(model))
+        shared |= {"adapters": merge_status(model), "stage": core.plan.stage, "extra": extras[0]}
+        return pack(shared, "The checkpoint"), pack(own, "The checkpoint")
+
+    contents = on_every_rank(core, packed, ConfigError)
+    has_unused = save_unused(core, model, directory)
+    core.save(directory, *contents, progress)
+    if has_unused:
+        attach(core, directory, lambda name: name == UNUSED)
+
+
+def attach(core: _core.Engine, directory: Path, is_wanted: Callable[[str], object]) -> None:
+    """Gives checksums to files beside a checkpoint. Every rank calls it, after its writes."""
+
+    def record() -> None:
+        if core.rank == 0:
+            _core.Checkpoint.attach(directory, [*filter(is_wanted, staging.files_in(directory))])
+
+    core.mean(0)
+    on_every_rank(core, record, _core.IoError)
+
+
+def accept(
+    core: _core.Engine, model: nn.Module, directory: Path, state: _core.CheckedLoad
+) -> Checked:
+    """Checks what the engine has not. It changes nothing."""
+
+    def check() -> Checked:
+        shared = _shared(state.shared, directory, core.plan.device)
+        own = unpack(state.own, directory, core.plan.device) if state.own else {}
+        modules = SavedModules(shared if own.get("buffers") is None else own)
+        _require_same_merge(directory, shared["adapters"], merge_status(model))
+        modules.require_fitting(model, directory)
+        optimizers = None
+        if state.scope == _core.LoadScope.EVERYTHING:
+            optimizers = SavedOptimizers(shared, directory)
+            optimizers.require_fitting(core)
+        return Checked(state, modules, optimizers, shared["extra"], own.get("rank_extra"))
+
+    return on_every_rank(core, check)
+
+
+def _with_whole_stacks(recipe: Any, stacks: dict[str, list[str]]) -> Any:
+    """An export's recipe lists the groups of a stack, and the checkpoint holds the stack."""
+    if isinstance(recipe, dict):
+        return {key: _with_whole_stacks(value, stacks) for key, value in recipe.items()}
+    if not isinstance(recipe, list):
+        return recipe
+    return next((name for name, parts in stacks.items() if parts == recipe), recipe)
+
+
+def _require_same_merge(directory: Path, saved: str | None, live: str) -> None:
+    """Otherwise an adapter would count twice, or not at all. Release 0.1.0 did not save this."""
+    if saved not in (None, live):
+        raise CheckpointError(
+            f"The adapters are {saved} in '{directory}', and {live} in the model. Bring the model "
+            "to that state before load."
+        )

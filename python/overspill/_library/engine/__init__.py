@@ -1,0 +1,1 @@
+"""Assembles the other parts into an `Engine`."""

@@ -1,0 +1,1 @@
+"""Writes tensors as safetensors files."""

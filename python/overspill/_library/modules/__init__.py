@@ -1,0 +1,1 @@
+"""What a call of an offloaded module runs, compiled or not."""

@@ -1,0 +1,1 @@
+"""Optimizers, and the steps that they ask the engine for."""

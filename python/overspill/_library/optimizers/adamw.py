@@ -1,0 +1,159 @@
+"""AdamW, with its state and its work in the engine."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from overspill._core import ConfigError, UsageError
+from overspill._integrations.models.expert_groups import follow_split
+from overspill._library.checkpoints.optimizer_state import OPTIMIZERS
+from overspill._library.engine.offloaded import Offloaded
+from overspill._library.optimizers.steps import StepRequest, Steps
+from overspill._library.parameters.held import Held
+
+if TYPE_CHECKING:
+    from overspill._core import _Group
+
+
+_numbers = itertools.count()
+
+
+def _state_elsewhere(*_: object) -> NoReturn:
+    raise UsageError(
+        "The optimizer's state is in the engine. Save it with Engine.save, or read a parameter's "
+        "with Engine.full_state. With accelerate, use overspill.accelerate.Accelerator. With "
+        "Lightning, set enable_checkpointing=False, or save only the weights."
+    )
+
+
+def _state_is_kept(*_: object) -> NoReturn:
+    raise UsageError(
+        "The optimizer's state is in the engine, where it cannot be set or cleared. Restore it "
+        "with Engine.load. To start afresh, make a new optimizer."
+    )
+
+
+class _NoState(dict[Tensor, Any]):
+    """Empty for libraries that move every state to a device. Reading or resetting one raises."""
+
+    __missing__ = _state_elsewhere
+    __setitem__ = __delitem__ = clear = pop = _state_is_kept
+
+
+class AdamW(torch.optim.Optimizer):
+    """PyTorch's AdamW for offloaded parameters, with the same defaults, groups and arithmetic."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
+        #: Whether the last step had a gradient that was not finite, and so changed nothing.
+        self.step_was_skipped = False
+        #: The global norm of the last step's gradients, after any clipping.
+        self.grad_norm: float | None = None
+        follow_split(self)
+        OPTIMIZERS[self] = next(_numbers)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Consumes the gradients. The work runs under the next forward pass."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        steps, request = self._request()
+        self.step_was_skipped = True  # It stays so if the engine raises.
+        self.grad_norm = steps.step(request)
+        self.step_was_skipped = not math.isfinite(self.grad_norm)
+        if self.step_was_skipped and steps.rank == 0:
+            logging.getLogger("overspill").warning("Skipped a step: its gradients were not finite.")
+        return loss
+
+    def backward_and_step(self, loss: Tensor) -> None:
+        """The step's last backward pass and its update, at once. There is no clipping."""
+        steps, request = self._request()
+        self.grad_norm = steps.backward_and_step(loss, request)
+        self.step_was_skipped = False
+        self._opt_called = True  # Schedulers look for a step before their own.
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if (held := Offloaded.of(parameter)) and held.trainable:
+                    held.zero_grad(drop=set_to_none)
+
+    @property  # type: ignore[override]
+    def state(self) -> dict[Tensor, Any]:
+        return _NoState()
+
+    @state.setter
+    def state(self, value: object) -> None:
+        if hasattr(self, "grad_norm"):  # The base class sets it as it is built.
+            _state_is_kept()
+
+    def state_dict(self) -> dict[str, Any]:
+        _state_elsewhere()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        _state_is_kept()
+
+    def __getstate__(self) -> dict[str, Any]:
+        _state_elsewhere()
+
+    def _request(self) -> tuple[Steps, StepRequest]:
+        engines = set()
+        weights: list[Held] = []
+        groups: list[_Group] = []
+        for group in self.param_groups:
+            require_plain_adamw(group)
+            ids = []
+            for parameter in group["params"]:
+                held = Offloaded.of(parameter)
+                if held is None and parameter.requires_grad:
+                    raise UsageError(
+                        f"The optimizer has a parameter of shape {list(parameter.shape)} that no "
+                        "engine holds. Add it to the model before offload, or give it to an "
+                        "optimizer of its own."
+                    )
+                if held is not None and held.trainable:
+                    engines.add(held.steps)
+                    ids.append(held.id)
+                    weights.append(held)
+            beta1, beta2 = map(float, group["betas"])
+            groups.append(
+                (
+                    ids,
+                    float(group["lr"]),
+                    beta1,
+                    beta2,
+                    float(group["eps"]),
+                    float(group["weight_decay"]),
+                )
+            )
+        if len(engines) != 1:
+            raise UsageError(
+                f"The optimizer has trainable parameters of {len(engines)} offloaded models. Give "
+                "each trained model one, or offload them together: in an nn.ModuleList, or in one "
+                "call of the Accelerator's prepare."
+            )
+        return engines.pop(), StepRequest(OPTIMIZERS[self], weights, groups)
+
+
+def require_plain_adamw(group: Mapping[str, Any]) -> None:
+    for option in ("amsgrad", "maximize"):
+        if group.get(option):
+            raise ConfigError(f"AdamW's {option} is not supported. Leave it out.")

@@ -1,0 +1,72 @@
+"""Keeps track of which optimizer the moments in an engine belong to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from overspill import _core
+from overspill._core import UsageError
+from overspill._library.parameters.held import Held
+
+#: For each weight, the numbers of the live optimizers that hold it, with the newest first.
+Holders = Mapping[Held, Sequence[int]]
+
+#: The places in such a list whose optimizers do not own the moments, and whether each once did.
+Outsiders = dict[int, bool]
+
+
+class MomentOwners:
+    """The engine has room for one set of moments. In PyTorch, each optimizer has its own.
+
+    So an optimizer's first step zeroes the moments that another has left, and that other one is
+    refused from then on. Optimizers are known by a number, which does not keep them alive.
+    """
+
+    def __init__(self, core: _core.Engine) -> None:
+        self._core = core
+        #: Who may go on with the moments. Only a load names several. With no entry, anyone may.
+        self._owners: dict[Held, set[int]] = {}
+        self._replaced: set[tuple[Held, int]] = set()
+
+    def outsiders(self, holders: Holders) -> dict[Held, Outsiders]:
+        """For a checkpoint. The resumed program has other numbers, but the same order."""
+        found: dict[Held, Outsiders] = {}
+        for held, owners in self._owners.items():
+            for place, optimizer in enumerate(holders.get(held, ())):
+                if optimizer not in owners:
+                    found.setdefault(held, {})[place] = (held, optimizer) in self._replaced
+        return found
+
+    def restore(self, holders: Holders, outsiders: Mapping[Held, Outsiders]) -> None:
+        """For moments that have just been loaded. `holders` lists every weight."""
+        owners: dict[Held, set[int]] = {}
+        replaced = set()
+        has_optimizer = any(holders.values())
+        for held, optimizers in holders.items():
+            places = outsiders.get(held, {})
+            # If there is no optimizer yet, the next one stands for the newest at the save.
+            if has_optimizer or 0 in places:
+                owners[held] = {each for i, each in enumerate(optimizers) if i not in places}
+            replaced |= {(held, each) for i, each in enumerate(optimizers) if places.get(i)}
+        self._owners, self._replaced = owners, replaced
+
+    def claim(self, optimizer: int, weights: Iterable[Held]) -> None:
+        """Every rank calls it before a step. It can be repeated after Ctrl-C."""
+        alone = {optimizer}
+        unsettled = [held for held in weights if self._owners.setdefault(held, alone) != alone]
+        taken = [held for held in unsettled if self._may_be_stepped(held)]
+        of_others = [held for held in taken if optimizer not in self._owners[held]]
+        for held in of_others:
+            if (held, optimizer) in self._replaced:
+                raise UsageError(
+                    f"Two optimizers take turns on '{held.name}', and the engine has room for the "
+                    "moments of one. This one's were dropped at the other's first step. Give each "
+                    "parameter to one optimizer, and change its groups between the steps."
+                )
+        if stepped := [held for held in of_others if self._core.step_count(held.id)]:
+            self._replaced.update((held, each) for held in stepped for each in self._owners[held])
+            self._core.reset_optimizer([held.id for held in stepped])
+        self._owners.update(dict.fromkeys(taken, alone))
+
+    def _may_be_stepped(self, held: Held) -> bool:
+        return held.parameter.requires_grad or self._core.gradient_is_defined(held.id)

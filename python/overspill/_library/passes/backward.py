@@ -1,0 +1,66 @@
+"""One backward pass, from its first use of the engine until it ends or fails."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+
+import torch
+
+from overspill._library.passes.turns import Turn, Turns
+from overspill._support.interrupts import with_cleanup
+
+#: Autograd's number for the pass that this thread is running, or -1.
+graph_task: Callable[[], int] = torch._C._current_graph_task_id
+
+
+class Backward:
+    """One pass may span several of autograd's tasks.
+
+    Reentrant checkpointing starts one task inside another, and a GPU's autograd thread alternates
+    between the tasks of all callers.
+    """
+
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+        self.turn = Turn("a backward pass", None)
+        self.turn.frame = self.turn.caller.backward_frame()
+        self.tasks: set[int] = set()
+        self.threads = {get_ident()}
+        self._failed = False
+
+    def can_adopt(self, new: Backward) -> bool:
+        """Whether the new task runs inside this pass, where waiting for a turn would deadlock."""
+        running = bool(self.tasks) and self._turns.current() is self.turn
+        return running and (new.turn.frame is None or get_ident() in self.threads)
+
+    def is_started_by(self, holder: Turn, task: int) -> bool:
+        if holder.caller.ident == get_ident() or holder.task == task:
+            return True
+        return self.turn.frame is None and holder.caller.backward_frame() is not None
+
+    def follow(self, task: int, finish: Callable[[], None]) -> None:
+        """Calls `finish` at the end of the last task, unless one has failed."""
+
+        def conclude() -> None:
+            self.tasks.discard(task)
+            if not self.tasks and not self._failed:
+                finish()
+
+        def end() -> None:
+            with_cleanup(conclude, lambda: self._leave(task))
+            dropped.detach()
+
+        # After an exception, autograd drops its callbacks without calling them. That can be late
+        # and on its own thread, so this only gives back the turn. The next holder cleans up.
+        dropped = weakref.finalize(end, self._leave, task)
+        dropped.atexit = False
+        torch.autograd.Variable._execution_engine.queue_callback(end)
+        self.tasks.add(task)
+
+    def _leave(self, task: int) -> None:
+        self._failed |= task in self.tasks
+        self.tasks.discard(task)
+        if not self.tasks:
+            self._turns.give_back(self.turn)

@@ -1,1 +1,0 @@
-"""Fine-tunes a causal language model: data, loss, loop and workload."""
