@@ -28,7 +28,7 @@ def writing(engine: Engine, folder: Path) -> Iterator[Path]:
 
         is_staged = core.mean(on_every_rank(core, begin, _core.IoError)) > 0
         yield staging.draft_in(folder) if is_staged else folder
-        engine.mean(0)
+        engine.barrier()
         on_every_rank(core, stack.close, _core.IoError)
 
 

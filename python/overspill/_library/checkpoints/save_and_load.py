@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from torch import nn
 
@@ -26,6 +26,14 @@ if TYPE_CHECKING:
     from overspill._core import _Progress
 
 _Result = TypeVar("_Result")
+
+
+class Ranks(Protocol):
+    """An `Engine`, or the C++ engine inside it."""
+
+    @property
+    def rank(self) -> int: ...
+    def mean(self, value: float, /) -> float: ...
 
 
 @dataclass
@@ -51,15 +59,15 @@ def _shared(data: bytes, directory: Path, device: str = "cpu") -> dict[str, Any]
 
 
 def on_every_rank(
-    core: _core.Engine, work: Callable[[], _Result], kind: type[Exception] = CheckpointError
+    ranks: Ranks, work: Callable[[], _Result], kind: type[Exception] = CheckpointError
 ) -> _Result:
     """If the work raises on one rank, the others raise `kind`, and the engine stays usable."""
     try:
         result = work()
     except Exception:
-        core.mean(1)
+        ranks.mean(True)
         raise
-    if core.mean(0):
+    if ranks.mean(False) > 0:
         raise kind("Another rank has failed to save or load the checkpoint. See its error.")
     return result
 
@@ -90,15 +98,15 @@ def save(
         attach(core, directory, lambda name: name == UNUSED)
 
 
-def attach(core: _core.Engine, directory: Path, is_wanted: Callable[[str], object]) -> None:
+def attach(ranks: Ranks, directory: Path, is_wanted: Callable[[str], object]) -> None:
     """Gives checksums to files beside a checkpoint. Every rank calls it, after its writes."""
 
     def record() -> None:
-        if core.rank == 0:
+        if ranks.rank == 0:
             _core.Checkpoint.attach(directory, [*filter(is_wanted, staging.files_in(directory))])
 
-    core.mean(0)
-    on_every_rank(core, record, _core.IoError)
+    ranks.mean(0)
+    on_every_rank(ranks, record, _core.IoError)
 
 
 def accept(

@@ -36,8 +36,8 @@ _FIELDS = {"weight": Field.WEIGHT, "exp_avg": Field.EXP_AVG, "exp_avg_sq": Field
 class Engine:
     """Holds a model's weights, gradients and optimizer state. `offload` makes one.
 
-    Every rank calls `clip_grad_norm_`, `full_state`, `grad_norms`, `mean`, `save`, `load`,
-    `export` and `close`, in the same order.
+    Every rank calls `clip_grad_norm_`, `full_state`, `grad_norms`, `mean`, `barrier`, `save`,
+    `load`, `export` and `close`, in the same order.
     """
 
     def __init__(
@@ -136,6 +136,14 @@ class Engine:
             raise ConfigError("mean takes one number, or a tensor with one element.")
         number = float(value)
         return self._passes.with_all_ranks("mean", lambda: self._core.mean(number))
+
+    def barrier(self) -> None:
+        """Waits for all ranks, and serves their fetches meanwhile.
+
+        After the ranks have run different numbers of forward passes, as in `generate`, call it
+        before a collective of your own or a pass of another engine.
+        """
+        self._passes.with_all_ranks("barrier", lambda: self._core.mean(0))
 
     def export(
         self,

@@ -54,7 +54,7 @@ def assert_is_complete(out, tiny):
 
 def export_without_the_base(base, tiny, scratch):
     with trained(overspill.from_pretrained(base)) as engine:
-        engine.mean(0)
+        engine.barrier()
         if engine.rank == 0:
             shutil.rmtree(base)
         engine.export(scratch / "live")

@@ -138,7 +138,7 @@ def load_damage(scratch):
     run.save(scratch)
     if run.engine.rank == 0:
         flip_a_bit(max(scratch.glob("*.safetensors")))
-    run.engine.mean(0)
+    run.engine.barrier()
     with pytest.raises(overspill.CheckpointError, match="checksum"):
         run.load(scratch)
     for each in (run, twin):
