@@ -188,6 +188,16 @@ def test_a_run_that_began_without_the_tower_resumes_without_it(tiny, text, scrat
     assert model.config.architectures == ["Qwen3_5ForCausalLM"] and not any(report.values())
 
 
+def test_a_new_run_replaces_the_processor_of_the_last(base, tiny, text, scratch):
+    out = shutil.copytree(tiny, scratch / "out/model")
+    for name in ("processor_config.json", "video_preprocessor_config.json"):
+        (out / name).write_text('{"earlier": true}')
+    words = ["train", "--model", base, "--data", text, "--out", out.parent, "--seq-len", 16]
+    succeed(*words, "--steps", 1, "--overwrite")
+    assert_is_complete(out, tiny)
+    assert not (out / "processor_config.json").exists()
+
+
 def test_a_model_that_needs_an_image_is_refused(tiny, text, scratch):
     config = transformers.BlipConfig(text_config=SIZES, vision_config=SIZES)
     config.save_pretrained(base := shutil.copytree(tiny, scratch / "base"))

@@ -37,9 +37,9 @@ def export_model(
     tokenizer: Any,
     *,
     merge: bool = False,
-    adds_stops: bool = True,
+    of_a_run: bool = False,
 ) -> None:
-    """Without `adds_stops`, the generation config already has the ends that the model learned."""
+    """A run of `train` has set the stops that it learned, and no user has saved in its folder."""
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise _core.ConfigError(f"Cannot export as {dtype!r}. Pass a dtype such as torch.bfloat16.")
     contents, origin = contents_of(model, dtype, merge=merge), origin_of(network_of(model))
@@ -49,9 +49,9 @@ def export_model(
         contents.write_configs(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-            if adds_stops:
+            if not of_a_run:
                 add_stops(folder, tokenizer)
-        add_base_files(folder, origin.files, directory)
+        add_base_files(folder, origin.files, folder if of_a_run else directory)
 
     write_export(core, directory, files, add_files)
 

@@ -81,12 +81,16 @@ def retire_earlier_export(directory: Path, files: Collection[str]) -> None:
 
 
 def retire_earlier_tokenizer(directory: Path, written: Collection[Path]) -> None:
-    """A tokenizer is loaded from all of these that exist, whichever export wrote them."""
+    """A tokenizer or processor is loaded from all of its files, whichever export wrote them."""
     if Path("tokenizer_config.json") in written:
         for pattern in _TOKENIZER_PARTS:
             for file in directory.glob(pattern):
                 if file.relative_to(directory) not in written:
                     _set_aside(file, "tokenizer, which transformers would mix with this one")
+    processor = {file.relative_to(directory) for file in directory.glob("*processor_config.json")}
+    if not processor.isdisjoint(written):
+        for file in processor.difference(written):
+            _set_aside(directory / file, "processor, which transformers would mix with this one")
 
 
 def _set_aside(config: Path, what: str) -> None:
