@@ -8,7 +8,7 @@ from overspill import _core
 
 
 def require_no_unusable_gpu(device: str) -> None:
-    """Call it when PyTorch has no GPU. The CPU is slow, so it never replaces one unasked."""
+    """Call it when PyTorch has no GPU. A job never falls back to the slow CPU unasked."""
     if device == "auto" and not _core.has_gpu():
         return
     subject = "This machine's GPU" if device == "auto" else f"device={device}"

@@ -26,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(path: Path, *, wait: bool) -> Iterator[bool]:
-    """Says whether this process has the lock. The lock ends with it, and no child inherits it."""
+    """Yields whether this process got the lock. It ends with the process, and no child gets it."""
     with writing(path):
         file = path.open("a")
     with file:

@@ -15,7 +15,7 @@ from overspill._core import format_size
 
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_WORTH_A_BAR = 2
-#: For the time left. With rich's 30 seconds, a longer step would leave it no estimate.
+#: The window for estimating the time left. With rich's 30 seconds, a longer step gives no estimate.
 _SECONDS_TO_AVERAGE = 3600
 
 

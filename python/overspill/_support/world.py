@@ -20,7 +20,7 @@ from overspill._support.tensors import bytes_of
 
 
 def find_world(timeout: float) -> _core.World:
-    """Meets through PyTorch's store where there is one, since that reaches other machines."""
+    """Uses PyTorch's store for the rendezvous if there is one, since it reaches other machines."""
     world = _core.World.from_environment()
     if dist.is_initialized():
         if world.size != dist.get_world_size():  # No launcher: the program started its own ranks.

@@ -19,7 +19,7 @@ from overspill._library.parameters.leases import current_stream
 from overspill._library.passes.passes import Passes
 from overspill._support.heap import release_free_pages
 
-#: Parcels that stay fetched, by whether they are bundles. Several operations may need each.
+#: How many single parcels and how many bundles stay fetched. Several operations may need each.
 _FETCHED_AT_ONCE = {False: 2, True: 4}
 #: On the CPU, the heap is trimmed after about one block's pages, but not for a tiny model.
 _PAGES_BETWEEN_TRIMS = 8
@@ -47,12 +47,12 @@ class Memory:
     def __init__(self, storage: UntypedStorage, stream: int) -> None:
         #: The storage itself, or else its parcel and its bytes within that.
         self.place: UntypedStorage | tuple[_Parcel, slice] = storage
-        #: Where it is used. With several streams it stays, since one may still be reading it.
+        #: The streams that use it. With several it is not moved, since one may still be reading.
         self.streams = {stream}
 
 
 class Stashes:
-    """Only a forward pass adds to it, so only one thread at a time."""
+    """Only a forward pass calls `add`, so the engine's lock guards it."""
 
     def __init__(self, core: _core.Engine, passes: Passes) -> None:
         self._core = core
@@ -60,7 +60,7 @@ class Stashes:
         self._device = torch.device(core.plan.device)
         self._page = core.plan._activation_page_bytes
         self._unshared = _references(torch.empty(1, device="cpu").untyped_storage())
-        #: By the storage's identity, oldest first. See Note [Only what would be freed].
+        #: Not moved yet, by storage, oldest first. See Note [Only what would be freed].
         self._waiting: dict[int, weakref.ref[Memory]] = {}
         self._bundle: list[weakref.ref[Memory]] = []
         self._bundle_bytes = 0
@@ -113,7 +113,7 @@ class Stashes:
     def _put_away(self, members: list[Memory], *, bundled: bool) -> None:
         parts = [self._bytes_of(self.storage_of(member)) for member in members]
         size = sum(map(len, parts))
-        if 2 * size <= self._page:  # What is left of an earlier pass's bundle.
+        if 2 * size <= self._page:  # The remains of an earlier pass's bundle are not worth a page.
             return
         whole = torch.cat(parts) if bundled else parts[0]
         stash = self._core.put_away(whole.data_ptr(), size, current_stream(self._device))
@@ -143,7 +143,7 @@ class Stashes:
         return whole
 
     def _count_moved(self, size: int) -> None:
-        """Without trimming, resident memory would grow with the model's depth all the same."""
+        """Without trimming, resident memory would still grow with the model's depth."""
         self._moved_since_trim += size
         enough = max(_PAGES_BETWEEN_TRIMS * self._page, _LEAST_BYTES_BETWEEN_TRIMS)
         if self._device.type == "cpu" and self._moved_since_trim >= enough:

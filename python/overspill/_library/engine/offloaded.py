@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overspill import _core
 from overspill._core import Field, UsageError
-from overspill._library.modules.attachment import TakeAccumulated
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.guard import (
     Geometry,
@@ -21,35 +19,21 @@ from overspill._library.parameters.guard import (
     require_alike,
 )
 from overspill._library.parameters.held import Held
-from overspill._library.parameters.leases import Leases
-from overspill._library.parameters.lent import LentWeights
 from overspill._library.parameters.pending import Pending
-from overspill._library.passes.gradients import Gradients
-from overspill._library.passes.passes import Passes
+from overspill._library.passes.parts import Parts
+from overspill._library.passes.routing import TakeAccumulated
 from overspill._support.tensors import bytes_of, held_as
 
 
 class Offloaded(Held):
     def __init__(
-        self,
-        name: str,
-        parameter: Tensor,
-        tensor_id: tuple[int, int],
-        core: _core.Engine,
-        plan: _core.Plan,
-        *,
-        leases: Leases,
-        lent: LentWeights,
-        gradients: Gradients,
-        passes: Passes,
-        steps: Steps,
+        self, name: str, parameter: Tensor, tensor_id: tuple[int, int], parts: Parts, steps: Steps
     ) -> None:
-        super().__init__(name, parameter, tensor_id, core, torch.device(plan.device))
-        self._ranks = plan.ranks
-        self._leases = leases
-        self._lent = lent
-        self._gradients = gradients
-        self._passes = passes
+        super().__init__(name, parameter, tensor_id, parts.core, parts.device)
+        self._parts = parts
+        self._fetcher = parts.fetcher
+        self._gradients = parts.gradients
+        self._passes = parts.passes
         #: An optimizer has only parameters, and finds their engine's steps here.
         self.steps = steps
 
@@ -64,11 +48,10 @@ class Offloaded(Held):
             and held.core is self.core
             and id(guard) not in loan.values
         ]
-        self._passes.lend(of_this_engine, loan)
+        self._fetcher.for_operation(of_this_engine, loan)
 
     def lend_quickly(self, guard: Guard, first: bool) -> Tensor | None:
-        expected = self._passes.expects(self.unit)
-        return self._leases.lend_one(guard, self, first) if expected else None
+        return self._fetcher.for_product(guard, self, first)
 
     def read_field(self, field: Field, dtype: torch.dtype) -> Tensor:
         values = torch.empty(self.meta.shape, dtype=dtype, device="cpu")
@@ -80,7 +63,7 @@ class Offloaded(Held):
 
     def read(self) -> Tensor:
         def read() -> Tensor:
-            newer = self._lent.newer_values(self)
+            newer = self._parts.lent.newer_values(self)
             return self.read_field(Field.WEIGHT, self.dtype) if newer is None else newer
 
         return self._passes.with_all_ranks(f"a read of '{self.name}'", read).to(self.device)
@@ -100,8 +83,8 @@ class Offloaded(Held):
 
     def write(self, values: Tensor) -> None:
         def write() -> None:
-            if not self._lent.show_edit(self, values):
-                self._leases.release()
+            if not self._parts.lent.show_edit(self, values):
+                self._parts.leases.release()
                 self.store(values)
 
         self.exclusively(write)
@@ -130,13 +113,13 @@ class Offloaded(Held):
                 hooks[key] = hooks.pop(key)
 
     def real_view(self, geometry: Geometry) -> Tensor:
-        return self._passes.real_view(self, geometry)
+        return self._fetcher.for_call(self, geometry)
 
     def storage(self) -> torch.UntypedStorage:
         return self.real_view(self.whole).untyped_storage()
 
     def copy_to_save(self, guard: Guard) -> Tensor:
-        if self._ranks > 1:
+        if self._parts.ranks > 1:
             raise no_memory(self)
         return super().copy_to_save(guard)
 
@@ -144,7 +127,7 @@ class Offloaded(Held):
         if not self._is_trained(guard):
             return super().gradient(guard)
         if guard.is_leaf or guard.retains_grad:
-            waiting = super().gradient(guard)  # Only while a user's hook looks at it.
+            waiting = super().gradient(guard)  # It is set only while a user's hook runs.
             if waiting is not None:
                 return waiting
         exists = self._passes.query(lambda: self._gradients.exists(self))
@@ -182,7 +165,7 @@ def _out_of_reach(held: Held, *, consumed: bool) -> UsageError:
 
 
 def _changes_nothing(name: str, func: Any, args: Any, kwargs: Any) -> bool:
-    """What `Module.to` does to a gradient that is in place already, as at Lightning's teardown."""
+    """Whether this is a `Module.to` that leaves the gradient as it is, as at Lightning's end."""
     if name == "__set__":
         return all(type(a) is HeldGradient and a.backing is args[0].backing for a in args)
     if name not in ("to", "cpu", "cuda", "float", "bfloat16") or type(args[0]) is not HeldGradient:

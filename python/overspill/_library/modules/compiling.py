@@ -1,11 +1,12 @@
 """Lets `torch.compile` see each block's arithmetic, and nothing of the engine.
 
 Note [Compiling]
-However the user asks for it, the compiler reaches a unit's `forward` as a callback on this thread,
-which it offers every new frame. The unit turns the callback off, does the engine's work, lends its
-weights, and turns the callback on again for its own code alone. A unit that holds other units hands
-the callback down to its blocks. So a compiled block is one graph, which equal blocks share, and a
-compiled model is compiled block by block.
+torch.compile traces only a block's own forward, never the engine's work. So a block is one graph,
+which equal blocks share, whether the user compiles the model, the block or its `forward`.
+
+The compiler works through a callback that Python offers every new frame on this thread. A unit's
+`forward` turns that callback off, does the engine's work, lends its weights, and turns the callback
+on again for the module's own code. A unit that contains other units hands the callback to them.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ def units_inside(units: list[Unit]) -> dict[nn.Module, list[nn.Module]]:
 
 
 def is_block(unit: Unit) -> bool:
-    """Whether it is in a list or has layers, unlike an embedding, a last norm or a head."""
+    """Whether the unit is in a list or has layers, unlike an embedding, a last norm or a head."""
     return len(unit.members) > 1 or in_list(unit)
 
 
@@ -67,12 +68,12 @@ def in_list(unit: Unit) -> bool:
 
 
 def is_compiled(function: object) -> bool:
-    """Whether `torch.compile` made it, or the function of this method."""
+    """Whether `torch.compile` made this function, or the function behind this method."""
     return hasattr(function, "get_compiler_config")
 
 
 def skip_own_frame(compiled: Any) -> None:
-    """Around one of PyTorch's own modules, `compile` adds a frame that would trace the engine."""
+    """Hides the frame that `compile` adds around torch.nn's modules, which traces the engine."""
     added = getattr(compiled, "_torchdynamo_orig_callable", None)
     if isinstance(added, FunctionType):
         added.__code__ = added.__code__.replace()  # All such frames share one code object.
@@ -103,7 +104,10 @@ def _cuda_graphs_refused() -> ConfigError:
 
 @functools.cache
 def _entry_for(kind: type) -> Callable[..., Any]:
-    """The compiler starts in no frame of torch.nn, and limits the graphs of each code object."""
+    """A function for the compiler to start in, since it skips the frames of torch.nn.
+
+    Each class gets its own, since the compiler limits the graphs of one code object.
+    """
     _private.require("torch._dynamo")
     code = _enter.__code__.replace(co_name=f"call_{kind.__name__}")
     return FunctionType(code, globals())

@@ -1,8 +1,10 @@
-"""Makes an edit of a lent weight through `.data` count. See Note [Lent weights].
+"""Detects edits of a lent weight through `.data`. See Note [Lent weights].
 
-Edits are found by the weight's version, which `.data` does not share. Compiled graphs count them
-anyway, but not the eager backend, nor a frame that the compiler skips. The compiler needs a plain
-tensor, so while a weight is lent, `Tensor` itself gets a `data` that shares the weight's version.
+Edits are found by the weight's version, which `.data` does not share. Compiled graphs raise the
+version anyway, but the eager backend and skipped frames do not. The compiler needs a plain tensor,
+so while a weight is lent, `Tensor` itself gets a `data` that shares the weight's version. This is
+the one change to another library that is not made by `_support/patches.py`, which would hold a
+lock for the whole call.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ _STOCK: Any = torch._C.TensorBase.data
 _AUTOGRAD: Any = torch._C._autograd
 _STOCK_IN_GRAPHS = _AUTOGRAD._get_data_attr
 
-#: By running call. Other tensors behave as ever, so all threads share one replacement.
+#: One entry for each running call. All threads share the replacement: it alters only lent weights.
 _lending: dict[object, LentWeights] = {}
 _lock = threading.RLock()
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -23,53 +22,58 @@ from overspill._library.modules.compiling import (
 from overspill._library.modules.lending import Lender
 from overspill._library.modules.recomputing import Recomputation
 from overspill._library.parameters.guard import Args, Kwargs
+from overspill._library.parameters.held import Held
+from overspill._library.parameters.refusals import require_unsharded
 from overspill._library.parameters.units import Unit
-from overspill._library.parameters.wrappers import require_unsharded
-from overspill._library.passes.passes import Passes, Places, in_transform
+from overspill._library.passes.calls import Places
+from overspill._library.passes.parts import Parts
+from overspill._library.passes.routing import in_transform
 from overspill._support.frames import current_compiler, hide_from_compiler, with_compiler
 from overspill._support.interrupts import with_cleanup
 
 
-@dataclass
-class Parts:
+class Shared:
     """What the forwards of one engine share."""
 
-    passes: Passes
-    lender: Lender
-    #: Without it, autograd keeps what it saves.
-    activations: Activations | None
-    #: How many units can be lent at once without copies.
-    most_lent: int
-    attached: bool = True
-    #: The compiler that a running call hands down to its blocks.
-    compiler: object = None
+    def __init__(self, parts: Parts) -> None:
+        self.run_module = parts.forward.run_module
+        self.lender = Lender(parts)
+        moves = any(parts.core.plan.kept_activation_bytes[tier] for tier in ("host", "nvme"))
+        #: Without it, autograd keeps what it saves.
+        self.activations = Activations(parts.core, parts.passes) if moves else None
+        #: How many units can be lent at once without copies.
+        self.most_lent = parts.leases.most_pins
+        self.attached = True
+        #: The compiler that a running call hands down to its blocks.
+        self.compiler: object = None
 
 
 class UnitForward:
     """Replaces a unit's `forward`, since hooks miss direct calls of it and some exceptions."""
 
-    def __init__(self, parts: Parts, unit: Unit, places: Places, inside: list[UnitForward]) -> None:
+    def __init__(self, shared: Shared, unit: Unit, inside: list[UnitForward]) -> None:
         """`inside` has the forwards of the units within this one."""
         self.inner: Callable[..., Any] = unit.module.forward
         functools.update_wrapper(self, self.inner, updated=())
-        self.places = places
-        self._parts = parts
+        self.places = _places_in(unit.members)
+        self._members = unit.members
+        self._shared = shared
         self._module = unit.module
         self._inside = inside
         self._is_block = not inside and is_block(unit)
-        #: Those of a list's element that is several units, if all can be on lease at once.
+        #: Set for a block of several units that fit on lease together. It compiles as one graph.
         self._all_places: Places | None = None
         if inside and in_list(unit) and unit.part_of is None:  # A split block is too large.
-            every = _merged([places, *(forward.places for forward in inside)])
-            self._all_places = every if len(every) <= parts.most_lent else None
+            every = _places_in([m for forward in (self, *inside) for m in forward._members])
+            self._all_places = every if len(every) <= shared.most_lent else None
         self._inner_is_compiled = is_compiled(self.inner)
-        # A unit that is an OptimizedModule covers all its layers.
+        # The layers that the user might compile singly. A compiled unit covers them all.
         self._layers = [] if self._inner_is_compiled else unit.members[1:]
         self._recomputation = Recomputation()
         skip_own_frame(unit.module._compiled_call_impl)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._parts.attached:  # It stays in use if something else has wrapped it since.
+        if not self._shared.attached:  # The engine has closed, but another wrapper calls this.
             return self.inner(*args, **kwargs)
         compiler = current_compiler()
         if compiler is None:
@@ -85,33 +89,33 @@ class UnitForward:
                     layer.__dict__[name] = call.inner
 
     def _call(self, compiler: object, args: Args, kwargs: Kwargs) -> Any:
-        parts = self._parts
+        shared = self._shared
         require_unsharded(self._module)
         places, run = self.places, self._run
         if self._all_places and (compiler is not None or self._inner_is_compiled):
             places, run = self._all_places, self._run_as_one
         call = compiler, args, kwargs
-        if parts.activations is None:
-            return parts.passes.run_module(places, run, call, {})
-        return parts.activations.during(lambda: parts.passes.run_module(places, run, call, {}))
+        if shared.activations is None:
+            return shared.run_module(places, run, call)
+        return shared.activations.during(lambda: shared.run_module(places, run, call))
 
     def _run(self, compiler: object, args: Args, kwargs: Kwargs) -> Any:
-        parts, module = self._parts, self._module
+        shared, module = self._shared, self._module
         if compiler is None and self._is_block:
-            compiler = parts.compiler
+            compiler = shared.compiler
         compiler = self._recomputation.compiler_for_call(compiler)
         if compiler is None and not self._inner_is_compiled:
             self._adopt_compiled_layers()
             return self.inner(*args, **kwargs)
         if not self._inside:
-            return _run_lent(parts, module, compiler, self.inner, args, kwargs)
-        outer = parts.compiler
+            return _run_lent(shared, module, compiler, self.inner, args, kwargs)
+        outer = shared.compiler
 
         def hand_down() -> Any:
-            parts.compiler = compiler
+            shared.compiler = compiler
             return self.inner(*args, **kwargs)
 
-        return with_cleanup(hand_down, lambda: setattr(parts, "compiler", outer))
+        return with_cleanup(hand_down, lambda: setattr(shared, "compiler", outer))
 
     def _run_as_one(self, compiler: object, args: Args, kwargs: Kwargs) -> Any:
         inside = [forward for forward in self._inside if forward._module.forward is forward]
@@ -119,7 +123,7 @@ class UnitForward:
         def run() -> Any:
             for forward in inside:
                 forward._module.forward = forward.inner
-            return _run_lent(self._parts, self._module, compiler, self.inner, args, kwargs)
+            return _run_lent(self._shared, self._module, compiler, self.inner, args, kwargs)
 
         def restore() -> None:
             for forward in inside:
@@ -128,12 +132,12 @@ class UnitForward:
         return with_cleanup(run, restore)
 
     def _adopt_compiled_layers(self) -> None:
-        """At each call, since a layer may be compiled at any time."""
+        """Runs at each call, since the user may compile a layer at any time."""
         for layer in self._layers:
             attributes = layer.__dict__
             for name in _COMPILED_CALLS:
                 if name in attributes and is_compiled(attributes[name]):
-                    attributes[name] = _CompiledLayer(self._parts, layer, attributes[name])
+                    attributes[name] = _CompiledLayer(self._shared, layer, attributes[name])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.inner, memo)  # The copy's weights are ordinary tensors.
@@ -151,32 +155,32 @@ _COMPILED_CALLS = ("_compiled_call_impl", "forward")
 class _CompiledLayer:
     """Lends the weights of a compiled layer whose unit is not compiled."""
 
-    def __init__(self, parts: Parts, layer: nn.Module, compiled: Callable[..., Any]) -> None:
+    def __init__(self, shared: Shared, layer: nn.Module, compiled: Callable[..., Any]) -> None:
         self.inner = compiled
-        self._parts = parts
+        self._shared = shared
         self._layer = layer
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # The unit has been compiled since, and has lent them.
             return self.inner(*args, **kwargs)
-        work = self._parts, self._layer, None, self.inner, args, kwargs
-        return with_compiler(None, self._parts.passes.run_module, {}, _run_lent, work, {})
+        work = self._shared, self._layer, None, self.inner, args, kwargs
+        return with_compiler(None, self._shared.run_module, {}, _run_lent, work)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.inner, memo)
 
 
-def _merged(many: list[Places]) -> Places:
-    merged: Places = {}
-    for places in many:
-        for unit, weights in places.items():
-            for held, spots in weights.items():
-                merged.setdefault(unit, {}).setdefault(held, []).extend(spots)
-    return merged
+def _places_in(members: list[nn.Module]) -> Places:
+    places: Places = {}
+    for member in dict.fromkeys(members):
+        for name, parameter in member._parameters.items():
+            if held := Held.of(parameter):
+                places.setdefault(held.unit, {}).setdefault(held, []).append((member, name))
+    return places
 
 
 def _run_lent(
-    parts: Parts,
+    shared: Shared,
     module: nn.Module,
     compiler: object,
     forward: Callable[..., Any],
@@ -185,6 +189,6 @@ def _run_lent(
 ) -> Any:
     if in_transform():  # It allows neither hooks on saved tensors nor our autograd functions.
         return forward(*args, **kwargs)
-    return parts.lender.during(
+    return shared.lender.during(
         module, lambda: run_compiled(compiler, type(module), forward, args, kwargs)
     )

@@ -16,9 +16,8 @@ from overspill._library.activations.saved_tensors import (
 from overspill._library.modules.data_edits import counting_data_edits
 from overspill._library.parameters.guard import Geometry, Guard, attributes_of, require_alike
 from overspill._library.parameters.held import Held
-from overspill._library.parameters.lent import LentWeights
 from overspill._library.passes.backward import graph_task
-from overspill._library.passes.passes import Passes
+from overspill._library.passes.parts import Parts
 
 _Result = TypeVar("_Result")
 
@@ -43,12 +42,13 @@ class _SavedWeight(NamedTuple):
 
 
 class Lender:
-    def __init__(self, passes: Passes, lent: LentWeights) -> None:
-        self._passes = passes
-        self._lent = lent
+    def __init__(self, parts: Parts) -> None:
+        self._core = parts.core
+        self._calls = parts.passes.calls
+        self._lent = parts.lent
 
     def during(self, module: nn.Module, forward: Callable[[], _Result]) -> _Result:
-        """Call it inside `Passes.run_module`, whose end puts the guards back."""
+        """Call it inside `Forward.run_module`, whose end puts the guards back."""
         pairs = self._replace_guards(module)
         outer = current_hooks()
 
@@ -77,7 +77,7 @@ class Lender:
         return result
 
     def _keep_assignment(self, guard: Guard, real: Tensor) -> None:
-        """`weight.data = other` points the lent tensor elsewhere, and leaves the weight alone."""
+        """Copies the values of `weight.data = other` in, since that re-points only the view."""
         unmoved = self._lent.weight_behind(real) is guard.backing
         if (unmoved and Geometry.of(real) == guard.geometry) or not guard.numel():
             return
@@ -92,18 +92,18 @@ class Lender:
         for member in module.modules():
             parameters: dict[str, Any] = member._parameters
             for name, guard in parameters.items():
-                if type(guard) is Guard and self._passes.holds(guard):
+                if type(guard) is Guard and (held := Held.of(guard)) and held.core is self._core:
                     spots.append((member, name, guard))
         guards = {id(guard): guard for _, _, guard in spots}
         trained = [g for g in guards.values() if g.requires_grad and torch.is_grad_enabled()]
         views = _Lend.apply(self._view_of, *trained) if trained else ()
         real = dict(zip(map(id, trained), views, strict=True))
-        # Not as Parameters, since the compiler would keep those that it traces with.
+        # These are plain tensors, since the compiler would keep the Parameters that it traces with.
         real |= {key: self._view_of(guard) for key, guard in guards.items() if key not in real}
         for key, guard in guards.items():
             real[key].__dict__.update(attributes_of(guard))
         for member, name, guard in spots:
-            self._passes.swap(member, name, real[id(guard)])
+            self._calls.swap(member, name, real[id(guard)])
         return [(guard, real[key]) for key, guard in guards.items()]
 
     def _view_of(self, guard: Guard) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from overspill._core import UsageError
 from overspill._library.passes.backward import graph_task
-from overspill._library.passes.passes import in_function_forward
+from overspill._library.passes.routing import in_function_forward
 
 
 class Recomputation:
@@ -18,7 +18,7 @@ class Recomputation:
     def __init__(self) -> None:
         self._compiler: object = None
         self._has_graphs = False
-        #: Autograd numbers its nodes. Those below this were made under another compiler.
+        #: Autograd's nodes with a lower sequence number were made under another compiler.
         self._since = 0
 
     def compiler_for_call(self, compiler: object) -> object:

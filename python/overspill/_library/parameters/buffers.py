@@ -33,13 +33,13 @@ def share_buffers(core: _core.Engine, model: nn.Module, device: torch.device) ->
         core.broadcast(bytes_of(values))
         moved[buffer] = buffer.copy_(values) if buffer.device == device else values.to(device)
     for module in model.modules():
-        for name, held in module._buffers.items():
-            if held is not None:
-                module._buffers[name] = moved[held]
+        for name, old in module._buffers.items():
+            if old is not None:
+                module._buffers[name] = moved[old]
 
 
 class FollowedBuffers:
-    """Sends rank 0's buffers to the other ranks after each backward pass, where all ranks meet.
+    """Sends rank 0's buffers to the other ranks after backward, which all ranks run.
 
     A buffer that is not in the state dict is usually a constant, or a cache that each rank sizes
     for its own input, such as a rotary table. Sending it would wait for the GPU in every pass, so

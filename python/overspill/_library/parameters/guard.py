@@ -3,8 +3,9 @@
 Note [Guards]
 A guard never turns into an ordinary tensor, and its views are guards too. So whatever holds one,
 autograd's saved tensors included, asks for the values again at each use. No use can be missed,
-and memory that is lent for one operation is never reachable after it. Code that needs real tensors
-for longer gets them another way: see Note [Lent weights].
+and memory that is lent for one operation is never reachable after it. Freeing and refilling a real
+storage would need hooks that foresee every use, and a unit's side outputs escape those. Code that
+needs real tensors for longer gets them another way: see Note [Lent weights].
 """
 
 from __future__ import annotations
@@ -73,7 +74,7 @@ class Backing(abc.ABC):
         self._most_views = _VIEWS_BETWEEN_SWEEPS
 
     def note_view(self, guard: Guard) -> None:
-        """It runs for most operations, and a weak set would take several times as long."""
+        """Most operations call this, and a weak set would take several times as long."""
         self._views.append(weakref.ref(guard))
         if len(self._views) > self._most_views:
             self._views = [view for view in self._views if view() is not None]
@@ -86,7 +87,7 @@ class Backing(abc.ABC):
 
     @abc.abstractmethod
     def lend(self, guards: list[Guard], loan: Loan) -> None:
-        """Puts the values of its own guards in the loan. It may add those of the others too."""
+        """Puts the values of this backing's guards in the loan, and may add those of the others."""
 
     @abc.abstractmethod
     def read(self) -> Tensor:
@@ -108,7 +109,7 @@ class Backing(abc.ABC):
 
     @abc.abstractmethod
     def real_view(self, geometry: Geometry) -> Tensor:
-        """The values, at an address that holds until the running call of their unit ends."""
+        """The values, at an address that is valid until the running call of their unit ends."""
 
     def storage(self) -> torch.UntypedStorage:
         raise no_memory(self)
@@ -176,7 +177,7 @@ class Loan:
         return self.values.get(id(tensor), tensor)
 
     def detach(self, result: Tensor) -> Tensor:
-        """Some operations return their input's memory without saying so."""
+        """Copies a result that is in a slot. Some operations return a view undeclared."""
         if isinstance(result, Guard) or result.layout != torch.strided:
             return result
         borrowed = result.untyped_storage().data_ptr() in self.borrowed_storages
@@ -199,7 +200,7 @@ class Guard(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        # A linear layer meets only these two cases, five times in a step.
+        # These two fast paths cover all five operations of a linear layer in a step.
         if (func is _TRANSPOSE or func is _DETACH) and not torch.is_inference_mode_enabled():
             base = args[0]
             return _new_guard(
@@ -262,7 +263,7 @@ class Guard(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         if self.requires_grad:
             raise BufferError("Cannot export a tensor that requires a gradient. Use its detach().")
-        # A copy, since its owner may keep the address for good.
+        # The consumer gets a copy, since it may keep the address after the lease ends.
         return self.backing.real_view(self.geometry).clone().__dlpack__(**options)
 
     def untyped_storage(self) -> torch.UntypedStorage:
@@ -410,7 +411,7 @@ def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]
 
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
-    """Those that the user and other libraries have set."""
+    """The attributes that the user and other libraries have set."""
     return {
         k: v for k, v in tensor.__dict__.items() if k not in ("backing", "geometry", "_is_param")
     }
@@ -444,7 +445,7 @@ def _edit(
 
 
 def _collective(func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Gives it copies, since it runs on after the call, and does not declare what it writes."""
+    """Runs a collective on copies, since it outlasts the call and does not declare its writes."""
     name = func._schema.name.partition("::")[2]
     targets = guards_in(args[:1]) if name.endswith("_") else []
     copies = {id(guard): guard.in_memory() for guard in guards_in([args, kwargs])}

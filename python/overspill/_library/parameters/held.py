@@ -17,7 +17,7 @@ _OWN_GRAD: Any = torch._C.TensorBase.grad
 
 
 class Held(Backing):
-    """Says which of the engine's tensors a parameter is. `Offloaded` adds its part in passes."""
+    """Identifies a parameter among the engine's tensors. `Offloaded` adds its behaviour."""
 
     def __init__(
         self,
@@ -32,9 +32,9 @@ class Held(Backing):
         self.parameter = parameter
         self.trainable = parameter.requires_grad
         self.unit, self.index = self.id = tensor_id
-        #: The parameter that shared this one's memory before offload, as its transpose.
+        #: The parameter that was this one's transpose before offload. See transposes.py.
         self.transpose: Held | None = None
-        #: Its values before a step whose update has yet to be added to its transpose's.
+        #: The values before the last step, until the transpose's update has been added.
         self.before_step: Tensor | None = None
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Turns guards into tensors over the engine's slots."""
+"""Turns guards into tensors over the engine's slots. See Note [Asking for a unit]."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _SWAP = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
 def is_shared(storage: torch.UntypedStorage) -> bool:
-    """Whether more refers to it than this object and one tensor."""
+    """Whether the storage has other users than this Python object and one tensor."""
     return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
-def recall(storage: torch.UntypedStorage) -> None:
-    """Moves it out of its slot, with all the tensors that are views of it."""
+def move_out_of_slot(storage: torch.UntypedStorage) -> None:
+    """Copies the storage to new memory, and points all of its tensors there."""
     assert _SWAP is not None
     _SWAP(storage, storage.clone())
 
@@ -38,11 +38,11 @@ def current_stream(device: torch.device) -> int:
 
 
 class Leases:
-    """Keeps only pinned units and the last operation's, so that the other slots can prefetch."""
+    """Holds only pinned units and the last operation's, so that the other slots can prefetch."""
 
     def __init__(self, core: _core.Engine, device: torch.device, units: int) -> None:
         self._core = core
-        self._device = device
+        self.device = device
         self._limit = core.plan._weight_leases
         # One lease is left for single operations.
         self.most_pins = units if self._limit >= units else self._limit - 1
@@ -58,21 +58,22 @@ class Leases:
             return geometry.within(typed[dtype], (address - start) // dtype.itemsize)
 
         self._new_view = view
-        # Only for products. Others may re-point their arguments, as cuDNN's recurrent layers do.
+        # Only products share views. Other operations may re-point their arguments, as cuDNN's do.
         self._shared_view = functools.lru_cache(_REMEMBERED_VIEWS)(view)
         self._stream = 0
+        #: Counts uses, so that a thread that waits for the lock sees progress.
         self.operations = 0
         # A unit has addresses only while it has a lease. See Note [Ctrl-C].
         self._leases: dict[int, _core.Lease] = {}
         self._addresses: dict[int, list[int]] = {}
         #: Each pinned unit's lease, which `release` leaves alone, and that lease's stream.
         self._pins: dict[int, tuple[_core.Lease, int]] = {}
-        #: Told which units are about to be used, while any is pinned.
+        #: While any unit is pinned, this is called with the units that are about to be used.
         self.before_use: Callable[[set[int]], None] = lambda units: None
 
     def lend(self, guards: list[tuple[Guard, Held]], loan: Loan) -> None:
         units = {held.unit for _, held in guards}
-        self._keep_only(units)
+        self._switch_to(units)
         too_many = len(units | self._pins.keys()) > self._limit
         loan.borrowed_storages.append(self._start)
         for guard, held in guards:
@@ -80,7 +81,7 @@ class Leases:
                 self.release(keep={held.unit})
             if loan.may_keep_arguments and _SWAP and not too_many:
                 whole = self._own_view(held, self._address(held))
-                loan.afterwards.append(functools.partial(_recall_if_kept, whole))
+                loan.afterwards.append(functools.partial(_move_out_if_kept, whole))
                 loan.values[id(guard)] = guard.geometry.within(whole)
                 continue
             values = self._new_view(self._address(held), held.dtype, guard.geometry)
@@ -89,13 +90,13 @@ class Leases:
 
     def lend_one(self, guard: Guard, held: Held, first: bool) -> Tensor | None:
         """Only a product's first guard may change the leases: a later one could take its slot."""
-        stream = current_stream(self._device)
+        stream = current_stream(self.device)
         is_leased = held.unit in self._addresses and stream == self._stream
         if not first and not is_leased:
             return None
         is_alone = is_leased and len(self._leases) == 1 and not self._pins
         if first and (not is_alone or (stream and torch.cuda.is_current_stream_capturing())):
-            self._keep_only({held.unit})
+            self._switch_to({held.unit})
         self.operations += 1
         return self._shared_view(self._address(held), held.dtype, guard.geometry)
 
@@ -103,7 +104,7 @@ class Leases:
         for unit in list(self._leases):
             if keep is None or unit not in keep:
                 self._addresses.pop(unit, None)
-                lease = self._leases.pop(unit)  # If Ctrl-C comes next, its destructor releases it.
+                lease = self._leases.pop(unit)  # After an exception, its destructor releases it.
                 if unit not in self._pins or self._pins[unit][0] is not lease:
                     lease.release()
 
@@ -111,7 +112,7 @@ class Leases:
         """Holds the unit's lease until `unpin`. Returns False if it cannot."""
         if not _SWAP or unit in self._pins or len(self._pins) >= self.most_pins:
             return False
-        self._keep_only({unit})
+        self._switch_to({unit})
         self._pins[unit] = self._lease(unit), self._stream
         self._addresses[unit] = self._leases[unit].addresses()
         return True
@@ -123,7 +124,7 @@ class Leases:
                 lease.release()
 
     def own_view(self, held: Held) -> Tensor:
-        """A pinned unit's weight in its slot, with a storage that `recall` can move."""
+        """A pinned unit's weight in its slot, with a storage that `move_out_of_slot` takes."""
         addresses = self._addresses.get(held.unit) or self._pins[held.unit][0].addresses()
         return self._own_view(held, addresses[held.index])
 
@@ -133,9 +134,10 @@ class Leases:
         shape, strides, _ = held.whole
         return self._typed[held.dtype].new_empty(0).set_(storage, 0, shape, strides)
 
-    def _keep_only(self, units: set[int]) -> None:
+    def _switch_to(self, units: set[int]) -> None:
+        """Gives up the leases of all other units, and any that were taken on another stream."""
         self.operations += 1
-        stream = current_stream(self._device)
+        stream = current_stream(self.device)
         if stream and torch.cuda.is_current_stream_capturing():  # Stream 0 cannot be captured.
             raise _core.UsageError(
                 "An offloaded weight cannot be captured in a CUDA graph, since a replay would "
@@ -163,6 +165,6 @@ class Leases:
         return self._leases[unit]
 
 
-def _recall_if_kept(whole: Tensor) -> None:
+def _move_out_if_kept(whole: Tensor) -> None:
     if is_shared(storage := whole.untyped_storage()):
-        recall(storage)
+        move_out_of_slot(storage)

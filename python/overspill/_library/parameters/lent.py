@@ -20,21 +20,21 @@ from torch import Tensor
 from overspill._core import UsageError
 from overspill._library.parameters.guard import Geometry, Guard
 from overspill._library.parameters.held import Held
-from overspill._library.parameters.leases import Leases, current_stream, is_shared, recall
+from overspill._library.parameters.leases import Leases, current_stream, is_shared, move_out_of_slot
 
 
 @dataclass
-class _Unit:
+class _LentUnit:
     #: The module call, or else the backward pass, whose end takes it back.
     owner: object
-    #: Whether that is a backward pass, which also takes it back when it moves on.
+    #: Whether the owner is a backward pass, which takes the unit back once it uses another.
     in_backward: bool = False
     #: In backward, the last node of the graph that asked for it.
     node: object = None
     in_slot: bool = False
     #: Each weight, and its version before any edit. Only views of these are handed out.
     wholes: dict[Held, tuple[Tensor, int]] = field(default_factory=dict)
-    #: Copies of those that are likely to be edited.
+    #: The values before any edit, for the weights that earlier calls have edited.
     before: dict[Held, Tensor] = field(default_factory=dict)
 
 
@@ -43,12 +43,13 @@ class LentWeights:
 
     def __init__(self, leases: Leases) -> None:
         self._leases = leases
-        leases.before_use = self._move_on
+        leases.before_use = self._end_passed_units
         #: By unit and stream.
-        self._units: dict[tuple[int, int], _Unit] = {}
+        self._units: dict[tuple[int, int], _LentUnit] = {}
         self._by_storage: dict[int, Held] = {}
-        #: An edit often changes nothing, as PEFT's `set_` does, and then needs no write.
+        #: These are compared before a write, since many edits change nothing, as PEFT's `set_`.
         self._ever_edited: set[Held] = set()
+        #: The storages that something still referred to when their lease ended.
         self._outlived: dict[Held, weakref.WeakSet[torch.UntypedStorage]] = {}
 
     def view(self, held: Held, geometry: Geometry, owner: object, *, in_backward: bool) -> Tensor:
@@ -56,8 +57,8 @@ class LentWeights:
         key = held.unit, current_stream(held.device)
         unit = self._units.get(key)
         if unit is None:
-            self._move_on({held.unit})
-            unit = self._units[key] = _Unit(owner, in_backward)
+            self._end_passed_units({held.unit})
+            unit = self._units[key] = _LentUnit(owner, in_backward)
             unit.in_slot = self._leases.pin(held.unit)
         elif unit.in_backward:
             unit.owner, unit.in_backward = owner, in_backward
@@ -66,21 +67,24 @@ class LentWeights:
         return geometry.within(self._whole(unit, held)).detach()
 
     def weight_behind(self, tensor: Tensor) -> Held | None:
-        """The weight that a guard of this tensor's geometry would be a view of, if it is lent."""
+        """The lent weight that this tensor is a plain view of, if any."""
         if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
             return None
         held = self._by_storage.get(tensor.untyped_storage()._cdata)
         return held if held and tensor.dtype is held.dtype and not tensor.is_neg() else None
 
     def newer_values(self, held: Held) -> Tensor | None:
-        """A copy of a weight that has an edit which the engine has yet to get."""
+        """A copy of the lent weight, if it has an edit that the engine does not have yet."""
         for unit in self._units.values():
             if held in unit.wholes and unit.wholes[held][0]._version != unit.wholes[held][1]:
                 return unit.wholes[held][0].clone()
         return None
 
     def show_edit(self, held: Held, values: Tensor) -> bool:
-        """Returns whether the edit is in a slot, and so reaches the engine when the lease ends."""
+        """Copies an edit into the lent tensors. Returns whether one of them is in a slot.
+
+        If so, the edit reaches the engine when the lease ends.
+        """
         in_slot = False
         for (number, _), unit in self._units.items():
             if number == held.unit and unit.in_slot:
@@ -94,7 +98,10 @@ class LentWeights:
         return in_slot
 
     def hand_over(self, call: object, backward: object) -> None:
-        """A recomputation ends in an exception, whose frames still refer to the views."""
+        """Keeps a recomputed call's units lent to backward.
+
+        A recomputation ends in an exception, whose frames still refer to the views.
+        """
         for unit in self._units.values():
             if unit.owner is call:
                 unit.owner, unit.in_backward = backward, True
@@ -106,12 +113,12 @@ class LentWeights:
                     self._end(key)
 
     def clear(self) -> None:
-        """For an engine that is closing, so edits are dropped."""
+        """Takes all units back and drops their edits, since the engine is closing."""
         for key in list(self._units):
             self._end(key, keep_edits=False)
         self._outlived.clear()
 
-    def _whole(self, unit: _Unit, held: Held) -> Tensor:
+    def _whole(self, unit: _LentUnit, held: Held) -> Tensor:
         if held not in unit.wholes:
             with torch.inference_mode(False), torch.no_grad():  # Or it would have no version.
                 whole = self._leases.own_view(held) if unit.in_slot else Guard(held).clone()
@@ -125,8 +132,8 @@ class LentWeights:
                 self._by_storage[whole.untyped_storage()._cdata] = held
         return unit.wholes[held][0]
 
-    def _move_on(self, wanted: Collection[int]) -> None:
-        """This is the only sign that backward has left a frozen unit."""
+    def _end_passed_units(self, wanted: Collection[int]) -> None:
+        """Backward shows that it has left a frozen unit only by asking for another unit."""
         for key, unit in list(self._units.items()):
             if unit.in_backward and key[0] not in wanted:
                 node = torch._C._current_autograd_node()
@@ -145,7 +152,7 @@ class LentWeights:
             if is_shared(storage):
                 self._outlived.setdefault(held, weakref.WeakSet()).add(storage)
                 if unit.in_slot:
-                    recall(storage)
+                    move_out_of_slot(storage)
         unit.wholes = {}
         self._leases.unpin(*key)
         del self._units[key]

@@ -1,4 +1,8 @@
-"""Weights that have been neither read nor initialised yet: a recipe for each."""
+"""Weights that have been neither read nor initialised yet.
+
+Each records where its values come from, and its later edits. So transformers' own loading and PEFT
+run unchanged, and no weight is in memory before the engine has a place for it.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ from overspill._support.tensors import DTYPES
 _aten = torch.ops.aten
 _COPIES = (_aten._to_copy.default, _aten.clone.default)
 
-# What loaders do to convert files' tensors to a model's.
+#: The operations with which loaders convert a file's tensors to a model's.
 _CONVERSIONS = (*_COPIES, _aten.cat.default, _aten.stack.default, _aten.constant_pad_nd.default)
 
 #: Gives `count` elements from `first` on.
@@ -70,7 +74,7 @@ class Pending(Backing):
         self._edits: tuple[_Edit, ...] = ()
         #: The values, once something has asked for their address.
         self.addressed: Tensor | None = None
-        #: The file or seed that the values come from. Ranks with one origin have equal values.
+        #: The file or seed that the values come from. Equal origins mean equal values.
         self.origin: str | None = None
 
     @property
@@ -130,7 +134,7 @@ class Pending(Backing):
         simple = len(written) == 1 and written[0] is args[0] and isinstance(args[0], Guard)
         if not simple or kwargs.get("generator") is not None:
             return NotImplemented
-        # This raises for bad shapes.
+        # A dry run raises for bad shapes now, and not when the edit is replayed.
         func(*map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs))
         random = torch.Tag.nondeterministic_seeded in func.tags
         seed = int(torch.randint(2**62, (), device="cpu")) if random else 0

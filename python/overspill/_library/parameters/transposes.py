@@ -1,20 +1,54 @@
 """Two parameters over one matrix, of which one is the other's transpose.
 
 PEFT ties an embedding's adapter to the head's in this way. PyTorch gives each its own gradient and
-moments, and both updates land in the shared memory. The engine holds two tensors, so it adds the
-updates up after each step.
+moments, and both updates land in the shared memory. The engine holds two tensors, so `Transposes`
+adds the two updates after each step, and `Held.store` writes an edit of either to both.
 """
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+import itertools
 
-from overspill._core import Field
+import torch
+from torch import Tensor, nn
+
+from overspill._core import ConfigError, Field
+from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.held import Held
 
 
-def are_transposes(first: Tensor, second: Tensor) -> bool:
+def transposed_pairs(model: nn.Module) -> dict[str, str]:
+    """The names of parameters that are each other's transpose. Other sharing is refused."""
+    parameters = dict(model.named_parameters())
+    spans = sorted((p.data_ptr(), p.nbytes, name) for name, p in parameters.items() if _is_dense(p))
+    pairs: dict[str, str] = {}
+    for (start, size, name), (next_start, _, other) in itertools.pairwise(spans):
+        if next_start >= start + size:
+            continue
+        if name in pairs or not _are_transposes(parameters[name], parameters[other]):
+            raise ConfigError(
+                f"'{name}' and '{other}' share memory but are two parameters. To tie them, assign "
+                "one parameter to both places."
+            )
+        pairs |= {name: other, other: name}
+    return pairs
+
+
+def tie_transposes(weights: list[Held], pairs: dict[str, str]) -> None:
+    by_name = {held.name: held for held in weights}
+    for name, other in pairs.items():
+        by_name[name].transpose = by_name[other]
+
+
+def _is_dense(parameter: Tensor) -> bool:
+    """Whether it fills one range of memory, in any order."""
+    if isinstance(parameter, Guard) or not parameter.data_ptr():
+        return False
+    order = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
+    return parameter.detach().permute(order).is_contiguous()
+
+
+def _are_transposes(first: Tensor, second: Tensor) -> bool:
     return (
         first.dim() == 2
         and (first.data_ptr(), first.dtype) == (second.data_ptr(), second.dtype)
@@ -23,11 +57,11 @@ def are_transposes(first: Tensor, second: Tensor) -> bool:
 
 
 class Transposes:
-    """Every rank makes the same calls. Each can be repeated after Ctrl-C."""
+    """Every rank makes the same calls. Each call can be repeated after an exception."""
 
     def __init__(self, weights: list[Held]) -> None:
         self._weights = weights
-        #: By the first of each pair in the running step, the result once it is known.
+        #: For the first weight of each pair in the running step, the new values once known.
         self._sums: dict[Held, Tensor | None] = {}
 
     def before_step(self) -> None:
@@ -39,7 +73,7 @@ class Transposes:
 
     def after_step(self) -> None:
         for held, total in list(self._sums.items()):
-            if held.transpose and held.before_step is not None:  # An edit since has set both.
+            if held.transpose and held.before_step is not None:  # Else an edit has set both.
                 if total is None:
                     update = _values(held.transpose).T - held.before_step
                     total = self._sums[held] = _values(held) + update

@@ -15,7 +15,7 @@ UnitChoice = Iterable[nn.Module | type[nn.Module]] | type[nn.Module] | None
 
 _SEQUENCES = (nn.ModuleList, nn.Sequential)
 _EXPERTS = re.compile("expert|moe", re.IGNORECASE)
-#: Fewer plain layers in a row are the insides of a block, such as its MLP.
+#: A shorter run of plain layers is taken for a part of one block, such as its MLP.
 _LAYERS_IN_A_STAGE = 4
 
 
@@ -29,7 +29,7 @@ class Unit:
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
     #: The block that it is a part of, if that was too large for one unit.
     part_of: nn.Module | None = None
-    #: For a parameter that is a run of a larger tensor's rows, that one's name and its first row.
+    #: For each parameter that is a range of a larger tensor's rows: its name and the first row.
     rows: dict[str, tuple[str, int]] = field(default_factory=dict)
 
 
@@ -86,7 +86,7 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_stage(module: nn.Module) -> bool:
-    """Whether most of its weights are in blocks that it repeats."""
+    """Whether the module is a stack of blocks: most of its weights are in repeated modules."""
     if type(module).forward is nn.Module.forward:  # It was compiled as a whole.
         return False
     repeated = {parameter for block in _runs(module) for parameter in block.parameters()}
@@ -94,7 +94,7 @@ def _is_stage(module: nn.Module) -> bool:
 
 
 def _runs(module: nn.Module) -> Iterator[nn.Module]:
-    """The modules that a sequence holds several of. Experts are side by side, so they are none."""
+    """The modules whose class repeats in a sequence. Experts run in parallel, so do not count."""
     children = {name: child for name, child in module.named_children() if _has_parameters(child)}
     counts = Counter(map(type, children.values()))
     for name, child in children.items():

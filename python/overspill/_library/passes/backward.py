@@ -8,11 +8,15 @@ from threading import get_ident
 
 import torch
 
-from overspill._library.passes.turns import Turn, Turns
+from overspill._library.passes.lock import EngineLock, Ticket
 from overspill._support.interrupts import with_cleanup
 
-#: Autograd's number for the pass that this thread is running, or -1.
+#: Autograd's number for the backward task that this thread is running, or -1.
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def in_backward() -> bool:
+    return graph_task() != -1
 
 
 class Backward:
@@ -22,23 +26,23 @@ class Backward:
     between the tasks of all callers.
     """
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
-        self.turn = Turn("a backward pass", None)
-        self.turn.frame = self.turn.caller.backward_frame()
+    def __init__(self, lock: EngineLock) -> None:
+        self._lock = lock
+        self.ticket = Ticket("a backward pass", None)
+        self.ticket.frame = self.ticket.caller.backward_frame()
         self.tasks: set[int] = set()
         self.threads = {get_ident()}
         self._failed = False
 
     def can_adopt(self, new: Backward) -> bool:
-        """Whether the new task runs inside this pass, where waiting for a turn would deadlock."""
-        running = bool(self.tasks) and self._turns.current() is self.turn
-        return running and (new.turn.frame is None or get_ident() in self.threads)
+        """Whether the new task runs inside this pass, where waiting for the lock would deadlock."""
+        running = bool(self.tasks) and self._lock.holder() is self.ticket
+        return running and (new.ticket.frame is None or get_ident() in self.threads)
 
-    def is_started_by(self, holder: Turn, task: int) -> bool:
+    def is_started_by(self, holder: Ticket, task: int) -> bool:
         if holder.caller.ident == get_ident() or holder.task == task:
             return True
-        return self.turn.frame is None and holder.caller.backward_frame() is not None
+        return self.ticket.frame is None and holder.caller.backward_frame() is not None
 
     def follow(self, task: int, finish: Callable[[], None]) -> None:
         """Calls `finish` at the end of the last task, unless one has failed."""
@@ -53,7 +57,7 @@ class Backward:
             dropped.detach()
 
         # After an exception, autograd drops its callbacks without calling them. That can be late
-        # and on its own thread, so this only gives back the turn. The next holder cleans up.
+        # and on its own thread, so the finalizer only releases the lock. The next holder cleans up.
         dropped = weakref.finalize(end, self._leave, task)
         dropped.atexit = False
         torch.autograd.Variable._execution_engine.queue_callback(end)
@@ -63,4 +67,4 @@ class Backward:
         self._failed |= task in self.tasks
         self.tasks.discard(task)
         if not self.tasks:
-            self._turns.give_back(self.turn)
+            self._lock.release(self.ticket)

@@ -15,7 +15,7 @@ from overspill._library.parameters.leases import current_stream
 
 
 def _as_the_engine_reads(held: Held, gradient: Tensor) -> Tensor:
-    """Gives it the weight's dtype, device and layout, since the engine gets only an address."""
+    """Converts to the weight's dtype, device and layout, since the engine gets only an address."""
     if type(gradient) is not Tensor:
         gradient = gradient.clone() if isinstance(gradient, Guard) else gradient.detach()
     if gradient.layout is not torch.strided:
@@ -42,7 +42,8 @@ class Gradients:
         self._core = core
         self._device = device
         self._unit_sizes = unit_sizes
-        # Resets and loose gradients are batched, since the engine works on whole units.
+        # The engine works on whole units, so resets are batched. So are loose gradients, which
+        # come one at a time from uses outside the unit's module.
         self._resets: dict[Held, bool] = {}
         self._resetter: int | None = None
         self._loose: dict[Held, Tensor] = {}
@@ -54,19 +55,19 @@ class Gradients:
         return not (self.closed or self._resets.get(held)) and self._core.has_gradient(held.id)
 
     def is_defined(self, held: Held) -> bool:
-        """Whether it would have a `grad` in PyTorch, where a step does not consume it."""
+        """Whether `grad` would be set in plain PyTorch, where a step does not consume it."""
         is_dropped = self.closed or self._resets.get(held)
         return not is_dropped and self._core.gradient_is_defined(held.id)
 
     def reset(self, held: Held, *, drop: bool) -> None:
-        """Only records the reset, so it needs no turn. `apply_resets` tells the engine."""
+        """Only records the reset, so it needs no lock. `apply_resets` tells the engine."""
         self._resetter = get_ident()
         self._resets[held] = drop or self._resets.get(held, False)
         self.incomplete.discard(held)
         held.take_accumulated()  # A pass that was cut short may have left one there.
 
     def apply_own_resets(self) -> None:
-        """Skips another thread's: it may be inside `zero_grad`, and ranks must batch alike."""
+        """Skips those of another thread, whose `zero_grad` may be half done on some ranks."""
         if self._resetter == get_ident():
             self.apply_resets()
 
@@ -77,7 +78,7 @@ class Gradients:
         for drop in (True, False):
             if ids := [held.id for held, dropped in resets.items() if dropped == drop]:
                 self._core.zero_grad(ids, drop)
-        for held in resets:  # Only now, so that Ctrl-C loses none.
+        for held in resets:  # Forget them last, so that an exception loses none.
             del self._resets[held]
 
     def submit(self, unit: int, gradients: dict[Held, Tensor], *, last: bool) -> None:

@@ -13,8 +13,8 @@ from overspill._library.parameters.held import Held
 class LastUses:
     """Counts the calls of each unit that backward has yet to reach.
 
-    When in doubt it reports no last use, which only delays the update. If it reports one too
-    early, the engine refuses the later use.
+    When in doubt it reports no last use, which only delays the update. If it reported one too
+    early, the engine would refuse the later use.
     """
 
     def __init__(self, core: _core.Engine) -> None:

@@ -1,13 +1,15 @@
 """Lets one thread at a time use an engine.
 
-Note [Turns]
-A turn lasts for a pass, for a call such as `step`, or for one operation outside both. Turns are
-served in order, so evaluation cannot starve training. A hook may start a thread and join it, and
-then that thread's turn would never come. So a waiter watches the holder, and gives up if the holder
-sleeps outside the engine.
+Note [The engine lock]
+A thread holds the lock for a pass, for a call such as `step`, or for one operation outside both.
+It is a ticket lock: waiters are served in order, so evaluation cannot starve training.
 
-The queue changes only by single list operations. It needs no lock that Ctrl-C could leave taken,
-and a finalizer on any thread may give a turn back.
+A `threading.Lock` with a deadline would not do, for two reasons:
+- A hook may start a thread that uses the model, and join it. That deadlock must end in seconds,
+  yet a healthy holder may compute or compile for minutes. So a waiter reads the holder's CPU clock
+  and innermost frame, and gives up only if the holder sleeps outside the engine.
+- An exception can skip the release, and autograd releases from a finalizer on any thread. So the
+  queue changes only by single list operations, and anyone may drop a ticket whose frame has ended.
 """
 
 from __future__ import annotations
@@ -23,14 +25,9 @@ from types import FrameType
 
 from overspill._core import UsageError
 
-#: A thread that uses less than `_IDLE_SHARE` of a core for this long is taken to be waiting.
+#: A thread that uses less than `_IDLE_SHARE` of a core for this long counts as asleep.
 _WATCH_SECONDS = 1.0
 _IDLE_SHARE = 0.01
-
-
-def _is_ours(frame: FrameType) -> bool:
-    name: str = frame.f_globals.get("__name__", "")
-    return name.startswith("overspill.") and name != __name__
 
 
 def _starts_backward(frame: FrameType) -> bool:
@@ -38,7 +35,7 @@ def _starts_backward(frame: FrameType) -> bool:
 
 
 class Caller:
-    """The thread that makes this object, for others to watch."""
+    """Lets other threads watch the thread that made this object."""
 
     def __init__(self) -> None:
         self.ident = get_ident()
@@ -56,7 +53,7 @@ class Caller:
         return now is not None and now - (seconds or 0) > _IDLE_SHARE * _WATCH_SECONDS
 
     def frames(self) -> list[FrameType]:
-        """From the innermost call outwards. A generator would swallow a Ctrl-C as it closed."""
+        """The stack, innermost first. A generator could swallow an exception as it closed."""
         mine = self.ident == get_ident()
         frame = currentframe() if mine else sys._current_frames().get(self.ident)
         if mine and frame is not None:
@@ -72,107 +69,122 @@ class Caller:
         return next(filter(_starts_backward, reversed(self.frames())), None)
 
     def waits_in_engine(self) -> bool:
-        innermost = next(iter(self.frames()), None)
-        return innermost is not None and _is_ours(innermost)
+        """Whether the innermost frame is this package's. A wait for the lock does not count."""
+        frames = self.frames()
+        module: str = frames[0].f_globals.get("__name__", "") if frames else ""
+        return module.startswith("overspill.") and module != __name__
 
 
-class Turn:
+class Ticket:
+    """One request for the lock. `purpose` names it in errors."""
+
     def __init__(self, purpose: str, frame: FrameType | None) -> None:
         self.caller = Caller()
         self.purpose = purpose
-        #: The call that the turn belongs to, if one is known.
+        #: The frame that will release the ticket, if it is known.
         self.frame = frame
-        #: Whether a progress callback is being called, which may not use the engine.
+        #: Whether the holder calls a progress callback, which may not use the engine.
         self.reporting = False
-        #: A backward pass that is known to run for this turn, on whatever thread.
+        #: The autograd task that the holder has started, which may run on another thread.
         self.task: int | None = None
-        #: Wakes the waiter when the turn before it is given back.
-        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        #: Gets an item when this ticket reaches the front of the queue.
+        self.wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def is_abandoned(self) -> bool:
-        """Whether its call has ended without giving it back, as after a second Ctrl-C."""
+        """Whether its frame has ended without releasing it, as after a second Ctrl-C."""
         frame = self.frame
         return frame is not None and frame not in self.caller.frames()
 
+    def require_no_callback(self) -> None:
+        if self.reporting:
+            raise UsageError(
+                "The engine and the model cannot be used from a progress callback. Use them once "
+                f"{self.purpose} has returned."
+            )
 
-class Turns:
-    """See Note [Turns]."""
+
+class EngineLock:
+    """See Note [The engine lock]."""
 
     def __init__(self, timeout: float, count_operations: Callable[[], int]) -> None:
         self._timeout = timeout
         # A holder that rarely gets the GIL uses little of a core, yet makes progress.
         self._count_operations = count_operations
-        self._queue: list[Turn] = []
+        self._queue: list[Ticket] = []
         self._trainer = Caller()
         self._trainer_slept_at: float | None = None
 
-    def current(self) -> Turn | None:
+    def holder(self) -> Ticket | None:
         try:
             return self._queue[0]
         except IndexError:
             return None
 
-    def of_this_thread(self) -> Turn | None:
+    def of_this_thread(self) -> Ticket | None:
         ident = get_ident()
-        for turn in self._queue[:]:
-            if turn.caller.ident == ident:
-                return turn
+        for ticket in self._queue[:]:
+            if ticket.caller.ident == ident:
+                return ticket
         return None
 
-    def take(self, turn: Turn) -> None:
-        """Waits for the turn. The caller must give it back even if this raises."""
-        self._queue.append(turn)
-        self.wait_for(turn)
+    def acquire(self, ticket: Ticket) -> None:
+        """The caller must release the ticket even if this raises."""
+        self._queue.append(ticket)
+        self.wait_for(ticket)
 
-    def take_from_holder(self, turn: Turn) -> None:
+    def acquire_from_holder(self, ticket: Ticket) -> None:
         """Jumps the queue, for a backward pass that the holder has started and waits for."""
-        self._queue.insert(0, turn)
+        self._queue.insert(0, ticket)
 
-    def give_back(self, turn: Turn) -> None:
+    def release(self, ticket: Ticket) -> None:
         with suppress(ValueError):
-            self._queue.remove(turn)
-        turn.frame = None
-        if following := self.current():
-            following.bell.put(None)
+            self._queue.remove(ticket)
+        ticket.frame = None
+        if following := self.holder():
+            following.wakeup.put(None)
 
     def drop_abandoned(self) -> None:
-        """Gives back the turns of this thread's calls that are over."""
-        while (turn := self.of_this_thread()) and turn.is_abandoned():
-            self.give_back(turn)
+        """Releases the tickets of this thread's calls that have ended."""
+        while (ticket := self.of_this_thread()) and ticket.is_abandoned():
+            self.release(ticket)
 
-    def wait_for(self, turn: Turn) -> None:
+    def wait_for(self, ticket: Ticket) -> None:
         watched, since, sleeps = None, 0.0, 0
-        while (holder := self.current()) is not turn and holder is not None:
+        while (holder := self.holder()) is not ticket and holder is not None:
             if holder is not watched:
                 watched, since, sleeps = holder, time.monotonic(), 0
             before, operations = holder.caller.cpu_seconds(), self._count_operations()
             with suppress(queue.Empty):
-                turn.bell.get(timeout=_WATCH_SECONDS)
+                ticket.wakeup.get(timeout=_WATCH_SECONDS)
                 continue
             if holder.is_abandoned():
-                self.give_back(holder)
-            if holder is not self.current():
+                self.release(holder)
+            if holder is not self.holder():
                 continue
             busy = (
                 holder.caller.has_worked_since(before)
                 or self._count_operations() != operations
                 or holder.caller.waits_in_engine()
             )
-            # One look is not enough: the whole process may have been stopped.
+            # One idle second proves nothing, since the whole process may have been stopped.
             sleeps = 0 if busy else sleeps + 1
             if sleeps == 2 or time.monotonic() - since > self._timeout:
                 state = "is itself waiting, perhaps for this one" if sleeps else "has not finished"
                 raise UsageError(
                     f"Another thread is in {holder.purpose} of this model and {state}, so "
-                    f"{turn.purpose} cannot run now. Try again afterwards, and do not wait in a "
+                    f"{ticket.purpose} cannot run now. Try again afterwards, and do not wait in a "
                     "module, hook or callback for a thread that uses the model."
                 )
 
     def note_trainer(self) -> None:
+        """Records this thread as the one that clips and steps."""
         self._trainer, self._trainer_slept_at = Caller(), None
 
     def require_no_other_trainer(self, purpose: str) -> None:
-        """Guards calls that all ranks make, which two threads could order differently on each."""
+        """Refuses a collective call while another thread trains.
+
+        The two threads could get the lock in a different order on each rank.
+        """
         trainer = self._trainer
         before = trainer.cpu_seconds()
         if trainer.ident == get_ident() or before is None:
