@@ -51,6 +51,20 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     """Put it first: `class MyTrainer(TrainerMixin, SFTTrainer): pass`.
 
     `offload` holds the settings, and may hold `units`.
+
+    The `optim` values `adamw_torch`, `adamw_torch_fused` and `paged_adamw_32bit` select
+    `overspill.AdamW`. `adamw_8bit`, `adamw_bnb_8bit`, `paged_adamw_8bit` and `adamw_torch_8bit`
+    select it with `moments="int8"`. They need neither bitsandbytes nor torchao, and do not give
+    those libraries' bits.
+
+    A model given by name is opened with `overspill.from_pretrained`: in fp32 by default, and a
+    teacher in its own dtype. Reference models, teachers, and reward models that were opened that
+    way are frozen and offloaded. Their engines are `frozen_engines`, of which the first is also
+    `reference_engine`. Any other reward model stays whole on the device.
+
+    `load_best_model_at_end` also restores that checkpoint's moments. A subclass's `_save` runs
+    after the export, and may add files. If the model cannot be exported, checkpoints still resume,
+    and a warning says that they hold no model.
     """
 
     optimizer: Any

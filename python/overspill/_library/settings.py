@@ -38,7 +38,11 @@ class Config(dict[str, Any]):
 
     @classmethod
     def from_deepspeed(cls, path: _Path) -> Config:
-        """The stage and placement of a DeepSpeed JSON file. It prints what became of each key."""
+        """The stage and placement of a DeepSpeed JSON file. It prints what became of each key.
+
+        The result's `training` has the values that you apply yourself, under the names of the flags
+        of `overspill train`, such as `batch_size`. `train_batch_size` is `global_batch_size`.
+        """
         with _settings_file(Path(path)) as text:
             return _translate(text)
 

@@ -65,6 +65,21 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     `prepare` offloads each model, and replaces a `torch.optim.AdamW`. Every rank calls it, and
     `clip_grad_norm_`, `save_state`, `load_state`, `save_model` and `get_state_dict`.
+
+    Models that share an optimizer in one call of `prepare` share an engine. With several trained
+    engines, set `device_memory`: each gets that much. `free_memory` frees an engine only with its
+    model. These also differ from the stock class:
+    - `accumulate` and `no_sync` give the same results, but stages 2 and 3 still reduce the
+      gradients of each micro-batch.
+    - `clip_grad_norm_` takes one L2 norm. Pass every parameter of its engines that has a gradient.
+    - `optimizer_step_was_skipped` is true after gradients that were not finite, and prepared
+      schedulers then skip their step.
+    - `save_model` writes the `state_dict`, and the config if transformers can load those names. For
+      an adapter or the published names, use `engine.export`. `save_pretrained` works only with
+      `get_state_dict` as its `state_dict`.
+    - Collectives such as `gather`, saves, loads, a new epoch, a dispatched batch and a pass of
+      another prepared model first wait for the other ranks' forward passes. So ranks may `generate`
+      different lengths.
     """
 
     check_trigger = _after_meeting(accelerate.Accelerator.check_trigger)
@@ -202,7 +217,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def save_state(
         self, output_dir: _Path | None = None, safe_serialization: bool = True, **kwargs: Any
     ) -> Any:
-        """Every rank calls it, between steps."""
+        """Every rank calls it, between steps.
+
+        The first engine's checkpoint goes into the folder, and the others into `engines/N`. A save
+        is refused while any engine holds gradients, so in a GAN call the discriminator's
+        `zero_grad` first. A kill leaves the earlier save or the new one, and your own files in the
+        folder stay. The drive needs room for one more save, also with `total_limit`.
+
+        Hooks run after the engines have saved, and get every model. A hook must write in the
+        directory that it is given. Removing weights from its list does not change the checkpoint.
+        """
         project = self.project_configuration
         if not (jobs := self._jobs()):
             return super().save_state(output_dir, safe_serialization, **kwargs)
@@ -226,7 +250,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return folder
 
     def load_state(self, input_dir: _Path | None = None, *args: Any, **kwargs: Any) -> None:
-        """Every rank calls it. To keep the saved stage it may replace `engine`."""
+        """Every rank calls it. To keep the saved stage it may replace `engine`.
+
+        It checks all files before it changes anything, and works on any number of ranks. It refuses
+        a folder of the stock class, and one that lacks the file `complete`. With automatic naming
+        it takes the newest complete folder. Hooks run after the engines have loaded.
+        """
         if not (jobs := self._jobs()):
             super().load_state(input_dir, *args, **kwargs)
             return

@@ -12,7 +12,11 @@ from overspill._support.interrupts import let_ctrl_c_end_waits
 
 
 def latest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
-    """The complete checkpoint that was saved last, among `root` and the directories in it."""
+    """The complete checkpoint that was saved last, among `root` and the directories in it.
+
+    It skips unfinished saves, and with a warning those that have a damaged manifest or a missing or
+    short file. It does not read the data. It returns None if there is no checkpoint.
+    """
     return _core.Checkpoint.latest(Path(root), logging.getLogger("overspill").warning)
 
 

@@ -75,7 +75,17 @@ class Engine:
 
     @property
     def plan(self) -> Plan:
-        """The stage, and the bytes on each tier. Print it for a table."""
+        """The stage, and this rank's bytes on each tier. Print it for a table.
+
+        - `stage`, `reason`, `ranks`, `device`, `parameters`, `trainable_parameters`: the choice,
+          why it was made, and the job.
+        - `weight_bytes`, `gradient_bytes`, `optimizer_bytes`, and their sum `state_bytes`, by tier.
+        - `total_bytes`: the state with the engine's buffers, by tier. `budget_bytes` is its limit.
+        - `activation_bytes`: what is left to PyTorch on the device.
+        - `kept_activation_bytes`: the room for activations, by tier.
+        - `device_updated_bytes`, `late_moment_bytes`: of the optimizer state off the device, how
+          much the device updates, and how much has its moments written in a second pass.
+        """
         return self._plan
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -114,6 +124,11 @@ class Engine:
         """The L2 norm of every parameter's gradient, between backward and step.
 
         The names are those of `named_parameters`. A parameter without a gradient has 0.
+
+        The norms describe what a step would use: the mean over the ranks, summed over the
+        micro-batches so far, after any clipping. Reading them changes no bit of training. It raises
+        UsageError before backward, after `step` or `zero_grad`, in a hook, and with
+        `backward_and_step`. The same holds for `full_state(param, "grad")`.
         """
 
         def measure() -> list[list[float]]:
@@ -153,10 +168,31 @@ class Engine:
         *,
         merge: bool = False,
     ) -> None:
-        """Writes safetensors files and configs that transformers loads, or PEFT for an adapter.
+        """Writes safetensors files and configs that transformers, diffusers or PEFT loads.
 
-        With `merge`, it writes the whole model with its LoRA adapters added in, and the live model
-        stays as it is.
+        `dtype` may be bf16, fp16 or fp32. With `merge`, the active LoRA adapters are added to the
+        exported weights, and the live model stays as it is. Files hold up to 5 GB, and one or two
+        whole parameters are in memory at a time.
+
+        A transformers model is exported with these parts of its base:
+        - Tensors that transformers does not load, such as `mtp.*`, dequantised if they were FP8.
+          They are left out for an adapter, another class, or a model with fewer layers.
+        - Tensors that the loader can do without, such as a tied head, if the base stores them.
+        - The tokenizer or processor: `tokenizer`, else one already saved in `dir`, else the base's.
+          Files such as `tokenizer.model` are copied while the vocabulary is the same.
+        - Remote code, the licence, and `generation_config.json`, which also stops at the EOS and
+          the end of turn of `tokenizer`.
+        If stock transformers opened the model, these are looked for in the model's directory or in
+        the hub's local cache.
+
+        The export first tries its names and shapes on the loader of its config. It raises
+        ConfigError if the loader would miss, drop or reshape a tensor, or if `state_dict()` leaves
+        out a trained one. It only warns of an added top-level module such as a value head, of a
+        module that is None, and of a class that cannot be built from its config alone.
+
+        An earlier export in `dir` stays until the new one is complete. Files that would conflict
+        with the new one get the suffix `.earlier`: an adapter's config beside a model, a model's
+        config beside an adapter of another base, and leftover tokenizer files.
         """
         self._export(Path(dir), dtype, tokenizer, merge=merge)
 
@@ -172,6 +208,17 @@ class Engine:
 
         `extra` is rank 0's and `rank_extra` each rank's own. They come back with their types.
         `progress` gets this rank's bytes done and in all, in place of the bar on standard error.
+
+        Extras, and a module's extra state, may hold the following, nested up to 32 deep:
+        - None, bool, int, float, complex, str, bytes, bytearray, BytesIO and range.
+        - list, tuple, dict, set, frozenset, deque, Counter, OrderedDict, and a defaultdict whose
+          factory is a built-in number, string or container type.
+        - Dense tensors, Parameter, Size, dtype and device. A tensor that was on a GPU comes back on
+          the engine's device.
+        - NumPy's arrays, scalars and dtypes, without objects.
+        - Enums, named tuples, and subclasses of list, tuple, dict, str, int or float that add only
+          methods. A load imports nothing: if the program has not defined the class, it returns the
+          plain value, or a named tuple with the same fields.
         """
 
         def save() -> None:
@@ -190,6 +237,18 @@ class Engine:
 
         Returns `extra` and `rank_extra`, which is None on another number of ranks. If the
         checkpoint is damaged or does not fit, nothing changes.
+
+        An engine that has weights reads the files twice: to check them, and to load them. Ctrl-C or
+        an exception from `progress` in the first pass changes nothing, and in the second is raised
+        once that pass is done. If the drive fails in the second pass, the engine has no weights
+        until a load succeeds. Modules' `set_extra_state` runs last.
+
+        The optimizers need the groups that they had at the save, and get their settings back.
+        - Moments go back to the optimizer that had them, known by its order of creation. If no
+          optimizer exists yet, the next one takes the moments and keeps its own settings.
+        - Moments of another type are converted, with a warning. Only conversion to fp32 is exact.
+        - If experts are split differently than at the save, int8 moments may be rounded again, and
+          a joined stack takes the largest step count of its groups. Both give a warning.
         """
         with byte_progress("loading", shown=self.rank == 0) as bar:
             checked = self._check_load(Path(dir), progress or bar)
@@ -197,7 +256,16 @@ class Engine:
         return checked.extra, checked.rank_extra
 
     def report(self, machine: str | os.PathLike[str] | Mapping[str, Any] | None = None) -> str:
-        """Where the time went, in words. Links are compared with a machine file's, if given."""
+        """Where the time went, in words. Links are compared with a machine file's, if given.
+
+        Without a machine, it expects 20 GB/s of PCIe and between GPUs, and drives that read 1.2
+        GB/s and write 0.8 GB/s. It names these faults, each with its remedy:
+        - Small units: fetches stall 10% of a step, and outlast the forward pass of a unit.
+        - A slow link: it stalls 5% of a step, at under half of the expected rate.
+        - Bad wrapping: one unit has over 60% of the weights, or 200 units are under 256 kB.
+        - Forced synchronisation: the trainer waits for the engine in half of its steps, or for its
+          stream at 90% of the units.
+        """
         assumed = None if machine is None else read_machine(machine)
         return self._passes.query(lambda: self._core.report(assumed))
 
@@ -216,7 +284,13 @@ class Engine:
             self._passes.query(lambda: self._core.stop_trace(file))
 
     def stats(self) -> dict[str, Any]:
-        """This rank's totals so far."""
+        """This rank's totals so far.
+
+        The keys are `steps`, `skipped_steps`, `updates_in_backward`, `fetches`, `io_backend`,
+        `simd`, `cores`, `nvme_read_bytes`, `nvme_written_bytes`, `to_device_bytes`,
+        `from_device_bytes`, `collective_bytes`, `checksum_seconds`, `stall_seconds` by cause, and
+        `peak_bytes` by tier. `peak_bytes` is what the plan reserves, without PyTorch's memory.
+        """
         return self._passes.query(self._core.stats)
 
     def synchronize(self) -> None:

@@ -61,6 +61,24 @@ def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engi
 
     `units` lists the modules, or classes of them, that are fetched whole. The default finds the
     repeated blocks. Rank 0's weights and buffers win. See docs/settings.md for the settings.
+
+    The default units are:
+    - each member of a ModuleList or a Sequential, or its inner blocks if it mostly consists of
+      repeated ones that are not experts;
+    - each largest subtree between the blocks, such as the embedding;
+    - the children of any of those that is too large for the device, and so on down.
+    A unit needs room for its weights twice and its gradients once, and on several ranks for each
+    once more. It is too large if that exceeds `device_memory`. If that is `auto`, PyTorch's copy of
+    the gradients counts too, and the limit is three quarters of the GPU. On the CPU, modules are
+    split only if `device_memory` is set.
+
+    A stack of transformers' fused experts that cannot fit becomes up to 16 new parameters, such as
+    `experts.groups.0.down_proj`, also in an optimizer that holds it. Exports and checkpoints hold
+    the whole stack. Experts that are tied, or that PEFT adapts or trains, are never split.
+
+    The GPU is the one that `torch.cuda.set_device` chose. If that is GPU 0, each rank takes the GPU
+    of its local rank. PyTorch's cache is emptied first. On the CPU, glibc is told to keep up to 256
+    MB of freed memory, unless `MALLOC_TRIM_THRESHOLD_` or a similar variable is set.
     """
     config = config_of(settings)
     model = without_compiler(model)

@@ -70,7 +70,11 @@ class AdamW(torch.optim.Optimizer):
         OPTIMIZERS[self] = next(_numbers)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Consumes the gradients. The work runs under the next forward pass."""
+        """Consumes the gradients. The work runs under the next forward pass.
+
+        A step whose gradients are not finite is skipped on all ranks, and sets `step_was_skipped`.
+        The tenth in a row raises NonFiniteError.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -84,7 +88,16 @@ class AdamW(torch.optim.Optimizer):
         return loss
 
     def backward_and_step(self, loss: Tensor) -> None:
-        """The step's last backward pass and its update, at once. There is no clipping."""
+        """The step's last backward pass and its update, at once. There is no clipping.
+
+        Each shard is updated as soon as its gradient is ready, so the step can end halfway:
+        - A shard whose gradient is not finite keeps its state. The others are updated, and every
+          rank raises NonFiniteError.
+        - After an exception in backward, the updated units keep their step, and the other gradients
+          are dropped.
+        Call `zero_grad()`, and then save or train on. A tensor counts the step if any of its shards
+        took it. Use `backward` and `step` if a bad step must be skipped as a whole.
+        """
         steps, request = self._request()
         self.grad_norm = steps.backward_and_step(loss, request)
         self.step_was_skipped = False
