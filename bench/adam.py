@@ -1,4 +1,9 @@
-"""Adam beside the memory's bandwidth, and beside DeepSpeed's and PyTorch's."""
+"""Adam beside the memory's bandwidth, and beside DeepSpeed's and PyTorch's.
+
+Each contender goes from a bf16 gradient to a bf16 weight, so the peers' times include two casts.
+Streaming scales one array in place, for as many bytes. Adam walks five arrays, so its share of
+streaming depends on the host.
+"""
 
 from __future__ import annotations
 

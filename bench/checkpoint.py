@@ -1,4 +1,10 @@
-"""Saving and loading beside fio, and the memory that they add."""
+"""Saving and loading beside fio, and the memory that they add.
+
+Beside a save, fio's file is new and synced too. With the state on the same drive, a second fio job
+moves as many bytes the other way. A load keeps 32 MiB in flight, as fio does. It also checks and
+copies each block, and its time includes making its buffers. The rows time the pass that loads, and
+leave out the earlier pass that checks the files.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The clipped 70B job in miniature on the paced device, with each way of hiding the update off."""
+"""The clipped 70B job in miniature on the paced device, with each way of hiding the update off.
+
+It plays one rank with 80 blocks of 8 M parameters, with real Adam on one thread and real disk I/O.
+Compute, links and budgets keep the proportions of the machine file, scaled to this host's Adam.
+Paced copies touch no RAM, so its bandwidth is charged to them as a limit on the link.
+"""
 
 from __future__ import annotations
 

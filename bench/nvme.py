@@ -1,4 +1,7 @@
-"""The engine's disk I/O beside fio's, with the same block size, depth and kind of buffers."""
+"""The engine's disk I/O beside fio's, with the same block size, depth and kind of buffers.
+
+Both use io_uring, direct I/O, 1 MiB blocks, a depth of 32, and registered buffers in huge pages.
+"""
 
 from __future__ import annotations
 

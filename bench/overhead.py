@@ -1,4 +1,8 @@
-"""The trainer's thread's time for each fetch of a resident unit, and its growth with the units."""
+"""The trainer's thread's time for each fetch of a resident unit, and its growth with the units.
+
+The time is mostly Python's dispatch of each operation on a weight. PyTorch calls into Python five
+times in a step for each layer, so the time grows with the layers in a unit.
+"""
 
 from __future__ import annotations
 

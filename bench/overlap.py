@@ -1,4 +1,10 @@
-"""How much of the engine's work hides behind a paced device, for llama-382m in bf16."""
+"""How much of the engine's work hides behind a paced device, for llama-382m in bf16.
+
+Disk I/O and Adam are real. The device's compute and its 16 GB/s link are timed waits. Where the
+limit is "compute", the busiest other lane takes 70% of the tighter phase. Otherwise compute is
+negligible, and the limit is the sum over both passes of the longest lane's time alone, in seven
+pairs. The update of the first unit cannot hide.
+"""
 
 from __future__ import annotations
 

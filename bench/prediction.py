@@ -1,4 +1,7 @@
-"""What each placement costs on the paced device, beside what the engine predicts."""
+"""What each placement costs on the paced device, beside what the engine predicts.
+
+Predictions use the rates of Adam and the drive, which are measured in turns with the steps.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,12 @@
 
 Reflow updates during backward, on the guess that the step will not clip, and starts again if it
 does. So each run has steps that clip, and then steps whose loss is scaled down so that they do not.
+
+Losses and gradient norms must agree within 2%. Reflow runs at stage 3 with optimizer offload and
+`"reflow": {"pin_main_thread": false, "main_thread_cores": 1}`. DeepSpeed's CPU accelerator has no
+Event and no stream, so the benchmark gives it an empty Event and turns off the throughput timer.
+The fastest Reflow has one gradient bucket, keeps its weights gathered, and is patched to update on
+both cores. The leanest has no bucket, offloads its weights, and sets REFLOW_SINGLE_GRAD_BUFFER=1.
 """
 
 from __future__ import annotations

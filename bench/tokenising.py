@@ -1,4 +1,9 @@
-"""How fast `overspill train` reads and tokenises, beside the tokenizer's own batched call."""
+"""How fast `overspill train` reads and tokenises, beside the tokenizer's own batched call.
+
+Overspill reads a JSON Lines file, finds the learned tokens, and stores them. The tokenizer gets
+batches of 1,000 rows from memory. A chat has four turns, and Overspill renders it twice to find its
+replies. One long row runs on one core, and the tokenizer sees it in windows.
+"""
 
 from __future__ import annotations
 

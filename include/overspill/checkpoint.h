@@ -1,5 +1,51 @@
 #pragma once
 
+// The format of a checkpoint
+//
+// A checkpoint is a directory with `manifest.json`, and for each rank a file
+// `state-<time of the save, in hex>-<rank>.safetensors`. A save writes the lowest version that can
+// hold it. Compact moments, and frozen tensors that are neither fp32 nor bf16, need version 2. A
+// tensor with several runs needs version 3.
+//
+// The manifest starts with the 28 bytes `{"xxh3": "<16 hex digits>",`. The digits are the 64-bit
+// XXH3 of the rest of the file. Its other keys are:
+// - `format`: "overspill checkpoint". `version`: 1, 2 or 3.
+// - `moments`, from version 2: fp32, bf16 or int8.
+// - `saved_at`: nanoseconds since 1970.
+// - `tensors`: each with `name`, `shape`, `dtype` (fp32 or bf16), `trainable`, `step`, and
+//   `moments`, which says whether it has planes other than `weight`. From version 2, `dtype` may be
+//   `bytes`, and `shape` then counts elements of `element_type`, a safetensors type. In version 3,
+//   `runs` may replace `step` and `moments`: it lists those two and `elements` for each run of
+//   elements. The parts of a tensor become separate runs if they differ in those two, or end inside
+//   a block of int8 moments.
+// - `files`: each with `name` (without a slash), `bytes`, and `xxh3`, the checksums of its 2 MiB
+//   blocks, end to end.
+// - `attachments`, optional: the same for a trainer's own files, whose names may have slashes.
+//
+// The files hold one-dimensional pieces named `<plane>:<first element>:<tensor>`. The pieces of one
+// plane and one tensor, joined, give that tensor in row-major order. The planes are:
+// - `weight`: F32, BF16, or U8 for `bytes`, whose pieces count bytes.
+// - `remainder`: I16, for a bf16 tensor with moments. The bits of the fp32 master are
+//   `(weight << 16) + remainder`.
+// - `exp_avg`, `exp_avg_sq`: F32 or BF16. A tensor without them has moments of zero.
+// - `moment_codes`: U16, for int8 moments. The low byte is `rung`, and the high byte is the signed
+//   `level`.
+// - `moment_scales`: U64, one for each 128 elements of the tensor or its run. The low half is the
+//   integer `ladder`, and the high half is the fp32 `step`.
+//
+// These lines decode int8 moments, where `float` reads 32 bits as an fp32 value:
+//   bits       = 0 if rung == 0 else (ladder | 31) - ((rung - 1) << (ladder & 31))
+//   exp_avg_sq = float(bits)
+//   exp_avg    = level * step * float(((bits >> 24) + 64) << 23)
+//
+// `shared_extra`, in rank 0's file, and `own_extra` are U8 and belong to the trainer. Python stores
+// a safetensors file in each, whose tensor `tree` is JSON. There, a list or a scalar stands for
+// itself. Any other value is an object whose one key names its type, such as `{"dict": pairs}`,
+// `{"tuple": items}` or `{"tensor": key}`. Python's extras.py lists them all.
+//
+// Release 0.2.0 stored each group of experts under its own name, such as
+// `experts.groups.0.down_proj`. A load joins those.
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>

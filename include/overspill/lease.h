@@ -22,6 +22,20 @@ struct DeviceTensor {
 /// Device memory that the engine lends for one unit. It is ready for work queued on the stream
 /// that the lease was taken with, and goes back after all that was queued there before `release`
 /// or the destructor. No pointer may be used later, on another stream, or after the engine closes.
+///
+/// Every lease points into `Engine::device_memory`, which never moves. Weights that live whole on
+/// the device have the same address at every fetch. Other weights are in one of up to four slots,
+/// and gradients in one of up to two slots or at their place on the device. Even at a fixed
+/// address, the contents are valid only during the lease, since the fetch is what waits for the
+/// last update.
+///
+/// The engine's calls cannot be captured in a CUDA graph, since a replay would skip their waits.
+/// Your own work on a lease can be, as follows. This has not been run on a GPU.
+/// - Take the leases, and look for a graph under their addresses. A unit needs at most a few.
+/// - If there is none, capture one with `cudaStreamCaptureModeThreadLocal`. The global mode can
+///   forbid the calls that the engine's threads make meanwhile.
+/// - Launch the graph on the leases' stream, and only then release or submit them. Call
+///   `Gradients::get` for each tensor on every replay too, since that marks it as written.
 class Lease {
  public:
   Lease(const Lease&) = delete;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The file that makes a directory a checkpoint. docs/checkpoints.md describes the format.
+// The file that makes a directory a checkpoint. overspill/checkpoint.h describes the format.
 
 #include <filesystem>
 #include <span>

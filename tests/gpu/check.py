@@ -1,7 +1,30 @@
 """Checks the CUDA and NCCL paths on this machine's GPUs, times them, and writes a report.
 
-The exit status is 0 if all passed, 1 after a fault, 2 for bad usage, and 3 if there was no fault
-but some tests were not started.
+The parts, in order:
+  first    The most evidence for about two minutes: the C++ seams and kernels, a sample
+           of the Python tests with all streams delayed, losses on NVMe, and the C++
+           example on cuBLAS, whose losses and norms must follow the CPU's.
+  native   The C++ tests on CUDA: plain, with the engine's streams delayed, and with
+           the trainer's.
+  pytorch  The Python tests of one rank.
+  delays   Most of those again, with each side's streams delayed.
+  ranks    The Python tests of several ranks. They need two GPUs, and some need three.
+  jobs     Each placement's losses beside PyTorch's, within 0.001 in fp32 and 0.01 in
+           bf16, and a resumed `train`, which must give the bits of an unbroken run.
+  timings  Each placement's step beside FSDP2's, and within a factor of 3 of its
+           prediction. The model is models/llama-3b, with fewer blocks if need be.
+  routes   The same for each route of the update, with the optimizer in RAM and on NVMe.
+  memory   Compact moments, activation offload, and QLoRA, which needs bitsandbytes.
+  reflow   A step beside DeepSpeed's Reflow, within 2%, if DeepSpeed is installed.
+
+The exit status is 0 if all passed, 2 for bad usage, and 3 if time ran out with no fault.
+It is 1 if a test failed, hung, crashed or was interrupted, if a suite lacked a library,
+or if a suite ran nothing. After a hang or a crash, a new process runs the other tests.
+
+`scripts/gpu-check --pack DIR` makes a folder whose gpu-check runs on a host with no
+network. It holds the files that git tracks, built with CUDA 12.8, without bitsandbytes.
+The host needs a driver of 525 or newer, a compiler, CMake, nanobind, transformers, a
+PyTorch for CUDA 12 or 13, and a glibc no older than the packer's.
 """
 
 from __future__ import annotations
@@ -33,6 +56,7 @@ def _positive(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("--native", type=Path, required=True, help=argparse.SUPPRESS)
     add("--only", nargs="+", choices=NAMES, metavar="PART", help=f"of {', '.join(NAMES)}")

@@ -1,4 +1,11 @@
-// nvcc's output for launch.cu, run without a GPU.
+// nvcc's output for launch.cu, for Ampere and Blackwell, run without a GPU. The tests fail on:
+// - a bit that differs from the host's kernels, since the planner moves arithmetic between the two;
+// - an access that is misaligned or outside its array;
+// - a barrier that some thread misses, or a race in shared memory;
+// - a load or store of under 16 bytes in whole, aligned vectors, which would waste bandwidth;
+// - an unknown instruction. Add its row to instructions.py, or its syntax to translate.py.
+// mutate.py plants faults at every barrier, wide store and square root, and the tests must find
+// all.
 
 #include <gtest/gtest.h>
 

@@ -201,7 +201,10 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"overspill {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (add_flags, purpose) in _COMMANDS.items():
-        add_flags(commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}."))
+        command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        command.epilog = (Path(__file__).parent / "help" / f"{name}.txt").read_text("utf-8")
+        command.formatter_class = argparse.RawDescriptionHelpFormatter
+        add_flags(command)
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
         flags = commands.choices[arguments.command]._option_string_actions

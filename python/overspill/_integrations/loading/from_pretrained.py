@@ -54,7 +54,7 @@ def from_pretrained(
     The dtype and the class default to the config's. A new head is the same in every run. See
     docs/quantized.md for `quantization_config` and for quantised files.
 
-    fp16 files need a `dtype`, unless they are quantised and stay frozen. transformers' keywords
+    Files in fp16 need another `dtype`, unless the model is held in 4 bits. transformers' keywords
     work, except `device_map`. It never prompts for `trust_remote_code`. Freeze parameters, add
     PEFT's adapters and resize embeddings before `offload`.
     """
