@@ -8,10 +8,10 @@ import tokenizers
 import transformers
 
 from overspill._commands.data.batching import Reading
+from overspill._commands.data.columns import Columns
 from overspill._commands.data.corpus import Corpus
 from overspill._commands.data.sources import open_source
 from overspill._commands.data.tokens import NOT_LEARNED
-from overspill._integrations.chats.columns import Columns
 
 
 def corpus_of(path, tokenizer, vocabulary=1 << 20, columns="", today="2026-01-02"):

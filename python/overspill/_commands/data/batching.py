@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 
 from overspill._commands.data import old_runs
+from overspill._commands.data.columns import Columns
 from overspill._commands.data.formats import Row
+from overspill._commands.data.layouts import Text, document_of
 from overspill._commands.data.tokens import NOT_LEARNED, Encoder, Tokens
 from overspill._core import ConfigError
-from overspill._integrations.chats.columns import Columns
-from overspill._integrations.chats.messages import RowError
-from overspill._integrations.chats.rows import Text, document_of
+from overspill._integrations.chats.chat import RowError
 from overspill._support.children import die_with_parent
 
 _BATCH_CHARACTERS = 1 << 17

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
 from overspill._commands.data.json_stream import stream_rows
+from overspill._commands.data.layouts import Text, too_long
 from overspill._core import ConfigError
-from overspill._integrations.chats.rows import Text, too_long
 from overspill._support.files import writing
 from overspill._support.text_files import COMPRESSIONS, open_bytes, open_text
 

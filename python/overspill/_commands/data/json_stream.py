@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from overspill._commands.data.columns import ADDITIONS, lowered
+from overspill._commands.data.layouts import too_long
 from overspill._core import ConfigError
-from overspill._integrations.chats.columns import ADDITIONS, lowered
-from overspill._integrations.chats.rows import too_long
 
 _PIECE = 1 << 16
 #: Joined files have a byte order mark at each seam.

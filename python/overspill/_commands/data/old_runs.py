@@ -10,20 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from overspill._commands.data.columns import given, lowered
 from overspill._commands.data.formats import Wanted
-from overspill._commands.data.tokens import Encoder, Tokens
-from overspill._integrations.chats.columns import given, lowered
-from overspill._integrations.chats.messages import (
-    Message,
-    RowError,
-    content_of,
-    is_learned,
-    turns,
-    turns_in_a_cell,
-)
-from overspill._integrations.chats.replies import Marked, Replies
-from overspill._integrations.chats.rows import (
-    Chat,
+from overspill._commands.data.layouts import (
     Completion,
     Document,
     Fields,
@@ -33,11 +22,14 @@ from overspill._integrations.chats.rows import (
     document_of,
     first_of,
     history,
-    paragraphs,
     ready,
     require_supervised,
     string,
 )
+from overspill._commands.data.messages import content_of, is_learned, turns, turns_in_a_cell
+from overspill._commands.data.tokens import Encoder, Tokens
+from overspill._integrations.chats.chat import Chat, Message, RowError, paragraphs
+from overspill._integrations.chats.replies import Marked, Replies
 from overspill._integrations.chats.template import Span
 
 #: The files of a folder that 0.1.0 read.

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from overspill._commands.data.batching import Kind
 from overspill._commands.data.corpus import Corpus
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.data.tokens import NOT_LEARNED, Tokens
 from overspill._core import ConfigError
-from overspill._integrations.chats.rows import IGNORED
 
 Numbers = NDArray[np.int64]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from overspill._commands.data import hub, old_runs
+from overspill._commands.data.columns import Columns, lowered
 from overspill._commands.data.formats import READERS, Row, Wanted, arrow_rows, format_of
 from overspill._core import ConfigError
-from overspill._integrations.chats.columns import Columns, lowered
 
 _NAMED_AT_MOST = 20
 #: What a run writes in its folder.

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from overspill._commands.data.layouts import Completion, Document, Ready, Text
 from overspill._core import ConfigError
-from overspill._integrations.chats.messages import RowError
+from overspill._integrations.chats.chat import Chat, RowError
 from overspill._integrations.chats.replies import Marked, Replies
-from overspill._integrations.chats.rows import Chat, Completion, Document, Ready, Text
 from overspill._integrations.chats.template import Span
 
 Tokens = NDArray[np.uint32]

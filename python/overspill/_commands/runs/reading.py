@@ -9,13 +9,13 @@ from typing import Any
 from overspill import _core
 from overspill._commands.data import old_runs
 from overspill._commands.data.batching import Reading
+from overspill._commands.data.columns import Columns
 from overspill._commands.data.corpus import Corpus
 from overspill._commands.data.sequences import Sequences, Whole, sequences_of
 from overspill._commands.data.sources import open_source
 from overspill._commands.data.tokens import open_tokenizer
 from overspill._commands.jobs.job import Job
 from overspill._commands.runs.resume import Position, Resumption
-from overspill._integrations.chats.columns import Columns
 from overspill._integrations.chats.template import read_template
 
 

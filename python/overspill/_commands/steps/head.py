@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from overspill._integrations.chats.rows import IGNORED
+from overspill._commands.data.layouts import IGNORED
 from overspill._integrations.models.sizes import hidden_size
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from overspill import _core
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.data.sequences import Batch
 from overspill._commands.steps.head import CHUNK_LOGITS as CHUNK_LOGITS
 from overspill._commands.steps.head import chunk_tokens as chunk_tokens
 from overspill._commands.steps.loss_form import LossForm, Terms, cross_entropy
-from overspill._integrations.chats.rows import IGNORED
 
 if TYPE_CHECKING:
     from overspill._library.engine.engine import Engine

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.data.sequences import Batch
 from overspill._commands.steps import head
 from overspill._core import ConfigError
-from overspill._integrations.chats.rows import IGNORED
 from overspill._integrations.models.sizes import largest
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from overspill._integrations.chats import reasoning
-from overspill._integrations.chats.messages import Message, RowError
-from overspill._integrations.chats.rows import Chat
+from overspill._integrations.chats.chat import Chat, Message, RowError
 from overspill._integrations.chats.template import CALL, RESULT, TOOLS, VALUE, VARIABLES, Template
 
 REMEDY = 'Use a model whose template prints them, or give the row as "prompt" and "completion".'

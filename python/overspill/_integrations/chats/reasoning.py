@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from overspill._integrations.chats.messages import Message
-from overspill._integrations.chats.rows import Chat
+from overspill._integrations.chats.chat import Chat, Message
 from overspill._integrations.chats.template import Span
 
 #: Templates read it from one of these keys of a message.

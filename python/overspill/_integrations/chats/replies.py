@@ -10,10 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from overspill._integrations.chats import reasoning
-from overspill._integrations.chats.columns import lowered
+from overspill._integrations.chats.chat import Chat, RowError, paragraphs
 from overspill._integrations.chats.framing import REMEDY, Framing, first_marker, shared_start
-from overspill._integrations.chats.messages import RowError
-from overspill._integrations.chats.rows import Chat, paragraphs
 from overspill._integrations.chats.template import Rendered, Span, Template
 
 #: What is counted, and said of the chats concerned.
@@ -141,7 +139,8 @@ class Replies:
 
 
 def _tool_names(chat: Chat) -> list[str]:
-    names = (lowered(tool.get("function")).get("name") for tool in chat.tools or ())
+    functions = (tool.get("function") for tool in chat.tools or ())
+    names = (function.get("name") for function in functions if isinstance(function, dict))
     return [name for name in names if isinstance(name, str)]
 
 

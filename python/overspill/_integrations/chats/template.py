@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from overspill._core import ConfigError
-from overspill._integrations.chats.messages import Message, RowError
-from overspill._integrations.chats.rows import Chat
+from overspill._integrations.chats.chat import Chat, Message, RowError
 from overspill._support.text_files import open_text
 
 Span = tuple[int, int]

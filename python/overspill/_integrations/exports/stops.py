@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from overspill._integrations.chats.chat import RowError
 from overspill._integrations.chats.framing import Framing
-from overspill._integrations.chats.messages import RowError
 from overspill._integrations.chats.template import Template
 
 

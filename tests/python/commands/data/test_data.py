@@ -21,10 +21,10 @@ from xopen import xopen
 
 import overspill
 from overspill._commands.data import account, batching, formats, json_stream, tokens
+from overspill._commands.data.columns import Columns
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.data.sequences import Joined, Whole, sequences_of
 from overspill._commands.data.sources import open_source
-from overspill._integrations.chats.columns import Columns
-from overspill._integrations.chats.rows import IGNORED
 from training_data import (
     chat,
     chats,

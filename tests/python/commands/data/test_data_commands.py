@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 from overspill._commands.cli import main
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.steps import loop
-from overspill._integrations.chats.rows import IGNORED
 from places import ROOT
 from training_data import chat, write_rows
 from twins import llama

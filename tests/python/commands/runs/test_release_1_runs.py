@@ -9,8 +9,8 @@ import transformers
 
 from commands.runs.test_train_command import metrics
 from overspill._commands.cli import main
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.steps import loop
-from overspill._integrations.chats.rows import IGNORED
 from places import ROOT
 from processes import command, succeed
 

@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 import overspill
 from integrations.models.test_architectures import DECODER, ENCODER, build
 from overspill._commands.cli.arguments import parse
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.jobs.job import read_job
 from overspill._commands.planning.workload import Workload
 from overspill._commands.steps import loop
 from overspill._commands.steps.loss import CHUNK_LOGITS, chunk_tokens, summed_loss
-from overspill._integrations.chats.rows import IGNORED
 from processes import GPUS, on_ranks
 from twins import Twins, llama, llama_config, relative_error, tokens
 

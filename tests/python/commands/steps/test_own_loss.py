@@ -10,11 +10,11 @@ from torch import nn
 import overspill
 from commands.runs.test_fine_tuning import ROUTED, SIZES, model_of, saved
 from commands.runs.test_train_command import job, metrics
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.data.sequences import batch_of
 from overspill._commands.steps import loop
 from overspill._commands.steps.loss import add_router_loss, loss_form, summed_loss
 from overspill._commands.steps.loss_form import Terms
-from overspill._integrations.chats.rows import IGNORED
 from processes import command, on_ranks, succeed
 
 IDS = torch.randint(3, 256, (2, 20), generator=torch.Generator().manual_seed(0))

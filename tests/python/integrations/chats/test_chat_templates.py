@@ -10,11 +10,11 @@ import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from overspill._commands.cli import main
+from overspill._commands.data.layouts import document_of
 from overspill._commands.data.tokens import END_ADDED, NOT_LEARNED, Encoder
 from overspill._integrations.chats import replies
-from overspill._integrations.chats.messages import RowError
+from overspill._integrations.chats.chat import RowError
 from overspill._integrations.chats.replies import Replies
-from overspill._integrations.chats.rows import document_of
 from training_data import chat, trl_templates, write_rows
 from twins import llama
 

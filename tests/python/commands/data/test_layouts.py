@@ -9,8 +9,8 @@ import transformers
 
 import overspill
 from commands.data.test_data import as_csv, as_parquet
+from overspill._commands.data.columns import Columns
 from overspill._commands.data.tokens import NOT_LEARNED, open_tokenizer
-from overspill._integrations.chats.columns import Columns
 from overspill._integrations.chats.template import read_template
 from training_data import chat, corpus_of, stored
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from overspill._core import ConfigError
-from overspill._integrations.chats.columns import CHOICES, NAMES, Columns, lowered
-from overspill._integrations.chats.messages import (
+from overspill._commands.data.columns import CHOICES, NAMES, Columns, lowered
+from overspill._commands.data.messages import (
     ONLY_TEXT,
-    Message,
-    RowError,
     has_media,
     is_learned,
     parsed,
@@ -22,6 +19,8 @@ from overspill._integrations.chats.messages import (
     turns,
     turns_in_a_cell,
 )
+from overspill._core import ConfigError
+from overspill._integrations.chats.chat import Chat, Message, RowError, paragraphs
 
 Fields = dict[str, Any]
 
@@ -44,16 +43,6 @@ class Text:
     first: bool = True
     last: bool = True
     is_row: bool = True
-
-
-@dataclass
-class Chat:
-    messages: list[Message]
-    #: For each message, whether it is a reply to learn.
-    learned: list[bool]
-    tools: list[Any] | None = None
-    #: Variables of the chat template.
-    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -164,10 +153,6 @@ def string(fields: Fields, key: str) -> str:
             f'"{key}" must be text. Change it, or choose the columns: --columns {key}= drops it.'
         )
     return value
-
-
-def paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def _quotes(text: str, other: str) -> bool:

@@ -8,9 +8,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from overspill._integrations.chats.columns import NAMES, given, lowered
-
-Message = dict[str, Any]
+from overspill._commands.data.columns import NAMES, given, lowered
+from overspill._integrations.chats.chat import Message, RowError
 
 #: Where Llama, LangChain and Anthropic put a call's arguments.
 _OTHER_ARGUMENTS = ("parameters", "args", "input")
@@ -37,10 +36,6 @@ ONLY_TEXT = (
     "the row has images, video or audio, and train reads only text. For images, use TRL's "
     "SFTTrainer, which works with Overspill."
 )
-
-
-class RowError(Exception):
-    """The cause and the remedy. Whoever catches it knows the file and the line."""
 
 
 def parsed(value: Any, name: str, kind: type | tuple[type, ...]) -> Any:
