@@ -26,15 +26,15 @@ _LATER = {
     "Engine": "_library.engine.engine",
     "from_config": "_integrations.loading.from_pretrained",
     "from_pretrained": "_integrations.loading.from_pretrained",
-    "latest_checkpoint": "_library.checkpoints.save_and_load",
-    "offload": "_library.engine.offload",
+    "latest_checkpoint": "_library.checkpoints.latest",
+    "offload": "_integrations.offload",
 }
 
 if TYPE_CHECKING:
     from overspill._integrations.loading.from_pretrained import from_config, from_pretrained
-    from overspill._library.checkpoints.save_and_load import latest_checkpoint
+    from overspill._integrations.offload import offload
+    from overspill._library.checkpoints.latest import latest_checkpoint
     from overspill._library.engine.engine import Engine
-    from overspill._library.engine.offload import offload
     from overspill._library.optimizers.adamw import AdamW
     from overspill._library.settings import Config
 else:

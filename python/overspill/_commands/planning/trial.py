@@ -17,7 +17,7 @@ from overspill._commands.planning.resident import peak_resident_bytes
 from overspill._commands.planning.workload import Workload
 from overspill._commands.steps import loop
 from overspill._commands.steps.loss import loss_form
-from overspill._library.engine.offload import offload_with
+from overspill._integrations.offload import offload_with
 from overspill._library.optimizers.adamw import AdamW
 from overspill._library.settings import changed
 

@@ -132,7 +132,7 @@ class Run:
         directory: Path = self._arguments.out / "model"
         merge = bool(self._arguments.merge)
         with self._saving_on_failure():
-            self.engine._export(directory, None, self._tokenizer, merge=merge, of_a_run=True)
+            self.engine.export(directory, tokenizer=self._tokenizer, merge=merge)
         return directory
 
     @contextmanager

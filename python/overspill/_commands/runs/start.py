@@ -30,9 +30,9 @@ from overspill._commands.runs.trackers import require_trackers
 from overspill._commands.steps import loop
 from overspill._commands.steps.loss import add_router_loss, loss_form
 from overspill._commands.steps.probing import Probe
+from overspill._integrations.offload import offload_with
 from overspill._library.checkpoints.saved_stage import SavedStage
 from overspill._library.engine.engine import Engine
-from overspill._library.engine.offload import offload_with
 from overspill._library.exports.folders import ADAPTER_CONFIG
 
 _Say = Callable[[str], None]
@@ -80,6 +80,7 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
         job.config,
         workload.usage,
         working_bytes=workload.working_bytes,
+        of_a_run=True,
         read_weights=checkpoint is None,
         saved=SavedStage.of(checkpoint, job.config, world.size) if checkpoint else None,
     ) as engine:

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from overspill import _core
-from overspill._integrations.models.expert_groups import group_experts, split_stacks
+from overspill._integrations.models.expert_groups import group_experts
+from overspill._library.parameters.splits import split_stacks
 from overspill._library.parameters.units import Unit, UnitChoice, divide
 
 #: Of a GPU, for the units in use. The rest is for activations and staging.

@@ -11,22 +11,22 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from overspill._core import UsageError
 from overspill._integrations.models.adapters import adapter_layers
-from overspill._library.parameters.guard import Guard, become
+from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.pending import Pending
+from overspill._library.parameters.splits import SplitModule, note_splits
 
 _GROUPS = 16
 
 _Reader = Callable[[Pending], Tensor]
 
 
-class ExpertGroups(nn.Module):
+class ExpertGroups(SplitModule):
     """Each group is a module of the stack's class with fewer experts, and gets only their rows."""
 
     def __init__(self, stack: Any, read: _Reader) -> None:
@@ -57,45 +57,6 @@ class ExpertGroups(nn.Module):
         return by_choice.view(len(hidden_states), choices, -1).sum(1)
 
 
-class _Split(Pending):
-    """Backs a stack's former parameter, so that whatever still holds it cannot miss the groups."""
-
-    def __init__(self, name: str, like: Tensor, parts: dict[str, nn.Parameter]) -> None:
-        super().__init__(name, like, make=self._refuse)
-        self.parts = parts
-
-    def gradient(self, guard: Guard) -> NoReturn:
-        self._refuse()
-
-    def _refuse(self) -> NoReturn:
-        raise UsageError(
-            f"'{self.name}' was split into groups of experts, which have parameters of their own. "
-            "Train them with overspill.AdamW, and ask the model for its parameters after offload."
-        )
-
-
-def follow_split(optimizer: torch.optim.Optimizer) -> None:
-    """Gives the optimizer the groups of each stack that it holds, in that stack's place."""
-    for group in optimizer.param_groups:
-        named: list[tuple[str | None, Tensor]] = []
-        for name, whole in itertools.zip_longest(group.get("param_names", ()), group["params"]):
-            backing = whole.backing if isinstance(whole, Guard) else None
-            named += backing.parts.items() if isinstance(backing, _Split) else [(name, whole)]
-        group["params"][:] = [parameter for _, parameter in named]
-        if "param_names" in group:
-            group["param_names"][:] = [name for name, _ in named]
-
-
-def split_stacks(model: nn.Module) -> dict[str, list[str]]:
-    """For each tensor of experts that `offload` has split, its name and those of its parts."""
-    return {
-        f"{path}.{name}": [f"{path}.groups.{index}.{name}" for index in range(len(module.groups))]
-        for path, module in model.named_modules()
-        if isinstance(module, ExpertGroups)
-        for name, _ in module.groups[0].named_parameters()
-    }
-
-
 def group_experts(model: nn.Module, too_large: Callable[[nn.Module], bool]) -> None:
     """Replaces each stack that is too large, in place. Its parameters become new ones."""
     # A stack's groups are read one after the other, and each has a part of all its tensors.
@@ -113,9 +74,7 @@ def group_experts(model: nn.Module, too_large: Callable[[nn.Module], bool]) -> N
                 continue
             if all(uses[parameter] == 1 for parameter in stack.parameters()):  # A tie must hold.
                 setattr(parent, name, ExpertGroups(stack, read))
-    for name, parts in split_stacks(model).items():
-        if (whole := before.get(name)) is not None:
-            become(whole, Guard(_Split(name, whole, {n: model.get_parameter(n) for n in parts})))
+    note_splits(model, before)
 
 
 def _is_stack(module: Any) -> bool:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from overspill._core import ConfigError, UsageError
-from overspill._integrations.models.arithmetic import Usage, checkpoints_blocks
+from overspill._integrations.offload import guess_usage
 from overspill._integrations.trainers import barriers as meetings
 from overspill._integrations.trainers import refusals, states, weights
 from overspill._integrations.trainers.offloaded_model import (
@@ -264,11 +264,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         settings = self._all_settings()
         for model in groups:  # Frozen ones go first, so the trained ones get what is left.
             if model not in trained:
-                Job.frozen(model, settings, _usage_of(model, settings))
+                Job.frozen(model, settings, guess_usage(model, settings.get("activations")))
         for model in trained:
             if len(trained) > 1 or any(job.trains for job in self._jobs()):
                 settings["units"] = units_within(model, self._settings.get("units"))
-            Job(model, settings, _usage_of(model, settings))
+            Job(model, settings, guess_usage(model, settings.get("activations")))
 
     def _all_settings(self) -> dict[str, Any]:
         device = device_setting(self.device, wants_cpu=self._wants_cpu)
@@ -338,10 +338,3 @@ def _groups_of(models: list[nn.Module], optimizers: list[Optimizer]) -> list[nn.
         group[0] if len(group) == 1 else nn.ModuleDict({str(i): m for i, m in enumerate(group)})
         for group in groups
     ]
-
-
-def _usage_of(model: nn.Module, settings: Mapping[str, Any]) -> Usage:
-    recomputes = checkpoints_blocks(model)
-    if recomputes is None:  # As in `offload`.
-        recomputes = settings.get("activations") not in ("host", "nvme")
-    return Usage(recomputes_blocks=recomputes)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from overspill._integrations.models.arithmetic import Usage
+from overspill._integrations.offload import offload_with
 from overspill._library.checkpoints.saved_stage import SavedStage
-from overspill._library.engine.offload import offload_with, take_back
+from overspill._library.engine.offload import take_back
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.units import UnitChoice
 from overspill._library.settings import config_of

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overspill._core import ConfigError, UsageError
-from overspill._integrations.models.expert_groups import follow_split
 from overspill._integrations.trainers.offloaded_model import Job
 from overspill._library.optimizers.adamw import AdamW, require_plain_adamw
 from overspill._library.parameters.held import Held
+from overspill._library.parameters.splits import follow_split
 
 #: What PyTorch's clipping adds to a norm before it divides by it.
 _GUARD = 1e-6

@@ -16,11 +16,11 @@ from overspill._integrations.exports.stored_form import (
     write_configs,
 )
 from overspill._integrations.exports.trial_load import loads_unconverted
-from overspill._integrations.models.expert_groups import split_stacks
 from overspill._integrations.quantization.kinds import has_4_bit_layers
 from overspill._library.engine.engine import Engine
 from overspill._library.exports.exporter import WEIGHTS, unread, write_export
 from overspill._library.parameters.held import Held
+from overspill._library.parameters.splits import split_stacks
 
 
 def unread_state_dict(model: nn.Module) -> dict[str, Any]:

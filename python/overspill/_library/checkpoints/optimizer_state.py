@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from overspill import _core
-from overspill._integrations.models.expert_groups import split_stacks
 from overspill._library.checkpoints.module_state import unwrapped
 from overspill._library.optimizers.moment_owners import MomentOwners
 from overspill._library.parameters.held import Held
+from overspill._library.parameters.splits import split_stacks
 
 #: Every live `AdamW` and its number, oldest first. One may be older than its engine.
 OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()

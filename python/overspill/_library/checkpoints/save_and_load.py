@@ -11,16 +11,13 @@ from torch import nn
 
 from overspill import _core
 from overspill._core import CheckpointError, ConfigError
-from overspill._integrations.exports.base_parts import UNUSED, save_unused
-from overspill._integrations.exports.export_model import describe_export
-from overspill._integrations.models.adapters import merge_status
-from overspill._integrations.models.expert_groups import split_stacks
 from overspill._library.checkpoints import staging
 from overspill._library.checkpoints.extras import pack, unpack
-from overspill._library.checkpoints.latest import latest_checkpoint as latest_checkpoint
 from overspill._library.checkpoints.module_state import SavedModules, module_state
 from overspill._library.checkpoints.optimizer_state import SavedOptimizers, optimizer_state
+from overspill._library.integration import Integration
 from overspill._library.optimizers.moment_owners import MomentOwners
+from overspill._library.parameters.splits import split_stacks
 
 if TYPE_CHECKING:
     from overspill._core import _Progress
@@ -75,27 +72,29 @@ def on_every_rank(
 def save(
     core: _core.Engine,
     model: nn.Module,
+    integration: Integration,
     owners: MomentOwners,
     directory: Path,
     extras: tuple[Any, Any],
     progress: _Progress,
 ) -> None:
     def packed() -> tuple[bytes, bytes]:
-        modules, export = module_state(model), describe_export(model)
+        modules, export = module_state(model), integration.describe_export(model)
         own = {"rank_extra": extras[1], "buffers": None}
         if core.rank > 0:  # Running statistics may differ between ranks.
             return b"", pack(own | modules, "The checkpoint")
         staging.finish(directory)  # Or that earlier save would later replace this one.
         shared = modules | optimizer_state(core, model, owners)
         shared["export"] = _with_whole_stacks(export, split_stacks(model))
-        shared |= {"adapters": merge_status(model), "stage": core.plan.stage, "extra": extras[0]}
+        shared["adapters"] = integration.merge_status(model)
+        shared |= {"stage": core.plan.stage, "extra": extras[0]}
         return pack(shared, "The checkpoint"), pack(own, "The checkpoint")
 
     contents = on_every_rank(core, packed, ConfigError)
-    has_unused = save_unused(core, model, directory)
+    files = integration.save_for_export(core, model, directory)
     core.save(directory, *contents, progress)
-    if has_unused:
-        attach(core, directory, lambda name: name == UNUSED)
+    if files:
+        attach(core, directory, lambda name: name in files)
 
 
 def attach(ranks: Ranks, directory: Path, is_wanted: Callable[[str], object]) -> None:
@@ -110,7 +109,11 @@ def attach(ranks: Ranks, directory: Path, is_wanted: Callable[[str], object]) ->
 
 
 def accept(
-    core: _core.Engine, model: nn.Module, directory: Path, state: _core.CheckedLoad
+    core: _core.Engine,
+    model: nn.Module,
+    integration: Integration,
+    directory: Path,
+    state: _core.CheckedLoad,
 ) -> Checked:
     """Checks what the engine has not. It changes nothing."""
 
@@ -118,7 +121,7 @@ def accept(
         shared = _shared(state.shared, directory, core.plan.device)
         own = unpack(state.own, directory, core.plan.device) if state.own else {}
         modules = SavedModules(shared if own.get("buffers") is None else own)
-        _require_same_merge(directory, shared["adapters"], merge_status(model))
+        _require_same_merge(directory, shared["adapters"], integration.merge_status(model))
         modules.require_fitting(model, directory)
         optimizers = None
         if state.scope == _core.LoadScope.EVERYTHING:

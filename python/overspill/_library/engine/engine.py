@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from overspill import _core
 from overspill._core import ConfigError, Error, Field, Plan, UsageError
-from overspill._integrations.exports.export_model import export_model
 from overspill._library.checkpoints import save_and_load as checkpoints
 from overspill._library.engine.gradient_heap import keep_room_for_gradients
+from overspill._library.integration import Integration
 from overspill._library.modules.attachment import Hooks
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.held import Held
@@ -44,6 +44,7 @@ class Engine:
         self,
         model: nn.Module,
         core: _core.Engine,
+        integration: Integration,
         *,
         gradients: Gradients,
         passes: Passes,
@@ -52,6 +53,7 @@ class Engine:
     ) -> None:
         self._model = model
         self._core = core
+        self._integration = integration
         self._plan = core.plan
         self._gradients = gradients
         self._passes = passes
@@ -158,7 +160,12 @@ class Engine:
         With `merge`, it writes the whole model with its LoRA adapters added in, and the live model
         stays as it is.
         """
-        self._export(Path(dir), dtype, tokenizer, merge=merge)
+
+        def export() -> None:
+            folder = Path(dir)
+            self._integration.export(self._core, self._model, folder, dtype, tokenizer, merge=merge)
+
+        self._with_state_dict("export", export)
 
     def save(
         self,
@@ -179,7 +186,9 @@ class Engine:
             with byte_progress("saving", shown=self.rank == 0) as bar:
                 report = self._passes.reporting_to(progress or bar)
                 owners, extras = self._steps.owners, (extra, rank_extra)
-                checkpoints.save(self._core, self._model, owners, Path(dir), extras, report)
+                checkpoints.save(
+                    self._core, self._model, self._integration, owners, Path(dir), extras, report
+                )
 
         self._with_state_dict("save", save)
 
@@ -250,9 +259,6 @@ class Engine:
             if not self._passes.reporting:  # In a callback, the abort would deadlock.
                 abort()
 
-    def _export(self, *what: Any, **how: Any) -> None:
-        self._with_state_dict("export", lambda: export_model(self._core, self._model, *what, **how))
-
     def _check_load(
         self,
         folder: Path,
@@ -267,7 +273,8 @@ class Engine:
 
         state = self._passes.with_all_ranks("load", check)
         return self._with_state_dict(
-            "load", lambda: checkpoints.accept(self._core, self._model, folder, state)
+            "load",
+            lambda: checkpoints.accept(self._core, self._model, self._integration, folder, state),
         )
 
     def _load(self, checked: checkpoints.Checked, progress: Callable[[int, int], None]) -> None:

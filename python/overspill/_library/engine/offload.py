@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import gc
-import logging
 import sys
 import weakref
-from typing import Any
 
 import torch
 from torch import nn
 
 from overspill import _core
-from overspill._integrations.models.arithmetic import Arithmetic, Usage, checkpoints_blocks
-from overspill._integrations.models.division import units_for
-from overspill._integrations.models.expert_groups import follow_split
-from overspill._integrations.models.hints import OFF_DEVICE, with_workload
 from overspill._library.activations.activations import Activations
 from overspill._library.checkpoints.optimizer_state import OPTIMIZERS
 from overspill._library.checkpoints.saved_stage import SavedStage
 from overspill._library.engine.engine import Engine
 from overspill._library.engine.offloaded import Offloaded
+from overspill._library.integration import Integration
 from overspill._library.modules.attachment import Hooks
 from overspill._library.modules.compiling import without_compiler
 from overspill._library.modules.forwards import Parts
@@ -40,13 +35,14 @@ from overspill._library.parameters.leases import Leases
 from overspill._library.parameters.lent import LentWeights
 from overspill._library.parameters.pending import Pending
 from overspill._library.parameters.places import ParameterPlaces
-from overspill._library.parameters.units import Unit, UnitChoice
+from overspill._library.parameters.splits import follow_split
+from overspill._library.parameters.units import Unit
 from overspill._library.parameters.wrappers import require_unwrapped
 from overspill._library.passes.gradients import Gradients
 from overspill._library.passes.last_uses import LastUses
 from overspill._library.passes.passes import Passes
 from overspill._library.passes.turns import Turns
-from overspill._library.settings import changed, config_of
+from overspill._library.settings import changed
 from overspill._support.device import prepare_gpu
 from overspill._support.interrupts import let_ctrl_c_end_waits
 from overspill._support.progress import byte_progress
@@ -56,34 +52,15 @@ from overspill._support.world import find_world
 _gradients_of_engines: weakref.WeakSet[Gradients] = weakref.WeakSet()
 
 
-def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engine:
-    """Moves the model's parameters into an engine, in place. Every rank calls it.
-
-    `units` lists the modules, or classes of them, that are fetched whole. The default finds the
-    repeated blocks. Rank 0's weights and buffers win. See docs/settings.md for the settings.
-    """
-    config = config_of(settings)
-    model = without_compiler(model)
-    recomputes = checkpoints_blocks(model)
-    if recomputes is None:  # A home that the user has named gets room for either case.
-        recomputes = config.activations not in OFF_DEVICE
-    return offload_with(model, units, config, Usage(recomputes_blocks=recomputes))
-
-
-def offload_with(
+def build_engine(
     model: nn.Module,
-    choice: UnitChoice,
     config: _core.Config,
-    usage: Usage,
+    integration: Integration,
     *,
-    working_bytes: int = 0,
     read_weights: bool = True,
     saved: SavedStage | None = None,
 ) -> Engine:
-    """Without `read_weights`, the engine is of no use until it has loaded a checkpoint.
-
-    `working_bytes` is what the trainer needs on the device besides what forward keeps, if known.
-    """
+    """Without `read_weights`, the engine must load a checkpoint first. `saved` is its stage."""
     model = without_compiler(model)
     require_unwrapped(model)
     require_supported(model)
@@ -92,7 +69,7 @@ def offload_with(
     automatic = config.device == "auto"
     if config.device != "cpu":
         config = changed(config, device=prepare_gpu(config.device))
-    units = units_for(model, choice, config, find_world(config.timeout).size)
+    units = integration.units(model, config, find_world(config.timeout).size)
     for optimizer in OPTIMIZERS:
         follow_split(optimizer)
     owners = [unit for unit in units if unit.parameters]
@@ -101,10 +78,14 @@ def offload_with(
         for place, unit in enumerate(owners)
         for index, item in enumerate(unit.parameters.items())
     }
-    arithmetic = Arithmetic(model, units, usage)
+
+    def build_core(planned: _core.Config) -> _core.Engine:
+        world = find_world(config.timeout)
+        with byte_progress("pinning memory", shown=world.rank == 0) as planned.on_pinning:
+            return _core.Engine(spec_of(owners), planned, world)
 
     def build(chosen: _core.Config) -> _core.Engine:
-        return _build(owners, chosen, arithmetic, working_bytes)
+        return integration.build_with_workload(model, units, chosen, build_core)
 
     core = saved.build(config, build) if saved else build(config)
     device = torch.device(core.plan.device)
@@ -116,7 +97,7 @@ def offload_with(
         if read_weights:
             load_weights(core, named)
         share_buffers(core, model, device)
-    return _attach(model, units, named, core, config.timeout)
+    return _attach(model, units, named, core, config.timeout, integration)
 
 
 def take_back(model: nn.Module, engine: Engine) -> None:
@@ -134,37 +115,13 @@ def _free_dropped_engines() -> None:
         gc.collect()  # A graph that the model kept has held on to the parameters until now.
 
 
-def _build(
-    owners: list[Unit], config: _core.Config, arithmetic: Arithmetic, working_bytes: int
-) -> _core.Engine:
-    def build(*, keeps: bool) -> _core.Engine:
-        planned = with_workload(config, arithmetic, working_bytes, keeps=keeps)
-        world = find_world(config.timeout)
-        with byte_progress("pinning memory", shown=world.rank == 0) as planned.on_pinning:
-            return _core.Engine(spec_of(owners), planned, world)
-
-    try:
-        core = build(keeps=True)
-        has_room = core.plan.kept_activation_bytes["device"] <= core.plan.activation_bytes
-    except _core.CapacityError:
-        # A hint limits nothing, and the real batches may be smaller. For `auto`, C++ sees to that.
-        if working_bytes or not config.tokens or config.activations != "device":
-            raise
-        core, has_room = build(keeps=False), False
-    if not has_room and config.tokens and core.rank == 0:
-        tokens = arithmetic.usage.tokens or config.tokens
-        logging.getLogger("overspill").warning(
-            "Forward is estimated to keep %s for %d tokens, and the plan has no room for that. If "
-            "the device runs out of memory, checkpoint the blocks, use a smaller micro-batch, or "
-            "give nvme_dirs and leave activations on auto.",
-            _core.format_size(arithmetic.kept_bytes(tokens)),
-            tokens,
-        )
-    return core
-
-
 def _attach(
-    model: nn.Module, units: list[Unit], named: Named, core: _core.Engine, timeout: float
+    model: nn.Module,
+    units: list[Unit],
+    named: Named,
+    core: _core.Engine,
+    timeout: float,
+    integration: Integration,
 ) -> Engine:
     """Builds the parts, gives each the ones that it uses, and turns the parameters into guards."""
     plan = core.plan
@@ -186,8 +143,9 @@ def _attach(
         turns=turns,
         last_uses=last_uses,
         buffers=FollowedBuffers(core, model),
+        checks=integration.step_checks(core),
     )
-    moves = any(plan.kept_activation_bytes[tier] for tier in OFF_DEVICE)
+    moves = any(plan.kept_activation_bytes[tier] for tier in ("host", "nvme"))
     activations = Activations(core, passes) if moves else None
     hooks = Hooks(Parts(passes, Lender(passes, lent), activations, leases.most_pins))
     steps = Steps(
@@ -220,4 +178,6 @@ def _attach(
         by_name[name].transpose = by_name[other]
     places.note(model)
     hooks.attach(model, units, weights, plan.ranks)
-    return Engine(model, core, gradients=gradients, passes=passes, hooks=hooks, steps=steps)
+    return Engine(
+        model, core, integration, gradients=gradients, passes=passes, hooks=hooks, steps=steps
+    )

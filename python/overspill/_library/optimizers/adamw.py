@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from overspill._core import ConfigError, UsageError
-from overspill._integrations.models.expert_groups import follow_split
 from overspill._library.checkpoints.optimizer_state import OPTIMIZERS
 from overspill._library.engine.offloaded import Offloaded
 from overspill._library.optimizers.steps import StepRequest, Steps
 from overspill._library.parameters.held import Held
+from overspill._library.parameters.splits import follow_split
 
 if TYPE_CHECKING:
     from overspill._core import _Group

@@ -118,7 +118,7 @@ class Steps:
             self._outdate_graphs([h.parameter for h in self._weights if h.parameter.requires_grad])
 
         def step() -> float:
-            self._passes.lightning.before_step()
+            self._passes.checks.before_step()
             self.owners.claim(request.optimizer, request.weights)
             self._transposes.before_step()
             norm = work()

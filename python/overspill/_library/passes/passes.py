@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from overspill import _core
-from overspill._integrations.lightning import LightningChecks
+from overspill._library.integration import StepChecks
 from overspill._library.parameters.buffers import FollowedBuffers
 from overspill._library.parameters.guard import Args, Geometry, Guard, Kwargs, Loan, no_memory
 from overspill._library.parameters.held import Held
@@ -116,6 +116,7 @@ class Passes:
         turns: Turns,
         last_uses: LastUses,
         buffers: FollowedBuffers,
+        checks: StepChecks,
     ) -> None:
         self._core = core
         self._ranks = core.plan.ranks
@@ -126,7 +127,7 @@ class Passes:
         self._turns = turns
         self._last_uses = last_uses
         self._buffers = buffers
-        self.lightning = LightningChecks(core)
+        self.checks = checks
         self._calls: list[_Call] = []
         self._backward: Backward | None = None
 
@@ -190,7 +191,7 @@ class Passes:
         try:  # As with_cleanup, without its closures.
             self._begin_call(call, currentframe())
             if call.is_pass:
-                self.lightning.note_inputs((args, kwargs))
+                self.checks.note_inputs((args, kwargs))
             result = forward(*args, **kwargs)
             self._complete_call(call)
         except BaseException:

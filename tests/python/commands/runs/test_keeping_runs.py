@@ -142,8 +142,8 @@ def test_a_lack_of_room_is_found_before_the_first_step(change, status, phrases, 
 
 
 def sigterm_in_the_export():
-    export = Engine._export
-    Engine._export = lambda *a, **k: (os.kill(os.getpid(), signal.SIGTERM), export(*a, **k))
+    export = Engine.export
+    Engine.export = lambda *a, **k: (os.kill(os.getpid(), signal.SIGTERM), export(*a, **k))
 
 
 def test_sigterm_during_the_export_leaves_the_model(train, scratch):

@@ -265,9 +265,7 @@ def export_experts(scratch, nvme):
         # Release 0.1.0 wrote the same, without this key.
         older = describe_export(model)
         del older["stored_differently"]
-        with mock.patch(
-            "overspill._library.checkpoints.save_and_load.describe_export", lambda _: older
-        ):
+        with mock.patch("overspill._integrations.offload.describe_export", lambda _: older):
             engine.save(scratch / "older")
 
 

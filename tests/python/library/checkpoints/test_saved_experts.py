@@ -9,7 +9,8 @@ import transformers
 
 import overspill
 from library.parameters.test_units import experts
-from overspill._integrations.models.expert_groups import group_experts, split_stacks
+from overspill._integrations.models.expert_groups import group_experts
+from overspill._library.parameters.splits import split_stacks
 from places import ROOT
 from processes import on_ranks, succeed
 from twins import assert_same_bits, language_loss, relative_error, whole_state

@@ -90,6 +90,26 @@ def test_ranks_that_only_torch_distributed_knows_of(tmp_path):
     on_ranks(2, start_without_a_launcher, tmp_path)
 
 
+def run_unequal_passes(scratch):
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=2)
+    model = Stack()
+    with overspill.offload(model, stage=3, timeout=60) as engine, torch.no_grad():
+        torch.manual_seed(0)
+        expected = model()
+        for index in range(3 * rank):  # Rank 0 serves these from the barrier.
+            torch.manual_seed(0)
+            assert model().equal(expected)
+            (scratch / f"pass-{index}").touch()
+        engine.barrier()
+        assert (scratch / "pass-2").exists()
+        dist.barrier()
+
+
+def test_a_barrier_waits_for_a_rank_with_more_passes_and_serves_them(tmp_path):
+    on_ranks(2, run_unequal_passes, tmp_path)
+
+
 def take_cores(mask):
     os.environ["OMP_NUM_THREADS"] = "1"
     os.sched_setaffinity(0, mask)

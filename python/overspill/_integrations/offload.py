@@ -1,0 +1,127 @@
+"""The public `offload`. It gives the library what is known of transformers, PEFT and Lightning."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from overspill import _core
+from overspill._integrations.exports.base_parts import UNUSED, save_unused
+from overspill._integrations.exports.export_model import describe_export, export_model
+from overspill._integrations.lightning import LightningChecks
+from overspill._integrations.models.adapters import merge_status
+from overspill._integrations.models.arithmetic import Arithmetic, Usage, checkpoints_blocks
+from overspill._integrations.models.division import units_for
+from overspill._integrations.models.hints import OFF_DEVICE, with_workload
+from overspill._library.checkpoints.saved_stage import SavedStage
+from overspill._library.engine.engine import Engine
+from overspill._library.engine.offload import build_engine
+from overspill._library.parameters.units import Unit, UnitChoice
+from overspill._library.settings import config_of
+
+
+def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engine:
+    """Moves the model's parameters into an engine, in place. Every rank calls it.
+
+    `units` lists the modules, or classes of them, that are fetched whole. The default finds the
+    repeated blocks. Rank 0's weights and buffers win. See docs/settings.md for the settings.
+    """
+    config = config_of(settings)
+    return offload_with(model, units, config, guess_usage(model, config.activations))
+
+
+def offload_with(
+    model: nn.Module,
+    choice: UnitChoice,
+    config: _core.Config,
+    usage: Usage,
+    *,
+    working_bytes: int = 0,
+    of_a_run: bool = False,
+    read_weights: bool = True,
+    saved: SavedStage | None = None,
+) -> Engine:
+    """`offload` for a trainer. `_Models` and `build_engine` explain the keywords."""
+    integration = _Models(choice, usage, working_bytes, of_a_run)
+    return build_engine(model, config, integration, read_weights=read_weights, saved=saved)
+
+
+def guess_usage(model: nn.Module, activations: object) -> Usage:
+    """How an unknown trainer will run the model, given the setting `activations`."""
+    recomputes = checkpoints_blocks(model)
+    if recomputes is None:  # If the user has named a tier, reserve enough for either case.
+        recomputes = activations not in OFF_DEVICE
+    return Usage(recomputes_blocks=recomputes)
+
+
+@dataclass(frozen=True)
+class _Models:
+    """The library's `Integration`, for any model."""
+
+    choice: UnitChoice
+    usage: Usage
+    #: What the trainer needs on the device besides what forward keeps, or 0 if that is unknown.
+    working_bytes: int
+    #: Whether the model is that of `overspill train`. See `export_model`.
+    of_a_run: bool
+
+    def units(self, model: nn.Module, config: _core.Config, ranks: int) -> list[Unit]:
+        return units_for(model, self.choice, config, ranks)
+
+    def build_with_workload(
+        self,
+        model: nn.Module,
+        units: list[Unit],
+        config: _core.Config,
+        build: Callable[[_core.Config], _core.Engine],
+    ) -> _core.Engine:
+        arithmetic = Arithmetic(model, units, self.usage)
+        try:
+            core = build(with_workload(config, arithmetic, self.working_bytes))
+            fits = core.plan.kept_activation_bytes["device"] <= core.plan.activation_bytes
+        except _core.CapacityError:
+            # `tokens` is only a hint, and the real batches may be smaller, so plan again without
+            # the activations. With `activations=auto`, the planner does that itself.
+            if self.working_bytes or not config.tokens or config.activations != "device":
+                raise
+            core, fits = build(with_workload(config, arithmetic, 0, keeps=False)), False
+        if not fits and config.tokens and core.rank == 0:
+            tokens = self.usage.tokens or config.tokens
+            logging.getLogger("overspill").warning(
+                "Forward is estimated to keep %s for %d tokens, and the plan has no room for that. "
+                "If the device runs out of memory, checkpoint the blocks, use a smaller "
+                "micro-batch, or give nvme_dirs and leave activations on auto.",
+                _core.format_size(arithmetic.kept_bytes(tokens)),
+                tokens,
+            )
+        return core
+
+    def step_checks(self, core: _core.Engine) -> LightningChecks:
+        return LightningChecks(core)
+
+    def export(
+        self,
+        core: _core.Engine,
+        model: nn.Module,
+        directory: Path,
+        dtype: torch.dtype | None,
+        tokenizer: Any,
+        *,
+        merge: bool,
+    ) -> None:
+        export_model(core, model, directory, dtype, tokenizer, merge=merge, of_a_run=self.of_a_run)
+
+    def describe_export(self, model: nn.Module) -> dict[str, Any]:
+        return describe_export(model)
+
+    def save_for_export(self, core: _core.Engine, model: nn.Module, directory: Path) -> list[str]:
+        return [UNUSED] if save_unused(core, model, directory) else []
+
+    def merge_status(self, model: nn.Module) -> str:
+        return merge_status(model)
