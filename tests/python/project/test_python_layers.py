@@ -27,7 +27,7 @@ def test_the_package_passes(tmp_path):
 @pytest.mark.parametrize(
     ("module", "planted", "broken"),
     [
-        ("_library/parameters/units.py", "import overspill._library.passes.turns", "layers"),
+        ("_library/parameters/units.py", "import overspill._library.passes.lock", "layers"),
         (
             "_integrations/loading/from_pretrained.py",
             "if TYPE_CHECKING:\n    import overspill._commands",

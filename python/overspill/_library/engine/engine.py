@@ -14,15 +14,13 @@ from torch import Tensor, nn
 
 from overspill import _core
 from overspill._core import ConfigError, Error, Field, Plan, UsageError
-from overspill._integrations.exports.export_model import export_model
 from overspill._library.checkpoints import save_and_load as checkpoints
-from overspill._library.engine.gradient_heap import keep_room_for_gradients
+from overspill._library.integration import Integration
 from overspill._library.modules.attachment import Hooks
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.leases import current_stream
-from overspill._library.passes.gradients import Gradients
-from overspill._library.passes.passes import Passes
+from overspill._library.passes.parts import Parts
 from overspill._library.settings import read_machine
 from overspill._support.interrupts import with_cleanup
 from overspill._support.progress import byte_progress
@@ -41,24 +39,16 @@ class Engine:
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        core: _core.Engine,
-        *,
-        gradients: Gradients,
-        passes: Passes,
-        hooks: Hooks,
-        steps: Steps,
+        self, model: nn.Module, parts: Parts, hooks: Hooks, steps: Steps, integration: Integration
     ) -> None:
         self._model = model
-        self._core = core
-        self._plan = core.plan
-        self._gradients = gradients
-        self._passes = passes
+        self._core = parts.core
+        self._integration = integration
+        self._plan = parts.core.plan
+        self._gradients = parts.gradients
+        self._passes = parts.passes
         self._hooks = hooks
         self._steps = steps
-        if self.device.type == "cpu":
-            keep_room_for_gradients(filter(None, map(Held.of, model.parameters())))
 
     @property
     def rank(self) -> int:
@@ -194,7 +184,12 @@ class Engine:
         with the new one get the suffix `.earlier`: an adapter's config beside a model, a model's
         config beside an adapter of another base, and leftover tokenizer files.
         """
-        self._export(Path(dir), dtype, tokenizer, merge=merge)
+
+        def export() -> None:
+            folder = Path(dir)
+            self._integration.export(self._core, self._model, folder, dtype, tokenizer, merge=merge)
+
+        self._with_state_dict("export", export)
 
     def save(
         self,
@@ -226,7 +221,9 @@ class Engine:
             with byte_progress("saving", shown=self.rank == 0) as bar:
                 report = self._passes.reporting_to(progress or bar)
                 owners, extras = self._steps.owners, (extra, rank_extra)
-                checkpoints.save(self._core, self._model, owners, Path(dir), extras, report)
+                checkpoints.save(
+                    self._core, self._model, self._integration, owners, Path(dir), extras, report
+                )
 
         self._with_state_dict("save", save)
 
@@ -324,16 +321,13 @@ class Engine:
             if not self._passes.reporting:  # In a callback, the abort would deadlock.
                 abort()
 
-    def _export(self, *what: Any, **how: Any) -> None:
-        self._with_state_dict("export", lambda: export_model(self._core, self._model, *what, **how))
-
     def _check_load(
         self,
         folder: Path,
         progress: Callable[[int, int], None],
         scope: _core.LoadScope = _core.LoadScope.EVERYTHING,
     ) -> checkpoints.Checked:
-        """The first half of `load`. Modules' code runs in a turn that has had no callback."""
+        """The first half of `load`. Modules' code takes the lock anew, after the callback."""
 
         def check() -> _core.CheckedLoad:
             self._steps.require_between_passes()
@@ -341,7 +335,8 @@ class Engine:
 
         state = self._passes.with_all_ranks("load", check)
         return self._with_state_dict(
-            "load", lambda: checkpoints.accept(self._core, self._model, folder, state)
+            "load",
+            lambda: checkpoints.accept(self._core, self._model, self._integration, folder, state),
         )
 
     def _load(self, checked: checkpoints.Checked, progress: Callable[[int, int], None]) -> None:
