@@ -64,17 +64,64 @@ def test_the_commands_run(page, shrink):
         succeed(*words)
 
 
-def test_links_lead_somewhere_and_every_public_name_is_described():
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def quoted(page):
+    """What the page sets in backticks."""
+    return re.findall(r"`([^`]+)`", prose(page))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere_and_the_readme_reaches_every_page():
     for page in PAGES:
-        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
-        for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([\w-]+))?\)", prose):
-            assert (page.parent / target).exists(), (page, target)
-            if anchor:
-                assert (
-                    f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
-                )
-    python, settings = ((ROOT / f"docs/{name}.md").read_text() for name in ("python", "settings"))
-    public = [*overspill.__all__, *(name for name in vars(overspill.Engine) if name[0] != "_")]
-    assert [name for name in public if name not in python] == []
-    assert [name for name in SETTINGS if f"`{name}`" not in settings] == []
-    overspill._core.Config().set_json(blocks(ROOT / "docs/settings.md", "json")[0])
+        for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", prose(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in anchors(target), (page, path, anchor)
+    listed = re.findall(r"^\| \[.+?\]\((.+?)\)", PAGES[0].read_text(), re.M)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    page = (ROOT / "docs/python.md").read_text()
+    names = set(re.findall(r"`([\w.]+)[`(]", page.split("## Reference")[1].split("\n## ")[0]))
+    members = {name for name in vars(overspill.Engine) if name[0] != "_"}
+    assert {name for name in names if name.startswith("Engine.")} == {
+        f"Engine.{name}" for name in members
+    }
+    assert set(overspill.__all__) - {name.split(".")[0] for name in names} == set()
+
+
+def test_the_settings_page_lists_exactly_the_settings():
+    page = ROOT / "docs/settings.md"
+    terms = re.findall(r"^- ((?:`\w+`(?:, )?)+):", prose(page), re.M)
+    assert sorted(re.findall(r"\w+", " ".join(terms))) == sorted(SETTINGS)
+    overspill._core.Config().set_json(blocks(page, "json")[0])
+
+
+def test_the_flags_that_the_pages_name_exist(capsys):
+    for command in ("train", "plan", "compare", "probe", "verify", "export"):
+        with pytest.raises(SystemExit):
+            parse([command, "--help"])
+    known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    for page in PAGES:
+        if page.name not in ("contributing.md", "troubleshooting.md"):  # Scripts' and Docker's.
+            named = re.findall(r"--[a-z-]+", " ".join(quoted(page)))
+            assert set(named) - known == set(), page
+
+
+def test_the_architecture_names_real_paths_and_notes():
+    page = ROOT / "docs/architecture.md"
+    for path in (name for name in quoted(page) if "/" in name and "*" not in name):
+        assert (ROOT / path).exists() or (ROOT / "python/overspill" / path).exists(), path
+    folders = ("kernels", "nvme", "offload", "python", "src")
+    files = [file for name in folders for file in (ROOT / name).rglob("*")]
+    source = "".join(file.read_text() for file in files if file.suffix in (".h", ".cpp", ".py"))
+    titles = re.findall(r"^(?:///? )?Note \[(.+)\]$", source, re.M)
+    assert set(re.findall(r"Note \[(.+?)\]", prose(page))) - set(titles) == set()
