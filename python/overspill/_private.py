@@ -82,7 +82,6 @@ NAMES = {
     "transformers": (
         "transformers.PreTrainedConfig._attn_implementation",
         "transformers.PreTrainedConfig._experts_implementation",
-        "transformers.PreTrainedModel._auto_class",
         "transformers.PreTrainedModel._from_config",
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",

@@ -16,12 +16,9 @@ from torch import nn
 from overspill import _core
 from overspill._commands.jobs.job import Job
 from overspill._commands.jobs.lora import with_adapters
-from overspill._integrations.exports.base_parts import saved_origin
-from overspill._integrations.loading.from_pretrained import (
-    build_empty,
-    from_config,
-    from_pretrained,
-)
+from overspill._integrations.exports.description import saved_origin
+from overspill._integrations.loading.empty import build_empty
+from overspill._integrations.loading.from_pretrained import from_config, from_pretrained
 from overspill._integrations.loading.origin import adopt
 from overspill._integrations.models.towers import give_text_alone
 from overspill._library.checkpoints.save_and_load import read_shared

@@ -12,7 +12,7 @@ import torch
 from overspill import _core
 from overspill._commands.jobs.model_class import class_to_build
 from overspill._commands.jobs.options import DEFAULTS, FIXED, SETTINGS
-from overspill._integrations.loading.from_pretrained import read_config
+from overspill._integrations.loading.configs import read_config
 from overspill._integrations.models.sizes import largest
 from overspill._library.settings import changed, for_this_machine, read_settings
 

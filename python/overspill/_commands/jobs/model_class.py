@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from overspill import _core
-from overspill._integrations.loading.classes import saved_class
+from overspill._integrations.loading.configs import saved_class
 
 #: Those whose models predict text, each with its table of classes.
 _AUTO_CLASSES = {

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from overspill import __version__, _core
-from overspill._integrations.exports.base_parts import UNUSED
+from overspill._integrations.exports.description import UNUSED
 from overspill._library.checkpoints.save_and_load import read_shared
 from overspill._library.engine.engine import Engine
 

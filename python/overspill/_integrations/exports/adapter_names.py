@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from overspill._core import ConfigError
-from overspill._integrations.exports.stored_form import is_from_transformers
 from overspill._integrations.models.adapters import PREFIX
+from overspill._integrations.models.libraries import is_from_transformers
 
 
 def names_to_store(base: Any, config: Any, keys: Iterable[str]) -> dict[str, str]:
@@ -27,7 +27,7 @@ def names_to_store(base: Any, config: Any, keys: Iterable[str]) -> dict[str, str
 
 
 def unloadable(base: Any, layers: Iterable[str]) -> list[str]:
-    """Those for which PEFT could load an adapter under no name."""
+    """The layers whose adapters PEFT would drop on loading, whatever they were named."""
     import peft
 
     keys = {f"{PREFIX}{layer}.lora_A.weight": layer for layer in layers}
@@ -51,6 +51,7 @@ def _lost(base: Any, config: Any, names: dict[str, str]) -> list[str]:
 
 
 def _in_the_bases_files(base: Any, keys: list[str]) -> dict[str, str]:
+    """Undoes transformers' renamings, so that applying them gives these keys."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 

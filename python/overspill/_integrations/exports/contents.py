@@ -13,16 +13,15 @@ from torch import Tensor
 
 from overspill._core import ConfigError
 from overspill._integrations.exports.adapter_names import names_to_store
-from overspill._integrations.exports.plain_state import State, is_compiled, plain_state
-from overspill._integrations.exports.stored_form import (
+from overspill._integrations.exports.config_files import (
     config_to_store,
-    is_from_diffusers,
-    is_from_transformers,
     write_configs,
     write_generation_config,
 )
+from overspill._integrations.exports.plain_state import State, is_compiled, plain_state
 from overspill._integrations.loading.from_pretrained import origin_of
 from overspill._integrations.models import adapters
+from overspill._integrations.models.libraries import is_from_diffusers, is_from_transformers
 from overspill._integrations.quantization.kinds import has_4_bit_layers
 from overspill._library.exports.exporter import WEIGHTS
 from overspill._library.exports.folders import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS
@@ -34,7 +33,7 @@ class Contents:
     #: By file and key. No value has been read.
     tensors: dict[str, State]
     write_configs: Callable[[Path], object] = lambda _: None
-    #: The model and the config to store, if a library will build the model from that.
+    #: Set if transformers or diffusers will load the export: the model, and the config to store.
     model: Any = None
     config: Any = None
 
@@ -53,7 +52,7 @@ def contents_of(model: Any, dtype: torch.dtype | None = None, *, merge: bool = F
         raise ConfigError("Learned prompts cannot be merged into a model. Leave merge out.")
     base = _uncompiled(base)
     state = plain_state(base, _state_of(base), merge=merge)
-    return _whole_model(base, state | _trained_beside(base, model), dtype)
+    return _whole_model(base, state | _added_to_wrapper(base, model), dtype)
 
 
 def _uncompiled(model: Any) -> Any:
@@ -62,8 +61,8 @@ def _uncompiled(model: Any) -> Any:
     return model
 
 
-def _trained_beside(base: Any, wrapper: Any) -> State:
-    """What the user has added to PEFT's wrapper, such as a value head."""
+def _added_to_wrapper(base: Any, wrapper: Any) -> State:
+    """Trained parameters that the user has added to PEFT's wrapper, such as a value head."""
     known = adapters.adapters_parameters(wrapper) | set(map(id, base.parameters()))
     return {
         name: parameter
@@ -73,7 +72,7 @@ def _trained_beside(base: Any, wrapper: Any) -> State:
 
 
 def _state_of(model: Any) -> dict[str, Tensor]:
-    """The state dict, which a hook or an override must not have robbed of a trained tensor."""
+    """The state dict. It raises if a hook or an override has left a trained tensor out."""
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     listed = {Held.of(tensor) for tensor in state.values()}
     copies = {key for key, tensor in state.items() if not Held.of(tensor)}
@@ -88,10 +87,10 @@ def _state_of(model: Any) -> dict[str, Tensor]:
 
 def _is_trained(tensor: Tensor) -> bool:
     held = Held.of(tensor)
-    return bool(held and held.trainable and held.parameter.requires_grad) or _has_moved(tensor)
+    return bool(held and held.trainable and held.parameter.requires_grad) or _was_updated(tensor)
 
 
-def _has_moved(source: object) -> bool:
+def _was_updated(source: object) -> bool:
     held = Held.of(source) if isinstance(source, Tensor) else None
     return bool(held and held.trainable and held.core.step_count(held.id) > 0)
 
@@ -138,14 +137,16 @@ def _whole_model(model: Any, state: State, dtype: torch.dtype | None) -> Content
     config = config_to_store(model, dtype or model.dtype)
     ties = getattr(model, "all_tied_weights_keys", {}).items()
     pairs = [(name, source) for name, source in ties if name in state and source in state]
-    whole = {name: source for name, source in pairs if state[name] is state[source]}
+    tied = {name: source for name, source in pairs if state[name] is state[source]}
     # transformers ties or computes these again on loading, so they are written only if the base
     # stores them. Other tied weights are written under each name.
     stored = origin_of(model).optional
-    spare = {*whole, *(source for name, source in whole.items() if name in stored)}
-    spare |= {key for key in model._keys_to_ignore_on_save or () if not _has_moved(state.get(key))}
+    spare = {*tied, *(source for name, source in tied.items() if name in stored)}
+    spare |= {
+        key for key in model._keys_to_ignore_on_save or () if not _was_updated(state.get(key))
+    }
     state = {key: source for key, source in state.items() if key in stored or key not in spare}
-    if pairs and not whole:  # A head or an embedding has been replaced, or merged with its adapter.
+    if pairs and not tied:  # A head or an embedding has been replaced, or merged with its adapter.
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     write = functools.partial(write_configs, model, config)
     return Contents({WEIGHTS: state}, write, model, config)

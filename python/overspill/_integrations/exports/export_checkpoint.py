@@ -12,19 +12,15 @@ import torch
 from torch import Tensor
 
 from overspill import _core
-from overspill._integrations.exports.base_parts import (
-    add_base_files,
-    require_inside,
-    saved_origin,
-    with_unused,
-    write_files,
-)
-from overspill._integrations.exports.contents import contents_of
-from overspill._integrations.exports.export_model import configs_of, tensors_of
+from overspill._integrations.exports.base_files import require_inside, write_files, write_with_base
+from overspill._integrations.exports.config_files import model_of_config
+from overspill._integrations.exports.contents import Contents, contents_of
+from overspill._integrations.exports.description import saved_origin
+from overspill._integrations.exports.export_model import renamed, unread_tensors
 from overspill._integrations.exports.merging import adapted_model, run_of
-from overspill._integrations.exports.stored_form import model_of_config
-from overspill._integrations.exports.trial_load import loadable
-from overspill._integrations.loading.origin import TOKENIZER, Origin, adopt, companions_in, files_in
+from overspill._integrations.exports.stored_names import loadable
+from overspill._integrations.loading.companions import TOKENIZER, companions_in, files_in
+from overspill._integrations.loading.origin import Origin, adopt
 from overspill._library.checkpoints.save_and_load import read_shared
 from overspill._library.exports.exporter import (
     WEIGHTS,
@@ -32,7 +28,6 @@ from overspill._library.exports.exporter import (
     dtype_to_write,
     joined,
     unread,
-    write_export,
 )
 from overspill._library.exports.folders import ADAPTER_WEIGHTS
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as
@@ -50,42 +45,45 @@ def export_checkpoint(
     """Returns the bytes of the tensors that it wrote. `merge` defaults to the run's own flag."""
     checkpoint = _core.Checkpoint(directory)
     shared = _shared(checkpoint, directory)
-    recipe = shared["export"] or {}
-    origin = saved_origin(directory, recipe) or Origin()
+    description = shared["export"] or {}
+    origin = saved_origin(directory, description) or Origin()
     if merge is None:
         merge = run_of(shared).get("flags", {}).get("merge")
-    if merge and any(file.endswith(ADAPTER_WEIGHTS) for file in recipe.get("tensors", ())):
+    contents = Contents({})
+    if merge and any(file.endswith(ADAPTER_WEIGHTS) for file in description.get("tensors", ())):
         sources = _sources(checkpoint, shared, None)
         model = adapted_model(shared, sources, origin, trusted=trust_remote_code)
         contents = contents_of(model, dtype, merge=True)
-        files, others = tensors_of(contents, dtype), configs_of(contents.write_configs)
+        files = renamed(contents, unread_tensors(contents, dtype), warns=True)
+        others: dict[str, bytes] = {}
     else:
         sources = _sources(checkpoint, shared, dtype)
-        files, others = _contents(directory, shared, sources, origin, dtype)
-    others |= _beside(checkpoint, directory)
+        files, others = _described(directory, shared, sources, origin, dtype)
+    others |= _saved_tokenizer(checkpoint, directory)
     for name in (*files, *others):
         require_inside(name)
 
     def add_files(folder: Path) -> None:
+        contents.write_configs(folder)
         write_files(folder, others)
-        add_base_files(folder, origin.files, out)
 
-    return write_export(None, out, with_unused(files, origin, dtype), add_files, progress)
+    return write_with_base(None, out, files, add_files, origin, dtype, progress)
 
 
 def _shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
     try:
         shared = read_shared(checkpoint, directory)
     except _core.CheckpointError:
-        checkpoint.shared_extra()  # Raises again for damage, but not for a C++ trainer's bytes.
+        # A C++ trainer stores bytes of its own there. This raises again only if they are damaged.
+        checkpoint.shared_extra()
         shared = {"buffers": {}, "export": None, "extra": None}
     if refusal := (shared["export"] or {}).get("refusal"):
         raise _core.ConfigError(refusal)
     return shared
 
 
-def _beside(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, bytes]:
-    """The tokenizer that `train` saves in a folder, or that the Trainer exports beside it."""
+def _saved_tokenizer(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, bytes]:
+    """`train` saves it in a folder of the checkpoint, and the Trainer in the checkpoint itself."""
     checkpoint.verify_attachments("tokenizer/")
     if (folder := directory / "tokenizer").is_dir():
         return files_in(folder, ["**/*"])
@@ -139,6 +137,7 @@ def _as_stored(
 def _sources(
     checkpoint: _core.Checkpoint, shared: dict[str, Any], dtype: torch.dtype | None
 ) -> dict[str, Tensor]:
+    """The checkpoint's unread weights and its buffers, by name."""
     sources = {}
     for name, shape, stored, _, element_type in checkpoint.tensors():
         held = _torch_dtype(name, stored, element_type)
@@ -146,7 +145,7 @@ def _sources(
     return sources | dict(shared["buffers"])
 
 
-def _contents(
+def _described(
     directory: Path,
     shared: dict[str, Any],
     sources: dict[str, Tensor],
@@ -154,7 +153,7 @@ def _contents(
     dtype: torch.dtype | None,
 ) -> tuple[dict[str, dict[str, Tensor]], dict[str, bytes]]:
     """The tensors of each safetensors file, and the bytes of the other files."""
-    recipe = shared["export"] or {"tensors": {WEIGHTS: {n: n for n in sources}}, "files": {}}
+    description = shared["export"] or {"tensors": {WEIGHTS: {n: n for n in sources}}, "files": {}}
 
     def tensor(key: str, source: str | list[str] | Tensor) -> Tensor:
         if isinstance(source, list):
@@ -163,18 +162,18 @@ def _contents(
 
     files = {
         file: {key: tensor(key, source) for key, source in keys.items()}
-        for file, keys in recipe["tensors"].items()
+        for file, keys in description["tensors"].items()
     }
     if not all(files.values()):
         raise _core.ConfigError(
             f"'{directory}' lists no tensors to export, as release 0.1.0 did after a merge. Load "
             "it with Engine.load, call the model's unload(), and use Engine.export."
         )
-    others = dict(recipe["files"])
+    others = dict(description["files"])
     if "config.json" not in others or WEIGHTS not in files:
         return files, others
     # Checkpoints of release 0.1.0 do not say whether transformers stores the model differently.
-    if recipe.get("stored_differently", True):
+    if description.get("stored_differently", True):
         files[WEIGHTS] = _as_stored(
             others["config.json"], files[WEIGHTS], shared["buffers"], origin
         )

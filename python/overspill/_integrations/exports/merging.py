@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from overspill._core import ConfigError
-from overspill._integrations.exports.base_parts import write_files
-from overspill._integrations.loading.classes import class_of, config_at, saved_class
+from overspill._integrations.exports.base_files import write_files
+from overspill._integrations.loading.configs import class_of, config_at, saved_class
 from overspill._integrations.loading.empty import build_plain
 from overspill._integrations.loading.origin import Origin, adopt
 from overspill._integrations.models import adapters
@@ -52,6 +52,7 @@ def adapted_model(
         raise _cannot("its adapter is not LoRA")
     base = _empty_base(shared, config.base_model_name_or_path, trusted=trusted)
     adopt(base, origin)
+    # The weights will be replaced, so no initialisation may read the base, as PiSSA's would.
     config.init_lora_weights, config.base_model_name_or_path = True, None
     with torch.device("meta"):
         model = peft.get_peft_model(base, config)
@@ -67,7 +68,7 @@ def _cannot(cause: str) -> ConfigError:
 
 
 def _by_path(sources: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Release 0.2.0 saved a large stack of experts in groups, which come in order."""
+    """By their names in the base. Release 0.2.0 saved large stacks of experts in groups."""
     parts: dict[str, list[Tensor]] = {}
     for name, tensor in sources.items():
         parts.setdefault(_GROUP.sub("", adapters.path_in_base(name)), []).append(tensor)
@@ -86,7 +87,7 @@ def _empty_base(shared: dict[str, Any], name: str | None, *, trusted: bool) -> A
         if not (has_config or source):
             raise _cannot("it does not name its base")
         config = config_at(folder if has_config else str(source), trust_remote_code=trusted)
-        # transformers would build its own class for the config's type, and say nothing.
+        # Without the model's code, transformers would silently build a class of its own.
         if hasattr(config, "auto_map") and (files or not saved_class(config)) and not trusted:
             raise ConfigError(
                 "The model comes with its own code, which a merge would run. If you trust that "
@@ -102,10 +103,10 @@ def _empty_base(shared: dict[str, Any], name: str | None, *, trusted: bool) -> A
 
 
 def _fill(base: Any, tensors: dict[str, Tensor]) -> None:
+    """Puts the checkpoint's tensors into the empty model, and refuses any that do not fit."""
     own, state = adapters.adapters_parameters(base), base.state_dict(keep_vars=True)
     for path in [path for path in tensors if _SCALES.search(path)]:
-        owner = path.rpartition(".")[0]
-        tensors[f"{owner}.weight"] = _dequantized(base, owner, path, tensors)
+        _dequantize(base, path, tensors)
     if unknown := tensors.keys() - state.keys():
         raise _cannot(f"its base's config gives the model no '{min(unknown)}'")
     filled = {id(state[path]) for path in tensors}  # A tied weight has only one name there.
@@ -120,10 +121,13 @@ def _fill(base: Any, tensors: dict[str, Tensor]) -> None:
             setattr(base.get_submodule(owner), name, value)
 
 
-def _dequantized(base: Any, owner: str, scales: str, tensors: dict[str, Tensor]) -> Tensor:
-    """Takes the scales out of `tensors`."""
+def _dequantize(base: Any, scales: str, tensors: dict[str, Tensor]) -> None:
+    """Replaces one 4-bit layer's codes and scales in `tensors` by its plain weight."""
     from overspill._integrations.quantization.four_bit_layer import unread_matrix
 
-    dtype = next(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
-    stored = tensors[f"{owner}.weight"], tensors.pop(scales), scales.rpartition("_")[2]
-    return unread_matrix(base.get_submodule(owner), *stored, dtype)
+    owner, _, quant_type = scales.rpartition(".scales_")
+    # The model's dtype is that of its first float, as in `plain_state`. Adapters may be fp32.
+    known = (tensors[path] for path, _ in base.named_parameters() if path in tensors)
+    dtype = next(tensor.dtype for tensor in known if tensor.is_floating_point())
+    stored = tensors[f"{owner}.weight"], tensors.pop(scales), quant_type
+    tensors[f"{owner}.weight"] = unread_matrix(base.get_submodule(owner), *stored, dtype)

@@ -1,4 +1,4 @@
-"""A model's tensors as the same model would hold them with nothing wrapped around its layers."""
+"""Rewrites a state dict as the plain model's: no wrappers, expert groups or 4-bit layers."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from overspill._library.parameters.pending import realise
 
 @dataclass(eq=False)
 class Computed:
-    """A weight that the model does not hold as such. Every rank calls `make`, which gives fp32."""
+    """A merged or dequantised weight. Every rank calls `make`, which returns it in fp32."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -29,7 +29,7 @@ class Computed:
 
 @dataclass(eq=False)
 class Joined:
-    """A weight that the model holds as several runs of its rows."""
+    """A stack of experts that the model holds in groups."""
 
     parts: list[Tensor]
 
@@ -71,6 +71,7 @@ def plain_state(model: nn.Module, state: dict[str, Tensor], *, merge: bool) -> S
 
 
 def _within(child: str, state: State) -> State:
+    """The state of one child, with its name taken off the keys."""
     return {k.removeprefix(f"{child}."): v for k, v in state.items() if k.startswith(f"{child}.")}
 
 
@@ -109,6 +110,8 @@ def _changed(source: Source, change: Callable[[Tensor], Tensor]) -> Computed:
 
 
 def _with_rows(table: Source, tokens: Any, adapter: str) -> Source:
+    """An embedding with the rows that PEFT's trainable tokens have learned."""
+
     def change(weight: Tensor) -> Tensor:
         rows = _in_fp32(tokens.trainable_tokens_delta[adapter])
         weight[tokens.token_indices[adapter]] = rows.to(weight.device)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from overspill._core import ConfigError
-from overspill._integrations.loading.classes import explaining_attention, explaining_remote_code
+from overspill._integrations.loading.configs import explaining_attention, explaining_remote_code
 from overspill._integrations.quantization import kinds as quantization
 from overspill._integrations.quantization.method import forget_quantization
 
@@ -24,9 +24,9 @@ def build_empty(
     **options: Any,
 ) -> Any:
     """The layers and dtypes that `from_pretrained` would give. `options` are `build_plain`'s."""
-    loader = quantization.loader_without_files(config, quantization_config)
+    method = quantization.method_without_files(config, quantization_config)
     model = build_plain(model_class, config, dtype, **options)
-    loader.convert(model)
+    method.convert(model)
     return model
 
 
@@ -39,7 +39,7 @@ def build_plain(
     attn_implementation: str | None = None,
     keep_in_fp32: bool = True,
 ) -> Any:
-    """Without 4-bit layers, whatever the config says."""
+    """Builds the model on the meta device, without 4-bit layers whatever the config says."""
     build = getattr(model_class, "_from_config", None) or functools.partial(
         model_class.from_config, trust_remote_code=bool(trust_remote_code)
     )
@@ -59,7 +59,7 @@ def build_plain(
     except ImportError as error:
         cause = " ".join(str(error).split())
         raise ConfigError(f"'{config.name_or_path}' needs a missing library. {cause}") from error
-    except Exception as error:  # A model's constructor meets a bad config in many ways.
+    except Exception as error:  # A bad config makes a constructor raise errors of any type.
         raise ConfigError(
             f"No model can be built from the config of '{config.name_or_path}': "
             f"{str(error).rstrip('.')}. Fix its config.json."
@@ -80,6 +80,7 @@ def _keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
 
 
 def _require_sizes(config: Any) -> None:
+    """An absurd size would make the constructor fail obscurely, or run for hours."""
     for name in (
         "vocab_size",
         "hidden_size",

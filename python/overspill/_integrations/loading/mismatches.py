@@ -12,9 +12,7 @@ import torch
 from torch import nn
 
 from overspill._core import CheckpointError
-from overspill._integrations.loading.classes import (
-    saved_class,
-)
+from overspill._integrations.loading.configs import saved_class
 from overspill._integrations.loading.empty import build_plain
 
 _log = logging.getLogger("overspill")
@@ -31,7 +29,7 @@ def require_shapes(source: str, mismatches: set[tuple[str, torch.Size, torch.Siz
 
 
 def require_stored(model: Any, saved_config: Any, source: str, missing: set[str]) -> None:
-    """Refuses files that lack a weight of the class that wrote them. Others may be new."""
+    """Refuses files that lack a weight of the class that wrote them. A new head is reported."""
     if not missing:
         return
     prefix = f"{model.base_model_prefix}."

@@ -14,23 +14,22 @@ import torch
 from torch import Tensor
 
 from overspill._core import CheckpointError, ConfigError
-from overspill._integrations.loading.classes import (
-    one_line,
-)
+from overspill._integrations.loading.configs import one_line
 from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.pending import Pending
 from overspill._support.patches import replaced
 
 
 class DamagedFileError(ConfigError, CheckpointError):
-    """A model's file is bad input, and is also what a caller would catch for a checkpoint's."""
+    """Callers may catch it as either type: as bad input, or as damaged weights."""
 
-    @classmethod
-    def of(cls, file: str, cause: str) -> DamagedFileError:
-        return cls(f"Cannot read '{file}': {cause}. Copy or download it again.")
+
+def _damaged(file: str, cause: str) -> DamagedFileError:
+    return DamagedFileError(f"Cannot read '{file}': {cause}. Copy or download it again.")
 
 
 def explaining_indexes() -> AbstractContextManager[None]:
+    """Makes transformers raise a clear error for a damaged index of sharded weight files."""
     from transformers import modeling_utils
 
     find = modeling_utils.get_checkpoint_shard_files
@@ -39,12 +38,10 @@ def explaining_indexes() -> AbstractContextManager[None]:
         try:
             files, metadata = find(source, index, **options)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-            cause = (
-                f"it is not an index of weight files ({type(error).__name__}: {one_line(error)})"
-            )
-            raise DamagedFileError.of(index, cause) from error
+            cause = f"{type(error).__name__}: {one_line(error)}"
+            raise _damaged(index, f"it is not an index of weight files ({cause})") from error
         if not files:
-            raise DamagedFileError.of(index, "it lists no weights")
+            raise _damaged(index, "it lists no weights")
         return files, metadata
 
     return replaced(modeling_utils, "get_checkpoint_shard_files", find_files)
@@ -97,4 +94,4 @@ class WeightFile:
             pickle.UnpicklingError,
             safetensors.SafetensorError,
         ) as error:
-            raise DamagedFileError.of(self.name, one_line(error)) from error
+            raise _damaged(self.name, one_line(error)) from error

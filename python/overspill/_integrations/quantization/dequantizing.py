@@ -12,7 +12,7 @@ from torch import Tensor
 
 from overspill import _private
 from overspill._core import CheckpointError, ConfigError
-from overspill._integrations.quantization.method import Loader, forget_quantization
+from overspill._integrations.quantization.method import Method, forget_quantization
 from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.pending import deferred
 from overspill._support.patches import replaced
@@ -21,7 +21,7 @@ _UNPACK_MXFP4 = "convert_moe_packed_tensors"
 _OF_QUANTIZATION = ("scale_inv", "activation_scale", "input_scale")
 
 
-class DequantizingLoader(Loader):
+class Dequantizing(Method):
     def __init__(self, source: str, settings: dict[str, Any]) -> None:
         self._source = source
         self._settings = settings
@@ -50,7 +50,8 @@ class DequantizingLoader(Loader):
         # Older transformers keep the conversions, whose reverse would quantise an export again.
         vars(model).pop("_weight_conversions", None)
         for parameter in model.parameters():
-            # It is named after its deferred function, or if it was only cast, its stored tensor.
+            # A dequantised weight is named after the deferred function. One that was only cast
+            # keeps its name in the file.
             key = parameter.backing.name if isinstance(parameter, Guard) else ""
             if key == _UNPACK_MXFP4:  # Older transformers give bf16, whatever the dtype.
                 parameter.data = parameter.data.to(model.config.dtype)
@@ -61,7 +62,7 @@ class DequantizingLoader(Loader):
                     "weights."
                 )
 
-    def plain(self, unused: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    def dequantized(self, unused: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         from transformers.integrations import finegrained_fp8
 
         dequantize = finegrained_fp8.Fp8Dequantize(None)._dequantize_one

@@ -23,7 +23,7 @@ from overspill._core import CheckpointError
 from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.pending import Pending, realise
 
-#: Of each part of the scales, for kernels that load several values at once.
+#: Each part of the scales starts at a multiple of this, for kernels with vector loads.
 _ALIGNMENT = 128
 
 
@@ -48,7 +48,7 @@ class Format:
 
     @cached_property
     def parts(self) -> dict[str, tuple[torch.dtype, int]]:
-        """The dtype and length of each, under the name that bitsandbytes saves it by."""
+        """The dtype and length of each part of the scales, by its name in bitsandbytes' files."""
         blocks = math.ceil(self.shape.numel() / self.blocksize)
         if self.nested_blocksize is None:
             return {"absmax": (torch.float32, blocks), "quant_map": (torch.float32, 16)}
@@ -61,13 +61,13 @@ class Format:
         }
 
     @cached_property
-    def _room(self) -> list[int]:
+    def _padded_sizes(self) -> list[int]:
         sizes = (dtype.itemsize * length for dtype, length in self.parts.values())
         return [math.ceil(size / _ALIGNMENT) * _ALIGNMENT for size in sizes]
 
     @property
     def scale_bytes(self) -> int:
-        return sum(self._room)
+        return sum(self._padded_sizes)
 
     def join(self, parts: Mapping[str, Any]) -> Tensor:
         scales = torch.zeros(self.scale_bytes, dtype=torch.uint8, device="cpu")
@@ -99,7 +99,7 @@ class Format:
         )
 
     def _split(self, scales: Tensor) -> dict[str, Tensor]:
-        places = zip(self.parts.items(), scales.split(self._room), strict=True)
+        places = zip(self.parts.items(), scales.split(self._padded_sizes), strict=True)
         return {name: place.view(dtype)[:length] for (name, (dtype, length)), place in places}
 
 
@@ -176,7 +176,7 @@ class Linear4bit(bnb.nn.Linear4bit):  # type: ignore[misc]
 
 
 def dequantize(layer: Linear4bit) -> Tensor:
-    """The matrix, also once PEFT has merged an adapter and so put bitsandbytes' weight there."""
+    """It also works after PEFT's merge, which puts bitsandbytes' own weight in the layer."""
     weight = layer.weight
     matrix: Tensor = bnb.functional.dequantize_4bit(_in_memory(weight.data), weight.quant_state)
     return matrix
@@ -185,7 +185,10 @@ def dequantize(layer: Linear4bit) -> Tensor:
 def unread_matrix(
     layer: Any, codes: Tensor, scales: Tensor, quant_type: str, dtype: torch.dtype
 ) -> Tensor:
-    """The weight of a plain layer, from what a checkpoint holds of the same layer in 4 bits."""
+    """The weight for a plain `layer`, from the codes and scales that a checkpoint holds for it.
+
+    A checkpoint does not store the block sizes, so they are inferred from the size of the scales.
+    """
     transposed = not isinstance(layer, nn.Linear)  # As GPT-2's layers are.
     shape = layer.weight.T.shape if transposed else layer.weight.shape
     sizes = itertools.product([64 << n for n in range(7)], [256, None])

@@ -13,21 +13,21 @@ from torch import Tensor, nn
 
 from overspill._core import CheckpointError, ConfigError
 from overspill._integrations.quantization.four_bit_layer import Format, Linear4bit
-from overspill._integrations.quantization.method import Loader
+from overspill._integrations.quantization.method import Method
 from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.pending import Pending, realise
 from overspill._support.patches import replaced
 from overspill._support.tensors import bytes_of
 
-#: bitsandbytes' quantiser has no setting for the second, and transformers none for the first.
+#: bitsandbytes' defaults, which transformers' config cannot change.
 _BLOCKSIZE, _NESTED_BLOCKSIZE = 64, 256
 
 #: A matrix's format, and functions that give its codes and its scales.
-_Recipe = tuple[Format, Callable[[], Tensor], Callable[[], Tensor]]
+_Matrix = tuple[Format, Callable[[], Tensor], Callable[[], Tensor]]
 
 
-class FourBitLoader(Loader):
-    """transformers chooses the layers and finds their tensors, which this takes unconverted."""
+class FourBit(Method):
+    """transformers chooses the layers and finds their tensors. `finish` then converts them."""
 
     is_frozen = True
 
@@ -56,7 +56,7 @@ class FourBitLoader(Loader):
         with (
             replaced(Bnb4bitQuantize, "convert", plain),
             replaced(Bnb4bitDeserialize, "convert", saved),
-            # With a map, transformers would reserve room for the whole model on a GPU.
+            # Given a device map, transformers would reserve memory for the whole model on a GPU.
             replaced(Bnb4BitHfQuantizer, "update_device_map", lambda *_: None),
         ):
             yield {"quantization_config": self._config}
@@ -112,7 +112,7 @@ class FourBitLoader(Loader):
             for key, value in tensors.items()
         }
 
-    def _plain(self, layer: Any, config: Any) -> _Recipe:
+    def _plain(self, layer: Any, config: Any) -> _Matrix:
         weight = self._found[layer]["weight"]
         if not issubclass(layer.source_cls, nn.Linear):  # GPT-2's Conv1D is stored transposed.
             weight = weight.T
@@ -125,7 +125,7 @@ class FourBitLoader(Loader):
         both = functools.partial(self._quantized, functools.partial(realise, weight), form)
         return form, lambda: both()[0].clone(), lambda: both()[1].clone()
 
-    def _saved(self, name: str, tensors: dict[str, Tensor]) -> _Recipe:
+    def _saved(self, name: str, tensors: dict[str, Tensor]) -> _Matrix:
         try:
             (described,) = (value for key, value in tensors.items() if "quant_state" in key)
             notes = bnb.utils.unpack_tensor_to_dict(realise(described))

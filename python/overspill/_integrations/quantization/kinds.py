@@ -12,16 +12,16 @@ from typing import Any
 from torch import nn
 
 from overspill._core import ConfigError
-from overspill._integrations.quantization.dequantizing import DequantizingLoader
-from overspill._integrations.quantization.method import Loader
+from overspill._integrations.quantization.dequantizing import Dequantizing
+from overspill._integrations.quantization.method import Method
 
 _FOUR_BIT = "bitsandbytes 4-bit"
 _DEQUANTIZED = ("fp8", "mxfp8", "mxfp4")
-#: Older ones take a 4-bit weight transposed, and so would multiply by a square one's transpose.
+#: Older versions expect the weight transposed, which gives a wrong product if it is square.
 _OLDEST_BITSANDBYTES = (0, 50)
 
 
-def loader_for(source: str, config: Any, wanted: Any, *, dequantize: bool) -> Loader:
+def method_for(source: str, config: Any, wanted: Any, *, dequantize: bool) -> Method:
     """`wanted` is the caller's `quantization_config`."""
     stored = _stored(source, config)
     held, asked = _kind(stored), _kind(wanted)
@@ -42,23 +42,23 @@ def loader_for(source: str, config: Any, wanted: Any, *, dequantize: bool) -> Lo
             "it out, or start from plain weights, such as an export of the dequantised model."
         )
     if _FOUR_BIT in (held, asked):
-        return _four_bit_loader(source, wanted)
+        return _four_bit(source, wanted)
     if held:
-        return DequantizingLoader(source, _as_dict(stored))
+        return Dequantizing(source, _as_dict(stored))
     if asked and not dequantize:
         raise ConfigError(
             f"Plain weights cannot be quantised to {asked} for offload. Leave quantization_config "
             "out, or pass BitsAndBytesConfig(load_in_4bit=True) for a frozen base."
         )
-    return Loader()
+    return Method()
 
 
-def loader_without_files(config: Any, wanted: Any) -> Loader:
-    """For a model that is built from its config, where only 4 bits change the layers."""
+def method_without_files(config: Any, wanted: Any) -> Method:
+    """For a model that is built from its config. Only 4-bit quantisation changes its layers."""
     stored = _settings_in(config)
     if _kind(stored) == _FOUR_BIT:
-        return _four_bit_loader(config.name_or_path, stored)
-    return loader_for(config.name_or_path, config, wanted, dequantize=False) if wanted else Loader()
+        return _four_bit(config.name_or_path, stored)
+    return method_for(config.name_or_path, config, wanted, dequantize=False) if wanted else Method()
 
 
 def require_trainable(source: str, config: Any, *, frozen: bool) -> None:
@@ -124,7 +124,7 @@ def _kind(settings: Any) -> str | None:
     return "bitsandbytes without load_in_4bit" if name == "bitsandbytes" else name
 
 
-def _four_bit_loader(source: str, wanted: Any) -> Loader:
+def _four_bit(source: str, wanted: Any) -> Method:
     for library in ("bitsandbytes", "accelerate"):
         try:
             importlib.import_module(library)
@@ -138,6 +138,6 @@ def _four_bit_loader(source: str, wanted: Any) -> Loader:
             f"bitsandbytes {version} is too old for a 4-bit model. Run pip install --upgrade "
             "bitsandbytes."
         )
-    from overspill._integrations.quantization.four_bit_loading import FourBitLoader
+    from overspill._integrations.quantization.four_bit_loading import FourBit
 
-    return FourBitLoader(source, wanted)
+    return FourBit(source, wanted)

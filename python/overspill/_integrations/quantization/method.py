@@ -1,4 +1,4 @@
-"""What one kind of quantisation adds to transformers' loading."""
+"""The steps that a method of quantisation adds to transformers' loader."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 
-class Loader:
-    """This one is for plain weights, and adds nothing."""
+class Method:
+    """The base class serves plain weights, and adds nothing."""
 
-    #: Whether the model is a base for adapters, so that its dtype need not be one that trains.
+    #: Whether only adapters can be trained on the model. Its dtype may then be fp16.
     is_frozen = False
 
     @contextmanager
@@ -24,8 +24,8 @@ class Loader:
     def finish(self, model: Any, stored: Mapping[str, Tensor]) -> None:
         """Completes and checks the loaded model. `stored` has the files' tensors, unread."""
 
-    def plain(self, unused: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        """Stored tensors that the model does not use, for an export, which is never quantised."""
+    def dequantized(self, unused: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        """Converts the stored tensors that the model does not use: no export is quantised."""
         return unused
 
     def convert(self, model: Any) -> None:
@@ -33,6 +33,6 @@ class Loader:
 
 
 def forget_quantization(config: Any) -> None:
-    """Or an export's config would describe its plain weights as quantised."""
+    """Call it once the weights are plain, so that an export's config describes them so."""
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)

@@ -10,13 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from overspill._core import ConfigError, Field
-from overspill._integrations.exports.stored_form import (
-    config_to_store,
-    is_from_transformers,
-    write_configs,
-)
-from overspill._integrations.exports.trial_load import loads_unconverted
+from overspill._integrations.exports.config_files import config_to_store, write_configs
+from overspill._integrations.exports.stored_names import loads_unconverted
 from overspill._integrations.models.expert_groups import split_stacks
+from overspill._integrations.models.libraries import is_from_transformers
 from overspill._integrations.quantization.kinds import has_4_bit_layers
 from overspill._library.engine.engine import Engine
 from overspill._library.exports.exporter import WEIGHTS, unread, write_export

@@ -11,8 +11,7 @@ from torch import nn
 
 from overspill import _core
 from overspill._core import CheckpointError, ConfigError
-from overspill._integrations.exports.base_parts import UNUSED, save_unused
-from overspill._integrations.exports.export_model import describe_export
+from overspill._integrations.exports.description import UNUSED, describe_export, save_unused
 from overspill._integrations.models.adapters import merge_status
 from overspill._integrations.models.expert_groups import split_stacks
 from overspill._library.checkpoints import staging

@@ -29,7 +29,7 @@ from overspill._commands.jobs.building import stored_model
 from overspill._commands.jobs.job import read_job
 from overspill._commands.runs import free_space as room
 from overspill._commands.steps import loop
-from overspill._integrations.exports.base_parts import UNUSED
+from overspill._integrations.exports.description import UNUSED
 from overspill._library.engine.engine import Engine
 from processes import command, in_processes, started_command, succeed
 from training_data import chats, write_rows

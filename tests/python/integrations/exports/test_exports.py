@@ -17,8 +17,8 @@ from torch.nn.utils import prune
 import overspill
 from exporting import AUTO, adapted, assert_reloads_as, export_both_ways, trained
 from integrations.models.test_architectures import DECODER, build, logits
+from overspill._integrations.exports.config_files import model_of_config
 from overspill._integrations.exports.export_checkpoint import export_checkpoint
-from overspill._integrations.exports.stored_form import model_of_config
 from overspill.transformers import Trainer
 from processes import in_processes, on_ranks
 from twins import llama

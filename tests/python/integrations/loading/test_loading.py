@@ -14,8 +14,8 @@ import overspill
 from integrations.models.test_architectures import build, logits
 from library.parameters.test_models import lora, shared_everywhere
 from overspill._integrations.exports.export_checkpoint import export_checkpoint
-from overspill._integrations.loading import from_pretrained as loading
 from overspill._integrations.loading import weight_files
+from overspill._integrations.loading.configs import read_config
 from overspill._library.exports import exporter
 from processes import in_processes, on_ranks
 from twins import Stack, Twins, assert_same_bits, language_loss, llama, llama_config, whole_state
@@ -328,7 +328,7 @@ class Halved(LlamaForCausalLM):
 
 def use_remote_code(saved, scratch):
     transformers.dynamic_module_utils.HF_MODULES_CACHE = str(scratch / "modules")
-    for open_model in (overspill.from_pretrained, overspill.from_config, loading.read_config):
+    for open_model in (overspill.from_pretrained, overspill.from_config, read_config):
         with pytest.raises(overspill.ConfigError, match="--trust-remote-code"):
             open_model(str(saved))
     assert type(overspill.from_config(saved, trust_remote_code=True)).__name__ == "Halved"

@@ -19,8 +19,9 @@ from integrations.loading.test_loading import rewrite
 from integrations.models.test_architectures import logits
 from library.engine.test_machine import resident_bytes
 from overspill._commands.planning.resident import peak_resident_bytes
-from overspill._integrations.loading import from_pretrained as loading
 from overspill._integrations.loading import weight_files
+from overspill._integrations.loading.configs import read_config
+from overspill._integrations.loading.empty import build_empty
 from overspill.transformers import Trainer
 from processes import GPUS, command, in_processes, on_ranks, succeed
 from twins import (
@@ -445,7 +446,7 @@ def test_other_quantisations_are_refused_by_name(settings, name, plain):
     with pytest.raises(overspill.ConfigError, match=f"asks for {name}, .*load_in_4bit"):
         overspill.from_pretrained(plain, quantization_config=settings)
     describe_as(plain, **settings)
-    for use in (overspill.from_pretrained, loading.read_config):
+    for use in (overspill.from_pretrained, read_config):
         with pytest.raises(overspill.ConfigError, match=f"quantised with {name}, .*plain weights"):
             use(str(plain))
 
@@ -465,9 +466,9 @@ def test_a_4_bit_base_is_built_without_its_files_and_resumes(bnb, plain, scratch
 
     options = {"quantization_config": four_bits()}
     loaded = adapted(overspill.from_pretrained(plain, torch.bfloat16, **options))
-    stored = loading.read_config(str(saved_in_4_bits(plain)), frozen=True)
-    for config, given in ((stored, {}), (loading.read_config(str(plain)), options)):
-        empty = adapted(loading.build_empty(AUTO, config, torch.bfloat16, **given))
+    stored = read_config(str(saved_in_4_bits(plain)), frozen=True)
+    for config, given in ((stored, {}), (read_config(str(plain)), options)):
+        empty = adapted(build_empty(AUTO, config, torch.bfloat16, **given))
         built = adapted(overspill.from_config(config, torch.bfloat16, **given))
         assert layout(empty) == layout(built) == layout(loaded)
     with overspill.offload(loaded) as first, overspill.offload(built) as second:

@@ -20,8 +20,8 @@ from torch import nn
 import overspill
 from integrations.models.test_architectures import build
 from library.parameters.test_models import lora
-from overspill._integrations.exports.export_model import describe_export
-from overspill._integrations.exports.stored_form import as_stored
+from overspill._integrations.exports.description import describe_export
+from overspill._integrations.exports.stored_names import as_stored
 from overspill._integrations.trainers.atomic import load_weights
 from overspill._library.exports.exporter import unread, write_export
 from overspill._library.parameters.guard import Geometry

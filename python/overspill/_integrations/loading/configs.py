@@ -10,6 +10,7 @@ from typing import Any
 
 from overspill import _private
 from overspill._core import ConfigError
+from overspill._integrations.quantization import kinds as quantization
 
 
 def config_at(source: str, *, trust_remote_code: bool | None = False, **kwargs: Any) -> Any:
@@ -90,6 +91,7 @@ def saved_class(config: Any) -> Any:
 def class_of(config: Any, *, trust_remote_code: bool | None = False) -> Any:
     import transformers
 
+    # The model's own code is reached through the Auto classes that its config lists.
     remote = {
         name: place
         for name, place in (getattr(config, "auto_map", None) or {}).items()
@@ -107,10 +109,10 @@ def class_of(config: Any, *, trust_remote_code: bool | None = False) -> Any:
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
 
 
-def borrows(config: Any, model_class: Any) -> bool:
-    """Whether the model type runs on another's class, as EXAONE does on Llama's.
+def borrows_class(config: Any, model_class: Any) -> bool:
+    """Whether the model type uses the class of another type, as EXAONE uses Llama's.
 
-    That class would read the config as its own type, and so store the weights under other names.
+    That class would read the config as its own type, and so expect other names for the weights.
     """
     from transformers.models.auto import modeling_auto
 
@@ -119,3 +121,10 @@ def borrows(config: Any, model_class: Any) -> bool:
         return False
     tables = (v for name, v in vars(modeling_auto).items() if name.endswith("MAPPING_NAMES"))
     return any(table.get(config.model_type) == model_class.__name__ for table in tables)
+
+
+def read_config(source: str, *, frozen: bool = False, **kwargs: Any) -> Any:
+    """For the commands. It refuses 4-bit files unless the model is a `frozen` base for adapters."""
+    config = config_at(source, **kwargs)
+    quantization.require_trainable(source, config, frozen=frozen)
+    return config

@@ -1,21 +1,25 @@
-"""Tries an export's names and shapes on the loader of its config, without reading a tensor.
+"""Gives an export's tensors the names and shapes that the loader of its config expects.
 
 Loaders give random values to the weights that they do not find, and drop the ones that they do not
-know, with at most a warning.
+know, with at most a warning. So each export is first tried on its loader, with no tensor read.
 """
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from overspill._core import ConfigError
-from overspill._integrations.exports.stored_form import as_stored, config_values, is_from_diffusers
-from overspill._integrations.loading.from_pretrained import load_report
+from overspill._integrations.exports.stored_names import config_values
+from overspill._integrations.loading.empty import build_plain
+from overspill._integrations.loading.lazy_load import trial_load
+from overspill._integrations.models.libraries import is_from_diffusers
+from overspill._integrations.quantization.kinds import has_4_bit_layers
 from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.pending import Pending
 
@@ -41,7 +45,7 @@ def loadable(
     """
     forms = [tensors]
     if not is_from_diffusers(model):
-        # The published form, unless transformers cannot read back what it makes of this model.
+        # Prefer the names of published files. transformers cannot read those back for every model.
         forms.insert(0, as_stored(model, tensors))
     droppable = {*buffers, *dict(model.named_buffers(remove_duplicate=False))}
     for form in forms:
@@ -70,6 +74,21 @@ def loadable(
     )
 
 
+def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As `save_pretrained` would write them. It splits Mixtral's fused experts, for example."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    plain, own = model, dict(model.named_parameters(remove_duplicate=False))
+    if has_4_bit_layers(model):  # Its own conversions would quantise the plain tensors.
+        plain = build_plain(type(model), model.config, torch.float32)
+    elif tensors.keys() - own.keys() - dict(model.named_buffers()).keys():
+        # Some conversions look a tensor up in the model, where a wrapper would hide it.
+        with suppress(ConfigError):
+            plain = build_plain(type(model), model.config, torch.float32)
+            plain._weight_conversions = getattr(model, "_weight_conversions", None)
+    return dict(revert_weight_conversion(plain, dict(tensors)))
+
+
 def loads_unconverted(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> bool:
     """Whether the loader would take these tensors under the model's own names."""
     try:
@@ -92,7 +111,7 @@ def _report(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> _Report:
         return _Report(needed.keys() - tensors, tensors.keys() - needed, mismatched)
     read_back = type(config).from_dict(config_values(config.to_json_string()))
     unread = {key: Guard(Pending(key, tensor)) for key, tensor in tensors.items()}
-    built, found = load_report(type(model), read_back, unread)
+    built, found = trial_load(type(model), read_back, unread)
     missing = set(found.missing_keys) - set(built._keys_to_ignore_on_save or ())
     ties = list(built.all_tied_weights_keys.items())
     missing -= {source for name, source in ties if name not in missing}
@@ -105,17 +124,17 @@ def _top(key: str) -> str:
 
 
 def _added_at_the_top(keys: Collection[str], report: _Report, dropped: set[str]) -> list[str]:
-    """What the user has hung on the model, such as a value head. Its forward does not use that."""
+    """Children that the user has added to the model, such as a value head. They may be dropped."""
     known = {*(set(keys) - set(report.unexpected)), *report.missing}
     return sorted(set(map(_top, dropped & set(keys))) - set(map(_top, known)))
 
 
 def _removed_module(model: nn.Module, key: str) -> str:
-    """The module above this tensor that the model does without, such as BERT's pooler, or ""."""
+    """The parent of this tensor that is set to None, as BERT's pooler can be, or else ""."""
     path = key.split(".")[:-1]
     for depth, name in enumerate(path):
         if (child := getattr(model, name, None)) is None:
-            # It must be None. Otherwise a list has lost a member, or a module was replaced.
+            # With no attribute at all, a list has lost a member or a module was replaced.
             return ".".join(path[: depth + 1]) if hasattr(model, name) else ""
         model = child
     return ""
