@@ -29,8 +29,13 @@ def write_with_base(
     origin: Origin,
     dtype: torch.dtype | None,
     progress: Callable[[int, int], None] | None = None,
+    *,
+    owns_folder: bool = False,
 ) -> int:
-    """As `write_export`, and adds the base's unused tensors and companions."""
+    """As `write_export`, and adds the base's unused tensors and companions.
+
+    A tokenizer or processor that is in `directory` already is kept, unless `owns_folder` is set.
+    """
     if own := files.get(WEIGHTS):  # An adapter needs no unused tensors: it is loaded onto the base.
         unused = ((key, t) for key, t in origin.readable_unused().items() if key not in own)
         files = files | {
@@ -39,14 +44,13 @@ def write_with_base(
 
     def add_all_files(folder: Path) -> None:
         add_files(folder)
-        _add_companions(folder, origin.files, directory)
+        _add_companions(folder, origin.files, folder if owns_folder else directory)
 
     return write_export(core, directory, files, add_all_files, progress)
 
 
 def _add_companions(folder: Path, base: _Files, destination: Path) -> None:
     """Adds those that the draft in `folder` lacks. The draft will be moved into `destination`."""
-    # The user may have saved a changed tokenizer or processor there already.
     places = [folder] if _is_another_model(folder, destination, base) else [folder, destination]
     has_tokenizer, has_processor = (
         any(any(place.glob(pattern)) for place in places for pattern in patterns)

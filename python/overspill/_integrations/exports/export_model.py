@@ -28,9 +28,9 @@ def export_model(
     tokenizer: Any,
     *,
     merge: bool = False,
-    adds_stops: bool = True,
+    of_a_run: bool = False,
 ) -> None:
-    """Turn `adds_stops` off if the generation config already has the tokens that end a reply."""
+    """`of_a_run` is for `train`, which sets the stop tokens itself and owns the whole folder."""
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise _core.ConfigError(f"Cannot export as {dtype!r}. Pass a dtype such as torch.bfloat16.")
     contents = contents_of(model, dtype, merge=merge)
@@ -40,10 +40,11 @@ def export_model(
         contents.write_configs(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-            if adds_stops:
+            if not of_a_run:
                 add_stops(folder, tokenizer)
 
-    write_with_base(core, directory, files, add_files, origin_of(model), dtype)
+    origin = origin_of(model)
+    write_with_base(core, directory, files, add_files, origin, dtype, owns_folder=of_a_run)
 
 
 def renamed(

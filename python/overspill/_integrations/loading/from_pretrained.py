@@ -1,4 +1,8 @@
-"""Builds transformers models whose weights stay in their files, or uninitialised, until offload."""
+"""Builds transformers models whose weights stay in their files, or uninitialised, until offload.
+
+Each weight is a guard that records where its values are stored, and any later edits. So
+transformers' own loader and PEFT run unchanged, and no weight is read early.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +43,10 @@ def from_pretrained(
 
     The dtype and the class default to the config's. A new head is the same in every run. See
     docs/quantized.md for `quantization_config` and for quantised files.
+
+    Files in fp16 need another `dtype`, unless the model is held in 4 bits. transformers' keywords
+    work, except `device_map`. It never prompts for `trust_remote_code`. Freeze parameters, add
+    PEFT's adapters and resize embeddings before `offload`.
     """
     import transformers
 

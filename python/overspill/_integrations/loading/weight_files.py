@@ -48,7 +48,7 @@ def explaining_indexes() -> AbstractContextManager[None]:
 
 
 class WeightFile:
-    """With `stays_open`, it can still be read once it has been deleted or replaced."""
+    """A safetensors or pickle file. With `stays_open`, it survives being deleted or replaced."""
 
     def __init__(self, file: str | os.PathLike[str], *, stays_open: bool = False) -> None:
         self.name = self._path = os.path.abspath(file)
