@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from overspill._core import ConfigError
-from overspill._integrations.exports.stored_names import config_values
+from overspill._integrations.exports.config_files import config_values
 from overspill._integrations.loading.empty import build_plain
 from overspill._integrations.loading.lazy_load import trial_load
 from overspill._integrations.models.libraries import is_from_diffusers

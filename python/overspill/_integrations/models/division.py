@@ -48,7 +48,7 @@ def _divide(
         return divide(model, choice)
 
     def needs(module: nn.Module) -> int:
-        """Bytes of the fewest slots that a plan can have, and of autograd's gradient if `shared`."""
+        """Bytes of a plan's fewest slots, and of autograd's gradient if `shared`."""
         weights = sum(p.nbytes for p in module.parameters())
         gradients = sum(p.nbytes for p in module.parameters() if p.requires_grad)
         spare = ranks > 1
