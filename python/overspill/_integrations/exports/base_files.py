@@ -36,11 +36,11 @@ def write_with_base(
 
     A tokenizer or processor that is in `directory` already is kept, unless `owns_folder` is set.
     """
-    if own := files.get(WEIGHTS):  # An adapter needs no unused tensors: it is loaded onto the base.
-        unused = ((key, t) for key, t in origin.readable_unused().items() if key not in own)
-        files = files | {
-            WEIGHTS: own | {k: t.to(dtype_to_write(t.dtype, dtype)) for k, t in unused}
-        }
+    if WEIGHTS in files:  # An adapter needs no unused tensors: it is loaded onto the base.
+        weights = dict(files[WEIGHTS])
+        for key, tensor in origin.readable_unused().items():
+            weights.setdefault(key, tensor.to(dtype_to_write(tensor.dtype, dtype)))
+        files = files | {WEIGHTS: weights}
 
     def add_all_files(folder: Path) -> None:
         add_files(folder)
@@ -94,9 +94,8 @@ def _matches(name: str, pattern: str) -> bool:
 def _is_another_model(folder: Path, destination: Path, base: _Files) -> bool:
     """Whether `destination` holds an earlier export whose tokenizer does not fit this model."""
     old_files = files_in(destination, ["config.json", "tokenizer.json"])
-    new, old = (
-        _json(each, "config.json") for each in (files_in(folder, ["config.json"]), old_files)
-    )
+    old = _json(old_files, "config.json")
+    new = _json(files_in(folder, ["config.json"]), "config.json")
     if not (new and old):
         return False
     # Tokens that the user has added change the vocab_size, but not the tokenizer's vocabulary.

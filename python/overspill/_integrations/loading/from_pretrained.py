@@ -83,9 +83,8 @@ def from_pretrained(
                 source, output_loading_info=True, **options, **kwargs
             )
     except OSError as error:
-        raise ConfigError(
-            f"Cannot open the weights of '{source}': {configs.one_line(error)}."
-        ) from error
+        cause = configs.one_line(error)
+        raise ConfigError(f"Cannot open the weights of '{source}': {cause}.") from error
     require_stored(model, saved, source, set(report["missing_keys"]))
     ORIGINS[model] = load.origin(model, saved, method)
     method.finish(model, load.stored)
