@@ -25,7 +25,7 @@ _HEAD_SIZE = ("qk_head_dim", "head_dim", "attention_head_size", "head_size")
 _ATTENTION = re.compile("Attention|Attn|MLA$")
 #: These keep a state of fixed size, so their work does not grow with the sequence.
 _RECURRENT = re.compile("Linear|Lightning|Delta|Rwkv")
-#: Norms and activation functions save tensors too, and pages are not filled to the brim.
+#: Norms and activation functions save tensors too, and pages are not completely full.
 _KEPT_PER_WIDTH = 1.5
 
 
@@ -33,31 +33,33 @@ _KEPT_PER_WIDTH = 1.5
 class Usage:
     """How a trainer runs its model, as far as that is known."""
 
-    #: At 0 the products between tokens are left out.
+    #: At 0, the cost of attention's scores is left out.
     seq_len: int = 0
     recomputes_blocks: bool = True
-    #: Otherwise the update runs inside backward.
+    #: True with clipping. If false, the update runs inside backward.
     updates_after_backward: bool = True
     #: A module outside the blocks that backward runs again.
     recomputed_head: nn.Module | None = None
     #: Modules that no batch reaches.
     idle: Collection[nn.Module] = ()
-    #: Those of a real micro-batch, if known. They set what is kept, whatever the hint `tokens` is.
+    #: The tokens of a real micro-batch, if known. For activations they override the hint `tokens`.
     tokens: int = 0
 
 
 @dataclass(frozen=True)
 class Product:
-    """A matrix as one token meets it. An expert's counts by the chance that it is chosen."""
+    """One token's product with a matrix. An expert's is scaled by its chance of being chosen."""
 
     weights: float
-    #: Of its input and its output together.
+    #: The input's width plus the output's.
     widths: float
     input_width: int
     trainable: bool
 
 
 class Arithmetic:
+    """A model's floating-point operations and saved activations, by unit."""
+
     def __init__(self, model: nn.Module, units: list[Unit], usage: Usage) -> None:
         self.usage = usage
         self._text = text_config(model)
@@ -77,11 +79,11 @@ class Arithmetic:
         return list(blocks.values())
 
     def kept_bytes(self, tokens: int) -> int:
-        """What forward keeps for backward, in all calls together."""
+        """The activations that forward saves for backward, in all units together."""
         return tokens * sum(self._kept)
 
     def calls(self, tokens: float, kept_tokens: int = 0) -> list[_Call]:
-        """Each unit's arithmetic in both passes for `tokens`, and its bytes for `kept_tokens`."""
+        """Each unit's operations in both passes for `tokens`, and activations for `kept_tokens`."""
         calls = []
         for (unit, products), attends, kept in zip(
             self._used, self._attends, self._kept, strict=True
@@ -102,11 +104,11 @@ class Arithmetic:
         return calls
 
     def _kept_by_a_token(self, model: nn.Module) -> list[int]:
-        """Bytes in each unit: its input if it is recomputed, or else its products' operands."""
+        """Bytes that each unit saves: its input if it is recomputed, or else every operand."""
         trains = any(parameter.requires_grad for parameter in self._owner)
         width = next((p.dtype.itemsize for p in self._owner if p.is_floating_point()), 4)
         hidden = hidden_size(self._text)
-        # Backward starts with the head, so there is no time to move what that keeps.
+        # Backward starts with the head, so there is no time to offload its activations.
         head = getattr(model, "get_output_embeddings", lambda: None)()
 
         counted: set[nn.Module] = set()
@@ -177,7 +179,7 @@ def _attentions(unit: Unit) -> list[nn.Module]:
     def attends(module: nn.Module) -> bool:
         name = type(module).__name__
         has_layers = next(module.children(), None) is not None
-        # A family's name may say "Linear" of its latent attention too.
+        # A model's name may put "Linear" in the name of its latent attention too.
         recurrent = _RECURRENT.search(name) and not hasattr(module, "kv_b_proj")
         return has_layers and bool(_ATTENTION.search(name)) and not recurrent
 
