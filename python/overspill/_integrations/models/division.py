@@ -10,7 +10,7 @@ from overspill._integrations.models.expert_groups import group_experts
 from overspill._library.parameters.splits import split_stacks
 from overspill._library.parameters.units import Unit, UnitChoice, divide
 
-#: Of a GPU, for the units in use. The rest is for activations and staging.
+#: The share of a GPU's memory for the units in use. The rest is for activations and staging.
 _SHARE = 0.75
 
 
@@ -43,21 +43,21 @@ def _divide(
     ranks: int,
     machine: _core.Machine | None,
 ) -> list[Unit]:
-    shared = config.device_memory is None  # Whether PyTorch's own needs come out of the same room.
-    room = _device_bytes(config, ranks, machine) if shared else config.device_memory
-    if choice is not None or room is None:
+    shared = config.device_memory is None  # If so, PyTorch allocates from the same memory.
+    memory = _device_bytes(config, ranks, machine) if shared else config.device_memory
+    if choice is not None or memory is None:
         return divide(model, choice)
 
     def needs(module: nn.Module) -> int:
-        """The fewest slots that a plan can have, and on a GPU the gradient that autograd holds."""
+        """Bytes of a plan's fewest slots, and of autograd's gradient if `shared`."""
         weights = sum(p.nbytes for p in module.parameters())
         gradients = sum(p.nbytes for p in module.parameters() if p.requires_grad)
         spare = ranks > 1
         return (2 + spare) * weights + (1 + spare + shared) * gradients
 
     # Groups rename parameters, so they are made only where nothing else could fit.
-    group_experts(model, lambda stack: needs(stack) > room)
-    return divide(model, None, lambda module: needs(module) > room * (_SHARE if shared else 1))
+    group_experts(model, lambda stack: needs(stack) > memory)
+    return divide(model, None, lambda module: needs(module) > memory * (_SHARE if shared else 1))
 
 
 def _device_bytes(config: _core.Config, ranks: int, machine: _core.Machine | None) -> int | None:

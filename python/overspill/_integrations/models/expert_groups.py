@@ -1,7 +1,7 @@
-"""Gives a stack of experts children, along which it can be split into units.
+"""Splits a stack of experts into groups, since a unit cannot hold part of a tensor.
 
 transformers keeps all of a block's experts in two tensors. DeepSeek-V3's take 22.5 GB, and a device
-needs room for several units and their gradients.
+must hold several units and their gradients. Exports and checkpoints join the groups again.
 """
 
 from __future__ import annotations

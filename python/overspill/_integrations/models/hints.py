@@ -7,14 +7,14 @@ from overspill._integrations.models.arithmetic import Arithmetic
 
 OFF_DEVICE = ("host", "nvme")
 
-#: What is planned for without the setting `tokens`, as in C++.
+#: The default of the setting `tokens`, as in C++.
 _USUAL_TOKENS = 4096
 
 
 def with_workload(
     config: _core.Config, arithmetic: Arithmetic, working_bytes: int, *, keeps: bool = True
 ) -> _core.Config:
-    """Without this the engine would take embeddings for products, and every expert for active."""
+    """Without it the planner would count embeddings as products, and every expert as active."""
     result = _core.Config(config)
     tokens = config.tokens or _USUAL_TOKENS
     keeps = keeps and (config.tokens is not None or config.activations in OFF_DEVICE)
