@@ -42,7 +42,7 @@ class LightningChecks:
         self._done = True
 
     def _require_own_batches(self) -> None:
-        """Lightning knows nothing of the ranks that torchrun has started beside it."""
+        """Lightning does not know of the other ranks, so it adds no DistributedSampler."""
         if not self._compares:
             return
         same = self._inputs == broadcast_json(self._core, self._inputs)

@@ -19,10 +19,9 @@ from torch.optim import Optimizer
 
 from overspill._core import ConfigError, UsageError
 from overspill._integrations.offload import guess_usage
-from overspill._integrations.trainers import barriers as meetings
-from overspill._integrations.trainers import refusals, states, weights
+from overspill._integrations.trainers import barriers, refusals, states, weights
 from overspill._integrations.trainers.offloaded_model import (
-    Job,
+    OffloadedModel,
     device_setting,
     is_offloaded,
     units_within,
@@ -41,23 +40,23 @@ from overspill._support.patches import replaced
 _Path = str | os.PathLike[str]
 
 
-def _after_meeting(collective: Callable[..., Any]) -> Callable[..., Any]:
+def _after_barrier(collective: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(collective)
     def call(*args: Any, **kwargs: Any) -> Any:
-        meetings.meet()
+        barriers.barrier()
         return collective(*args, **kwargs)
 
     return call
 
 
-class _MeetingDispatcher(DataLoaderDispatcher):  # type: ignore[misc]
+class _DispatcherWithBarriers(DataLoaderDispatcher):  # type: ignore[misc]
     """With `dispatch_batches`, rank 0 broadcasts each batch."""
 
     def __iter__(self) -> Iterator[Any]:
-        meetings.meet()
+        barriers.barrier()
         for batch in super().__iter__():
             yield batch
-            meetings.meet()
+            barriers.barrier()
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -82,12 +81,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
       different lengths.
     """
 
-    check_trigger = _after_meeting(accelerate.Accelerator.check_trigger)
-    gather = _after_meeting(accelerate.Accelerator.gather)
-    gather_for_metrics = _after_meeting(accelerate.Accelerator.gather_for_metrics)
-    pad_across_processes = _after_meeting(accelerate.Accelerator.pad_across_processes)
-    reduce = _after_meeting(accelerate.Accelerator.reduce)
-    wait_for_everyone = _after_meeting(accelerate.Accelerator.wait_for_everyone)
+    check_trigger = _after_barrier(accelerate.Accelerator.check_trigger)
+    gather = _after_barrier(accelerate.Accelerator.gather)
+    gather_for_metrics = _after_barrier(accelerate.Accelerator.gather_for_metrics)
+    pad_across_processes = _after_barrier(accelerate.Accelerator.pad_across_processes)
+    reduce = _after_barrier(accelerate.Accelerator.reduce)
+    wait_for_everyone = _after_barrier(accelerate.Accelerator.wait_for_everyone)
 
     def __init__(self, *args: Any, offload: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
@@ -108,7 +107,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     @property
     def engines(self) -> list[Engine]:
         """Those of the trained models and then of the frozen ones, as they were prepared."""
-        return [job.engine for job in self._jobs()]
+        return [each.engine for each in self._offloaded()]
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         models = [item for item in args if isinstance(item, nn.Module)]
@@ -125,7 +124,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if model not in self._models:
             self._models.append(model)
         if self.num_processes > 1:
-            meetings.follow(model)
+            barriers.watch(model)
         if self.native_amp:
             set_autocast(model, self)
         dynamo = self.state.dynamo_plugin
@@ -147,15 +146,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return optimizer
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
-        with replaced(accelerate.data_loader, "DataLoaderDispatcher", _MeetingDispatcher):
+        with replaced(accelerate.data_loader, "DataLoaderDispatcher", _DispatcherWithBarriers):
             loader = super().prepare_data_loader(*args, **kwargs)
         if type(types := getattr(loader, "rng_types", None)) is list and types:
-            loader.rng_types = meetings.MeetingList(types)
+            loader.rng_types = barriers.ListAfterBarrier(types)
         return loader
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        if self.num_processes > 1 and (jobs := self._jobs()):
-            meetings.turn_to(jobs[0])  # A frozen model may have run last.
+        if self.num_processes > 1 and (offloaded := self._offloaded()):
+            barriers.barrier(before=offloaded[0])  # A frozen model may have run last.
         super().backward(loss, **kwargs)
 
     def clip_grad_norm_(
@@ -193,7 +192,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Every rank calls it, and gets a whole copy in RAM."""
         if not is_offloaded(model.parameters()):
             return super().get_state_dict(model, unwrap)
-        meetings.meet()
+        barriers.barrier()
         model = self.unwrap_model(model) if unwrap else model
         return weights.whole_state_dict(model)
 
@@ -205,12 +204,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         safe_serialization: bool = True,
     ) -> None:
         """Every rank calls it. Only with `safe_serialization` is the model never whole in RAM."""
-        jobs = {Job.of(parameter) for parameter in model.parameters()}
-        if safe_serialization and len(jobs) == 1 and (job := jobs.pop()):
-            meetings.meet()
+        owners = {OffloadedModel.of(parameter) for parameter in model.parameters()}
+        if safe_serialization and len(owners) == 1 and (owner := owners.pop()):
+            barriers.barrier()
             file_bytes = convert_file_size_to_int(max_shard_size)
             model = self.unwrap_model(model, keep_torch_compile=False)
-            weights.save(job.engine, model, Path(save_directory), file_bytes)
+            weights.save(owner.engine, model, Path(save_directory), file_bytes)
         else:
             super().save_model(model, save_directory, max_shard_size, safe_serialization)
 
@@ -228,15 +227,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         directory that it is given. Removing weights from its list does not change the checkpoint.
         """
         project = self.project_configuration
-        if not (jobs := self._jobs()):
+        if not self.engines:
             return super().save_state(output_dir, safe_serialization, **kwargs)
         if project.automatic_checkpoint_naming:
             output_dir = states.numbered(self.project_dir, self.save_iteration)
         elif output_dir is None:
             raise ConfigError("save_state needs output_dir, or automatic_checkpoint_naming.")
         folder = Path(output_dir)
-        meetings.meet()
-        with states.saving(jobs, folder, self.wait_for_everyone) as draft:
+        barriers.barrier()
+        with states.saving(self.engines, folder, self.wait_for_everyone) as draft:
             state_dicts = [weights.unread_state_dict(model) for model in self._models]
             for hook in self._save_model_state_pre_hook.values():
                 hook(list(self._models), state_dicts, os.fspath(draft))
@@ -256,7 +255,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         a folder of the stock class, and one that lacks the file `complete`. With automatic naming
         it takes the newest complete folder. Hooks run after the engines have loaded.
         """
-        if not (jobs := self._jobs()):
+        if not (offloaded := self._offloaded()):
             super().load_state(input_dir, *args, **kwargs)
             return
         if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
@@ -264,9 +263,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         elif input_dir is None:
             raise ConfigError("load_state needs input_dir, or automatic_checkpoint_naming.")
         folder = Path(input_dir).expanduser()
-        meetings.meet()
+        barriers.barrier()
         states.load(
-            jobs, folder, schedulers=len(self._schedulers), registered=len(self._custom_objects)
+            offloaded,
+            folder,
+            schedulers=len(self._schedulers),
+            registered=len(self._custom_objects),
         )
         models = list(self._models)
         for hook in self._load_model_state_pre_hook.values():
@@ -274,9 +276,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         with self._only_the_rest():
             super().load_state(os.fspath(folder), *args, **kwargs)
 
-    def _jobs(self) -> list[Job]:
-        jobs = (next(map(Job.of, model.parameters()), None) for model in self._models)
-        return sorted(dict.fromkeys(filter(None, jobs)), key=lambda job: not job.trains)
+    def _offloaded(self) -> list[OffloadedModel]:
+        """The prepared models that are offloaded, with the trained ones first."""
+        found = OffloadedModel.all_of(next(model.parameters(), None) for model in self._models)
+        return sorted(found, key=lambda each: not each.trains)
 
     def _offload(
         self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], *, frozen: bool = False
@@ -290,22 +293,25 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 require_replaceable(optimizer)
         groups = _groups_of(new, optimizers)
         trained = [g for g in groups if not frozen and any(p.requires_grad for p in g.parameters())]
-        settings = self._all_settings()
+        device = device_setting(self.device, wants_cpu=self._wants_cpu)
+        settings: dict[str, Any] = {
+            "device": device,
+            "accumulate": self.gradient_accumulation_steps,
+        }
+        settings |= self._settings
         for model in groups:  # Frozen ones go first, so the trained ones get what is left.
             if model not in trained:
-                Job.frozen(model, settings, guess_usage(model, settings.get("activations")))
+                OffloadedModel.frozen(
+                    model, settings, guess_usage(model, settings.get("activations"))
+                )
         for model in trained:
-            if len(trained) > 1 or any(job.trains for job in self._jobs()):
+            if len(trained) > 1 or any(each.trains for each in self._offloaded()):
                 settings["units"] = units_within(model, self._settings.get("units"))
-            Job(model, settings, guess_usage(model, settings.get("activations")))
-
-    def _all_settings(self) -> dict[str, Any]:
-        device = device_setting(self.device, wants_cpu=self._wants_cpu)
-        return {"device": device, "accumulate": self.gradient_accumulation_steps, **self._settings}
+            OffloadedModel(model, settings, guess_usage(model, settings.get("activations")))
 
     @contextmanager
     def _only_the_rest(self) -> Iterator[None]:
-        """The stock class then saves or loads only what no engine holds, where it is told to."""
+        """Makes the stock class save or load only what no engine holds, in the given folder."""
         rest = {
             "_models": [model for model in self._models if not is_offloaded(model.parameters())],
             "_optimizers": [o for o in self._optimizers if not isinstance(o.optimizer, AdamW)],
@@ -345,7 +351,7 @@ def _needs_an_engine(model: nn.Module) -> bool:
     parameters = list(model.parameters())
     if not is_offloaded(parameters):
         return bool(parameters)
-    if any(p.requires_grad and not Job.of(p) for p in parameters):
+    if any(p.requires_grad and not OffloadedModel.of(p) for p in parameters):
         raise ConfigError(
             "A part or all of this model is offloaded already. Leave that to prepare, and give "
             "the settings to the Accelerator as offload={settings}."

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from overspill import _core
-from overspill._integrations.trainers.offloaded_model import Job
+from overspill._integrations.trainers.offloaded_model import OffloadedModel
+from overspill._library.api.trainers import check_load, finish_load
 from overspill._library.checkpoints import staging
 from overspill._library.checkpoints.save_and_load import Checked, on_every_rank
 from overspill._library.engine.engine import Engine
@@ -17,7 +18,6 @@ from overspill._support.progress import byte_progress
 @contextmanager
 def writing(engine: Engine, folder: Path) -> Iterator[Path]:
     """Gives the place where every rank writes the folder's new save. See Note [Staged saves]."""
-    core = engine._core
     with ExitStack() as stack:
 
         def begin() -> bool:
@@ -26,36 +26,38 @@ def writing(engine: Engine, folder: Path) -> Iterator[Path]:
                 stack.enter_context(staging.replacing(folder))
             return has_files
 
-        is_staged = core.mean(on_every_rank(core, begin, _core.IoError)) > 0
+        is_staged = engine.mean(on_every_rank(engine, begin, _core.IoError)) > 0
         yield staging.draft_in(folder) if is_staged else folder
         engine.barrier()
-        on_every_rank(core, stack.close, _core.IoError)
+        on_every_rank(engine, stack.close, _core.IoError)
 
 
-def load(folders: Mapping[Job, Path], accept: Callable[[Checked], None], needed: str = "") -> None:
+def load(
+    folders: Mapping[OffloadedModel, Path], accept: Callable[[Checked], None], needed: str = ""
+) -> None:
     """No engine changes until all checkpoints have been checked, and `accept` has seen the first.
 
-    That one's attachments are checked too, if their names start with `needed`.
+    The first one's attachments are checked too, if their names start with `needed`.
     """
     first, folder = next(iter(folders.items()))
-    core, checked = first.engine._core, {}
+    checked = {}
 
     def verify() -> None:
-        if core.rank == 0:
+        if first.engine.rank == 0:
             _core.Checkpoint(folder).verify_attachments(needed)
 
-    on_every_rank(core, verify)
-    for job, place in folders.items():
-        with byte_progress("checking", shown=core.rank == 0) as bar:
-            checked[job] = job.engine._check_load(place, bar)
-    on_every_rank(core, lambda: accept(checked[first]))
-    for job, place in folders.items():
-        job.keep_stage(place)
-        with byte_progress("loading", shown=job.engine.rank == 0) as bar:
-            job.engine._load(checked[job], bar)
+    on_every_rank(first.engine, verify)
+    for model, place in folders.items():
+        with byte_progress("checking", shown=model.engine.rank == 0) as bar:
+            checked[model] = check_load(model.engine, place, bar, _core.LoadScope.EVERYTHING)
+    on_every_rank(first.engine, lambda: accept(checked[first]))
+    for model, place in folders.items():
+        model.keep_stage(place)
+        with byte_progress("loading", shown=model.engine.rank == 0) as bar:
+            finish_load(model.engine, checked[model], bar)
 
 
 def load_weights(engine: Engine, folder: Path) -> None:
     """As `load_state_dict` of the model: the optimizer keeps its moments and settings."""
     with byte_progress("loading", shown=engine.rank == 0) as bar:
-        engine._load(engine._check_load(folder, bar, _core.LoadScope.WEIGHTS), bar)
+        finish_load(engine, check_load(engine, folder, bar, _core.LoadScope.WEIGHTS), bar)

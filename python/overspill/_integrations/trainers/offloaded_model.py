@@ -18,8 +18,8 @@ from overspill._library.parameters.units import UnitChoice
 from overspill._library.settings import config_of
 
 
-class Job:
-    """An engine, and what it was built from. `settings` may hold `units`."""
+class OffloadedModel:
+    """A model, its engine, and what is needed to build the engine again. `settings` may hold `units`."""
 
     def __init__(self, model: nn.Module, settings: Mapping[str, Any], usage: Usage) -> None:
         self.model = model
@@ -30,7 +30,7 @@ class Job:
         self._offload()
 
     @classmethod
-    def frozen(cls, model: nn.Module, settings: Mapping[str, Any], usage: Usage) -> Job:
+    def frozen(cls, model: nn.Module, settings: Mapping[str, Any], usage: Usage) -> OffloadedModel:
         """Freezes the model, and puts it on the slowest tier so that the trained one has room."""
         weights = settings.get("weights", "auto")
         if weights == "auto":
@@ -44,13 +44,18 @@ class Job:
         return cls(model.requires_grad_(False), {**settings, **placement}, usage)
 
     @staticmethod
-    def of(parameter: Tensor) -> Job | None:
-        return getattr(Held.of(parameter), "job", None)
+    def of(parameter: Tensor | None) -> OffloadedModel | None:
+        return getattr(Held.of(parameter), "offloaded_model", None)
+
+    @classmethod
+    def all_of(cls, parameters: Iterable[Tensor | None]) -> list[OffloadedModel]:
+        """Each once, in the order of the parameters."""
+        return list(dict.fromkeys(filter(None, map(cls.of, parameters))))
 
     def keep_stage(self, checkpoint: Path) -> None:
-        """The model was offloaded before the checkpoint was named, maybe at another stage.
+        """Replaces the engine if the checkpoint has another stage. The load must come next.
 
-        If so, this replaces the engine by one that must load the checkpoint next.
+        A trainer offloads the model before it knows which checkpoint it will resume.
         """
         saved = SavedStage.of(checkpoint, config_of(self._settings), self.engine.world_size)
         if saved and saved.stage != self.engine.plan.stage:
@@ -70,13 +75,13 @@ class Job:
         self.engine = offload_with(
             self.model, self._units, config, self._usage, read_weights=not saved, saved=saved
         )
-        # The model then leads to its job, even after the accelerator's `free_memory`.
+        # Kept on the weights, so that `of` still works after the accelerator's `free_memory`.
         for held in self._weights():
-            vars(held)["job"] = self
+            vars(held)["offloaded_model"] = self
 
 
 def device_setting(device: torch.device, *, wants_cpu: bool) -> Any:
-    """accelerate takes the CPU without a word when PyTorch cannot use the machine's GPU."""
+    """accelerate silently takes the CPU if PyTorch cannot use the GPU. `auto` reports that."""
     fell_back = device.type == "cpu" and not (wants_cpu or torch.cuda.is_available())
     return "auto" if fell_back else device
 

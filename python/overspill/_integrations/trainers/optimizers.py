@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overspill._core import ConfigError, UsageError
-from overspill._integrations.trainers.offloaded_model import Job
+from overspill._integrations.trainers.offloaded_model import OffloadedModel
 from overspill._library.optimizers.adamw import AdamW, require_plain_adamw
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.splits import follow_split
 
 #: What PyTorch's clipping adds to a norm before it divides by it.
-_GUARD = 1e-6
+_EPSILON = 1e-6
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -55,26 +55,25 @@ def clip_norm(parameters: Iterable[Tensor], max_norm: float, norm_type: float) -
     if float(norm_type) != 2:
         raise ConfigError(f"The engine clips by the L2 norm only. Leave norm_type={norm_type} out.")
     given = dict.fromkeys(p for p in parameters if not (held := Held.of(p)) or held.trainable)
-    jobs = dict.fromkeys(filter(None, map(Job.of, given)))
-    for job in jobs:
-        for parameter in job.model.parameters():
+    offloaded = OffloadedModel.all_of(given)
+    for each in offloaded:
+        for name, parameter in each.model.named_parameters():
             if parameter not in given and parameter.grad is not None:
-                name = next(n for n, p in job.model.named_parameters() if p is parameter)
                 raise UsageError(
                     f"The engine clips all of its gradients by one norm, and '{name}' was left "
                     "out. Pass all parameters of the model, and of models that share its optimizer."
                 )
-    engines = [job.engine for job in jobs]
-    ordinary = [p for p in given if not Job.of(p) and p.grad is not None]
+    engines = [each.engine for each in offloaded]
+    ordinary = [p for p in given if not OffloadedModel.of(p) and p.grad is not None]
     if len(engines) == 1 and not ordinary:
         return engines[0].clip_grad_norm_(max_norm)
     norms = [engine.clip_grad_norm_(torch.inf) for engine in engines]
     total = torch.nn.utils.get_total_norm(
         [*norms, *(p.grad for p in ordinary if p.grad is not None)]
     )
-    factor = float(max_norm) / (float(total) + _GUARD)
+    factor = float(max_norm) / (float(total) + _EPSILON)
     if 0 < factor < 1:
         for engine, norm in zip(engines, norms, strict=True):
-            engine.clip_grad_norm_(factor * (float(norm) + _GUARD))
+            engine.clip_grad_norm_(factor * (float(norm) + _EPSILON))
     torch.nn.utils.clip_grads_with_norm_(ordinary, max_norm, total)
     return total

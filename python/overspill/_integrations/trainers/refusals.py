@@ -8,7 +8,7 @@ from typing import Any
 
 from overspill._core import ConfigError, World
 
-#: What spreads a model over the ranks in its own way: its arguments, and its variable.
+#: Other ways to shard a model, with the arguments and the environment variable that select each.
 _RIVALS = {
     "DeepSpeed": (("deepspeed_plugin", "deepspeed_plugins"), "ACCELERATE_USE_DEEPSPEED"),
     "FSDP": (("fsdp_plugin",), "ACCELERATE_USE_FSDP"),

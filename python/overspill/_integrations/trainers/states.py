@@ -1,7 +1,8 @@
 """The folders of `save_state`: the engines' checkpoints, beside the files that accelerate writes.
 
-Every save has a random mark, which the engines store and which is written last. A folder is
-complete if they agree. A save over a folder that has files is staged: see Note [Staged saves].
+The engines save first, so a save that they refuse changes nothing. Each stores the save's random
+mark, which is also written to a file at the very end. A folder is complete if the two agree, so a
+torn one never loads. A save over a folder that has files is staged: see Note [Staged saves].
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ from pathlib import Path
 from overspill import _core
 from overspill._core import CheckpointError, UsageError
 from overspill._integrations.trainers import atomic
-from overspill._integrations.trainers.offloaded_model import Job
+from overspill._integrations.trainers.offloaded_model import OffloadedModel
+from overspill._library.api.trainers import has_unused_gradients
 from overspill._library.checkpoints import staging
 from overspill._library.checkpoints.save_and_load import attach, on_every_rank, read_shared
+from overspill._library.engine.engine import Engine
 
 _MARK = "complete"
 _PREFIX = "checkpoint_"
@@ -33,22 +36,22 @@ _NEEDED = re.compile(
 
 
 @contextmanager
-def saving(jobs: Sequence[Job], folder: Path, barrier: Callable[[], None]) -> Iterator[Path]:
-    """The block saves the other files, in the place that it is given."""
-    for index, job in enumerate(jobs):
-        if job.engine._has_unused_gradients():
+def saving(engines: Sequence[Engine], folder: Path, barrier: Callable[[], None]) -> Iterator[Path]:
+    """Saves the engines. The block then saves the other files, in the folder that it gets."""
+    for index, engine in enumerate(engines):
+        if has_unused_gradients(engine):
             raise UsageError(
                 f"engines[{index}] holds gradients that no step has used, and a checkpoint would "
                 "lose them. Save after step(), or drop them with zero_grad()."
             )
     mark = uuid.uuid4().hex
-    first = jobs[0].engine
+    first = engines[0]
     with atomic.writing(first, folder) as draft:
-        for index, job in enumerate(jobs):
-            job.engine.save(_folder_of(index, draft), {"mark": mark, "engines": len(jobs)})
+        for index, engine in enumerate(engines):
+            engine.save(_folder_of(index, draft), {"mark": mark, "engines": len(engines)})
         yield draft
         barrier()
-        attach(first._core, draft, _NEEDED.fullmatch)
+        attach(first, draft, _NEEDED.fullmatch)
         if first.rank == 0:
             staging.sync(*draft.rglob("*"))
             (draft / _MARK).write_text(mark)
@@ -56,17 +59,19 @@ def saving(jobs: Sequence[Job], folder: Path, barrier: Callable[[], None]) -> It
     barrier()
 
 
-def load(jobs: Sequence[Job], folder: Path, *, schedulers: int, registered: int) -> None:
+def load(
+    models: Sequence[OffloadedModel], folder: Path, *, schedulers: int, registered: int
+) -> None:
     """Loads the engines, unless the stock class would then fail to load the rest."""
-    count = on_every_rank(jobs[0].engine._core, lambda: _complete_engines(folder))
+    count = on_every_rank(models[0].engine, lambda: _complete_engines(folder))
     if count is None:
         raise CheckpointError(
             f"'{folder}' is no complete save_state of this Accelerator: its save was cut short, "
             "or something else wrote it. Load an earlier one, or open its weights as the model."
         )
-    if count != len(jobs):
+    if count != len(models):
         raise CheckpointError(
-            f"'{folder}' holds {count} offloaded models, and {len(jobs)} are prepared. Prepare "
+            f"'{folder}' holds {count} offloaded models, and {len(models)} are prepared. Prepare "
             "the same ones as when it was saved."
         )
 
@@ -81,7 +86,7 @@ def load(jobs: Sequence[Job], folder: Path, *, schedulers: int, registered: int)
                     "and register the same ones as when it was saved."
                 )
 
-    folders = {job: _folder_of(index, folder) for index, job in enumerate(jobs)}
+    folders = {model: _folder_of(index, folder) for index, model in enumerate(models)}
     atomic.load(folders, require_the_rest)
 
 
@@ -121,7 +126,7 @@ def _all_numbered(project: str | os.PathLike[str]) -> list[Path]:
 
 
 def _was_finished(folder: Path) -> bool:
-    """The stock class leaves no mark, but it writes the weights where this one does not."""
+    """A folder of the stock class has no mark, so there its weights count instead."""
     staging.finish(folder)
     names = (_MARK, "model.safetensors", "pytorch_model.bin")
     ours = (folder / "manifest.json").exists()

@@ -30,7 +30,7 @@ def last_complete(root: Path) -> str:
 
 
 def rotate(saved: Path, limit: int | None, best: str | None) -> None:
-    """The stock rotation may go by number, and keep a half-written checkpoint for the new one."""
+    """First deletes half-written later checkpoints, which the stock rotation might keep."""
     if not limit or limit < 0:
         return
     folders = _numbered(saved.parent)

@@ -1,4 +1,4 @@
-"""TRL opens the models that it is given by name whole in memory. Here their weights wait."""
+"""Makes TRL open models with `from_pretrained`. By itself it would load them whole into RAM."""
 
 from __future__ import annotations
 

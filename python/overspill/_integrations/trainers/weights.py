@@ -14,8 +14,9 @@ from overspill._integrations.exports.config_files import config_to_store, write_
 from overspill._integrations.exports.stored_names import loads_unconverted
 from overspill._integrations.models.libraries import is_from_transformers
 from overspill._integrations.quantization.kinds import has_4_bit_layers
+from overspill._library.api.trainers import export_tensors
 from overspill._library.engine.engine import Engine
-from overspill._library.exports.exporter import WEIGHTS, unread, write_export
+from overspill._library.exports.exporter import WEIGHTS, unread
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.splits import split_stacks
 
@@ -57,10 +58,7 @@ def save(engine: Engine, model: Any, directory: Path, file_bytes: int) -> None:
             if loads_unconverted(model, config, tensors):
                 write_configs(model, config, folder)
 
-    def write() -> None:
-        write_export(engine._core, directory, {WEIGHTS: tensors}, add_config, file_bytes=file_bytes)
-
-    engine._with_state_dict("save_model", write)
+    export_tensors(engine, directory, {WEIGHTS: tensors}, add_config, file_bytes)
 
 
 def _values(held: Any, guard: Any) -> Tensor:

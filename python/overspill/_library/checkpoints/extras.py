@@ -52,7 +52,7 @@ def _viewed(data: bytes, dtype: torch.dtype, shape: list[int]) -> Tensor:
     return tensor
 
 
-#: What a file can ask for, by the key that it uses. Each gets the list under that key, unpacked.
+#: The only functions that a file can call. A node `{key: [arguments]}` calls the one of that key.
 _MAKERS: dict[str, Callable[..., Any]] = {
     "BytesIO": io.BytesIO,
     "array": _array,
@@ -72,8 +72,8 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _recipe(item: Any) -> tuple[Any, ...] | None:
-    """The key of its maker, and then that maker's arguments. None if it has none."""
+def _maker_and_arguments(item: Any) -> tuple[Any, ...] | None:
+    """The key in `_MAKERS` of the function that rebuilds the item, and its arguments."""
     kind = type(item)
     if kind is np.ndarray or isinstance(item, np.generic):
         if item.dtype.hasobject:
@@ -155,9 +155,9 @@ def pack(value: Any, name: str) -> bytes:
         if kind in _MAPPINGS.values() and not getattr(item, "__dict__", None):
             pairs = [[tree(x, f"{where}[{k!r}]", depth + 1) for x in (k, item[k])] for k in item]
             return {kind.__name__: pairs}
-        if (recipe := _recipe(item)) is None:
+        if (made := _maker_and_arguments(item)) is None:
             raise _refusal(item, where)
-        return {recipe[0]: [tree(part, where, depth) for part in recipe[1:]]}
+        return {made[0]: [tree(part, where, depth) for part in made[1:]]}
 
     text = json.dumps(tree(value, name, 0))
     return safetensors.torch.save(tensors | {"tree": _as_tensor(text.encode())})

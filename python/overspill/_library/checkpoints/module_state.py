@@ -21,7 +21,7 @@ def _buffers_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def module_state(model: nn.Module) -> dict[str, Any]:
-    """Its part of a checkpoint."""
+    """The modules' part of a checkpoint."""
     buffers = _buffers_of(model).items()
     return {
         "buffers": {name: each.detach().as_subclass(Tensor) for name, each in buffers},
@@ -79,7 +79,7 @@ def _is_extra(name: str) -> bool:
 
 
 def _stateful(model: nn.Module) -> dict[str, nn.Module]:
-    """By their keys in a state dict."""
+    """The modules that have extra state, by its key in a state dict."""
     return {
         f"{name}.{_EXTRA}".lstrip("."): module
         for name, module in model.named_modules()

@@ -1,11 +1,10 @@
-"""What optimizers hold besides the moments: their groups' settings, and whose the moments are."""
+"""What a checkpoint records of optimizers: their groups' settings, and who owns the moments."""
 
 from __future__ import annotations
 
 import gc
 import logging
 import re
-import weakref
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,9 @@ from torch import nn
 
 from overspill import _core
 from overspill._library.checkpoints.module_state import unwrapped
-from overspill._library.optimizers.moment_owners import MomentOwners
+from overspill._library.optimizers.moment_owners import OPTIMIZERS, MomentOwners
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.splits import split_stacks
-
-#: Every live `AdamW` and its number, oldest first. One may be older than its engine.
-OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 _Group = dict[str, Any]
 
@@ -28,7 +24,7 @@ _EXPERT_GROUP = re.compile(r"(?<=\bexperts)\.groups\.\d+")
 
 
 def optimizer_state(core: _core.Engine, model: nn.Module, owners: MomentOwners) -> dict[str, Any]:
-    """Its part of a checkpoint."""
+    """The optimizers' part of a checkpoint."""
     wholes = {part: name for name, parts in split_stacks(model).items() for part in parts}
 
     def saved(group: _Group) -> _Group:
@@ -81,7 +77,10 @@ class SavedOptimizers:
 
 
 def _key(name: str) -> str:
-    """The same whether experts are split or not. Release 0.2.0 stored the groups' names."""
+    """A name that is the same with split experts as without.
+
+    Release 0.2.0 stored the names of the parts.
+    """
     return _EXPERT_GROUP.sub("", unwrapped(name))
 
 
@@ -94,7 +93,7 @@ def _weights_of(optimizer: torch.optim.Optimizer, core: _core.Engine) -> set[Hel
 
 
 def _settings_of(group: _Group) -> _Group:
-    """A function in a group is the program's, and no state."""
+    """Functions are left out, since they belong to the program and not to its state."""
     return {
         k: v for k, v in group.items() if k not in ("params", "param_names") and not callable(v)
     }
@@ -111,7 +110,10 @@ def _holders(core: _core.Engine, model: nn.Module) -> dict[Held, list[int]]:
 
 
 def _generations(core: _core.Engine) -> list[list[_Group]]:
-    """The groups of this engine's optimizers. Of two that share a weight, the newer comes first."""
+    """The groups of this engine's optimizers, with the newest generation first.
+
+    A generation is a set of optimizers that share no weight, such as one for each part of a model.
+    """
     generations: list[tuple[list[_Group], set[Held]]] = [([], set())]
     for optimizer in reversed(list(OPTIMIZERS)):
         if weights := _weights_of(optimizer, core):

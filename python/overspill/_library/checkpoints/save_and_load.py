@@ -46,6 +46,7 @@ class Checked:
 
 
 def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
+    """What rank 0 saved from Python, such as `extra`, and `export` for `overspill export`."""
     return _shared(checkpoint.shared_extra(), directory)
 
 
@@ -83,7 +84,7 @@ def save(
         own = {"rank_extra": extras[1], "buffers": None}
         if core.rank > 0:  # Running statistics may differ between ranks.
             return b"", pack(own | modules, "The checkpoint")
-        staging.finish(directory)  # Or that earlier save would later replace this one.
+        staging.finish(directory)  # An unfinished earlier save would later replace this one.
         shared = modules | optimizer_state(core, model, owners)
         shared["export"] = _with_whole_stacks(export, split_stacks(model))
         shared["adapters"] = integration.merge_status(model)
@@ -98,7 +99,7 @@ def save(
 
 
 def attach(ranks: Ranks, directory: Path, is_wanted: Callable[[str], object]) -> None:
-    """Gives checksums to files beside a checkpoint. Every rank calls it, after its writes."""
+    """Adds other files' checksums to a checkpoint. Every rank calls it, after its writes."""
 
     def record() -> None:
         if ranks.rank == 0:
@@ -115,7 +116,7 @@ def accept(
     directory: Path,
     state: _core.CheckedLoad,
 ) -> Checked:
-    """Checks what the engine has not. It changes nothing."""
+    """Checks the parts that Python saved, once the C++ engine has checked its own."""
 
     def check() -> Checked:
         shared = _shared(state.shared, directory, core.plan.device)
@@ -132,17 +133,17 @@ def accept(
     return on_every_rank(core, check)
 
 
-def _with_whole_stacks(recipe: Any, stacks: dict[str, list[str]]) -> Any:
-    """An export's recipe lists the groups of a stack, and the checkpoint holds the stack."""
-    if isinstance(recipe, dict):
-        return {key: _with_whole_stacks(value, stacks) for key, value in recipe.items()}
-    if not isinstance(recipe, list):
-        return recipe
-    return next((name for name, parts in stacks.items() if parts == recipe), recipe)
+def _with_whole_stacks(description: Any, stacks: dict[str, list[str]]) -> Any:
+    """Replaces each list of a stack's parts by the stack's name, as the checkpoint has it."""
+    if isinstance(description, dict):
+        return {key: _with_whole_stacks(value, stacks) for key, value in description.items()}
+    if not isinstance(description, list):
+        return description
+    return next((name for name, parts in stacks.items() if parts == description), description)
 
 
 def _require_same_merge(directory: Path, saved: str | None, live: str) -> None:
-    """Otherwise an adapter would count twice, or not at all. Release 0.1.0 did not save this."""
+    """Otherwise an adapter would be applied twice, or never. Release 0.1.0 has no status."""
     if saved not in (None, live):
         raise CheckpointError(
             f"The adapters are {saved} in '{directory}', and {live} in the model. Bring the model "

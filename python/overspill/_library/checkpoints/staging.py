@@ -25,7 +25,7 @@ _STATE_FILES = f"state-{'[0-9a-f]' * 16}-{'[0-9]' * 5}.safetensors"
 
 
 def draft_in(folder: Path) -> Path:
-    """It has the folder's name, which hooks may look at."""
+    """Where a staged save is written. It has the folder's name, since hooks may look at that."""
     return folder / _SAVING / (folder.resolve().name or _SAVING)
 
 
@@ -52,7 +52,7 @@ def finish(folder: Path) -> None:
 
 
 def files_in(folder: Path) -> list[str]:
-    """Their paths from the folder on."""
+    """Their paths, relative to the folder."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
 
@@ -77,7 +77,7 @@ def _begin(folder: Path) -> None:
 
 
 def _commit(folder: Path) -> None:
-    """It notes which of the earlier save's files the new one lacks, while both can be read."""
+    """First lists the earlier save's files that the new one lacks, to delete after the move."""
     draft = draft_in(folder)
     earlier = _listed(folder, "attachments")
     if _weights_in(draft):  # A loader must not find an earlier export's files beside these.
@@ -90,7 +90,7 @@ def _commit(folder: Path) -> None:
 
 
 def _move_into_place(folder: Path) -> None:
-    """Any part of it can be repeated. Each manifest follows its files, so it always has them."""
+    """It can be repeated after a kill. Manifests move last, so none lists a missing file."""
     if not (folder / _SAVED).exists():
         return
     for draft in filter(Path.is_dir, (folder / _SAVED).iterdir()):

@@ -11,7 +11,6 @@ from torch import nn
 
 from overspill import _core
 from overspill._library.activations.activations import Activations
-from overspill._library.checkpoints.optimizer_state import OPTIMIZERS
 from overspill._library.checkpoints.saved_stage import SavedStage
 from overspill._library.engine.engine import Engine
 from overspill._library.engine.offloaded import Offloaded
@@ -20,6 +19,7 @@ from overspill._library.modules.attachment import Hooks
 from overspill._library.modules.compiling import without_compiler
 from overspill._library.modules.forwards import Parts
 from overspill._library.modules.lending import Lender
+from overspill._library.optimizers.moment_owners import OPTIMIZERS
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.buffers import FollowedBuffers, share_buffers
 from overspill._library.parameters.guard import Guard, become

@@ -1,7 +1,8 @@
 """Feeds tensors to the C++ exporter, which writes every export.
 
 Weights arrive as guards that read on demand. So transformers can rename, split and join them
-before any is read, and the exporter then takes a piece at a time.
+before any is read, and the exporter then takes a piece at a time. Every export thus gets its
+published names in little memory.
 """
 
 from __future__ import annotations

@@ -34,7 +34,7 @@ def failure_in(folder: Path, error: Exception) -> str:
 
 
 def _is_cut(file: Path) -> bool:
-    """Times of change are too coarse to order files that are written one after the other."""
+    """Whether a write to it was cut short. Timestamps are too coarse to show the last write."""
     if file.suffix != ".json":
         return file.stat().st_size == 0
     try:
@@ -59,7 +59,7 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 
 def retire_earlier_export(directory: Path, files: Collection[str]) -> None:
-    """Loaders would mix an export of another kind with this one, whose tensors are in `files`."""
+    """Renames the files of an earlier export that a loader would mix with the new `files`."""
     # Adapters with names have folders of their own, and a checkpoint's files are no export.
     if {WEIGHTS, ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS}.isdisjoint(files):
         return

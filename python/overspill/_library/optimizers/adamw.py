@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from overspill._core import ConfigError, UsageError
-from overspill._library.checkpoints.optimizer_state import OPTIMIZERS
 from overspill._library.engine.offloaded import Offloaded
+from overspill._library.optimizers.moment_owners import OPTIMIZERS
 from overspill._library.optimizers.steps import StepRequest, Steps
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.splits import follow_split
@@ -147,16 +147,8 @@ class AdamW(torch.optim.Optimizer):
                     ids.append(held.id)
                     weights.append(held)
             beta1, beta2 = map(float, group["betas"])
-            groups.append(
-                (
-                    ids,
-                    float(group["lr"]),
-                    beta1,
-                    beta2,
-                    float(group["eps"]),
-                    float(group["weight_decay"]),
-                )
-            )
+            lr, eps, decay = (float(group[name]) for name in ("lr", "eps", "weight_decay"))
+            groups.append((ids, lr, beta1, beta2, eps, decay))
         if len(engines) != 1:
             raise UsageError(
                 f"The optimizer has trainable parameters of {len(engines)} offloaded models. Give "

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
+
+import torch
 
 from overspill import _core
 from overspill._core import UsageError
 from overspill._library.parameters.held import Held
 
+#: Every live `AdamW` and its number, oldest first. One may be older than its engine.
+OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+
 #: For each weight, the numbers of the live optimizers that hold it, with the newest first.
 Holders = Mapping[Held, Sequence[int]]
 
-#: The places in such a list whose optimizers do not own the moments, and whether each once did.
+#: For each index in such a list whose optimizer does not own the moments: whether it once did.
 Outsiders = dict[int, bool]
 
 
 class MomentOwners:
-    """The engine has room for one set of moments. In PyTorch, each optimizer has its own.
+    """The engine stores one set of moments for a weight. In PyTorch, each optimizer has its own.
 
     So an optimizer's first step zeroes the moments that another has left, and that other one is
     refused from then on. Optimizers are known by a number, which does not keep them alive.
@@ -24,7 +30,8 @@ class MomentOwners:
 
     def __init__(self, core: _core.Engine) -> None:
         self._core = core
-        #: Who may go on with the moments. Only a load names several. With no entry, anyone may.
+        #: The optimizers that may use a weight's moments: any if it has no entry, and several
+        #: only after a load.
         self._owners: dict[Held, set[int]] = {}
         self._replaced: set[tuple[Held, int]] = set()
 
@@ -44,14 +51,14 @@ class MomentOwners:
         has_optimizer = any(holders.values())
         for held, optimizers in holders.items():
             places = outsiders.get(held, {})
-            # If there is no optimizer yet, the next one stands for the newest at the save.
+            # With no optimizer yet, the next one takes the place of the newest at the save.
             if has_optimizer or 0 in places:
                 owners[held] = {each for i, each in enumerate(optimizers) if i not in places}
             replaced |= {(held, each) for i, each in enumerate(optimizers) if places.get(i)}
         self._owners, self._replaced = owners, replaced
 
     def claim(self, optimizer: int, weights: Iterable[Held]) -> None:
-        """Every rank calls it before a step. It can be repeated after Ctrl-C."""
+        """Makes the optimizer the owner, before its step. It can be repeated after Ctrl-C."""
         alone = {optimizer}
         unsettled = [held for held in weights if self._owners.setdefault(held, alone) != alone]
         taken = [held for held in unsettled if self._may_be_stepped(held)]
