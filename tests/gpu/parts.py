@@ -31,6 +31,7 @@ _DELAYS = {
 _LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
 _LEFT_OUT |= {"bench", "chat_templates", "data", "imports", "version"}
 _LEFT_OUT |= {"diffusers", "model_types", "release_1_runs", "released_examples"}
+_LEFT_OUT |= {"data_commands", "layouts", "release_2_runs", "trackers", "train_model_types"}
 #: These spend their time starting processes, and jobs/ does what they do on a GPU.
 _LEFT_OUT |= {"planning_commands", "resume_command"}
 #: These check the source with scripts that are not packed.
