@@ -66,7 +66,7 @@ def _next_engine(wanted: OffloadedModel | None) -> OffloadedModel | None:
         return None
     except RankError as error:
         cause = str(error)
-    gc.collect()  # If the program has dropped the engine, another rank may just have freed it first.
+    gc.collect()  # The program may have dropped the engine, and another rank freed it first.
     if _current():
         raise RankError(cause)
     return None

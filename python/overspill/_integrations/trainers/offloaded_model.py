@@ -19,7 +19,7 @@ from overspill._library.settings import config_of
 
 
 class OffloadedModel:
-    """A model, its engine, and what is needed to build the engine again. `settings` may hold `units`."""
+    """A model, its engine, and what that was built from. `settings` may hold `units`."""
 
     def __init__(self, model: nn.Module, settings: Mapping[str, Any], usage: Usage) -> None:
         self.model = model

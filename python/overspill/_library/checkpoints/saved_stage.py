@@ -30,7 +30,7 @@ class SavedStage:
     def build(
         self, config: _core.Config, build: Callable[[_core.Config], _core.Engine]
     ) -> _core.Engine:
-        """An engine at the saved stage, or at the planner's choice if the saved one does not fit."""
+        """An engine at the saved stage, or at the planner's choice if that stage does not fit."""
         for candidate in self._candidates(config):
             # The ranks share one budget, so all of them fail here or none does.
             with suppress(_core.CapacityError, _core.ConfigError):
