@@ -2,6 +2,9 @@
 
 Without the check, a name that has gone would be an AttributeError in the middle of a run. Or it
 would be an override or a flag that nothing uses, with no error at all.
+
+This check takes the place of upper bounds on versions. With a bound, pip would replace a newer
+PyTorch that works, and that the user may have built for their GPUs.
 """
 
 from __future__ import annotations
@@ -82,7 +85,6 @@ NAMES = {
     "transformers": (
         "transformers.PreTrainedConfig._attn_implementation",
         "transformers.PreTrainedConfig._experts_implementation",
-        "transformers.PreTrainedModel._auto_class",
         "transformers.PreTrainedModel._from_config",
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from overspill import _core
-from overspill._integrations.exports.base_parts import UNUSED, save_unused
-from overspill._integrations.exports.export_model import describe_export, export_model
+from overspill._integrations.exports.description import UNUSED, describe_export, save_unused
+from overspill._integrations.exports.export_model import export_model
 from overspill._integrations.lightning import LightningChecks
 from overspill._integrations.models.adapters import merge_status
 from overspill._integrations.models.arithmetic import Arithmetic, Usage, checkpoints_blocks

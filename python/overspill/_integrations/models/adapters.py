@@ -1,4 +1,4 @@
-"""What a PEFT model is at this moment, and the files in which PEFT loads its adapters."""
+"""Inspects a PEFT model, and collects the tensors and configs of its adapters' files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from overspill._core import ConfigError
 
-#: Of the keys of a `PeftModel`. Adapters that were added to a model in place are stored with it.
+#: Starts every key in an adapter's file, even if the adapter was added without a `PeftModel`.
 PREFIX = "base_model.model."
 #: Wrappers add these to a module's path: `torch.compile`'s, and that of `checkpoint_wrapper`.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -36,7 +36,7 @@ def _is_wrapper(model: nn.Module) -> bool:
 
 
 def base_of(model: Any) -> Any:
-    """The model whose layers PEFT replaces. With learned prompts there is none, so `model`."""
+    """The model inside PEFT's wrapper. With learned prompts, or no wrapper, it is `model`."""
     if not _is_wrapper(model):
         return model
     from peft.tuners.tuners_utils import BaseTuner
@@ -54,7 +54,7 @@ def network_of(model: Any) -> Any:
 
 def is_unloaded(model: Any) -> bool:
     """After `merge_and_unload` or `unload`, PEFT's wrapper still lists the adapters."""
-    return base_of(model) is not model and not any(True for _ in adapter_layers(model))
+    return base_of(model) is not model and next(adapter_layers(model), None) is None
 
 
 def has_adapters(model: Any) -> bool:
@@ -66,7 +66,7 @@ def merged_layers(model: nn.Module) -> list[Any]:
 
 
 def merge_status(model: Any) -> str:
-    """PEFT keeps it outside the tensors, though it decides what the base's weights mean."""
+    """Whether the base's weights include the adapters. Checkpoints store these strings."""
     if is_unloaded(model):
         return "unloaded"
     names = {name for layer in merged_layers(model) for name in layer.merged_adapters}
@@ -78,7 +78,7 @@ def folder_of(adapter: str) -> str:
 
 
 def adapters_parameters(model: Any) -> set[int]:
-    """Their ids. PEFT keeps them by the adapter's name, which a module of the base may have too."""
+    """Their ids. A path would not identify them, since a module may be named like an adapter."""
     names = getattr(model, "peft_config", {}).keys()
     return {
         id(parameter)
@@ -91,10 +91,10 @@ def adapters_parameters(model: Any) -> set[int]:
 def adapter_state(
     model: Any, adapter: str, state: dict[str, Tensor], more: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """What PEFT would save. It loads `more`, which are weights of the base, from there too."""
+    """What PEFT would save, and `more`: trained weights of the base, which PEFT loads too."""
     import peft
 
-    # Older versions look a tensor up by its module's path, which a wrapper may keep from the keys.
+    # Older PEFT looks a tensor up by its module's path, but some wrappers shorten the keys.
     by_path = {path: p for path, p in model.named_parameters() if _unwrapped(path) in state}
     tensors = dict(peft.get_peft_model_state_dict(model, by_path | state, adapter))
     saved = set(map(id, tensors.values()))
@@ -112,12 +112,12 @@ def path_in_base(name: str) -> str:
 
 
 def _unwrapped(path: str) -> str:
-    """As in the loader's model, which has no wrappers."""
+    """The path in the model that a loader builds, which has no wrappers."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
 def _require_all_matrices(model: Any, adapter: str, saved: set[int]) -> None:
-    """PEFT picks tensors by their names. Its methods other than LoRA may store them transformed."""
+    """PEFT picks tensors by name, and can miss some. Only LoRA stores its own unchanged."""
     if model.peft_config[adapter].peft_type != "LORA":
         return
     ends = tuple(f".lora_{matrix}.{adapter}.weight" for matrix in "AB")

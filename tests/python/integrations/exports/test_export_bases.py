@@ -94,6 +94,34 @@ def test_a_model_that_was_cut_down_gets_no_tensors_back(base, scratch):
         assert not any(".1." in name for name in weights_in(export_both_ways(engine, scratch)))
 
 
+@pytest.mark.parametrize(
+    "open_model", [overspill.from_pretrained, AUTO.from_pretrained], ids=["ours", "stock"]
+)
+def test_a_model_with_added_tokens_keeps_its_base_and_the_users_tokenizer(
+    open_model, base, scratch
+):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<new>"])
+    model = open_model(base)
+    model.resize_token_embeddings(model.config.vocab_size + 1, mean_resizing=False)
+    tokenizer.save_pretrained(earlier := shutil.copytree(base, scratch / "earlier"))
+    with trained(model) as engine:
+        engine.export(scratch / "new")
+        engine.export(earlier)
+    assert weights_in(scratch / "new").keys() == weights_in(base).keys()
+    assert (scratch / "new/LICENSE").exists()
+    assert "<new>" in transformers.AutoTokenizer.from_pretrained(earlier).get_vocab()
+
+
+def test_a_second_tokenizer_stays_whole_when_the_first_is_replaced(base, scratch):
+    (base / "qformer_tokenizer").mkdir()
+    (base / "qformer_tokenizer/spiece.model").write_text("Pieces.")
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(out := scratch / "out")
+    with overspill.offload(overspill.from_pretrained(base)) as engine:
+        engine.export(out)
+    assert (out / "qformer_tokenizer/spiece.model").read_text() == "Pieces."
+
+
 def test_a_tied_head_is_stored_if_the_base_stores_it(base, scratch):
     store_too(base, {"lm_head.weight": weights_in(base)["model.embed_tokens.weight"]})
     with trained(overspill.from_pretrained(base)) as engine:
