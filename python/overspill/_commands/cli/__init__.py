@@ -16,17 +16,15 @@ from overspill._commands.cli.failures import report_failures
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-
     def run() -> int:
-        arguments = parse(words)
-        gc.disable()  # Collecting among PyTorch's imports takes seconds, and finds nothing.
-        if arguments.command != "verify":
+        options = parse(list(sys.argv[1:] if argv is None else argv))
+        gc.disable()  # Collecting garbage during PyTorch's imports takes seconds, and finds none.
+        if options.command != "verify":
             _private.require("torch")
-        command = importlib.import_module(f"overspill._commands.cli.{arguments.command}")
+        command = importlib.import_module(f"overspill._commands.cli.{options.command}")
         gc.freeze()
         gc.enable()
-        status: int = command.run(arguments, words)
+        status: int = command.run(options)
         return status
 
     return report_failures(run)
@@ -35,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def program() -> NoReturn:
     """Exits without Python's teardown, which takes a second once PyTorch is imported."""
     status = main()
-    with suppress(OSError if sys.argv[1:2] == ["train"] else BrokenPipeError):  # It is only a log.
+    # What `train` prints is only a log, so a full disk there is no failure.
+    with suppress(OSError if sys.argv[1:2] == ["train"] else BrokenPipeError):
         sys.stdout.flush()
     os._exit(status)

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import argparse
 import functools
 import json
 import sys
 import tempfile
 import textwrap
+from collections.abc import Sequence
+from typing import Any
 
 from overspill import _core
 from overspill._commands.cli.failures import require_writable
 from overspill._commands.cli.launch import run_ranks
 from overspill._commands.cli.table import size, table
+from overspill._commands.jobs.extras import import_extra
+from overspill._commands.jobs.options import CompareOptions
 from overspill._commands.planning.comparison import Comparison, Row, own_seconds
 from overspill._commands.planning.trial import run_trial
 from overspill._support.terminal import printable
 
 
-def _run_trial(words: list[str], ranks: int, row: Row) -> Row:
+def _run_trial(words: Sequence[str], ranks: int, row: Row) -> Row:
     """Starts this command again on each rank, to time one placement."""
     print(f"Measuring {row['name']}", file=sys.stderr, flush=True)
     with tempfile.NamedTemporaryFile("r") as file:
@@ -51,12 +54,12 @@ def _cells(row: Row) -> list[object]:
 
 
 def _text(comparison: Comparison) -> str:
-    arguments = comparison.arguments
-    timing = "with clipping" if arguments.max_grad_norm > 0 else "without clipping"
+    options = comparison.job.options
+    timing = "with clipping" if options.max_grad_norm > 0 else "without clipping"
     how = (
-        f"Simulated for {arguments.machine}, {timing}. Nothing here was measured."
-        if arguments.machine
-        else f"Measured here over {arguments.steps} steps {timing}, on random weights and tokens."
+        f"Simulated for {options.machine}, {timing}. Nothing here was measured."
+        if options.machine
+        else f"Measured here over {options.steps} steps {timing}, on random weights and tokens."
     )
     header = [
         "placement",
@@ -79,26 +82,26 @@ def _text(comparison: Comparison) -> str:
     )
 
 
-def run(arguments: argparse.Namespace, words: list[str]) -> int:
-    if arguments.trial:
-        return run_trial(arguments)
-    if arguments.out:
-        require_writable(arguments.out)
-    comparison = Comparison(arguments, functools.partial(_run_trial, words))
-    result = {
+def run(options: CompareOptions) -> int:
+    if options.trial:
+        return run_trial(options)
+    if options.out:
+        import_extra("matplotlib", extra="chart", needed_by="The chart of --out")
+        require_writable(options.out)
+    comparison = Comparison(options, functools.partial(_run_trial, options.words))
+    result: dict[str, Any] = {
         "job": comparison.workload.describe(),
         "tokens": comparison.tokens,
-        "baseline": arguments.baseline,
+        "baseline": options.baseline,
         "rows": comparison.rows,
     }
-    print(
-        json.dumps(result, indent=2) if arguments.json else printable(_text(comparison)), flush=True
-    )
-    if arguments.out:
+    text = json.dumps(result, indent=2) if options.json else printable(_text(comparison))
+    print(text, flush=True)
+    if options.out:
         from overspill._commands.cli.chart import draw
 
         result["curves"] = comparison.curves()
-        (arguments.out / "compare.json").write_text(json.dumps(result, indent=2))
-        draw(result, arguments.out / "compare.png")
-        print(f"Wrote compare.json and compare.png in '{arguments.out}'.", file=sys.stderr)
+        (options.out / "compare.json").write_text(json.dumps(result, indent=2))
+        draw(result, options.out / "compare.png")
+        print(f"Wrote compare.json and compare.png in '{options.out}'.", file=sys.stderr)
     return 0

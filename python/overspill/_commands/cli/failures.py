@@ -14,7 +14,7 @@ from pathlib import Path
 from overspill import _core
 from overspill._support.terminal import printable
 
-#: Where a rank leaves its error, so that the launcher can print the one that started it all.
+#: Where a rank leaves its error, so that the launcher can print only the first cause.
 ERRORS_VARIABLE = "OVERSPILL_ERRORS"
 
 _BAD_INPUT = (_core.ConfigError, _core.CapacityError, _core.CheckpointError)

@@ -9,25 +9,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from overspill._commands.cli.failures import ERRORS_VARIABLE
 from overspill._commands.runs.signals import stop_signals
 from overspill._support.children import die_with_parent
 
-#: How long the others get to notice a rank's failure and end by themselves.
+#: How long the other ranks get to notice a rank's failure and end by themselves.
 _GRACE_SECONDS = 15
 
 
-def launch(ranks: int, words: list[str]) -> int:
-    status, message = run_ranks(ranks, words)
-    if message:
-        print(f"overspill: {message}", file=sys.stderr)
-    return status
-
-
-def run_ranks(ranks: int, words: list[str]) -> tuple[int, str]:
-    """Runs `overspill` with these words on each rank. Returns the first cause of failure."""
+def run_ranks(ranks: int, words: Sequence[str]) -> tuple[int, str]:
+    """Runs `overspill` with these words on each rank. Returns the status and the first error."""
     with tempfile.TemporaryDirectory(prefix="overspill-") as directory:
         threads = max(1, len(os.sched_getaffinity(0)) // ranks)
         shared = {"OMP_NUM_THREADS": str(threads)} | os.environ
@@ -55,6 +49,7 @@ def run_ranks(ranks: int, words: list[str]) -> tuple[int, str]:
         for number, handler in before.items():
             signal.signal(number, handler)
         errors = sorted(json.loads(file.read_text()) for file in Path(directory).glob("*.error"))
+    # An error is [whether another rank caused it, status, message], so a first cause sorts first.
     killed = [(rank, -status) for rank, status in enumerate(statuses) if status and status < 0]
     if killed and (not errors or errors[0][0]):
         rank, cause = killed[0]
@@ -66,7 +61,7 @@ def run_ranks(ranks: int, words: list[str]) -> tuple[int, str]:
 
 
 def _wait(children: list[subprocess.Popen[bytes]]) -> list[int | None]:
-    """None stands for a rank that had to be killed."""
+    """Returns each rank's exit status, or None for a rank that had to be killed."""
     deadline = float("inf")
     while (
         None in (statuses := [child.poll() for child in children]) and time.monotonic() < deadline

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from overspill import _core
 from overspill._commands.cli.table import size, table
 from overspill._commands.jobs.job import sequence_limit
+from overspill._commands.jobs.options import PlanOptions
 from overspill._commands.planning.limits import limits
 from overspill._commands.planning.machine import job_and_machine
 from overspill._commands.planning.prediction import (
@@ -36,36 +37,33 @@ _KEPT_IN = {
 }
 
 
-def run(arguments: argparse.Namespace, words: list[str]) -> int:
+def run(options: PlanOptions) -> int:
     interpreter = interpreter_bytes()
-    job, machine = job_and_machine(arguments)
+    job, machine = job_and_machine(options)
     workload = Workload(job)
     result: dict[str, Any] = needs(workload, interpreter) | limits(workload, machine)
-    parts = [_introduction(workload, machine), _stages(result, arguments.dtype)]
+    parts = [_introduction(workload, machine, options.machine), _stages(result, job.options.dtype)]
+
+    def show() -> None:
+        text = "\n\n".join([*parts, _limits(workload, result)])
+        print(json.dumps(result, indent=2) if options.json else printable(text), flush=True)
+
     try:
         forecasts = forecast_both(workload, machine)
-        chosen = forecasts[arguments.max_grad_norm > 0]
-        result |= figures(workload, forecasts)
-        result["pytorch_bytes"]["activations"] = activations_on_device(workload, chosen.plan)
-        result["resident_bytes"] = resident_bytes(result, machine)
-        parts += [_placement(chosen.plan, result), _predictions(workload, result, forecasts)]
     except _core.CapacityError as error:
         result["problem"] = str(error)
-        _show(arguments, result, [*parts, _limits(workload, result)])
+        show()
         raise
-    _show(arguments, result, [*parts, _limits(workload, result)])
+    result |= figures(workload, forecasts)
+    plan = forecasts[workload.usage.updates_after_backward].plan
+    result["pytorch_bytes"]["activations"] = activations_on_device(workload, plan)
+    result["resident_bytes"] = resident_bytes(result, machine)
+    parts += [_placement(plan, result), _predictions(workload, result, forecasts)]
+    show()
     return 0
 
 
-def _show(arguments: argparse.Namespace, result: dict[str, Any], parts: list[str]) -> None:
-    print(
-        json.dumps(result, indent=2) if arguments.json else printable("\n\n".join(parts)),
-        flush=True,
-    )
-
-
-def _introduction(workload: Workload, machine: _core.Machine) -> str:
-    source = workload.job.arguments.machine
+def _introduction(workload: Workload, machine: _core.Machine, source: Path | None) -> str:
     devices = f"{machine.gpus} x {size(machine.device_memory)} GPU" if machine.gpus else "no GPU"
     drives = (
         f"{size(machine.nvme_capacity)} on drives" if machine.nvme_capacity else "no drive named"
@@ -133,13 +131,13 @@ def _predictions(
 
 
 def _limits(workload: Workload, result: dict[str, Any]) -> str:
-    arguments = workload.job.arguments
+    options = workload.job.options
     length, rows = result["longest_sequence"], result["largest_batch"]
     capped = ", the model's limit" * (length == sequence_limit(workload.job.model_config))
     longest = f"{length:,} tokens{capped}" if length else "none"
     largest = f"{rows:,}" if rows else "none"
     return (
         "With the device's memory divided automatically:\n"
-        f"The longest sequence that fits, at --batch-size {arguments.batch_size}: {longest}.\n"
-        f"The largest batch that fits, at --seq-len {arguments.seq_len}: {largest}."
+        f"The longest sequence that fits, at --batch-size {options.batch_size}: {longest}.\n"
+        f"The largest batch that fits, at --seq-len {options.seq_len}: {largest}."
     )

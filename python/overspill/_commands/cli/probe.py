@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 import textwrap
 
 from overspill import _core
 from overspill._commands.cli.table import table
-from overspill._commands.jobs.job import given_settings
+from overspill._commands.jobs.options import ProbeOptions
 from overspill._commands.planning.machine import measure
 from overspill._library.settings import config_of
 
 
-def run(arguments: argparse.Namespace, words: list[str]) -> int:
-    config = config_of(given_settings(arguments))
+def run(options: ProbeOptions) -> int:
+    config = config_of(options.settings)
     machine, checks = measure(config, quick=False)
     size = _core.format_size
     rows = [
@@ -38,7 +37,7 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
         )
         for name, fine, text in checks
     )
-    if arguments.json:
+    if options.json:
         print(findings, file=sys.stderr)
         print(machine.to_json())
     else:

@@ -1,4 +1,4 @@
-"""What a run used."""
+"""The table of memory and traffic that ends a run."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def summarise(engine: Engine) -> str:
     for tier, peak in stats["peak_bytes"].items():
         sizes = (engine.plan.state_bytes[tier], peak, written[tier], read[tier])
         lines.append(row(tier, *map(format_size, sizes)))
-    resident = round(engine._core.mean(peak_resident_bytes()) * engine.world_size)
+    resident = round(engine.mean(peak_resident_bytes()) * engine.world_size)
     ranks = f", all {engine.world_size} ranks together" * (engine.world_size > 1)
     lines.append(f"Peak resident memory: {format_size(resident)}{ranks}.")
     if engine.world_size > 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
+import importlib.util
 import math
 import signal
 import statistics
@@ -15,10 +15,13 @@ from typing import TextIO
 
 from overspill import _core
 from overspill._commands.cli.failures import require_writable
-from overspill._commands.cli.launch import launch
+from overspill._commands.cli.launch import run_ranks
 from overspill._commands.cli.summary import summarise
-from overspill._commands.data.sources import require_data
+from overspill._commands.data.formats import format_of
+from overspill._commands.data.sources import open_source, require_data
+from overspill._commands.jobs.extras import import_extra
 from overspill._commands.jobs.job import require_a_gpu_each
+from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.runs.metrics import recording
 from overspill._commands.runs.run import Run
 from overspill._commands.runs.signals import noting_signals
@@ -28,16 +31,20 @@ from overspill._support.progress import progress_bar
 from overspill._support.terminal import printable
 
 
-def run(arguments: argparse.Namespace, words: list[str]) -> int:
-    for data in filter(None, (arguments.data, arguments.eval_data)):
+def run(options: TrainOptions) -> int:
+    for data in filter(None, (options.data, options.eval_data)):
         require_data(Path(data))
-    require_a_gpu_each(arguments.device, arguments.nproc)
-    require_writable(arguments.out)
+        _require_pyarrow_for(Path(data), options.out)
+    require_a_gpu_each(options.settings.get("device"), options.nproc)
+    require_writable(options.out)
     world = _core.World.from_environment()
-    if world.size == 1 and (arguments.nproc or 1) > 1:
-        with _owning(arguments.out):  # Only to refuse at once. Rank 0 holds the lock.
+    if world.size == 1 and (ranks := options.nproc or 1) > 1:
+        with _owning(options.out):  # This only refuses early. Rank 0 takes the lock for the run.
             pass
-        return launch(arguments.nproc, words)
+        status, message = run_ranks(ranks, options.words)
+        if message:
+            print(f"overspill: {message}", file=sys.stderr)
+        return status
     shown = world.rank == 0
 
     def say(text: str, file: TextIO | None = None) -> None:
@@ -47,10 +54,10 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
 
     with ExitStack() as outer, ExitStack() as inner:
         if shown:
-            outer.enter_context(_owning(arguments.out))
-        training = inner.enter_context(start(arguments, world, say))
+            outer.enter_context(_owning(options.out))
+        training = inner.enter_context(start(options, world, say))
         # The trackers end last, once the model is exported and the engine has freed its memory.
-        records = recording(arguments.out, training.position) if shown else None
+        records = recording(options.out, training.position) if shown else None
         record = outer.enter_context(records) if records else lambda row: None
         done = training.position.step
         if not done and training.evaluates:
@@ -68,6 +75,14 @@ def run(arguments: argparse.Namespace, words: list[str]) -> int:
         parts = (outcome, summarise(training.engine), training.engine.report())
         say("\n".join((*parts, f"The model is in {exported}")), sys.stdout)
         return 0
+
+
+def _require_pyarrow_for(data: Path, out: Path) -> None:
+    """Refuses before the model is downloaded or any other file is tokenised."""
+    if data.exists() and not importlib.util.find_spec("pyarrow"):
+        for file in open_source(data, (), out=out).files:
+            if format_of(file) == ".parquet":
+                import_extra("pyarrow", extra="parquet", needed_by=f"'{file}'")
 
 
 @contextmanager

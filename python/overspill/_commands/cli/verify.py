@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import argparse
 import math
 
 from overspill import _core
+from overspill._commands.jobs.options import VerifyOptions
 from overspill._library.checkpoints.latest import find_checkpoint
 from overspill._support.progress import byte_progress
 
 
-def run(arguments: argparse.Namespace, words: list[str]) -> int:
-    directory = find_checkpoint(arguments.checkpoint)
+def run(options: VerifyOptions) -> int:
+    directory = find_checkpoint(options.checkpoint)
     checkpoint = _core.Checkpoint(directory)
     with byte_progress("verifying") as progress:
         checkpoint.verify(progress)

@@ -1,1 +1,1 @@
-"""What `train`, `plan` and `compare` share: the options, and the model that they describe."""
+"""The commands' options, and the model that those of `train`, `plan` and `compare` describe."""

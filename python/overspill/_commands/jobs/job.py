@@ -1,40 +1,43 @@
-"""What `train`, `plan` and `compare` share: a model, a workload and settings."""
+"""Reads a job: the model's config, the complete options, and the engine's settings."""
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from overspill import _core
 from overspill._commands.jobs.model_class import class_to_build
-from overspill._commands.jobs.options import DEFAULTS, FIXED, SETTINGS
+from overspill._commands.jobs.options import JobOptions, TrainOptions
 from overspill._integrations.loading.from_pretrained import read_config
 from overspill._integrations.models.sizes import largest
 from overspill._library.settings import changed, for_this_machine, read_settings
 
+_Options = TypeVar("_Options", bound=JobOptions, covariant=True)
 
-@dataclass
-class Job:
-    arguments: argparse.Namespace
+
+@dataclass(frozen=True)
+class Job(Generic[_Options]):
+    """What `train` runs, `plan` plans and `compare` times."""
+
+    options: _Options
     ranks: int
     config: _core.Config
     model_config: Any
     model_class: Any
     on_cpu: bool
-    #: The one that is planned for, if it is not this one.
+    #: The machine that is simulated, if the job is not for this one.
     machine: _core.Machine | None = None
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.arguments.dtype == "fp32" else torch.bfloat16
+        return torch.float32 if self.options.dtype == "fp32" else torch.bfloat16
 
 
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in SETTINGS if (value := vars(arguments).get(name)) is not None}
+AnyJob = Job[JobOptions]
+_Given = TypeVar("_Given", bound=JobOptions)
 
 
 def sequence_limit(model_config: Any) -> int:
@@ -42,68 +45,51 @@ def sequence_limit(model_config: Any) -> int:
 
 
 def read_job(
-    arguments: argparse.Namespace,
+    options: _Given,
     ranks: int,
     *,
     machine: _core.Machine | None = None,
-    earlier: Mapping[str, Any] | None = None,
-    earlier_settings: Mapping[str, Any] | None = None,
+    earlier: Mapping[str, Any] = {},
+    earlier_settings: Mapping[str, Any] = {},
     keep_config: Callable[[Any], Any] = lambda config: config,
-) -> Job:
+) -> Job[_Given]:
     """Fills in the flags that were left out: from --config, an `earlier` run, or the defaults.
 
     `keep_config` may replace the model's config with that of the earlier run.
     """
-    import transformers
+    import transformers  # `probe` imports this module, and does not need it.
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = changed(_core.Config(), **earlier_settings or {})
-    config, training = read_settings(arguments.config, config) if arguments.config else (config, {})
-    config = changed(config, **given_settings(arguments))
+    config = changed(_core.Config(), **earlier_settings)
+    config, deepspeed = read_settings(options.config, config) if options.config else (config, {})
+    config = changed(config, **options.settings)
     if machine is None:
-        require_a_gpu_each(config.device, arguments.nproc)
+        require_a_gpu_each(config.device, options.nproc)
         config = for_this_machine(config)
     on_cpu = config.device == "cpu" if machine is None else machine.gpus == 0
 
-    earlier = _still_valid(earlier or {}, arguments)
-    frozen = bool(arguments.lora_rank or earlier.get("lora_rank"))
-    trusted = arguments.trust_remote_code
-    model_config = keep_config(
-        read_config(arguments.model, frozen=frozen, trust_remote_code=trusted)
-    )
-    model_class = class_to_build(model_config, arguments)
+    frozen, trusted = bool(options.lora_rank or earlier.get("lora_rank")), options.trust_remote_code
+    model_config = keep_config(read_config(options.model, frozen=frozen, trust_remote_code=trusted))
+    model_class = class_to_build(model_config, options.model)
     limit = sequence_limit(model_config)
-    _split_batch(arguments, training, ranks)
-    if "other_scheduler" in training and arguments.command == "train" and not arguments.schedule:
+    batch = _split_batch(options, deepspeed, ranks)
+    scheduler = deepspeed.get("other_scheduler")
+    if scheduler is not None and type(options) is TrainOptions and "schedule" not in options.given:
         raise _core.ConfigError(
-            f"'{arguments.config}' has the scheduler {training['other_scheduler']}, which train "
-            "lacks. Choose another with --schedule."
+            f"'{options.config}' has the scheduler {scheduler}, which train lacks. Choose another "
+            "with --schedule."
         )
-    fitting = {"seq_len": min(1024, limit), "dtype": "fp32" if on_cpu else "bf16"}
-    for source in (training, earlier, fitting, DEFAULTS):
-        for name, value in source.items():
-            if vars(arguments).get(name) is None:
-                setattr(arguments, name, value)
-    _settle_adapters(arguments)
-    for name in FIXED if earlier else ():
-        if getattr(arguments, name) != (before := earlier.get(name)):
-            flag = f"--{name.replace('_', '-')}"
-            had = f"had {flag} {before}" if before else f"had no {flag}"
-            raise _core.ConfigError(
-                f"The run in '{arguments.out}' {had}, and that cannot change. Leave the flag out, "
-                "or give another --out."
-            )
-    if arguments.seq_len > limit:
-        raise _core.ConfigError(
-            f"'{arguments.model}' takes at most {limit} tokens. Lower --seq-len."
-        )
+    fitting = {"seq_len": min(options.seq_len, limit), "dtype": "fp32" if on_cpu else None}
+    options = options.filled_from(batch, deepspeed, earlier, fitting).checked()
+    if options.seq_len > limit:
+        raise _core.ConfigError(f"'{options.model}' takes at most {limit} tokens. Lower --seq-len.")
     config = changed(
         config,
-        tokens=config.tokens or arguments.batch_size * arguments.seq_len,
-        accumulate=config.accumulate or arguments.accumulate,
+        tokens=config.tokens or options.batch_size * options.seq_len,
+        accumulate=config.accumulate or options.accumulate,
     )
-    return Job(arguments, ranks, config, model_config, model_class, on_cpu, machine)
+    return Job(options, ranks, config, model_config, model_class, on_cpu, machine)
 
 
 def require_a_gpu_each(device: str | None, nproc: int | None) -> None:
@@ -114,42 +100,21 @@ def require_a_gpu_each(device: str | None, nproc: int | None) -> None:
         )
 
 
-def _still_valid(earlier: Mapping[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
-    """Either of --steps and --epochs replaces both of the earlier run's."""
-    if not earlier:
-        return {}
-    replaced = ("steps", "epochs") if arguments.steps or arguments.epochs else ()
-    # Release 0.1.0 joined every kind of data, and saved no such flag.
-    packing = {"packing": "auto" if arguments.packing == "auto" else "joined"}
-    return packing | {name: value for name, value in earlier.items() if name not in replaced}
-
-
-def _settle_adapters(arguments: argparse.Namespace) -> None:
-    if arguments.lora_rank:
-        arguments.lora_alpha = arguments.lora_alpha or 2.0 * arguments.lora_rank
-        names = ",".join(arguments.lora_targets or ["all-linear"]).split(",")
-        arguments.lora_targets = sorted({name.strip() for name in names} - {""})
-        return
-    for name in ("lora_alpha", "lora_targets", "merge", "quantize"):
-        if getattr(arguments, name):
-            raise _core.ConfigError(
-                f"--{name.replace('_', '-')} is for training adapters. Add --lora-rank."
-            )
-
-
-def _split_batch(arguments: argparse.Namespace, training: Mapping[str, Any], ranks: int) -> None:
+def _split_batch(options: JobOptions, deepspeed: Mapping[str, Any], ranks: int) -> dict[str, int]:
     """DeepSpeed's train_batch_size is the micro-batch times accumulation times ranks."""
-    total = training.get("global_batch_size")
-    if total is None or (arguments.batch_size and arguments.accumulate):
-        return
-    size = arguments.batch_size or training.get("batch_size")
-    accumulate = arguments.accumulate or training.get("accumulate")
+    total = deepspeed.get("global_batch_size")
+    if total is None or {"batch_size", "accumulate"} <= options.given:
+        return {}
+    size, accumulate = (
+        getattr(options, name) if name in options.given else deepspeed.get(name)
+        for name in ("batch_size", "accumulate")
+    )
     size = size or max(1, total // ranks // (accumulate or 1))
     accumulate = accumulate or max(1, total // ranks // size)
     if size * accumulate * ranks != total:
         raise _core.ConfigError(
-            f"'{arguments.config}': train_batch_size is {total}, and {ranks} ranks with "
+            f"'{options.config}': train_batch_size is {total}, and {ranks} ranks with "
             f"{accumulate} micro-batches of {size} make {size * accumulate * ranks}. Change it, "
             "or give both --batch-size and --accumulate."
         )
-    arguments.batch_size, arguments.accumulate = size, accumulate
+    return {"batch_size": size, "accumulate": accumulate}

@@ -7,47 +7,47 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from overspill import _core
 from overspill._commands.data.corpus import Corpus
-from overspill._commands.jobs.job import Job
-from overspill._commands.jobs.lora_targets import default_targets
+from overspill._commands.jobs.extras import import_extra
+from overspill._commands.jobs.job import AnyJob
+from overspill._commands.jobs.lora_targets import targets_for
 from overspill._commands.jobs.markers import markers_to_train
-from overspill._integrations.exports.adapter_names import unloadable
 from overspill._library.checkpoints.save_and_load import read_shared
 from overspill._library.exports.folders import ADAPTER_CONFIG
 
 
 def with_adapters(
-    job: Job, model: Any, checkpoint: Path | None = None, data: tuple[Any, Corpus] | None = None
+    job: AnyJob, model: Any, checkpoint: Path | None = None, data: tuple[Any, Corpus] | None = None
 ) -> Any:
-    """`data` is the tokenizer and the tokens. A resumed run keeps the adapters that it had."""
-    arguments = job.arguments
-    if not arguments.lora_rank:
+    """A resumed run keeps the adapters that it had.
+
+    `data` is the tokenizer and the tokens, which are searched for untrained markers.
+    """
+    options = job.options
+    if not options.lora_rank:
         return model
-    try:
-        import peft
-    except ImportError as error:
-        raise _core.ConfigError(
-            f"--lora-rank needs PEFT: {error}. Run pip install 'overspill[lora]'."
-        ) from error
+    peft = import_extra("peft", extra="lora", needed_by="--lora-rank")
     whole: list[Tensor] = []
-    if checkpoint and (saved := _saved_settings(checkpoint)):
+    files = export_record(checkpoint).get("files", {}) if checkpoint else {}
+    if saved := json.loads(files.get(ADAPTER_CONFIG, "{}")):
         config = peft.LoraConfig.from_peft_type(**saved)
         config.inference_mode, config.base_model_name_or_path = False, None
     else:
-        alpha = arguments.lora_alpha
+        alpha, targets = options.lora_alpha, options.lora_targets
+        assert alpha is not None and targets is not None  # `checked` has set them.
         config = peft.LoraConfig(
-            r=arguments.lora_rank,
+            r=options.lora_rank,
             lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
             task_type="CAUSAL_LM",
-            **_targets(model, arguments.lora_targets),
+            **targets_for(model, targets),
         )
-        if data and not arguments.random_init:
-            rows, whole = markers_to_train(model, *data, arguments.lora_targets)
+        if data:
+            rows, whole = markers_to_train(model, *data, targets)
             config.trainable_token_indices = rows or None
-    torch.manual_seed(arguments.seed)
+    torch.manual_seed(options.seed)
     try:
         model = peft.get_peft_model(model, config)
     except (TypeError, ValueError) as error:
@@ -62,38 +62,6 @@ def with_adapters(
     return model
 
 
-def _saved_settings(checkpoint: Path) -> dict[str, Any]:
-    recipe = read_shared(_core.Checkpoint(checkpoint), checkpoint)["export"] or {}
-    return dict(json.loads(recipe.get("files", {}).get(ADAPTER_CONFIG, "{}")))
-
-
-def _targets(model: nn.Module, wanted: list[str]) -> dict[str, Any]:
-    """For PEFT's config. PEFT would pass over a misspelt name in silence."""
-    layers = [f".{name}" for name, module in model.named_modules() if hasattr(module, "weight")]
-    stacked = [f".{name}" for name, weight in model.named_parameters() if weight.dim() == 3]
-    modules = [w for w in wanted if any(name.endswith(f".{w}") for name in layers)]
-    stacks = [w for w in wanted if any(name.endswith(f".{w}") for name in stacked)]
-    if unknown := set(wanted) - {*modules, *stacks, "all-linear"}:
-        known = sorted({name.rpartition(".")[2] for name in layers + stacked} - {"weight"})
-        raise _core.ConfigError(
-            f"--lora-targets names '{min(unknown)}', which the model lacks. Choose from "
-            f"all-linear, {', '.join(known)}."
-        )
-    ends = tuple(f".{name}" for name in modules)
-    if lost := unloadable(model, (name[1:] for name in layers if name.endswith(ends))):
-        raise _core.ConfigError(
-            f"PEFT could not load an adapter of '{lost[0]}'. Leave it out of --lora-targets."
-        )
-    if "all-linear" not in wanted:
-        return {"target_modules": modules, "target_parameters": stacks or None}
-    if modules:
-        raise _core.ConfigError(
-            f"all-linear cannot be combined with the layer '{modules[0]}'. Name every layer in "
-            "--lora-targets."
-        )
-    left_out, experts = default_targets(model)
-    return {
-        "target_modules": "all-linear",
-        "exclude_modules": left_out or None,
-        "target_parameters": stacks or experts or None,
-    }
+def export_record(checkpoint: Path) -> dict[str, Any]:
+    """What the checkpoint keeps for an export, such as the configs of the model and its adapter."""
+    return read_shared(_core.Checkpoint(checkpoint), checkpoint).get("export") or {}

@@ -1,20 +1,56 @@
-"""Corrects PEFT's "all-linear", which takes every linear layer and misses most fused experts."""
+"""Turns --lora-targets into the layers and experts that PEFT adapts."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from overspill import _core
 from overspill._integrations.exports.adapter_names import unloadable
 from overspill._integrations.models.towers import beside_the_text
 from overspill._integrations.quantization.kinds import is_4_bit_layer
 
 
-def default_targets(model: Any) -> tuple[list[str], list[str]]:
-    """Names of the layers to leave out, and of the stacks of experts to adapt."""
+def targets_for(model: nn.Module, wanted: Sequence[str]) -> dict[str, Any]:
+    """Keywords for PEFT's config. The names are checked, since PEFT ignores a misspelt one."""
+    layers = [f".{name}" for name, module in model.named_modules() if hasattr(module, "weight")]
+    stacked = [f".{name}" for name, weight in model.named_parameters() if weight.dim() == 3]
+    modules = [w for w in wanted if any(name.endswith(f".{w}") for name in layers)]
+    stacks = [w for w in wanted if any(name.endswith(f".{w}") for name in stacked)]
+    if unknown := set(wanted) - {*modules, *stacks, "all-linear"}:
+        known = sorted({name.rpartition(".")[2] for name in layers + stacked} - {"weight"})
+        raise _core.ConfigError(
+            f"--lora-targets names '{min(unknown)}', which the model lacks. Choose from "
+            f"all-linear, {', '.join(known)}."
+        )
+    ends = tuple(f".{name}" for name in modules)
+    if lost := unloadable(model, (name[1:] for name in layers if name.endswith(ends))):
+        raise _core.ConfigError(
+            f"PEFT could not load an adapter of '{lost[0]}'. Leave it out of --lora-targets."
+        )
+    if "all-linear" not in wanted:
+        return {"target_modules": modules, "target_parameters": stacks or None}
+    if modules:
+        raise _core.ConfigError(
+            f"all-linear cannot be combined with the layer '{modules[0]}'. Name every layer in "
+            "--lora-targets."
+        )
+    left_out, experts = _all_linear(model)
+    return {
+        "target_modules": "all-linear",
+        "exclude_modules": left_out or None,
+        "target_parameters": stacks or experts or None,
+    }
+
+
+def _all_linear(model: Any) -> tuple[list[str], list[str]]:
+    """Corrects PEFT's "all-linear", which takes every linear layer and misses most fused experts.
+
+    Returns the names of the layers to leave out, and of the stacks of experts to adapt.
+    """
     idle, modules = beside_the_text(model), dict(model.named_modules())
     linear = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
     left_out = [name for name, module in linear.items() if module in idle or not _is_plain(module)]
@@ -43,7 +79,7 @@ def _is_plain(layer: nn.Linear) -> bool:
     rows = torch.empty(3, layer.in_features, device="meta")
     try:
         result = torch.func.functional_call(layer, empty, (rows,))
-    except Exception:  # It takes other inputs than a product does.
+    except Exception:  # Its forward takes other inputs than a linear layer's.
         return False
     return isinstance(result, Tensor) and result.shape == (3, layer.out_features)
 

@@ -7,6 +7,7 @@ tell one from another, so the model could never learn to end its turn.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from overspill._library.parameters.pending import realise
 #: A row is untrained below this share of the usual norm, or above this cosine with another.
 #: SmolLM2's chat markers have over 0.999 in its base, and 0.993 after it has been tuned.
 _TINY, _ALIKE = 0.05, 0.995
-#: Ordinary rows that give the usual norm, and rows beyond the tokenizer's that are compared.
+#: How many ordinary rows give the usual norm, and how many unused rows are compared.
 _SAMPLE = 256
 _TOKENS_AT_ONCE = 1 << 22
 _SHOWN = 5
@@ -34,8 +35,8 @@ class ToTrain(NamedTuple):
     whole: list[Tensor]
 
 
-def markers_to_train(model: Any, tokenizer: Any, corpus: Corpus, targets: list[str]) -> ToTrain:
-    """A table that gets an adapter itself needs nothing more."""
+def markers_to_train(model: Any, tokenizer: Any, corpus: Corpus, targets: Sequence[str]) -> ToTrain:
+    """A table is the embedding or the head. One that gets an adapter needs nothing more."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules() if module in ends}
     adapted = {t for t, name in names.items() if any(f".{name}".endswith(f".{e}") for e in targets)}
@@ -77,7 +78,7 @@ def _is_table(module: nn.Module) -> bool:
 
 
 def _peft_can_wrap(model: nn.Module, name: str) -> bool:
-    """PEFT wraps each module whose name ends so. Its forward knows only of `embed_scale`."""
+    """PEFT wraps all modules with this suffix. It can copy no custom forward but a scale."""
     table, *others = (module for path, module in model.named_modules() if path.endswith(name))
     plain = type(table).forward in (nn.Embedding.forward, nn.Linear.forward)
     return not others and (plain or hasattr(table, "embed_scale"))
@@ -105,14 +106,14 @@ def _untrained(weight: Tensor, tokenizer: Any) -> list[int]:
 
 
 def _rows(weight: Tensor, numbers: list[int]) -> Tensor:
-    """Reads only those from the model's files, a run at a time."""
+    """Reads only these rows from the model's files, with one read for adjacent rows."""
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
     parts = (weight.detach()[run[0] : run[-1] + 1].clone() for run in runs)
     return torch.cat([realise(part).float().cpu() for part in parts])
 
 
 def _tokens_in(corpus: Corpus) -> tuple[set[int], set[int]]:
-    """Those that the model reads, and those that it learns to predict."""
+    """The tokens that the model reads, and those that it learns to predict."""
     read: set[int] = set()
     learned: set[int] = set()
     total = corpus.summary.tokens

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import argparse
 from typing import Any
 
 from overspill import _core
 from overspill._integrations.loading.classes import saved_class
 
-#: Those whose models predict text, each with its table of classes.
+#: The Auto classes whose models predict text, each with its table from configs to classes.
 _AUTO_CLASSES = {
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
@@ -16,7 +15,7 @@ _AUTO_CLASSES = {
 }
 
 
-def class_to_build(config: Any, arguments: argparse.Namespace) -> Any:
+def class_to_build(config: Any, source: str) -> Any:
     """The Auto class that builds the model as it was published."""
     import transformers
 
@@ -35,12 +34,12 @@ def class_to_build(config: Any, arguments: argparse.Namespace) -> Any:
         for auto in (*published, *whole, *classes):
             return auto
     raise _core.ConfigError(
-        f"'{arguments.model}' is not a causal language model. Train it from Python instead."
+        f"'{source}' is not a causal language model. Train it from Python instead."
     )
 
 
 def _sees_ahead(config: Any) -> bool:
-    """What the config alone shows. `train` also tries the model, in `probing`."""
+    """Whether the config shows that tokens see later ones. `train` also tests the model."""
     import transformers
 
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

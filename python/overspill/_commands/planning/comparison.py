@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from overspill import _core
-from overspill._commands.jobs.options import PLACEMENTS
+from overspill._commands.jobs.options import CompareOptions
+from overspill._commands.jobs.settings import PLACEMENTS
 from overspill._commands.planning.machine import job_and_machine
 from overspill._commands.planning.prediction import by_tier
 from overspill._commands.planning.workload import Workload
@@ -18,22 +18,22 @@ from overspill._library.settings import changed
 Row = dict[str, Any]
 
 _SCALES = (0.25, 0.5, 1, 2, 4, 8)
-_BOUNDLESS = 2**55
+_UNLIMITED = 2**55
 
 
 class Comparison:
-    """`run_trial` times a row on so many ranks. It is not used for a simulated machine."""
+    """`run_trial(ranks, row)` times a row. A simulated machine does not use it."""
 
-    def __init__(self, arguments: argparse.Namespace, run_trial: Callable[[int, Row], Row]) -> None:
-        self.arguments, self._run_trial = arguments, run_trial
-        self.job, self.machine = job_and_machine(arguments)
+    def __init__(self, options: CompareOptions, run_trial: Callable[[int, Row], Row]) -> None:
+        self._run_trial = run_trial
+        self.job, self.machine = job_and_machine(options)
         self.workload = Workload(self.job)
-        if arguments.machine:
+        if options.machine:
             with _threads() as pool:
                 self.rows = list(pool.map(self._row, PLACEMENTS))
         else:
             self.rows = [self._row(name) for name in PLACEMENTS]
-        self.baseline = next(row for row in self.rows if row["name"] == arguments.baseline)
+        self.baseline = next(row for row in self.rows if row["name"] == options.baseline)
         if not any(row["fits"] for row in self.rows):
             raise _core.CapacityError(f"No placement fits. {self.rows[-1]['problem']}")
         self._calibrate()
@@ -45,14 +45,14 @@ class Comparison:
 
     @property
     def tokens(self) -> int:
-        """Of each rank, in the step that the rows time."""
-        if self.arguments.machine:
+        """Each rank's tokens in the step that the rows time."""
+        if self.job.options.machine:
             return self.workload.planned_tokens
-        return int(self.workload.tokens * self.arguments.accumulate)
+        return int(self.workload.tokens * self.job.options.accumulate)
 
     def _row(self, name: str) -> Row:
         row: Row = {"name": name, "settings": PLACEMENTS[name], "fits": True, "slowdown": None}
-        row |= {"step_seconds": None, "simulated": self.arguments.machine is not None}
+        row |= {"step_seconds": None, "simulated": self.job.options.machine is not None}
         try:
             if "nvme" in name and not self.machine.nvme_capacity:
                 raise _core.CapacityError("No drive is named. Give --nvme-dirs.")
@@ -72,8 +72,8 @@ class Comparison:
         config, machine = changed(self.job.config, **row["settings"]), _core.Machine(self.machine)
         if not row["fits"]:
             config = changed(config, stage=3, device_memory="auto", host_memory="auto")
-            machine.device_memory = machine.host_memory = _BOUNDLESS
-        clips = self.arguments.max_grad_norm > 0
+            machine.device_memory = machine.host_memory = _UNLIMITED
+        clips = self.job.options.max_grad_norm > 0
         return self.workload.forecast(config, machine, clips=clips, scale=scale)
 
     def _calibrate(self) -> None:

@@ -10,15 +10,15 @@ from overspill._commands.jobs.job import sequence_limit
 from overspill._commands.planning.workload import Workload
 from overspill._library.settings import changed
 
-#: No device has room for so many, so it only bounds the search.
+#: It only bounds the search, since no device holds so many rows.
 _MOST_ROWS = 1 << 40
 
 
 def limits(workload: Workload, machine: _core.Machine) -> dict[str, int]:
-    """Each with the job's other flags as they are, and 0 if not even 1 fits."""
+    """Each limit holds with the job's other flags unchanged. It is 0 if nothing fits."""
     job = workload.job
-    batch_size, seq_len = job.arguments.batch_size, job.arguments.seq_len
-    # If a setting divides the device, the planner trusts it to leave room for any batch.
+    batch_size, seq_len = job.options.batch_size, job.options.seq_len
+    # Given either of these sizes, the planner would assume that any batch fits.
     settings = changed(job.config, device_memory="auto", activation_memory="auto")
 
     def fits(rows: int, length: int) -> bool:
@@ -33,7 +33,7 @@ def limits(workload: Workload, machine: _core.Machine) -> dict[str, int]:
 
 
 def _largest(fits: Callable[[int], bool], start: int, most: int) -> int:
-    """It starts at the job's own value, so the answer agrees with whether the job fits."""
+    """The search starts at the job's own value, so that it agrees with whether the job fits."""
     good, trial = 0, start
     while fits(trial):
         if trial >= most:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from overspill import _core
 from overspill._commands.jobs.job import Job, read_job
+from overspill._commands.jobs.options import PlanOptions
 from overspill._library.settings import read_machine
 
+_Options = TypeVar("_Options", bound=PlanOptions)
+#: For each check: its name, whether it passed, and what it found.
 _Checks = list[tuple[str, bool, str]]
 
 #: Ranks on one CPU talk over loopback, which is taken to be this much slower than a copy.
@@ -48,10 +51,10 @@ def measure(config: _core.Config, *, quick: bool) -> tuple[_core.Machine, _Check
     return machine, checks
 
 
-def job_and_machine(arguments: argparse.Namespace) -> tuple[Job, _core.Machine]:
+def job_and_machine(options: _Options) -> tuple[Job[_Options], _core.Machine]:
     """The machine of --machine, with a rank for each GPU, or else this one."""
-    if arguments.machine:
-        machine = read_machine(arguments.machine)
-        return read_job(arguments, arguments.nproc or machine.gpus or 1, machine=machine), machine
-    job = read_job(arguments, arguments.nproc or 1)
+    if options.machine:
+        machine = read_machine(options.machine)
+        return read_job(options, options.nproc or machine.gpus or 1, machine=machine), machine
+    job = read_job(options, options.nproc or 1)
     return job, measure(job.config, quick=True)[0]

@@ -45,7 +45,7 @@ def by_tier(each: dict[str, int], ranks: int) -> dict[str, int]:
 
 
 def tokens_per_second(workload: Workload, forecast: _core.Forecast) -> float:
-    """Of all ranks together."""
+    """The sum over all ranks."""
     return workload.planned_tokens * forecast.plan.ranks / forecast.step_seconds
 
 

@@ -20,5 +20,5 @@ def peak_resident_bytes() -> int:
 
 
 def interpreter_bytes() -> int:
-    """What a rank takes before it has a tensor, judged by this process."""
+    """The RAM of a rank that has no tensor yet, estimated from this process."""
     return _status_bytes("VmRSS") + _LOADED_LATER

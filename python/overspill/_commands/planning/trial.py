@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import statistics
 import time
+from pathlib import Path
 
 import torch
 
@@ -13,6 +13,7 @@ from overspill import _core
 from overspill._commands.data.sequences import Batch
 from overspill._commands.jobs.building import random_model
 from overspill._commands.jobs.job import read_job
+from overspill._commands.jobs.options import CompareOptions
 from overspill._commands.planning.resident import peak_resident_bytes
 from overspill._commands.planning.workload import Workload
 from overspill._commands.steps import loop
@@ -21,43 +22,43 @@ from overspill._library.engine.offload import offload_with
 from overspill._library.optimizers.adamw import AdamW
 from overspill._library.settings import changed
 
+#: Steps that are not timed.
 #: The first step has no moments to read, and without clipping the second has no update to hide.
 _WARM_UP = 2
 
 
-def run_trial(arguments: argparse.Namespace) -> int:
-    settings, result_file = arguments.trial
-    job = read_job(arguments, _core.World.from_environment().size)
-    model = random_model(job)
+def run_trial(options: CompareOptions) -> int:
+    settings, result_file = options.trial
+    job = read_job(options, _core.World.from_environment().size)
+    options, model = job.options, random_model(job)
     loop.prepare(model)
     workload = Workload(job, model)
     config, working = changed(job.config, **json.loads(settings)), workload.working_bytes
     usage = workload.usage
     with offload_with(model, workload.choice, config, usage, working_bytes=working) as engine:
-        loss_form(engine, model)  # Its sample needs no graphs.
-        loop.prepare(model, compiles=arguments.compile)
+        loss_form(engine, model)  # Before compiling, or its sample would be compiled too.
+        loop.prepare(model, compiles=options.compile)
         optimizer = AdamW(model.parameters(), lr=1e-5)
         torch.manual_seed(engine.rank)
         vocabulary = job.model_config.get_text_config().vocab_size
-        shape = (arguments.accumulate, 2, arguments.batch_size, arguments.seq_len)
+        shape = (options.accumulate, 2, options.batch_size, options.seq_len)
         marks = []
-        for _ in range(_WARM_UP + arguments.steps):
+        for _ in range(_WARM_UP + options.steps):
             batches = [Batch(ids[0], ids[1]) for ids in torch.randint(vocabulary, shape)]
-            loss, _ = loop.take_step(engine, model, optimizer, batches, arguments.max_grad_norm)
+            loss, _ = loop.take_step(engine, model, optimizer, batches, options.max_grad_norm)
             marks.append((time.monotonic(), engine.stats()["stall_seconds"]))
         (start, before), (end, after) = marks[_WARM_UP - 1], marks[-1]
         result = {
-            "step_seconds": (end - start) / arguments.steps,
-            "stall_seconds": {k: (after[k] - before[k]) / arguments.steps for k in after},
+            "step_seconds": (end - start) / options.steps,
+            "stall_seconds": {k: (after[k] - before[k]) / options.steps for k in after},
             "spread_seconds": statistics.pstdev(
                 marks[i][0] - marks[i - 1][0] for i in range(_WARM_UP, len(marks))
             ),
-            "resident_bytes": round(engine._core.mean(peak_resident_bytes()) * job.ranks),
+            "resident_bytes": round(engine.mean(peak_resident_bytes()) * job.ranks),
             "loss": loss,
             "stage": engine.plan.stage,
             "total_bytes": engine.plan.total_bytes,
         }
         if engine.rank == 0:
-            with open(result_file, "w") as file:
-                json.dump(result, file)
+            Path(result_file).write_text(json.dumps(result))
     return 0

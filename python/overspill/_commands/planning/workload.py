@@ -9,8 +9,8 @@ from typing import Any
 
 from overspill import _core
 from overspill._commands.jobs.building import chosen_units, empty_model, parameter_count
-from overspill._commands.jobs.job import Job
-from overspill._commands.steps.loss import CHUNK_LOGITS, chunk_tokens
+from overspill._commands.jobs.job import AnyJob
+from overspill._commands.steps.head import CHUNK_LOGITS, chunk_tokens
 from overspill._integrations.models.arithmetic import Arithmetic, Usage
 from overspill._integrations.models.division import units_for
 from overspill._integrations.models.hints import with_workload
@@ -20,15 +20,15 @@ from overspill._library.parameters.handover import spec_of
 
 
 class Workload:
-    def __init__(self, job: Job, model: Any = None, *, packs_rows: bool = False) -> None:
+    def __init__(self, job: AnyJob, model: Any = None, *, packs_rows: bool = False) -> None:
         model = model or empty_model(job)
-        self.job, self._packs_rows = job, packs_rows or job.arguments.packing == "whole"
+        self.job, self._packs_rows = job, packs_rows or job.options.packing == "whole"
         self.choice = chosen_units(job, model)
         units = units_for(model, self.choice, job.config, job.ranks, job.machine)
         self._text = model.config.get_text_config()
         if not (largest(self._text, "vocab_size") and hidden_size(self._text)):
             raise _core.ConfigError(
-                f"'{job.arguments.model}' has no single vocabulary and width, so its activations "
+                f"'{job.options.model}' has no single vocabulary and width, so its activations "
                 "cannot be estimated. Offload it from Python, and print the engine's plan."
             )
         self._head = model.get_output_embeddings()
@@ -38,12 +38,12 @@ class Workload:
         self._longest_chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
         usage = Usage(
             recomputes_blocks=bool(model.supports_gradient_checkpointing),
-            updates_after_backward=job.arguments.max_grad_norm > 0,
+            updates_after_backward=job.options.max_grad_norm > 0,
             idle=beside_the_text(model),
         )
         self._owners = [unit for unit in units if unit.parameters]
         self.arithmetic = Arithmetic(model, units, usage)
-        self._set_batch(job.arguments.batch_size, job.arguments.seq_len)
+        self._set_batch(job.options.batch_size, job.options.seq_len)
         self.spec = spec_of(self._owners)
         self.parameters: int = parameter_count(model)
         self._trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -59,7 +59,7 @@ class Workload:
         )
 
     def with_batch(self, batch_size: int, seq_len: int) -> Workload:
-        """For the memory that another micro-batch would take."""
+        """A copy that estimates the memory of another micro-batch."""
         other = copy.copy(self)
         other.arithmetic = copy.copy(self.arithmetic)
         other._set_batch(batch_size, seq_len)
@@ -67,12 +67,12 @@ class Workload:
 
     @property
     def _planned(self) -> tuple[int, int]:
-        """Tokens and micro-batches as the settings give them, which the user may have set apart."""
+        """The settings `tokens` and `accumulate`, which may differ from the job's own batch."""
         return self.job.config.tokens or self.tokens, self.job.config.accumulate or 1
 
     @property
     def planned_tokens(self) -> int:
-        """Of each rank, in a step that is planned for and predicted."""
+        """Each rank's tokens in the step that is planned for and predicted."""
         return math.prod(self._planned)
 
     @property
@@ -83,7 +83,7 @@ class Workload:
         return bool(largest(self._text, *names))
 
     def _attention_bytes(self) -> tuple[int, int]:
-        """What grows with the length squared: kept by a block's forward, and at its peak."""
+        """The bytes that grow with the length squared: those that a block keeps, and its peak."""
         seq_len, width = self.usage.seq_len, self.job.dtype.itemsize
         pairs = self.tokens * seq_len
         drops = self._has("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
@@ -119,12 +119,12 @@ class Workload:
 
     @property
     def activation_bytes(self) -> int:
-        """Each block's input, one block's insides and their gradients, and a chunk of logits."""
-        insides = [sum(product.widths for product in block) for block in self.arithmetic.blocks()]
+        """Each block's input, one block's activations and gradients, and a chunk of logits."""
+        widths = [sum(product.widths for product in block) for block in self.arithmetic.blocks()]
         scores_kept, scores = self._attention_bytes()
         if not self.usage.recomputes_blocks:
-            scores += scores_kept * max(0, len(insides) - 1)
-        block = self.tokens * self.job.dtype.itemsize * 2 * max(insides, default=0)
+            scores += scores_kept * max(0, len(widths) - 1)
+        block = self.tokens * self.job.dtype.itemsize * 2 * max(widths, default=0)
         return int(self.kept_bytes + block + scores + self._logit_bytes())
 
     @property
@@ -158,22 +158,22 @@ class Workload:
             self.arithmetic.calls(tokens * scale, self.tokens),
             accumulate,
             clips,
-            machine if self.job.arguments.machine else _core.assumed_machine(config),
+            machine if self.job.machine is not None else _core.assumed_machine(config),
             self.working_bytes,
         )
 
     def describe(self) -> str:
-        arguments = self.job.arguments
-        size, held = _count(self.parameters), arguments.quantize or arguments.dtype
-        if arguments.lora_rank:
+        options = self.job.options
+        size, held = _count(self.parameters), options.quantize or options.dtype
+        if options.lora_rank:
             held += f", of which {_count(self._trained)} are trained"
         tokens, accumulate = self._planned
-        differs = (tokens, accumulate) != (self.tokens, arguments.accumulate)
+        differs = (tokens, accumulate) != (self.tokens, options.accumulate)
         hinted = f" The settings plan and predict for {accumulate} x {tokens:,}." * differs
         return (
-            f"{arguments.model}: {size} parameters in {held}, on {self.job.ranks} "
-            f"rank{'s' * (self.job.ranks > 1)}. In a step each takes {arguments.accumulate} x "
-            f"{arguments.batch_size} x {arguments.seq_len:,} tokens.{hinted}"
+            f"{options.model}: {size} parameters in {held}, on {self.job.ranks} "
+            f"rank{'s' * (self.job.ranks > 1)}. In a step each takes {options.accumulate} x "
+            f"{options.batch_size} x {options.seq_len:,} tokens.{hinted}"
         )
 
 

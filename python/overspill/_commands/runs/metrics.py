@@ -19,7 +19,7 @@ from overspill._support.files import writing
 
 @contextmanager
 def recording(out: Path, position: Position) -> Iterator[Sink]:
-    """A row that cannot be written is said once. It is not worth the run, so training goes on."""
+    """If a row cannot be written, this warns once and training goes on."""
     write, has_failed = _lines(out / "metrics.jsonl", position.step), False
     with tracking(out, position) as track:
 
@@ -53,7 +53,7 @@ def _lines(file: Path, step: int) -> Sink:
     start, last = (end - len(kept[-1].encode()), json.loads(kept[-1])) if kept else (0, {})
 
     def append(row: Row) -> None:
-        """More figures of the same step join its row."""
+        """Figures of the last row's step are added to that row."""
         nonlocal start, end, last
         if row["step"] != last.get("step"):
             start, last = end, {}

@@ -1,4 +1,4 @@
-"""Decides whether whole rows share sequences: only where each keeps the loss that it has alone."""
+"""Decides whether whole rows share sequences: only if that changes no row's loss."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 from overspill import _core
 from overspill._commands.data.sequences import Whole
 from overspill._commands.jobs.job import Job
+from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.runs.resume import Position
 from overspill._commands.steps.probing import Probe
 
 
 def pack(
-    job: Job,
+    job: Job[TrainOptions],
     model: Any,
     probe: Probe,
     whole: list[Whole],
@@ -24,11 +25,8 @@ def pack(
     """Returns notes for the user. A resumed run keeps its sequences."""
     if not whole:
         return []
-    text, size, seq_len = (
-        model.config.get_text_config(),
-        job.arguments.batch_size,
-        job.arguments.seq_len,
-    )
+    text = model.config.get_text_config()
+    size, seq_len = job.options.batch_size, job.options.seq_len
     # Flash attention finds the rows' ends only in a batch of one sequence.
     flat = "flash" in str(text._attn_implementation)
     length = min(seq_len * (size if flat else 1), max(each.tokens for each in whole))
@@ -55,12 +53,12 @@ def pack(
             "own. --batch-size counts rows."
         ]
     for sequences in whole:
-        sequences.pack(job.arguments.seed, flat=flat)
+        sequences.pack(job.options.seed, flat=flat)
     return notes
 
 
 def _longest_row(text: Any) -> float:
-    """A longer one makes LongRoPE pick other factors for its neighbours. The probe's are short."""
+    """A longer row changes LongRoPE's factors for its neighbours. The probe's rows are short."""
     rope = getattr(text, "rope_parameters", None) or {}
     name = "original_max_position_embeddings"
     limit = rope.get(name) or getattr(text, name, None)
@@ -68,5 +66,5 @@ def _longest_row(text: Any) -> float:
 
 
 def _longest_sequence(text: Any) -> float:
-    """Beyond it Llama 4 scales attention, by so little that bf16 may hide that from the probe."""
+    """In a longer sequence Llama 4 scales attention, by too little for the probe to see in bf16."""
     return text.floor_scale - 1 if getattr(text, "attn_temperature_tuning", False) else math.inf

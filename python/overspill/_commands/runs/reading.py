@@ -1,57 +1,45 @@
-"""Opens the tokenizer and the data of a run, and makes the model stop where the data does."""
+"""Opens the data of a run, and makes the model stop where the data does."""
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
 from typing import Any
 
 from overspill import _core
-from overspill._commands.data import old_runs
 from overspill._commands.data.batching import Reading
 from overspill._commands.data.corpus import Corpus
 from overspill._commands.data.sequences import Sequences, Whole, sequences_of
 from overspill._commands.data.sources import open_source
-from overspill._commands.data.tokens import open_tokenizer
 from overspill._commands.jobs.job import Job
+from overspill._commands.jobs.options import TrainOptions
+from overspill._commands.runs import old_runs
 from overspill._commands.runs.resume import Position, Resumption
 from overspill._integrations.chats.columns import Columns
 from overspill._integrations.chats.template import read_template
 
 
-def run_tokenizer(arguments: argparse.Namespace, checkpoint: Path | None) -> Any:
-    trusted, optional = arguments.trust_remote_code, arguments.random_init
-    try:
-        return open_tokenizer(arguments.model, optional=optional, trust_remote_code=trusted)
-    except _core.ConfigError:
-        if not (checkpoint and (checkpoint / "tokenizer").is_dir()):
-            raise
-    _core.Checkpoint(checkpoint).verify_attachments("tokenizer/")
-    return open_tokenizer(str(checkpoint / "tokenizer"), optional=False, trust_remote_code=trusted)
-
-
 def read_data(
-    job: Job, model: Any, tokenizer: Any, resumption: Resumption
+    job: Job[TrainOptions], model: Any, tokenizer: Any, resumption: Resumption
 ) -> tuple[Sequences, Sequences | None]:
-    arguments, position = job.arguments, resumption.position
+    options, position = job.options, resumption.position
     vocabulary = job.model_config.get_text_config().vocab_size
-    columns = Columns(arguments.columns or ())
-    _use_template(arguments.chat_template, tokenizer, position)
+    columns = Columns(options.columns or ())
+    _use_template(options.chat_template, tokenizer, position)
 
     def read(path: str | Path, splits: tuple[str, ...], packing: str, old: str | None) -> Sequences:
-        source = open_source(Path(path), splits, out=arguments.out, release=old)
+        source = open_source(Path(path), splits, out=options.out, release=old)
         reading = Reading(tokenizer, vocabulary, position.today, columns, old)
-        corpus = Corpus(source, reading, arguments.out / "tokens")
-        return sequences_of(corpus, arguments.seq_len, packing)
+        corpus = Corpus(source, reading, options.out / "tokens")
+        return sequences_of(corpus, options.seq_len, packing)
 
-    old = position.release if position.release in old_runs.ENCODERS and not columns.chosen else None
-    packing = "joined" if position.release == "0.1.0" else arguments.packing
-    # The day makes other tokens only if the template prints it. Otherwise the kept ones are used.
+    old = position.release if position.release in old_runs.RELEASES and not columns.chosen else None
+    packing = old_runs.packing(position.release, options.packing)
+    # Another day changes the tokens only if the template prints it. Otherwise the cache is used.
     for day in resumption.possible_days():
         position.today = day
-        data = read(arguments.data, ("train",), packing, old)
+        data = read(options.data, ("train",), packing, old)
         summary = data.corpus.summary
-        identity = f"{summary.fingerprint} {arguments.seq_len} {arguments.seed}"
+        identity = f"{summary.fingerprint} {options.seq_len} {options.seed}"
         identity += f" {summary.rows_fingerprint}" * isinstance(data, Whole)
         if not resumption.checkpoint or position.data == identity:
             break
@@ -63,11 +51,11 @@ def read_data(
         )
     position.data = identity
     _stop_at(summary.stops, model)
-    if not arguments.eval_data:
+    if not options.eval_data:
         return data, None
     try:  # Release 0.1.0 had no evaluation data.
         rules = old and "0.2.0"
-        return data, read(arguments.eval_data, ("validation", "test"), arguments.packing, rules)
+        return data, read(options.eval_data, ("validation", "test"), options.packing, rules)
     except _core.ConfigError as error:
         raise _core.ConfigError(f"--eval-data: {error}") from error
 
@@ -83,7 +71,7 @@ def _use_template(path: Path | None, tokenizer: Any, position: Position) -> None
 
 
 def _stop_at(learned: list[int], model: Any) -> None:
-    """A base model knows only the end of a text. Checkpoints and exports store this config."""
+    """Adds the data's stop tokens to the generation config, which checkpoints and exports keep."""
     if (config := getattr(model, "generation_config", None)) is None:
         return
     known = config.eos_token_id

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import argparse
 import datetime
 import json
-import logging
 import math
 import re
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,11 +15,16 @@ from typing import Any
 import torch
 
 from overspill import __version__, _core
+from overspill._commands.jobs.options import TrainOptions, flag_of
+from overspill._commands.runs import old_runs
 from overspill._integrations.exports.base_parts import UNUSED
 from overspill._library.checkpoints.save_and_load import read_shared
 from overspill._library.engine.engine import Engine
 
 _NAME = re.compile(r"step-(\d+)")
+
+#: These flags decide what the weights and the position in the data mean, so they cannot change.
+_FIXED = ("dtype", "packing", "lora_rank", "lora_alpha", "lora_targets", "quantize")
 
 
 @dataclass
@@ -34,7 +36,6 @@ class Position:
     sequences_per_step: int = 0
     data: str = ""
     flags: dict[str, Any] = field(default_factory=dict)
-    #: The rest is missing in a checkpoint of release 0.1.0.
     #: The model's config.json, and the date that chat templates print.
     config: str = ""
     today: str = ""
@@ -46,16 +47,8 @@ class Position:
     chat_template: str = ""
     #: Names the run for W&B.
     identity: str = ""
-    #: The engine's settings that change results. Releases before 0.3.0 did not save them.
+    #: The engine's settings that change results.
     settings: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> Position:
-        """Release 0.2.0 saved only whether 0.1.0 had begun the run, and 0.1.0 saved nothing."""
-        values = dict(saved)
-        early = "0.1.0" if values.pop("began_in_release_1", True) else "0.2.0"
-        values.setdefault("release", early)
-        return cls(**values)
 
 
 def numbered(root: Path) -> dict[int, Path]:
@@ -64,14 +57,9 @@ def numbered(root: Path) -> dict[int, Path]:
     return dict(sorted(found.items(), reverse=True))
 
 
-def is_elsewhere(root: Path) -> bool:
-    """Whether the folder of checkpoints may be on another drive than the run's."""
-    return root.is_symlink() or root.is_mount()
-
-
 def folder_for(root: Path, reason: str) -> Path:
-    """Where checkpoints are set aside. A rename cannot leave its drive."""
-    return root / reason if is_elsewhere(root) else root.with_name(reason)
+    """Where checkpoints are set aside. A rename cannot leave the drive that `root` is on."""
+    return root / reason if root.is_symlink() or root.is_mount() else root.with_name(reason)
 
 
 def set_aside(checkpoint: Path, reason: str) -> Path:
@@ -82,6 +70,16 @@ def set_aside(checkpoint: Path, reason: str) -> Path:
     while (folder / name).exists():
         name += "+"
     return checkpoint.rename(folder / name)
+
+
+def require_same_flags(options: TrainOptions, earlier: Mapping[str, Any]) -> None:
+    for name in _FIXED if earlier else ():
+        if getattr(options, name) != (before := earlier.get(name)):
+            had = f"had {flag_of(name)} {before}" if before else f"had no {flag_of(name)}"
+            raise _core.ConfigError(
+                f"The run in '{options.out}' {had}, and that cannot change. Leave the flag out, "
+                "or give another --out."
+            )
 
 
 def seed_ranks(engine: Engine, position: Position) -> None:
@@ -110,7 +108,7 @@ def _copy_kernels(given: Any, saved: Any) -> None:
 
 
 class Resumption:
-    """Damage to the state shows only as it loads, so an earlier checkpoint may still be used."""
+    """It keeps all checkpoints as candidates, since damage may show only while one loads."""
 
     def __init__(self, out: Path, *, resume: bool) -> None:
         self._root = out / "checkpoints"
@@ -120,6 +118,8 @@ class Resumption:
             self._left.insert(0, latest)
         self._damaged: dict[Path, str] = {}
         self.checkpoint: Path | None = None
+        #: What the checkpoint keeps for an export.
+        self.export: dict[str, Any] = {}
         self.position = Position(today=datetime.date.today().isoformat())
         if not self._left and not any(self._root.glob("*/manifest.json")):
             return
@@ -129,15 +129,14 @@ class Resumption:
                 "another --out."
             )
         self.checkpoint, shared = self._first_that_works(self._read)
+        self.export = shared["export"] or {}
         try:
-            self.position = Position.from_saved(shared["extra"])
+            self.position = Position(**old_runs.complete_position(shared["extra"], self.export))
         except (TypeError, ValueError) as error:
             raise _core.CheckpointError(
                 f"'{self.checkpoint}' was not saved by overspill train, or by a later release. "
                 "Load it with Engine.load."
             ) from error
-        files = (shared["export"] or {}).get("files", {})
-        self.position.config = self.position.config or files.get("config.json", b"").decode()
 
     def _read(self, directory: Path) -> dict[str, Any]:
         checkpoint = _core.Checkpoint(directory)
@@ -166,16 +165,21 @@ class Resumption:
             return {}
         return self.position.settings | {"moments": _core.Checkpoint(self.checkpoint).moments}
 
-    def earlier_flags(self, arguments: argparse.Namespace, ranks: int) -> dict[str, Any]:
-        """On another number of ranks, a step keeps its sequences if they divide among those."""
-        flags = self.position.flags
+    def earlier_flags(self, options: TrainOptions, ranks: int) -> dict[str, Any]:
+        """The run's values for the flags that are left out."""
+        if not self.position.flags:
+            return {}
+        flags = old_runs.missing_flags(options) | self.position.flags
+        if options.given & {"steps", "epochs"}:  # Either replaces both.
+            flags |= {"steps": None, "epochs": None}
+        # On another number of ranks, a step keeps its sequences if they divide among those.
         share, rest = divmod(self.position.sequences_per_step, ranks)
-        if not share or rest or arguments.batch_size or arguments.accumulate:
+        if not share or rest or options.given & {"batch_size", "accumulate"}:
             return flags
         size = math.gcd(share, flags["batch_size"])
         return flags | {"batch_size": size, "accumulate": share // size}
 
-    def config_instead_of(self, given: Any, *, say: bool) -> Any:
+    def config_instead_of(self, given: Any, *, warn: Callable[[str], None]) -> Any:
         """The weights were trained under the checkpoint's config, whatever --model has by now."""
         if not self.position.config:
             return given
@@ -191,26 +195,18 @@ class Resumption:
         _copy_kernels(given, saved)
         then, now = (json.loads(config.to_json_string(use_diff=False)) for config in (saved, given))
         changed = [key for key in sorted(then | now) if then.get(key) != now.get(key)]
-        if say and (changed := [k for k in changed if k not in ("architectures", "dtype")]):
-            logging.getLogger("overspill").warning(
-                "The config of '%s' differs from the checkpoint's in %s. The checkpoint's is used.",
-                given.name_or_path,
-                ", ".join(changed),
+        if changed := [key for key in changed if key not in ("architectures", "dtype")]:
+            warn(
+                f"The config of '{given.name_or_path}' differs from the checkpoint's in "
+                f"{', '.join(changed)}. The checkpoint's is used."
             )
         return saved
 
     def possible_days(self) -> list[str]:
-        """When the run began. Release 0.1.0 did not save that, so it follows from the times."""
+        """The day on which the run began, or candidates for it."""
         if self.position.today or not self.checkpoint:
             return [self.position.today]
-        saved_at = json.loads((self.checkpoint / "manifest.json").read_bytes())["saved_at"] / 1e9
-        seconds = 0.0
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            for line in self._root.with_name("metrics.jsonl").read_text().splitlines():
-                row = json.loads(line)
-                seconds += row["seconds"] * (row["step"] <= self.position.step)
-        began = datetime.date.fromtimestamp(saved_at - seconds)
-        return [(began + datetime.timedelta(days)).isoformat() for days in (0, -1, 1, -2)]
+        return old_runs.possible_days(self.checkpoint, self.position.step)
 
     def load(
         self, engine: Engine, is_sound: Callable[[], bool], say: Callable[[str], None]
@@ -231,7 +227,7 @@ class Resumption:
             damaged = dict(self._damaged)
             try:
                 self.checkpoint, (extra, random) = self._first_that_works(load_if_sound)
-            except _core.CheckpointError:  # Then the tokens that were tried may be to blame.
+            except _core.CheckpointError:  # If all fail, the sample may be to blame.
                 self._damaged = damaged
                 engine.load(newest)
         self.position.step, self.position.sequences = extra["step"], extra["sequences"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import logging
 import math
 import time
@@ -13,10 +12,12 @@ from typing import Any
 
 from overspill import _core
 from overspill._commands.data.sequences import Batch, Sequences
+from overspill._commands.jobs.options import TrainOptions
+from overspill._commands.runs import old_runs
 from overspill._commands.runs.metrics import Sink
 from overspill._commands.runs.resume import Position, random_state, set_random_state
 from overspill._commands.runs.saves import Saves
-from overspill._commands.runs.schedule import Course, dealt
+from overspill._commands.runs.schedule import Schedule, micro_batches
 from overspill._commands.runs.signals import Signals
 from overspill._commands.steps import loop
 from overspill._commands.steps.groups import parameter_groups
@@ -33,7 +34,7 @@ class _Stop(Exception):
 class Run:
     def __init__(
         self,
-        arguments: argparse.Namespace,
+        options: TrainOptions,
         engine: Engine,
         model: Any,
         data: tuple[Sequences, Sequences | None],
@@ -42,32 +43,33 @@ class Run:
         say: Callable[[str], None],
     ) -> None:
         self.engine, self.position = engine, position
-        self._arguments, self._model, self._tokenizer = arguments, model, tokenizer
+        self._options, self._model, self._tokenizer = options, model, tokenizer
         self._data, self._held_out = data
-        self._course = Course(arguments, self._data, position, engine.world_size)
-        self._saves = Saves(engine, arguments.out, tokenizer, arguments.keep_checkpoints)
+        self._schedule = Schedule(options, self._data, position, engine.world_size)
+        self._saves = Saves(engine, options.out, tokenizer, options.keep_checkpoints)
         # Made after the load, so that the flags override the checkpoint's settings.
-        settings = arguments.lr, tuple(arguments.betas), arguments.eps, arguments.weight_decay
-        self._optimizer = AdamW(parameter_groups(model, position.release), *settings)
-        per_step = self._course.per_step
+        groups = old_runs.parameter_groups(position.release, model) or parameter_groups(model)
+        betas = options.betas[0], options.betas[1]
+        self._optimizer = AdamW(groups, options.lr, betas, options.eps, options.weight_decay)
+        per_step = self._schedule.per_step
         if position.sequences_per_step not in (0, per_step):
             say(
                 f"A step now takes {per_step} sequences, and took {position.sequences_per_step}. "
                 "To keep that, change --accumulate or --batch-size."
             )
         position.sequences_per_step = per_step
-        self.steps = self._course.steps
+        self.steps = self._schedule.steps
         self.losses: list[float] = []
         self.eval_losses: list[float] = []
         self.tokens, self.seconds = 0, 0.0
-        #: The last with finite gradients. Until a resumed run has one, any of the data stands in.
+        #: The last batch that gave finite gradients. A resumed run begins with any batch.
         self._good_batch = self._data.batch([0]) if position.step else None
         self._skips_in_a_row = 0
         self._save_is_due = False
 
     @property
     def saves_left(self) -> int:
-        every, done = self._arguments.save_every, self.position.step
+        every, done = self._options.save_every, self.position.step
         return math.ceil(self.steps / every) - done // every if every and done < self.steps else 0
 
     @property
@@ -76,7 +78,9 @@ class Run:
 
     def evaluate(self, between_batches: Callable[[], None] = lambda: None) -> float:
         def batches(data: Sequences) -> Iterator[Batch]:
-            for batch in dealt(data, range(data.count), self.engine, self._arguments.batch_size):
+            for batch in micro_batches(
+                data, range(data.count), self.engine, self._options.batch_size
+            ):
                 between_batches()
                 yield batch
 
@@ -89,17 +93,17 @@ class Run:
         self, signals: Signals, record: Sink, show: Callable[[int, str], None]
     ) -> Path | None:
         """If a signal stops the run early, returns the checkpoint that it saved."""
-        arguments, position = self._arguments, self.position
+        options, position = self._options, self.position
 
         def is_told_to_stop() -> bool:
-            return self.engine._core.mean(bool(signals.received)) > 0
+            return self.engine.mean(bool(signals.received)) > 0
 
         def stop_if_told() -> None:
             if is_told_to_stop():
                 raise _Stop
 
         def save_if_told() -> None:
-            """The run is as good as done, but the signal may be followed by a kill."""
+            """The last evaluation goes on after a signal, so save in case a kill follows."""
             if is_told_to_stop():
                 self._saves.save(position)
 
@@ -111,7 +115,7 @@ class Run:
                 self._save_if_due()
                 if position.step < self.steps:
                     stop_if_told()
-                    if self.evaluates and self._is_due(arguments.eval_every):
+                    if self.evaluates and self._is_due(options.eval_every):
                         row["eval_loss"] = self.evaluate(stop_if_told)
                         record({"step": position.step, "eval_loss": row["eval_loss"]})
                 show(position.step, _note(row))
@@ -121,7 +125,7 @@ class Run:
             return self._saves.save(position)
         if self.losses:
             self._require_sound_weights()
-            if arguments.save_every:
+            if options.save_every:
                 self._saves.save(position)
         if self.evaluates:
             record({"step": position.step, "eval_loss": self.evaluate(save_if_told)})
@@ -129,15 +133,15 @@ class Run:
         return None
 
     def export(self) -> Path:
-        directory: Path = self._arguments.out / "model"
-        merge = bool(self._arguments.merge)
+        directory: Path = self._options.out / "model"
+        merge = self._options.merge
         with self._saving_on_failure():
             self.engine._export(directory, None, self._tokenizer, merge=merge, adds_stops=False)
         return directory
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """A batch that raises, as one that is too large does, must not cost the steps before it."""
+        """If a batch raises, such as one that is too large, this saves the steps before it."""
         position, random = self.position, random_state(self.engine)
         before = position.step, position.sequences
         try:
@@ -161,8 +165,8 @@ class Run:
             raise kind(f"{cause} The run is saved in '{saved}': add --resume.") from error
 
     def _save_if_due(self) -> None:
-        """A skipped step puts it off. The last step's waits until its weights have been tried."""
-        self._save_is_due |= self._is_due(self._arguments.save_every)
+        """A skipped step postpones the save. `take_steps` saves the last, after its check."""
+        self._save_is_due |= self._is_due(self._options.save_every)
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             raise self._diverged(
                 f"{self._skips_in_a_row} steps in a row had gradients that are not finite."
@@ -178,26 +182,26 @@ class Run:
         return bool(every and self.position.step % every == 0)
 
     def _step(self) -> dict[str, float]:
-        arguments, optimizer, began = self._arguments, self._optimizer, time.monotonic()
-        numbers = self._course.advance()
-        rate = self._course.rate(self.position.step)
+        options, optimizer, began = self._options, self._optimizer, time.monotonic()
+        numbers = self._schedule.advance()
+        rate = self._schedule.rate(self.position.step)
         for group in optimizer.param_groups:
             group["lr"] = rate
-        batches = list(dealt(self._data, numbers, self.engine, arguments.batch_size))
+        batches = list(micro_batches(self._data, numbers, self.engine, options.batch_size))
         loss, norm = loop.take_step(
-            self.engine, self._model, optimizer, batches, arguments.max_grad_norm
+            self.engine, self._model, optimizer, batches, options.max_grad_norm
         )
         if math.isfinite(norm):
             self._good_batch, self._skips_in_a_row = batches[0], 0
         else:
             self._skips_in_a_row += 1
-            if not arguments.max_grad_norm and self.engine.rank == 0:  # Otherwise AdamW says it.
+            if not options.max_grad_norm and self.engine.rank == 0:  # Otherwise AdamW says it.
                 logging.getLogger("overspill").warning(
                     "Step %d skipped the weights whose gradients were not finite.",
                     self.position.step,
                 )
         own_tokens = sum(batch.tokens for batch in batches)
-        tokens = round(self.engine._core.mean(own_tokens) * self.engine.world_size)
+        tokens = round(self.engine.mean(own_tokens) * self.engine.world_size)
         seconds = time.monotonic() - began
         self.losses.append(loss)
         self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
@@ -205,7 +209,7 @@ class Run:
         return row | {"lr": rate, "tokens": tokens, "tokens_per_second": tokens / seconds}
 
     def _require_sound_weights(self) -> None:
-        """A batch that gave finite gradients before tells ruined weights from a bad batch."""
+        """It uses a batch that gave finite gradients before, so only the weights can be bad."""
         if (batch := self._good_batch) is None:
             raise self._diverged("No step had finite gradients.")
         with self._saving_on_failure():
@@ -215,7 +219,7 @@ class Run:
 
     def _diverged(self, cause: str) -> Exception:
         places = self._saves.give_up(self.position)
-        self.engine._core.mean(0)  # No rank may end the job before rank 0 has moved the files.
+        self.engine.barrier()  # No rank may end the job before rank 0 has moved the files.
         return _core.NonFiniteError(f"{cause} {places}")
 
 

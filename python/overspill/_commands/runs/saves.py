@@ -32,7 +32,7 @@ class Saves:
         self._saved: int | None = None
 
     def save(self, position: Position) -> Path:
-        """Once for each step."""
+        """A second call at the same step writes nothing."""
         if self._saved != position.step:
             self._write(self._root, position)
             self._unproven = self._saved = position.step
@@ -63,7 +63,7 @@ class Saves:
                 path.rmdir()
 
     def give_up(self, position: Position) -> str:
-        """Says how to go on. Weights that may be ruined are kept where --resume does not look."""
+        """Keeps the suspect weights where --resume does not look, and returns advice."""
         folder = folder_for(self._root, _SUSPECT)
         saved = (path for n, path in numbered(self._root).items() if n != self._unproven)
         good = next((path for path in saved if (path / "manifest.json").exists()), None)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 @dataclass
 class Signals:
     received: list[int] = field(default_factory=list)
-    #: What the user is told of the first one.
+    #: What is printed when the first signal arrives.
     answer: str = "Stopping after this step, with a checkpoint."
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
+import dataclasses
 import functools
+import logging
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,14 +19,15 @@ from overspill._commands.jobs.building import stored_model
 from overspill._commands.jobs.job import Job, read_job
 from overspill._commands.jobs.lora import with_adapters
 from overspill._commands.jobs.markers import note_on_markers
-from overspill._commands.jobs.options import ARITHMETIC, DEFAULTS
+from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.planning.workload import Workload
-from overspill._commands.runs.free_space import require_room
-from overspill._commands.runs.kept_tokenizer import kept_tokenizer
+from overspill._commands.runs import old_runs
+from overspill._commands.runs.free_space import require_free_space
 from overspill._commands.runs.packing import pack
 from overspill._commands.runs.reading import read_data
-from overspill._commands.runs.resume import Resumption, seed_ranks
+from overspill._commands.runs.resume import Resumption, require_same_flags, seed_ranks
 from overspill._commands.runs.run import Run
+from overspill._commands.runs.tokenizer import run_tokenizer
 from overspill._commands.runs.trackers import require_trackers
 from overspill._commands.steps import loop
 from overspill._commands.steps.loss import add_router_loss, loss_form
@@ -37,41 +39,42 @@ from overspill._library.exports.folders import ADAPTER_CONFIG
 
 _Say = Callable[[str], None]
 
+#: The settings that change results, which a resumed run keeps unless they are given. For the stage
+#: see `SavedStage`.
+_STORED_SETTINGS = ("moments", "gradient_dtype", "reduce_dtype")
+
 
 @contextmanager
-def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Iterator[Run]:
+def start(options: TrainOptions, world: _core.World, say: _Say) -> Iterator[Run]:
     """Reads the data, offloads the model and resumes if asked. `say` gets notes for the user."""
-    resumption = Resumption(arguments.out, resume=arguments.resume)
+    resumption = Resumption(options.out, resume=options.resume)
     checkpoint, position = resumption.checkpoint, resumption.position
-    if not (checkpoint or arguments.overwrite):
-        _require_no_model(arguments.out / "model")
-    job = read_job(
-        arguments,
-        world.size,
-        earlier=resumption.earlier_flags(arguments, world.size),
-        earlier_settings=resumption.earlier_settings(),
-        keep_config=functools.partial(resumption.config_instead_of, say=world.rank == 0),
-    )
-    _require_sensible(arguments)
+    if not (checkpoint or options.overwrite):
+        _require_no_model(options.out / "model")
+    warn = logging.getLogger("overspill").warning if world.rank == 0 else lambda text: None
+    job = _job_of(options, resumption, world.size, warn)
+    options = job.options
     if world.rank == 0:
-        require_trackers(arguments.report_to)
-    if not checkpoint and Path(arguments.model, ADAPTER_CONFIG).exists():
+        require_trackers(options.report_to)
+    if not checkpoint and Path(options.model, ADAPTER_CONFIG).exists():
         raise _core.ConfigError(
-            f"'{arguments.model}' holds an adapter beside a model. Merge the two, or move "
+            f"'{options.model}' holds an adapter beside a model. Merge the two, or move "
             f"{ADAPTER_CONFIG} away to train the model alone."
         )
-    position.flags = {name: getattr(arguments, name) for name in DEFAULTS}
-    position.settings = {name: getattr(job.config, name) for name in ARITHMETIC}
+    position.flags = options.stored
+    position.settings = {name: getattr(job.config, name) for name in _STORED_SETTINGS}
     position.config = job.model_config.to_json_string(use_diff=False)
     position.identity = position.identity or secrets.token_hex(8)
-    tokenizer = kept_tokenizer(arguments, resumption, say=world.rank == 0)
+    tokenizer = run_tokenizer(options, resumption, warn)
     model = stored_model(job, checkpoint)
     data, held_out = read_data(job, model, tokenizer, resumption)
-    model = with_adapters(job, model, checkpoint, (tokenizer, data.corpus))
+    model = with_adapters(
+        job, model, checkpoint, None if options.random_init else (tokenizer, data.corpus)
+    )
     loop.prepare(model)
     all_data = [data, held_out] if held_out else [data]
     if world.rank == 0:
-        remove_others(arguments.out / "tokens", [each.corpus for each in all_data])
+        remove_others(options.out / "tokens", [each.corpus for each in all_data])
     whole = [each for each in all_data if isinstance(each, Whole)]
     workload = Workload(job, model, packs_rows=bool(whole))
     with offload_with(
@@ -84,21 +87,38 @@ def start(arguments: argparse.Namespace, world: _core.World, say: _Say) -> Itera
         saved=SavedStage.of(checkpoint, job.config, world.size) if checkpoint else None,
     ) as engine:
         notes: list[str] = []
-        probe = Probe(engine, model, data.corpus.read(0, 1024), arguments.seq_len)
+        probe = Probe(engine, model, data.corpus.read(0, 1024), options.seq_len)
         if checkpoint:
             resumption.load(engine, probe.is_sound, notes.append)
         else:
             seed_ranks(engine, position)
-            if arguments.resume:
+            if options.resume:
                 notes.append("There is no checkpoint to resume from, so this is the start.")
-        probe.require_causal(arguments.model)
-        notes += note_on_markers(model, tokenizer) + _settle_loss(engine, job, model)
+        probe.require_causal(options.model)
+        notes += note_on_markers(model, tokenizer) + _choose_loss(engine, job, model)
         notes += pack(job, model, probe, whole, position, trains_on_them=data in whole)
-        loop.prepare(model, compiles=arguments.compile)  # The probe's shapes need no graphs.
-        run = Run(arguments, engine, model, (data, held_out), position, tokenizer, notes.append)
-        require_room(engine, job, model, run.saves_left, notes.append)
+        loop.prepare(model, compiles=options.compile)  # Only now, or the probe would compile.
+        run = Run(options, engine, model, (data, held_out), position, tokenizer, notes.append)
+        require_free_space(engine, job, model, run.saves_left, notes.append)
         _introduce(engine, all_data, tokenizer, notes, say)
         yield run
+
+
+def _job_of(
+    options: TrainOptions, resumption: Resumption, ranks: int, warn: _Say
+) -> Job[TrainOptions]:
+    earlier = resumption.earlier_flags(options, ranks)
+    job = read_job(
+        options,
+        ranks,
+        earlier=earlier,
+        earlier_settings=resumption.earlier_settings(),
+        keep_config=functools.partial(resumption.config_instead_of, warn=warn),
+    )
+    require_same_flags(job.options, earlier)
+    if resumption.checkpoint and (old := old_runs.model_class(job.model_config, resumption.export)):
+        return dataclasses.replace(job, model_class=old)
+    return job
 
 
 def _require_no_model(folder: Path) -> None:
@@ -109,25 +129,15 @@ def _require_no_model(folder: Path) -> None:
         )
 
 
-def _require_sensible(arguments: argparse.Namespace) -> None:
-    if max(arguments.betas) >= 1:
-        raise _core.ConfigError("AdamW's beta1 and beta2 must be below 1. Lower --betas.")
-    if arguments.seed >= 1 << 56:
-        raise _core.ConfigError("--seed must be below 2^56. Give a smaller one.")
-    if arguments.eval_every and not arguments.eval_data:
-        raise _core.ConfigError("--eval-every has nothing to evaluate. Add --eval-data.")
-    arguments.report_to = sorted(set(arguments.report_to or ()) - {"none"})
-
-
-def _settle_loss(engine: Engine, job: Job, model: Any) -> list[str]:
+def _choose_loss(engine: Engine, job: Job[TrainOptions], model: Any) -> list[str]:
     notes, text = [], job.model_config.get_text_config()
     if loss_form(engine, model).body is None:
         notes.append(
             "This model's loss cannot be taken in chunks, so its logits are whole. If they do not "
             "fit, raise --activation-memory."
         )
-    if job.arguments.router_loss is not None:
-        add_router_loss(engine, model, job.arguments.router_loss)
+    if job.options.router_loss is not None:
+        add_router_loss(engine, model, job.options.router_loss)
     elif getattr(text, "router_aux_loss_coef", 0) and not getattr(text, "output_router_logits", 1):
         notes.append(
             "The routers' balancing loss is off, as the config has it. To train with it, add "

@@ -8,12 +8,13 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from overspill import _core
+from overspill._commands.jobs.extras import import_extra
 from overspill._commands.runs.resume import Position
 
 Row = Mapping[str, float]
@@ -26,15 +27,10 @@ _SECONDS_TO_FINISH, _SECONDS_AFTER_A_FAILURE = 30, 5
 _MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
 
-def require_trackers(names: list[str]) -> None:
-    """It asks no server and no user, so it cannot hold up the start."""
+def require_trackers(names: Sequence[str]) -> None:
+    """Checks the packages and the login. It contacts no server and never prompts."""
     for name in names:
-        try:
-            importlib.import_module(_MODULES[name])
-        except ImportError as error:
-            raise _core.ConfigError(
-                f"--report-to {name} needs that package. Run pip install 'overspill[{name}]'."
-            ) from error
+        import_extra(_MODULES[name], extra=name, needed_by=f"--report-to {name}")
     if "wandb" in names:
         _require_login()
 
@@ -54,7 +50,7 @@ def _require_login() -> None:
 
 @contextmanager
 def tracking(out: Path, position: Position) -> Iterator[Sink]:
-    """A tracker that fails or does not finish is said once."""
+    """A tracker that fails or does not finish causes one warning."""
     start = dataclasses.replace(position)  # The run moves on while the trackers start.
     threads = [_Tracker(name, out, start) for name in position.flags["report_to"]]
 
@@ -85,7 +81,7 @@ def _warn(name: str, cause: object) -> None:
 class _Tracker(threading.Thread):
     def __init__(self, name: str, out: Path, position: Position) -> None:
         super().__init__(name=name, daemon=True)
-        #: None ends them.
+        #: The row None ends the thread.
         self.rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
         self._out, self._position = out, position
         self.start()
@@ -94,7 +90,7 @@ class _Tracker(threading.Thread):
         send = {"tensorboard": _to_tensorboard, "wandb": _to_wandb}[self.name]
         try:
             send(self._out, self._position, iter(self.rows.get, None))
-        except Exception as error:  # Trackers have types of their own.
+        except Exception as error:  # Each tracker has its own types of error.
             _warn(self.name, error)
 
 

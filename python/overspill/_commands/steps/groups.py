@@ -11,10 +11,8 @@ from torch import nn
 _SPARED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
 
 
-def parameter_groups(model: nn.Module, release: str) -> list[dict[str, Any]]:
-    """Weight decay spares norms and biases, except in a run that began before it did."""
-    if release in ("0.1.0", "0.2.0"):
-        return [{"params": list(model.parameters())}]
+def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Weight decay spares norms and biases."""
     decayed: list[nn.Parameter] = []
     spared: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():

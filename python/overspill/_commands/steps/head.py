@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from overspill._integrations.chats.rows import IGNORED
 from overspill._integrations.models.sizes import hidden_size
+from overspill._library.api.trainers import calling
 
 if TYPE_CHECKING:
     from overspill._library.engine.engine import Engine
@@ -31,7 +32,7 @@ def chunk_tokens(text_config: Any, *, on_cpu: bool, chunk_logits: int) -> int:
 
 
 class CrossEntropy(torch.autograd.Function):
-    """The sum over rows, a few at a time. PyTorch's would hold three fp32 copies of the logits."""
+    """Sums a few rows at a time. PyTorch's own would hold three fp32 copies of all the logits."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, rows: int) -> Tensor:
@@ -47,8 +48,8 @@ class CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None]:
         def gradient_of(part: Tensor, wanted: Tensor) -> Tensor:
             counted = (wanted != IGNORED).float()
-            chances = part.float().softmax(1)
-            return chances.scatter_add_(1, wanted.clamp(min=0), -counted).mul_(counted * scale)
+            softmax = part.float().softmax(1)
+            return softmax.scatter_add_(1, wanted.clamp(min=0), -counted).mul_(counted * scale)
 
         logits, targets = ctx.saved_tensors
         gradient = torch.empty_like(logits)
@@ -109,7 +110,7 @@ class _Reached(Exception):
 
 
 def run_body(model: Any, body: nn.Module, **given: Any) -> Any:
-    """The outputs of all that comes before the head, called as the model's forward calls it."""
+    """Runs all that comes before the head, with the arguments that the model's forward gives it."""
 
     def stop(*args: Any, **kwargs: Any) -> NoReturn:
         raise _Reached(args, kwargs)
@@ -123,7 +124,7 @@ def run_body(model: Any, body: nn.Module, **given: Any) -> Any:
 
 
 @contextmanager
-def answering(body: nn.Module, outputs: Any, states: Tensor) -> Iterator[None]:
+def skipping_body(body: nn.Module, outputs: Any, states: Tensor) -> Iterator[None]:
     """In the block, the model's forward runs only its head, on these hidden states."""
     answer = copy.copy(outputs)
     answer.last_hidden_state = states
@@ -146,7 +147,7 @@ def sum_over_chunks(
     chunks: Iterable[tuple[Tensor, ...]],
     loss_of: Callable[..., Tensor],
 ) -> Tensor:
-    """Of `loss_of(run, *rest)` for each chunk `(states, *rest)`. `run` stands for the model.
+    """Sums `loss_of(run, *rest)` over the chunks `(states, *rest)`. `run` stands for the model.
 
     The model's own forward turns each chunk into logits, since some scale or cap them.
     """
@@ -160,12 +161,12 @@ def sum_over_chunks(
         def run(**given: Any) -> Any:
             return torch.func.functional_call(model, terms, (), given, tie_weights=False)
 
-        with answering(body, outputs, states):
+        with skipping_body(body, outputs, states):
             return loss_of(run, *rest)
 
     with ExitStack() as calls:
         for module in head.modules():
-            calls.enter_context(engine._calling(module))
+            calls.enter_context(calling(engine, module))
         for name, weight in head.named_parameters(prefix, remove_duplicate=False):
             if weight.requires_grad:
                 weights[name] = _Total.apply(weight)

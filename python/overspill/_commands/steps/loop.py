@@ -70,9 +70,9 @@ def take_step(
 ) -> tuple[float, float]:
     """Returns the mean loss of all ranks' tokens, and the gradient's norm before clipping.
 
-    If that is not finite, the step was skipped: as a whole, or without clipping for some shards.
+    A norm that is not finite means a skipped step. Without clipping, only some shards skip it.
     """
-    tokens = engine._core.mean(sum(batch.learned for batch in batches)) or 1
+    tokens = engine.mean(sum(batch.learned for batch in batches)) or 1
     total = torch.zeros((), device=engine.device)
 
     def backward_of_padding() -> None:
@@ -93,7 +93,7 @@ def take_step(
         else:
             optimizer.backward_and_step(loss)
             norm = optimizer.grad_norm or 0.0
-    return engine._core.mean(float(total)), norm
+    return engine.mean(float(total)), norm
 
 
 def has_finite_gradients(engine: Engine, model: Any, optimizer: AdamW, batch: Batch) -> bool:
@@ -106,11 +106,11 @@ def has_finite_gradients(engine: Engine, model: Any, optimizer: AdamW, batch: Ba
 
 
 def mean_loss(engine: Engine, model: Any, batches: Iterable[Batch]) -> float:
-    """Over all ranks' learned tokens. A router's loss is left out, since batches change it."""
+    """The mean over all ranks' learned tokens, without a router's loss, which varies by batch."""
     total, tokens = 0.0, 0
     with evaluating(model), torch.no_grad():
         for batch in batches:
             with _failing_together(engine):
                 total += float(_loss(engine, model, batch, own_terms=False))
             tokens += batch.learned
-    return engine._core.mean(total) / (engine._core.mean(tokens) or 1)
+    return engine.mean(total) / (engine.mean(tokens) or 1)

@@ -1,4 +1,4 @@
-"""A language model's loss, with its own terms. Running the model shows how to take them."""
+"""A language model's loss. A short test of the model shows how to compute its extra terms."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from overspill import _core
 from overspill._commands.data.sequences import Batch
-from overspill._commands.steps.head import CHUNK_LOGITS as CHUNK_LOGITS
-from overspill._commands.steps.head import chunk_tokens as chunk_tokens
+from overspill._commands.steps.head import CHUNK_LOGITS, chunk_tokens
 from overspill._commands.steps.loss_form import LossForm, Terms, cross_entropy
 from overspill._integrations.chats.rows import IGNORED
 
@@ -43,7 +42,7 @@ def summed_loss(
 ) -> Tensor:
     """The sum over the targets that are not ignored. `real` is False for padding.
 
-    With `own_terms`, what the model adds to its mean loss, such as a router's, counts for each.
+    With `own_terms`, the model's extra terms, such as a router's loss, count once for each target.
     """
     form, text = loss_form(engine, model), model.config.get_text_config()
     form = form if own_terms else LossForm(form.body, Terms.NONE)
@@ -57,12 +56,12 @@ def summed_loss(
 def loss_form(engine: Engine, model: Any) -> LossForm:
     """All ranks make the first call for a model together. It runs a few short forward passes."""
     if model not in _FORMS:
-        _FORMS[model] = _Trial(engine, model).form()
+        _FORMS[model] = _FormSearch(engine, model).form()
     return _FORMS[model]
 
 
 def add_router_loss(engine: Engine, model: Any, weight: float) -> None:
-    """In place of what the config asks for, which stays as it is for the export."""
+    """Overrides the config's weight. The config itself stays unchanged, for the export."""
     form = dataclasses.replace(loss_form(engine, model), router_loss=weight)
     if weight and form.body is None:
         raise _core.ConfigError(
@@ -70,7 +69,7 @@ def add_router_loss(engine: Engine, model: Any, weight: float) -> None:
             "the weight in config.json."
         )
     if weight:  # A model without routers is refused here, and not at the first step.
-        _Trial(engine, model).means_in(form)
+        _FormSearch(engine, model).means_in(form)
     _FORMS[model] = form
 
 
@@ -83,7 +82,7 @@ def same_random_state() -> AbstractContextManager[None]:
 
 @contextmanager
 def _trying(model: Any) -> Iterator[None]:
-    """In training, since some terms exist only then, and always with the same dropout.
+    """Runs the model in training mode, where it has all its terms, with fixed dropout.
 
     The logits are in fp32, since a loss in bf16 would hide a small term.
     """
@@ -110,7 +109,7 @@ def _unless_it_fails(attempt: Callable[[], _Result]) -> _Result | None:
         return None
 
 
-class _Trial:
+class _FormSearch:
     """Finds the cheapest form that gives the model's own loss for a sample."""
 
     def __init__(self, engine: Engine, model: Any) -> None:
@@ -120,8 +119,8 @@ class _Trial:
         self._batch = Batch(ids[:, :-1], nn.functional.pad(ids[:, 1:-1], (0, 1), value=IGNORED))
         self._body: str | None = None
         self._entropy = 0.0
-        #: How far two losses may differ by rounding: in all, and as a share of the terms. In bf16
-        #: on a GPU, a token may meet other experts in each run.
+        #: The absolute and the relative tolerance of two losses. The latter is wide in bf16, where
+        #: a GPU may route a token to other experts in each run.
         self._margin, self._share = 0.0, 1e-3 if model.dtype == torch.float32 else 0.05
 
     def form(self) -> LossForm:
@@ -140,20 +139,20 @@ class _Trial:
         return chunked if self._gives(chunked, wanted or 0) else LossForm(None, terms)
 
     def means_in(self, form: LossForm) -> list[float]:
-        """Of the cross entropy and of the terms."""
+        """The sample's mean cross entropy, and its mean of the extra terms."""
         with _trying(self._model):
             sums = form.loss(self._engine, self._model, self._batch, _CHUNK, _SAMPLE)
         return [float(each) / self._batch.learned for each in sums]
 
     def _gives(self, form: LossForm, wanted: float) -> bool:
-        """A head that looks across tokens has another cross entropy in chunks."""
+        """It checks the cross entropy too, which chunks change if the head mixes tokens."""
         entropy, terms = _unless_it_fails(lambda: self.means_in(form)) or (None, None)
         return self._agree(wanted, terms) and self._agree(self._entropy, entropy)
 
     def _agree(self, wanted: float, got: float | None) -> bool:
-        """On every rank."""
+        """Whether the two are close on every rank."""
         close = got is not None and abs(got - wanted) <= self._margin + self._share * abs(wanted)
-        return self._engine._core.mean(close) == 1
+        return self._engine.mean(close) == 1
 
     def _run(self, ids: Tensor, **labels: Tensor) -> Any:
         with _trying(self._model):
@@ -177,11 +176,11 @@ class _Trial:
             float(self._run(ids, labels=torch.stack([first, ids[0, 1]])[None]).loss)
             for first in (logits.argmax(), logits.argmin())
         )
-        return self._engine._core.mean(worst - best > float(logits.max() - logits.min()) / 8) > 0
+        return self._engine.mean(worst - best > float(logits.max() - logits.min()) / 8) > 0
 
     @contextmanager
     def _finding_the_body(self) -> Iterator[None]:
-        """It is the last module outside the head to return hidden states, and so the outermost."""
+        """The body is the last module without the head to return hidden states: the outermost."""
         projection = self._model.get_output_embeddings()
 
         def note(name: str, module: nn.Module, inputs: object, output: object) -> None:

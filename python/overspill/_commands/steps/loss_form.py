@@ -28,18 +28,18 @@ class Terms(enum.Enum):
     """How to get what a model adds to its cross entropy."""
 
     NONE = enum.auto()
-    #: They are its loss while its `loss_function` gives 0.
+    #: The terms are the model's loss while its `loss_function` is made to return 0.
     APART = enum.auto()
-    #: They are its loss less the cross entropy. It shifts its labels.
+    #: The terms are the model's loss less the cross entropy. The model shifts its labels.
     DIFFERENCE = enum.auto()
-    #: Likewise, and it takes the targets as its labels.
+    #: The same, for a model that does not shift its labels.
     UNSHIFTED_DIFFERENCE = enum.auto()
 
 
 @dataclass(frozen=True)
 class LossForm:
-    #: The module of all that comes before the head. None if the head cannot run in chunks. It is a
-    #: name, since the module would keep its model and engine alive.
+    #: The name of the module that holds all but the head, or None if the head cannot run in
+    #: chunks. Holding the module itself would keep its model and engine alive.
     body: str | None
     terms: Terms
     #: The weight of the routers' balancing loss, in place of the config's.
@@ -48,7 +48,7 @@ class LossForm:
     def loss(self, engine: Engine, model: Any, batch: Batch, tokens: int, rows: int) -> Tensor:
         """The sums of the cross entropy and of the terms, which count for each learned token.
 
-        A chunk has so many `tokens`, and so many `rows` of its logits are in fp32 at once.
+        `tokens` is a chunk's length, and `rows` is how many rows of its logits are in fp32 at once.
         """
         text, inputs = model.config.get_text_config(), batch.inputs
         configured = bool(getattr(text, "output_router_logits", False))
@@ -93,7 +93,7 @@ class LossForm:
         return torch.stack([loss, terms + balance * learned_share * inputs.numel()])
 
     def _seen(self, targets: Tensor) -> Tensor:
-        """Labels that are shifted have no room for the last target."""
+        """The targets that the model's own loss counts. Shifting the labels drops the last."""
         if self.terms is Terms.UNSHIFTED_DIFFERENCE:
             return targets
         return nn.functional.pad(targets[:, :-1], (0, 1), value=IGNORED)
@@ -126,13 +126,13 @@ def _without_cross_entropy(model: Any, *, wanted: bool) -> Iterator[None]:
 
 
 def _balance(model: Any, body: nn.Module, outputs: Any, batch: Batch) -> Any:
-    """The routers' loss as the model takes it. One that takes none gets Mixtral's."""
+    """The routers' balancing loss: the model's own, or Mixtral's if it computes none."""
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
     if not (scores := getattr(outputs, "router_logits", None)):
         raise ConfigError("The model reports no routers, so --router-loss has none. Leave it out.")
     given = {"use_cache": False, "output_router_logits": True, "attention_mask": batch.real}
-    with head.answering(body, outputs, outputs.last_hidden_state[:1, :1]):
+    with head.skipping_body(body, outputs, outputs.last_hidden_state[:1, :1]):
         own = getattr(model(input_ids=batch.inputs[:1, :1], **given), "aux_loss", None)
     if own is not None:
         return own

@@ -1,7 +1,8 @@
-"""Tries a model, to find which tokens its predictions depend on.
+"""Tests a model, to find which tokens its predictions depend on.
 
-A gradient shows that exactly: it is zero for a token that has no influence. Changing the token and
-comparing logits would not, since experts and kernels then round the others differently.
+A list of model types would go stale. A gradient shows the answer exactly: it is zero for a token
+that has no influence. Changing the token and comparing logits would not, since experts and kernels
+then round the other tokens differently.
 """
 
 from __future__ import annotations
@@ -20,12 +21,16 @@ from overspill._commands.steps.loss import loss_form, same_random_state
 from overspill._core import ConfigError
 from overspill._library.engine.engine import Engine
 
-#: Longer than the blocks in which some layers pool or scan their tokens.
+#: The sample's length. It exceeds the blocks in which some layers pool or scan their tokens.
 _LENGTH = 300
+#: How many of a token's logits are looked at.
 _LOGITS = 1024
-#: Shares of the largest influence. A false leak costs only speed, and a false refusal the run.
+#: The influence, as a share of the largest, above which a row leaks into another or a token sees
+#: the next. The first is strict, since a false alarm only turns packing off. The second would
+#: refuse the run.
 _LEAK, _SIGHT = 1e-7, 1e-3
-#: Tokens in the row that fills a sequence. It is prime, so that copies lie across any block's edge.
+#: The length of the row that is repeated to fill a sequence. It is prime, so that some copy
+#: crosses the edge of a block of any size.
 _ROW = 37
 #: How far rounding may move that row's states, as a share of their length.
 _FP32_ROUNDING, _BF16_ROUNDING = 1e-4, 0.05
@@ -46,7 +51,7 @@ class Probe:
         self._first, self._second = tokens[:cut], tokens[cut:]
 
     def is_sound(self) -> bool:
-        """False for weights that a step has ruined."""
+        """Whether the weights give finite gradients."""
         influence = self._influence(batch_of([[self._second]]), slice(len(self._second)))
         return not self._on_any_rank(influence is not None and not influence.isfinite().all())
 
@@ -62,7 +67,7 @@ class Probe:
             )
 
     def keeps_rows_apart(self, *, stacked: bool) -> bool:
-        """With `stacked`, in a batch of several sequences."""
+        """Whether packed rows ignore each other. `stacked` tests a batch of several sequences."""
         cut = len(self._first)
         watched = slice(cut, cut + (len(self._second) + 1) // 2)
         batch = batch_of([[self._first, self._second]] * (1 + stacked))
@@ -95,7 +100,7 @@ class Probe:
         return not self._on_any_rank(second > _BF16_ROUNDING or medians.max() > allowed)
 
     def _change(self, place: int) -> Tensor:
-        """Of the logits up to `place`, with other tokens after it. For embeddings of odd shapes."""
+        """How much later tokens change the logits up to `place`, where `_influence` cannot tell."""
         other = self._second.copy()
         other[place + 1 :] = other[place + 1 :] % NOT_LEARNED == 0
         with evaluating(self._model), torch.no_grad():
@@ -106,15 +111,15 @@ class Probe:
         return change
 
     def _on_any_rank(self, found: Any) -> bool:
-        return self._engine._core.mean(bool(found)) > 0
+        return self._engine.mean(bool(found)) > 0
 
     def _logits(self, batch: Batch) -> Tensor:
-        """Some of the first sequence's, since the plan has no room for many in fp32."""
+        """Only some logits of the first sequence, since the plan has no memory for all in fp32."""
         logits: Tensor = self._model(**self._inputs(batch)).logits[0, :, :_LOGITS].float()
         return logits
 
     def _states(self, batch: Batch) -> Tensor:
-        """What the head gets for the first sequence. A long one's logits would not fit."""
+        """The first sequence's hidden states, since a long sequence's logits would not fit."""
         if (body := loss_form(self._engine, self._model).body) is None:
             return self._logits(batch)
         outputs = run_body(self._model, self._model.get_submodule(body), **self._inputs(batch))
@@ -127,7 +132,10 @@ class Probe:
         return {"input_ids": batch.inputs.to(device), "use_cache": False, **placed}
 
     def _influence(self, batch: Batch, watched: slice) -> Tensor | None:
-        """Each token's on those predictions. The model is in training, so blocks are recomputed."""
+        """Each token's influence on the `watched` predictions, or None for odd embeddings.
+
+        The model stays in training mode, so that its blocks are recomputed and little is kept.
+        """
         embedded = []
 
         def watch(module: object, inputs: object, output: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ import pytest
 
 import overspill
 from commands.runs.test_train_command import metrics
-from overspill._commands.runs.resume import Position, Resumption
+from overspill._commands.runs.old_runs import complete_position
+from overspill._commands.runs.resume import Resumption
 from overspill._library.checkpoints.save_and_load import read_shared
 from places import ROOT
 from processes import succeed
@@ -58,5 +59,5 @@ def test_a_run_keeps_the_groups_that_it_began_with(run, data, decays, scratch):
 
 def test_the_release_that_began_a_run_is_known(scratch):
     assert release_of(FIXTURES / "runs-0.1.0/text-run") == "0.1.0"
-    assert Position.from_saved({"began_in_release_1": True}).release == "0.1.0"
+    assert complete_position({"began_in_release_1": True}, {})["release"] == "0.1.0"
     assert release_of(scratch) not in ("0.1.0", "0.2.0")

@@ -12,7 +12,6 @@ import overspill
 from integrations.models.test_architectures import build
 from overspill._commands.cli import main
 from overspill._commands.data.sequences import Joined
-from overspill._commands.runs.resume import Position
 from overspill._commands.steps import loop
 from overspill._commands.steps.groups import parameter_groups
 from overspill._commands.steps.loss import summed_loss
@@ -124,7 +123,7 @@ def test_weight_decay_spares_what_the_trainers_does_and_the_norms_that_it_misses
     with torch.device("meta"):
         model = AUTO.from_config(transformers.AutoConfig.for_model(kind, num_hidden_layers=1))
     names = {parameter: name for name, parameter in model.named_parameters()}
-    decayed, spared = parameter_groups(model, Position().release)
+    decayed, spared = parameter_groups(model)
     wanted = set(transformers.Trainer.get_decay_parameter_names(None, model)) & {*names.values()}
     wanted -= {f"backbone.{norm}.weight" for norm in more}
     assert {names[p] for p in decayed["params"]} == wanted and "weight_decay" not in decayed

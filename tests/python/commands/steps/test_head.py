@@ -17,7 +17,8 @@ from overspill._commands.cli.arguments import parse
 from overspill._commands.jobs.job import read_job
 from overspill._commands.planning.workload import Workload
 from overspill._commands.steps import loop
-from overspill._commands.steps.loss import CHUNK_LOGITS, chunk_tokens, summed_loss
+from overspill._commands.steps.head import CHUNK_LOGITS, chunk_tokens
+from overspill._commands.steps.loss import summed_loss
 from overspill._integrations.chats.rows import IGNORED
 from processes import GPUS, on_ranks
 from twins import Twins, llama, llama_config, relative_error, tokens
