@@ -6,6 +6,7 @@ import argparse
 import difflib
 import os
 from dataclasses import MISSING, Field, fields
+from pathlib import Path
 from typing import Any, NoReturn
 
 from overspill import __version__
@@ -74,7 +75,10 @@ def parse(words: list[str]) -> Options:
     parser.add_argument("--version", action="version", version=f"overspill {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, kind in COMMANDS.items():
-        _add_flags(commands.add_parser(name, help=kind.__doc__, description=kind.__doc__), kind)
+        subparser = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__)
+        subparser.epilog = (Path(__file__).parent / "help" / f"{name}.txt").read_text("utf-8")
+        subparser.formatter_class = argparse.RawDescriptionHelpFormatter
+        _add_flags(subparser, kind)
     namespace, unknown = parser.parse_known_args(words)
     given = vars(namespace)
     command = given.pop("command")

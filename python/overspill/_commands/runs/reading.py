@@ -7,6 +7,7 @@ from typing import Any
 
 from overspill import _core
 from overspill._commands.data.batching import Reading
+from overspill._commands.data.columns import Columns
 from overspill._commands.data.corpus import Corpus
 from overspill._commands.data.sequences import Sequences, Whole, sequences_of
 from overspill._commands.data.sources import open_source
@@ -14,7 +15,6 @@ from overspill._commands.jobs.job import Job
 from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.runs import old_runs
 from overspill._commands.runs.resume import Position, Resumption
-from overspill._integrations.chats.columns import Columns
 from overspill._integrations.chats.template import read_template
 
 

@@ -136,7 +136,7 @@ class Run:
         directory: Path = self._options.out / "model"
         merge = self._options.merge
         with self._saving_on_failure():
-            self.engine._export(directory, None, self._tokenizer, merge=merge, adds_stops=False)
+            self.engine._export(directory, None, self._tokenizer, merge=merge, of_a_run=True)
         return directory
 
     @contextmanager

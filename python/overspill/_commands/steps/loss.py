@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from overspill import _core
+from overspill._commands.data.layouts import IGNORED
 from overspill._commands.data.sequences import Batch
 from overspill._commands.steps.head import CHUNK_LOGITS, chunk_tokens
 from overspill._commands.steps.loss_form import LossForm, Terms, cross_entropy
-from overspill._integrations.chats.rows import IGNORED
 
 if TYPE_CHECKING:
     from overspill._library.engine.engine import Engine
