@@ -32,9 +32,9 @@ from overspill._support.terminal import printable
 
 
 def run(options: TrainOptions) -> int:
-    for data in filter(None, (options.data, options.eval_data)):
-        require_data(Path(data))
-        _require_pyarrow_for(Path(data), options.out)
+    for data in [options.data, Path(options.eval_data)] if options.eval_data else [options.data]:
+        require_data(data)
+        _require_pyarrow_for(data, options.out)
     require_a_gpu_each(options.settings.get("device"), options.nproc)
     require_writable(options.out)
     world = _core.World.from_environment()

@@ -28,7 +28,7 @@ def complete_position(saved: Mapping[str, Any], export: Mapping[str, Any]) -> di
     return values | {"config": values.get("config") or config.decode()}
 
 
-def missing_flags(options: TrainOptions) -> dict[str, str]:
+def missing_flags(options: TrainOptions) -> dict[str, Any]:
     """0.1.0 joined every kind of data, and saved no --packing. `auto` is accepted for that."""
     is_auto = "packing" in options.given and options.packing == "auto"
     return {"packing": "auto" if is_auto else "joined"}
