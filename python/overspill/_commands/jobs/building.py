@@ -14,14 +14,11 @@ from torch import nn
 
 from overspill import _core
 from overspill._commands.jobs.job import AnyJob, Job
-from overspill._commands.jobs.lora import export_record, with_adapters
+from overspill._commands.jobs.lora import export_description, with_adapters
 from overspill._commands.jobs.options import TrainOptions
-from overspill._integrations.exports.base_parts import saved_origin
-from overspill._integrations.loading.from_pretrained import (
-    build_empty,
-    from_config,
-    from_pretrained,
-)
+from overspill._integrations.exports.description import saved_origin
+from overspill._integrations.loading.empty import build_empty
+from overspill._integrations.loading.from_pretrained import from_config, from_pretrained
 from overspill._integrations.loading.origin import adopt
 from overspill._integrations.models.towers import give_text_alone
 
@@ -31,7 +28,7 @@ _OF_ADAPTERS = re.compile("lora_|trainable_tokens_")
 def stored_model(job: Job[TrainOptions], checkpoint: Path | None = None) -> Any:
     """The model without adapters. With a checkpoint, the base's weights may be gone."""
     model = _opened(job, checkpoint)
-    if checkpoint and (origin := saved_origin(checkpoint, export_record(checkpoint))):
+    if checkpoint and (origin := saved_origin(checkpoint, export_description(checkpoint))):
         adopt(model, origin)
     give_text_alone(model)
     return model

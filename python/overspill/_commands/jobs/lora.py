@@ -31,7 +31,7 @@ def with_adapters(
         return model
     peft = import_extra("peft", extra="lora", needed_by="--lora-rank")
     whole: list[Tensor] = []
-    files = export_record(checkpoint).get("files", {}) if checkpoint else {}
+    files = export_description(checkpoint).get("files", {}) if checkpoint else {}
     if saved := json.loads(files.get(ADAPTER_CONFIG, "{}")):
         config = peft.LoraConfig.from_peft_type(**saved)
         config.inference_mode, config.base_model_name_or_path = False, None
@@ -62,6 +62,6 @@ def with_adapters(
     return model
 
 
-def export_record(checkpoint: Path) -> dict[str, Any]:
+def export_description(checkpoint: Path) -> dict[str, Any]:
     """What the checkpoint keeps for an export, such as the configs of the model and its adapter."""
     return read_shared(_core.Checkpoint(checkpoint), checkpoint).get("export") or {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from overspill import _core
-from overspill._integrations.loading.classes import saved_class
+from overspill._integrations.loading.configs import saved_class
 
 #: The Auto classes whose models predict text, each with its table from configs to classes.
 _AUTO_CLASSES = {

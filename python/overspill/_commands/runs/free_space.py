@@ -14,7 +14,6 @@ from overspill._commands.jobs.job import Job
 from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.runs.resume import numbered
 from overspill._integrations.loading.from_pretrained import origin_of
-from overspill._integrations.models.adapters import network_of
 from overspill._library.api.trainers import broadcast
 from overspill._library.engine.engine import Engine
 from overspill._library.exports.exporter import FILE_BYTES
@@ -35,7 +34,7 @@ def sizes_of(job: Job[TrainOptions], model: nn.Module) -> tuple[int, int]:
     exported = sum(p.nbytes for p in trained) if job.options.lora_rank else weights
     if job.options.merge:
         exported = (parameter_count(model) - sum(p.numel() for p in trained)) * job.dtype.itemsize
-    unused = sum(tensor.nbytes for tensor in origin_of(network_of(model)).unused.values())
+    unused = sum(tensor.nbytes for tensor in origin_of(model).unused.values())
     is_adapter = job.options.lora_rank and not job.options.merge
     return round(weights + state) + unused, exported + (0 if is_adapter else unused)
 

@@ -17,7 +17,7 @@ import torch
 from overspill import __version__, _core
 from overspill._commands.jobs.options import TrainOptions, flag_of
 from overspill._commands.runs import old_runs
-from overspill._integrations.exports.base_parts import UNUSED
+from overspill._integrations.exports.description import UNUSED
 from overspill._library.checkpoints.save_and_load import read_shared
 from overspill._library.engine.engine import Engine
 

@@ -13,12 +13,12 @@ from torch import nn
 
 from overspill._core import ConfigError
 
-#: Other models take these types too, but might then leave their fused attention for a mask.
+#: Only models that require token types get them. Others might then stop using fused attention.
 _NEEDS_TYPES = re.compile(r"`(\w*token_type_ids)` is required")
 
 
 def give_text_alone(model: Any) -> None:
-    """Refuses a model that needs an image. One that must be told which tokens are text is told."""
+    """Refuses a model that needs an image, and supplies token types to one that needs those."""
     images = inspect.signature(model.forward).parameters.get("pixel_values")
     if images and images.default is images.empty:
         raise ConfigError(
