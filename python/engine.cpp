@@ -223,6 +223,7 @@ void bind_engine(nb::module_& m) {
           nb::arg().none(), Unlocked())
       .def("start_trace", &Engine::start_trace, Unlocked())
       .def("stop_trace", &Engine::stop_trace, Unlocked())
+      .def("barrier", &Engine::barrier, Unlocked())
       .def("mean", &Engine::mean, Unlocked())
       .def("synchronize", &Engine::synchronize, Unlocked())
       .def("close", &Engine::close, Unlocked())

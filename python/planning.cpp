@@ -115,6 +115,13 @@ void bind_forecast(nb::module_& m) {
       [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine,
          int ranks) { return fits(model_of(model), config, machine, ranks); },
       Unlocked());
+  m.def("fewest_slots", [](int ranks) {
+    const SlotCounts slots = fewest_slots(ranks);
+    return std::pair(slots.weights, slots.gradients);
+  });
+  m.def("trained_checkpoint_bytes", [](std::uint64_t elements, DType dtype, const Config& config) {
+    return checkpoint_bytes({.shape = {elements}, .dtype = dtype}, config.moments);
+  });
   m.def("bytes_by_stage", [](const std::vector<UnitRow>& model, const Config& config, int ranks) {
     std::vector<std::map<std::string, std::uint64_t>> rows;
     for (const StageBytes& row : bytes_by_stage(model_of(model), config, ranks)) {

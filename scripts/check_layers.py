@@ -19,21 +19,29 @@ LAYERS = (
     "src/comm",
     "src/graph",
     "src/schedule",
+    "src/calls",
     "src/runtime",
     "src/plan",
+    "src/files",
     "src/checkpoint",
+    "src/weights",
     "src/trace",
     "src/devices",
     "src/probe",
     "src/engine",
 )
 
+#: The layers that plan and run training. Those that work on files see none of them.
+TRAINING = ("src/comm", "src/graph", "src/schedule", "src/calls", "src/runtime", "src/plan")
+
 #: Lower layers that a folder must still do without.
 OFF_LIMITS = {
     "nvme": ("kernels",),
-    "src/runtime": ("src/schedule",),
-    "src/checkpoint": ("src/comm", "src/graph", "src/schedule", "src/runtime", "src/plan"),
-    "src/trace": ("src/comm", "src/schedule", "src/runtime", "src/plan", "src/checkpoint"),
+    "src/runtime": ("src/schedule", "src/calls"),
+    "src/files": TRAINING,
+    "src/checkpoint": TRAINING,
+    "src/weights": (*TRAINING, "src/checkpoint"),
+    "src/trace": (*set(TRAINING) - {"src/graph"}, "src/files", "src/checkpoint", "src/weights"),
 }
 
 #: These see only the public headers and their own.
@@ -49,7 +57,7 @@ SEAMS = {
     "liburing": ("nvme/uring",),
     "hwy/|oneapi/": ("kernels/host/",),
     "numa": ("offload/",),
-    "rapidjson/": ("src/settings/json",),
+    "rapidjson/": ("src/settings/encoding",),
     "fmt/|nlohmann/|xxh": ("src/", "offload/", "nvme/"),
 }
 

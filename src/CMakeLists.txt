@@ -16,24 +16,24 @@ function(overspill_sources group folder)
 endfunction()
 
 # The layers, lowest first.
-overspill_sources(parsers settings config deepspeed json machine_file size)
+overspill_sources(parsers settings config deepspeed encoding json machine_file names size)
 overspill_sources(schedule state field_reader layout memory_map model placement planes)
 overspill_sources(comm comm agreement gloo_communicator gloo_context gloo_control gloo_heartbeats
                   peers world)
 overspill_sources(runtime graph hazards meter operation task_graph)
 overspill_sources(
-  schedule schedule activation_schedule checkpoint_access fetch_order gradient_access
-  gradient_schedule passes replicated_gradients ring schedule schedules sharded_gradients
-  state_access steps update_queue update_schedule weight_schedule)
+  schedule schedule activation_schedule fetch_order gradient_schedule replicated_gradients ring
+  schedule schedules sharded_gradients update_queue update_schedule weight_schedule)
+overspill_sources(schedule calls checkpoint_access gradient_access passes state_access steps)
 overspill_sources(runtime runtime cost_model executor operation_runner router virtual_clock
                   watchdog)
 overspill_sources(planning plan activations assumptions climb estimate explanations forecast placer
                   plan planner pools replay search)
-overspill_sources(parsers checkpoint manifest safetensors)
-overspill_sources(
-  checkpoint checkpoint attachments block_reader block_ring block_writer checkpoint
-  converted_moments counterparts
-  directory export_weights load on_every_rank open_weights save stored_state)
+overspill_sources(parsers files manifest plain_paths safetensors)
+overspill_sources(checkpoint files block_reader block_ring block_writer)
+overspill_sources(checkpoint checkpoint attachments checkpoint converted_moments counterparts
+                  directory load migrations on_every_rank save stored_state)
+overspill_sources(checkpoint weights export_weights open_weights)
 overspill_sources(assembly trace diagnosis perfetto)
 overspill_sources(comm devices devices)
 overspill_sources(planning probe checks loads probe)

@@ -189,6 +189,10 @@ class Engine {
   /// [all ranks] Copies rank 0's host memory to the other ranks.
   void broadcast(std::span<std::byte> bytes);
 
+  /// [all ranks] Waits until every rank has called it, and serves their fetches meanwhile. Call it
+  /// before you wait for other ranks outside the engine, where this rank would serve none.
+  void barrier();
+
   /// [all ranks] The mean over the ranks, of a loss for instance.
   double mean(double value);
 

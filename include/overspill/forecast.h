@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,10 @@ struct StageBytes {
 
 std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& config, int ranks);
 
+/// The bytes that a checkpoint holds for the tensor: its weights and, if it is trainable, its
+/// optimizer state.
+std::uint64_t checkpoint_bytes(const TensorSpec& tensor, MomentType moments);
+
 /// The plan that an engine would make there, if it were given that machine's rates. The machine's
 /// drives count as `nvme_dirs`. Throws CapacityError as the engine would.
 Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machine, int ranks);
@@ -43,12 +48,9 @@ Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machi
 /// Whether `plan_for` would find a plan. It is much quicker.
 bool fits(const ModelSpec& model, const Config& config, const Machine& machine, int ranks);
 
-/// Plans for this workload, whatever the hints in `config` say, and predicts a step.
+/// Plans for this workload, whatever the hints in `config` say, and predicts a step. Give `assumed`
+/// for an engine that plans with other rates than the machine's true ones.
 Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
-                  const Workload& workload);
-
-/// The same for an engine that plans with other rates than the machine's true ones.
-Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
-                  const Workload& workload, const Machine& assumed);
+                  const Workload& workload, const std::optional<Machine>& assumed = {});
 
 }  // namespace overspill

@@ -7,6 +7,18 @@
 
 namespace overspill {
 
+/// Numbers of slots. A slot is device memory for the weights, or the gradients, of one unit.
+struct SlotCounts {
+  std::size_t weights = 0;
+  std::size_t gradients = 0;
+};
+
+/// The fewest slots that a plan for a model of several units can have. With several ranks, one
+/// slot of each kind stays free to serve a rank that runs other units.
+constexpr SlotCounts fewest_slots(int ranks) {
+  return ranks > 1 ? SlotCounts{3, 2} : SlotCounts{2, 1};
+}
+
 /// What the engine decided before it read a weight. Bytes are those of one rank.
 struct Plan {
   int stage = 0;

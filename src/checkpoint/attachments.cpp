@@ -5,6 +5,8 @@
 
 #include <fstream>
 
+#include "src/files/plain_paths.h"
+
 namespace overspill::detail {
 namespace {
 

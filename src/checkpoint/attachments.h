@@ -2,8 +2,8 @@
 
 // The trainer's own files in a checkpoint's directory, whose checksums the manifest holds.
 
-#include "src/checkpoint/block_ring.h"
-#include "src/checkpoint/manifest.h"
+#include "src/files/block_ring.h"
+#include "src/files/manifest.h"
 
 namespace overspill::detail {
 

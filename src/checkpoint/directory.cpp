@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "overspill/size.h"
-#include "src/checkpoint/block_writer.h"
+#include "src/files/block_writer.h"
 #include "src/settings/json.h"
 
 namespace overspill::detail {

@@ -1,10 +1,10 @@
 #include <algorithm>
 
-#include "src/checkpoint/block_writer.h"
 #include "src/checkpoint/directory.h"
-#include "src/checkpoint/pieces.h"
-#include "src/checkpoint/safetensors.h"
 #include "src/checkpoint/save_and_load.h"
+#include "src/files/block_writer.h"
+#include "src/files/pieces.h"
+#include "src/files/safetensors.h"
 
 namespace overspill::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "overspill/checkpoint.h"
-#include "src/checkpoint/block_ring.h"
+#include "src/files/block_ring.h"
 #include "src/state/live_state.h"
 
 namespace overspill::detail {

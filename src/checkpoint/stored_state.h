@@ -4,9 +4,9 @@
 #include <map>
 
 #include "overspill/checkpoint.h"
-#include "src/checkpoint/block_reader.h"
-#include "src/checkpoint/pieces.h"
-#include "src/checkpoint/safetensors.h"
+#include "src/files/block_reader.h"
+#include "src/files/pieces.h"
+#include "src/files/safetensors.h"
 
 namespace overspill::detail {
 
@@ -51,6 +51,9 @@ class StoredState {
 
   void index(std::size_t file);
   void add_piece(std::size_t file, const std::string& key, const StoredTensor& stored);
+
+  /// Lets tensors that earlier releases saved be found by today's names. See migrations.cpp.
+  void add_current_names();
   void join_groups(const std::string& prefix, const std::string& suffix);
 
   std::filesystem::path directory_;

@@ -8,10 +8,10 @@
 #include "offload/interrupt.h"
 #include "overspill/interrupt.h"
 #include "src/checkpoint/save_and_load.h"
-#include "src/checkpoint/weight_files.h"
 #include "src/engine/session.h"
 #include "src/trace/diagnosis.h"
 #include "src/trace/perfetto.h"
+#include "src/weights/weight_files.h"
 
 namespace overspill {
 namespace {
@@ -361,6 +361,10 @@ void Engine::broadcast(std::span<std::byte> bytes) {
     open.schedules.agreement.meet(fmt::format("a broadcast of {} bytes", bytes.size()));
     if (open.control != nullptr) open.control->broadcast(bytes, 0);
   });
+}
+
+void Engine::barrier() {
+  session().run([](OpenEngine& open) { open.schedules.agreement.meet("a barrier"); });
 }
 
 double Engine::mean(double value) {

@@ -6,11 +6,11 @@
 #include <mutex>
 
 #include "offload/interrupt.h"
+#include "src/calls/checkpoint_access.h"
+#include "src/calls/gradient_access.h"
 #include "src/checkpoint/save_and_load.h"
 #include "src/engine/platform.h"
 #include "src/runtime/executor.h"
-#include "src/schedule/checkpoint_access.h"
-#include "src/schedule/gradient_access.h"
 #include "src/trace/journal.h"
 
 namespace overspill::detail {

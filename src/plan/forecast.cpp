@@ -94,6 +94,11 @@ std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& c
   return stages;
 }
 
+std::uint64_t checkpoint_bytes(const TensorSpec& tensor, MomentType moments) {
+  return bytes_in(detail::saved_planes_of(tensor.dtype, tensor.trainable, moments),
+                  tensor.elements());
+}
+
 Plan plan_for(const ModelSpec& model, const Config& config, const Machine& machine, int ranks) {
   const detail::PaperJob job(model, config, machine, ranks);
   return job.plan({machine, detail::workload_to_plan_for(config, job.layout())}).plan;
@@ -105,17 +110,13 @@ bool fits(const ModelSpec& model, const Config& config, const Machine& machine, 
 }
 
 Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
-                  const Workload& workload) {
-  return forecast(model, config, machine, ranks, workload, machine);
-}
-
-Forecast forecast(const ModelSpec& model, const Config& config, const Machine& machine, int ranks,
-                  const Workload& workload, const Machine& assumed) {
+                  const Workload& workload, const std::optional<Machine>& assumed) {
   Config hinted = config;
   hinted.workload = workload;
   const detail::PaperJob job(model, hinted, machine, ranks);
   const detail::Outlook outlook{machine, detail::workload_to_plan_for(hinted, job.layout())};
-  const detail::Planned planned = job.plan({detail::completed(assumed, machine), outlook.workload});
+  const Machine rates = detail::completed(assumed.value_or(machine), machine);
+  const detail::Planned planned = job.plan({rates, outlook.workload});
   const detail::Activity step =
       detail::Replay(job.problem(), planned.attempt, outlook, detail::kForecastTiles).steady_step();
 
@@ -129,9 +130,7 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
   result.nvme_written_bytes = std::llround(step.disk_written_bytes * ranks);
   for (const UnitSpec& unit : model) {
     for (const TensorSpec& tensor : unit.tensors) {
-      result.checkpoint_bytes +=
-          bytes_in(detail::saved_planes_of(tensor.dtype, tensor.trainable, config.moments),
-                   tensor.elements());
+      result.checkpoint_bytes += checkpoint_bytes(tensor, config.moments);
     }
   }
   return result;

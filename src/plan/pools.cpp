@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "overspill/plan.h"
+
 namespace overspill::detail {
 namespace {
 
@@ -63,9 +65,11 @@ std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& nee
     trains = trains || flat.trainable;
   }
 
-  // With several ranks, one slot of each kind stays free to serve a rank that took another path.
-  using Slots = std::vector<std::pair<std::size_t, std::size_t>>;
-  Slots slots = alone ? Slots{{4, 2}, {3, 2}, {2, 2}, {2, 1}} : Slots{{4, 2}, {3, 2}};
+  const SlotCounts fewest = fewest_slots(problem.layout.ranks());
+  std::vector<SlotCounts> slots{{4, 2}, {3, 2}, {2, 2}, {2, 1}};
+  std::erase_if(slots, [&](const SlotCounts& counts) {
+    return counts.weights < fewest.weights || counts.gradients < fewest.gradients;
+  });
   slots.erase(slots.begin(),
               slots.begin() + std::min<long>(recipe.slots_given_up, std::ssize(slots) - 1));
   const std::uint64_t least_tile = std::max(problem.tuning.tile_elements, kernels::kNormBlock);

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "src/calls/passes.h"
 #include "src/plan/attempt.h"
 #include "src/runtime/virtual_clock.h"
-#include "src/schedule/passes.h"
 
 namespace overspill::detail {
 

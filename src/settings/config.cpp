@@ -10,6 +10,7 @@
 #include "overspill/error.h"
 #include "overspill/size.h"
 #include "src/settings/json.h"
+#include "src/settings/names.h"
 
 namespace overspill {
 namespace {

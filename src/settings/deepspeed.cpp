@@ -8,6 +8,7 @@
 #include "overspill/config.h"
 #include "overspill/error.h"
 #include "src/settings/json.h"
+#include "src/settings/names.h"
 
 namespace overspill {
 namespace {

@@ -1,42 +1,18 @@
 #include "src/settings/json.h"
 
 #include <fmt/core.h>
-#include <rapidjson/encodedstream.h>
-#include <rapidjson/memorystream.h>
 
-#include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <fstream>
-#include <numeric>
 #include <set>
-#include <utility>
 
 #include "overspill/error.h"
+#include "src/settings/encoding.h"
+#include "src/settings/names.h"
 
 namespace overspill::detail {
 namespace {
-
-/// A stream for RapidJSON to write to. Its own does arithmetic on a null pointer at the first byte.
-struct Utf8Text {
-  using Ch = char;
-  void Put(char byte) { text += byte; }  // NOLINT(readability-identifier-naming)
-  std::string text;
-};
-
-/// nlohmann-json must be told a file's encoding. RapidJSON's stream finds it by JSON's own rules.
-std::string as_utf8(std::string_view text) {
-  rapidjson::MemoryStream bytes(text.data(), text.size());
-  rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> characters(bytes);
-  if (characters.GetType() == rapidjson::kUTF8) return std::string(text);
-  using Transcoder = rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>;
-  Utf8Text utf8;
-  while (characters.Peek() != 0 || bytes.Tell() < text.size()) {
-    if (!Transcoder::Transcode(characters, utf8)) throw Error("it is not valid Unicode");
-  }
-  return std::move(utf8.text);
-}
 
 /// Refuses deep nesting before anything recursive sees it, and keys that would hide each other.
 class Inspector final : public nlohmann::json_sax<Json> {
@@ -79,19 +55,6 @@ class Inspector final : public nlohmann::json_sax<Json> {
 
   std::vector<std::set<std::string>> keys_;
 };
-
-std::size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<std::size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      const std::size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
 
 void require_at_most(std::uint64_t bytes, std::size_t longest) {
   if (bytes > longest) throw Error(fmt::format("it is longer than {} bytes", longest));
@@ -153,27 +116,6 @@ std::optional<double> number_in(const Json& value) {
 
 std::string text_of(const Json& value) {
   return value.is_string() ? value.get<std::string>() : value.dump();
-}
-
-std::string folded(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  std::string result;
-  for (const unsigned char letter : text.substr(0, text.find_last_not_of(" \t") + 1)) {
-    result += static_cast<char>(std::tolower(letter));
-  }
-  return result;
-}
-
-std::string_view nearest_name(std::string_view typed, const std::vector<std::string_view>& names) {
-  const std::string start = folded(typed.substr(0, 64));
-  return *std::min_element(names.begin(), names.end(), [&](auto a, auto b) {
-    return edit_distance(start, a) < edit_distance(start, b);
-  });
-}
-
-bool is_plain_file_name(std::string_view name) {
-  return !name.empty() && name != "." && name != ".." &&
-         name.find_first_of(std::string_view("/\0", 2)) == std::string_view::npos;
 }
 
 }  // namespace overspill::detail

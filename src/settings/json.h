@@ -36,13 +36,4 @@ std::optional<double> number_in(const Json& value);
 /// A string as it is, and anything else as JSON.
 std::string text_of(const Json& value);
 
-/// In lower case, without the spaces around it.
-std::string folded(std::string_view text);
-
-/// For "Did you mean".
-std::string_view nearest_name(std::string_view typed, const std::vector<std::string_view>& names);
-
-/// Whether the name stays inside the directory that it is joined to.
-bool is_plain_file_name(std::string_view name);
-
 }  // namespace overspill::detail

@@ -6,6 +6,7 @@
 #include "overspill/machine.h"
 #include "overspill/size.h"
 #include "src/settings/json.h"
+#include "src/settings/names.h"
 
 namespace overspill {
 namespace {

@@ -8,9 +8,9 @@
 #include <set>
 
 #include "overspill/interrupt.h"
-#include "src/checkpoint/block_reader.h"
-#include "src/checkpoint/block_writer.h"
 #include "src/checkpoint/directory.h"
+#include "src/files/block_reader.h"
+#include "src/files/block_writer.h"
 #include "src/settings/json.h"
 #include "tests/cpp/support/faulty_queue.h"
 #include "tests/cpp/support/rig.h"

@@ -1,5 +1,7 @@
 // Whole jobs on several ranks.
 
+#include <algorithm>
+#include <atomic>
 #include <future>
 
 #include "tests/cpp/support/faulty_queue.h"
@@ -187,6 +189,27 @@ Engine small_engine(const World& world, double timeout = 60) {
                 world);
   engine.load_weights([](auto...) {});
   return engine;
+}
+
+TEST(Divergence, ABarrierWaitsForAllRanksAndServesTheirFetches) {
+  constexpr std::uint64_t kElements = 1 << 14;  // Enough that each rank holds a part.
+  std::atomic<bool> fetched = false;
+  on_ranks(2, [&](const World& world) {
+    Engine engine({{"unit", {{"tensor", {kElements}}}}},
+                  {.stage = 3, .device = DeviceKind::Cpu, .timeout = 60}, world);
+    engine.load_weights([](TensorId, std::uint64_t, std::span<std::byte> out) {
+      std::fill_n(reinterpret_cast<float*>(out.data()), out.size() / sizeof(float), 7.0F);
+    });
+    if (world.rank == 1) {
+      const Weights weights = engine.fetch(0);
+      const auto* values = static_cast<const float*>(weights.tensors()[0].data);
+      EXPECT_EQ(std::count(values, values + kElements, 7.0F), kElements);
+      fetched = true;
+    }
+    engine.barrier();
+    EXPECT_TRUE(fetched);
+    engine.close();
+  });
 }
 
 TEST(Divergence, DifferentCallsOrSettingsAreAnErrorOnEveryRank) {

@@ -220,7 +220,8 @@ TEST_F(Prediction, MomentsThatOutlastAStepDelayTheNext) {
 
 TEST_F(Prediction, ChecksAndCompletesTheRatesThatAreAssumed) {
   const Workload workload = Workload::dense(model_, 1000);
-  EXPECT_TRUE(throws<ConfigError>([&] { forecast(model_, config_, machine_, 8, workload, {}); }));
+  EXPECT_TRUE(
+      throws<ConfigError>([&] { forecast(model_, config_, machine_, 8, workload, Machine{}); }));
   Machine one_gpu = machine_;
   one_gpu.gpus = 1;
   one_gpu.fabric_bandwidth = 0;

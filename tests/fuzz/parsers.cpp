@@ -4,8 +4,8 @@
 #include <cstdlib>
 
 #include "overspill/overspill.h"
-#include "src/checkpoint/manifest.h"
-#include "src/checkpoint/safetensors.h"
+#include "src/files/manifest.h"
+#include "src/files/safetensors.h"
 #include "src/settings/json.h"
 
 namespace overspill {

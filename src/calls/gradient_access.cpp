@@ -1,4 +1,4 @@
-#include "src/schedule/gradient_access.h"
+#include "src/calls/gradient_access.h"
 
 #include <fmt/core.h>
 

@@ -9,12 +9,12 @@
 #include <numeric>
 #include <utility>
 
-#include "src/checkpoint/block_ring.h"
-#include "src/checkpoint/safetensors.h"
-#include "src/checkpoint/weight_files.h"
+#include "src/files/block_ring.h"
+#include "src/files/safetensors.h"
 #include "src/settings/json.h"
 #include "src/state/array.h"
 #include "src/state/layout.h"
+#include "src/weights/weight_files.h"
 
 namespace overspill::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "src/schedule/passes.h"
-#include "src/schedule/state_access.h"
+#include "src/calls/passes.h"
+#include "src/calls/state_access.h"
 #include "src/state/live_state.h"
 
 namespace overspill::detail {

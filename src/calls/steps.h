@@ -73,7 +73,7 @@ class Steps {
   };
 
   /// A step's groups, checked and sorted by flat.
-  struct Recipe {
+  struct StepSpec {
     StepSettings settings;
     std::vector<TensorId> tensors;
     std::size_t fingerprint = 0;
@@ -81,21 +81,21 @@ class Steps {
 
   using ShardSums = std::vector<std::vector<double>>;
 
-  Recipe read_groups(std::span<const Group> groups) const;
+  StepSpec read_groups(std::span<const Group> groups) const;
   ShardSums shard_sums(const std::string& label, Stream stream);
   std::vector<double> squared_norms(const ShardSums& sums) const;
   std::string own_totals();
   ShardSums share_totals(const std::string& label, const std::string& mine);
   void correct_counts(const std::vector<bool>& units, const ShardSums& sums);
-  void add_zero_gradients(std::size_t flat, const Recipe& recipe);
-  void record(std::size_t flat, const Recipe& recipe);
+  void add_zero_gradients(std::size_t flat, const StepSpec& spec);
+  void record(std::size_t flat, const StepSpec& spec);
   void clear(std::span<const TensorId> tensors, Reset reset);
-  void consume(const Recipe& recipe);
-  void conclude(const Recipe& recipe);
+  void consume(const StepSpec& spec);
+  void conclude(const StepSpec& spec);
 
   Schedules& s_;
   Phase phase_ = Phase::BetweenSteps;
-  Recipe running_;                                // Of the step inside backward.
+  StepSpec running_;                              // Of the step inside backward.
   std::vector<bool> updated_;                     // By unit, in that step.
   std::vector<std::vector<Leftover>> leftovers_;  // By flat and member.
   std::optional<Unconfirmed> unconfirmed_;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "src/schedule/state_access.h"
-#include "src/schedule/steps.h"
+#include "src/calls/state_access.h"
+#include "src/calls/steps.h"
 
 namespace overspill::detail {
 

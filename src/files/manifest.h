@@ -77,9 +77,4 @@ std::string checksum_of(std::span<const std::byte> bytes);
 /// Puts the checksum in front of the other keys of a JSON object.
 std::string seal_manifest(std::string_view object);
 
-/// Whether the name, which may have slashes, stays inside the directory that it is joined to.
-bool is_plain_path(const std::string& name);
-
-CheckpointError damaged(const std::filesystem::path& file, std::string_view cause);
-
 }  // namespace overspill::detail

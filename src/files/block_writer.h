@@ -1,7 +1,7 @@
 #pragma once
 
-#include "src/checkpoint/block_ring.h"
-#include "src/checkpoint/manifest.h"
+#include "src/files/block_ring.h"
+#include "src/files/manifest.h"
 
 namespace overspill::detail {
 

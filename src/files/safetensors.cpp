@@ -1,4 +1,4 @@
-#include "src/checkpoint/safetensors.h"
+#include "src/files/safetensors.h"
 
 #include <fmt/core.h>
 

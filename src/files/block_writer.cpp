@@ -1,4 +1,4 @@
-#include "src/checkpoint/block_writer.h"
+#include "src/files/block_writer.h"
 
 #include <fcntl.h>
 #include <unistd.h>

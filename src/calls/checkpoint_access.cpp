@@ -1,4 +1,4 @@
-#include "src/schedule/checkpoint_access.h"
+#include "src/calls/checkpoint_access.h"
 
 namespace overspill::detail {
 

@@ -1,4 +1,4 @@
-#include "src/schedule/state_access.h"
+#include "src/calls/state_access.h"
 
 #include <fmt/core.h>
 #include <xxhash.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/schedule/steps.h"
+#include "src/calls/steps.h"
 
 namespace overspill::detail {
 

@@ -1,4 +1,4 @@
-#include "src/checkpoint/block_reader.h"
+#include "src/files/block_reader.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>

@@ -1,4 +1,4 @@
-#include "src/checkpoint/manifest.h"
+#include "src/files/manifest.h"
 
 #include <fmt/core.h>
 #include <xxhash.h>
@@ -10,6 +10,7 @@
 #include <set>
 
 #include "kernels/kernels.h"
+#include "src/files/plain_paths.h"
 #include "src/settings/json.h"
 #include "src/state/array.h"
 
@@ -118,13 +119,6 @@ Manifest manifest_from(const Json& contents) {
 
 std::string checksum_of(std::span<const std::byte> bytes) {
   return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size()));
-}
-
-bool is_plain_path(const std::string& name) {
-  const std::filesystem::path path(name);
-  return !name.empty() && std::all_of(path.begin(), path.end(), [](const auto& part) {
-    return is_plain_file_name(part.native());
-  });
 }
 
 void SavedTensor::append(std::uint64_t elements, std::uint64_t step, bool has_moments,

@@ -1,4 +1,4 @@
-#include "src/schedule/steps.h"
+#include "src/calls/steps.h"
 
 #include <fmt/core.h>
 
@@ -49,9 +49,9 @@ Steps::Steps(Schedules& schedules) : s_(schedules), updated_(schedules.layout.un
   for (const Flat& flat : s_.layout.flats()) leftovers_.emplace_back(flat.members.size());
 }
 
-Steps::Recipe Steps::read_groups(std::span<const Group> groups) const {
-  Recipe recipe;
-  for (const Flat& flat : s_.layout.flats()) recipe.settings.emplace_back(flat.members.size());
+Steps::StepSpec Steps::read_groups(std::span<const Group> groups) const {
+  StepSpec spec;
+  for (const Flat& flat : s_.layout.flats()) spec.settings.emplace_back(flat.members.size());
   for (const Group& group : groups) {
     validate(group);
     std::size_t values = 0;
@@ -60,18 +60,18 @@ Steps::Recipe Steps::read_groups(std::span<const Group> groups) const {
     }
     for (const TensorId id : group.tensors) {
       const auto [flat, member] = s_.layout.position(id);
-      auto& setting = recipe.settings[flat][member];
+      auto& setting = spec.settings[flat][member];
       if (setting) {
         throw ConfigError(fmt::format("Tensor '{}' is in a step's groups twice. List it once.",
                                       s_.layout.tensor(id).name));
       }
       setting = {group.lr, group.beta1, group.beta2, group.eps, group.weight_decay};
-      recipe.tensors.push_back(id);
+      spec.tensors.push_back(id);
       // A sum, since ranks may list the same tensors in different orders.
-      recipe.fingerprint += std::hash<std::string>{}(s_.layout.tensor(id).name) * (values | 1);
+      spec.fingerprint += std::hash<std::string>{}(s_.layout.tensor(id).name) * (values | 1);
     }
   }
-  return recipe;
+  return spec;
 }
 
 void Steps::require_ready(const char* call) const {
@@ -150,31 +150,30 @@ double Steps::clip(double max_norm, Stream stream) {
 }
 
 /// Zeros are written only now, since backward usually brings a real gradient first.
-void Steps::add_zero_gradients(std::size_t flat, const Recipe& recipe) {
+void Steps::add_zero_gradients(std::size_t flat, const StepSpec& spec) {
   std::vector<bool> members(leftovers_[flat].size());
   for (std::size_t member = 0; member < members.size(); ++member) {
-    members[member] = leftovers_[flat][member] == Leftover::Zeros && recipe.settings[flat][member];
+    members[member] = leftovers_[flat][member] == Leftover::Zeros && spec.settings[flat][member];
   }
   if (any_of(members)) s_.gradients->add_zeros(flat, members);
 }
 
-void Steps::record(std::size_t flat, const Recipe& recipe) {
-  if (s_.updates.record(flat, recipe.settings, s_.gradients->used(flat),
-                        s_.gradients->scale(flat))) {
+void Steps::record(std::size_t flat, const StepSpec& spec) {
+  if (s_.updates.record(flat, spec.settings, s_.gradients->used(flat), s_.gradients->scale(flat))) {
     s_.weights.invalidate(flat);
   }
 }
 
-void Steps::consume(const Recipe& recipe) {
-  for (const TensorId id : recipe.tensors) {
+void Steps::consume(const StepSpec& spec) {
+  for (const TensorId id : spec.tensors) {
     const auto [flat, member] = s_.layout.position(id);
     if (s_.gradients->used(flat)[member]) leftovers_[flat][member] = Leftover::Consumed;
   }
-  clear(recipe.tensors, Reset::Drop);
+  clear(spec.tensors, Reset::Drop);
 }
 
-void Steps::conclude(const Recipe& recipe) {
-  consume(recipe);
+void Steps::conclude(const StepSpec& spec) {
+  consume(spec);
   phase_ = Phase::BetweenSteps;
   s_.order.stepped();
   s_.gradients->stepped();
@@ -186,16 +185,16 @@ void Steps::conclude(const Recipe& recipe) {
 StepResult Steps::step(std::span<const Group> groups, Stream stream) {
   require_ready("step");
   require_no_leases("step");
-  const Recipe recipe = read_groups(groups);
+  const StepSpec spec = read_groups(groups);
   settle_counts();
   const double norm =
-      norm_of(squared_norms(shard_sums(label_of("step", recipe.fingerprint), stream)));
+      norm_of(squared_norms(shard_sums(label_of("step", spec.fingerprint), stream)));
   const bool skipped = !std::isfinite(norm);
   for (std::size_t flat = 0; !skipped && flat < s_.layout.flats().size(); ++flat) {
-    add_zero_gradients(flat, recipe);
-    if (s_.gradients->any_used(flat)) record(flat, recipe);
+    add_zero_gradients(flat, spec);
+    if (s_.gradients->any_used(flat)) record(flat, spec);
   }
-  conclude(recipe);
+  conclude(spec);
   ++(skipped ? skipped_ : steps_);
   skipped_in_a_row_ = skipped ? skipped_in_a_row_ + 1 : 0;
   if (skipped_in_a_row_ >= kMostSkipsInARow) {
@@ -209,10 +208,10 @@ StepResult Steps::step(std::span<const Group> groups, Stream stream) {
 
 void Steps::begin(std::span<const Group> groups) {
   require_ready("begin_step");
-  Recipe recipe = read_groups(groups);
+  StepSpec spec = read_groups(groups);
   settle_counts();
-  s_.agreement.meet(label_of("a step inside backward", recipe.fingerprint));
-  running_ = std::move(recipe);
+  s_.agreement.meet(label_of("a step inside backward", spec.fingerprint));
+  running_ = std::move(spec);
   phase_ = Phase::InBackward;
 }
 
@@ -273,7 +272,7 @@ StepResult Steps::finish(Stream stream) {
   require_no_leases("finish_step");
   const ShardSums sums = shard_sums("the end of a step inside backward", stream);
   const std::vector<double> squares = squared_norms(sums);
-  const Recipe recipe = std::exchange(running_, {});
+  const StepSpec spec = std::exchange(running_, {});
   correct_counts(updated_, sums);
   std::vector<std::size_t> spoiled;
   for (std::size_t flat = 0; flat < squares.size(); ++flat) {
@@ -281,12 +280,12 @@ StepResult Steps::finish(Stream stream) {
     if (!std::isfinite(squares[flat])) {
       spoiled.push_back(unit);
     } else if (!updated_[unit]) {
-      add_zero_gradients(flat, recipe);
-      if (s_.gradients->any_used(flat)) record(flat, recipe);
+      add_zero_gradients(flat, spec);
+      if (s_.gradients->any_used(flat)) record(flat, spec);
     }
   }
   updated_.assign(updated_.size(), false);
-  conclude(recipe);
+  conclude(spec);
   if (!spoiled.empty()) {
     ++skipped_;
     throw NonFiniteError(fmt::format(

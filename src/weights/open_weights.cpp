@@ -6,11 +6,12 @@
 #include <set>
 
 #include "kernels/element.h"
-#include "src/checkpoint/safetensors.h"
-#include "src/checkpoint/weight_files.h"
+#include "src/files/plain_paths.h"
+#include "src/files/safetensors.h"
 #include "src/settings/json.h"
 #include "src/state/array.h"
 #include "src/state/layout.h"
+#include "src/weights/weight_files.h"
 
 namespace overspill::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "src/schedule/passes.h"
+#include "src/calls/passes.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "src/checkpoint/block_ring.h"
+#include "src/files/block_ring.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -8,7 +8,7 @@
 
 #include "nvme/transfer.h"
 #include "offload/interrupt.h"
-#include "src/checkpoint/manifest.h"
+#include "src/files/manifest.h"
 #include "src/state/layout.h"
 
 namespace overspill::detail {
