@@ -41,7 +41,8 @@ inline constexpr std::uint32_t kShiftBits = 31;    ///< The part of `ladder` tha
 inline constexpr std::uint32_t kWidestShift = 20;  ///< Eight rungs for each factor of two.
 inline constexpr std::uint32_t kLongestDrop = 254;
 
-/// 128 and half a step of the twelve bits of noise that go between them, as the bits of a float.
+/// The bits of a float that is 128 plus a little. Twelve bits of rounding noise are put in bits 4
+/// to 15, and bit 3 adds half of their last place, so that the noise has a mean of one half.
 inline constexpr std::uint32_t kRatioOffset = 0x43000008U;
 
 /// Takes the bits of a block's largest second moment, and of its least one above zero.

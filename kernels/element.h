@@ -83,7 +83,7 @@ OVERSPILL_ANYWHERE void advance_moments(const AdamScalars& s, float gradient, fl
   exp_avg = exp_avg_sq == 0 ? 0 : zero_below(kLeastMoment, mean);
 }
 
-/// Takes the new moments.
+/// The moments must have been updated already.
 OVERSPILL_ANYWHERE float advance_weight(const AdamScalars& s, float weight, float exp_avg,
                                         float exp_avg_sq) {
   const float denominator = fmaf(sqrtf(exp_avg_sq), s.inverse_root_correction2, s.eps);

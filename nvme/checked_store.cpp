@@ -51,7 +51,8 @@ void CheckedStore::transfer(Direction direction, std::uint64_t offset, std::span
                              hand_to_a_checker([=, this] { done(check(offset, buffer)); });
                            });
   }
-  // The drive and a checker read the buffer at the same time, and the later one reports.
+  // A write in flight. The drive and a checksum thread read the buffer at the same time, and the
+  // one that finishes last calls back.
   struct Write {
     StripedStore::Completion done;
     std::exception_ptr failure;

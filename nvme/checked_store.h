@@ -18,7 +18,7 @@ namespace overspill::nvme {
 /// A read ends only after its check, so nothing can compute with a bad block or save it.
 class CheckedStore {
  public:
-  /// What the sums of that many stored bytes take.
+  /// The RAM that the checksums of that many stored bytes take.
   static constexpr std::uint64_t table_bytes(std::uint64_t stored) {
     return stored / kAlignment * sizeof(std::uint32_t);
   }

@@ -4,7 +4,7 @@
 
 namespace overspill::nvme {
 
-/// False where the file system has no direct I/O, so that the page cache is in the way.
+/// Returns false if the file system has no direct I/O. Transfers then go through the page cache.
 bool enable_direct_io(int file);
 
 /// Takes the space now, where the file system can. Returns an errno.

@@ -23,7 +23,7 @@ class ScratchFile {
   int descriptor() const { return descriptor_; }
   const std::filesystem::path& directory() const { return directory_; }
 
-  /// False where the file system has no direct I/O, so that the page cache is in the way.
+  /// False if the file system has no direct I/O. Transfers then go through the page cache.
   bool direct() const { return direct_; }
 
  private:

@@ -72,7 +72,8 @@ class UringQueue final : public IoQueue {
   void submit(IoRequest request) override {
     const std::lock_guard lock(mutex_);
     waiting_.push_back(std::move(request));
-    // Otherwise the doorbell has rung already, or the ring is full and a completion will wake it.
+    // Only the first request wakes the ring's thread. For a later one, the doorbell has rung
+    // already, or the ring is full and a completion will wake the thread.
     if (waiting_.size() == 1) eventfd_write(doorbell_, 1);
   }
 
@@ -182,7 +183,7 @@ class UringQueue final : public IoQueue {
   std::deque<IoRequest> waiting_;
   bool stopping_ = false;
 
-  // The owner's alone.
+  // Only the thread that owns the ring uses these.
   io_uring ring_{};
   std::vector<IoRequest> in_flight_;
   std::vector<unsigned> free_;

@@ -2,9 +2,10 @@
 
 namespace overspill::nvme {
 
-/// For a thread that mostly sleeps and only hands work on. Left behind a busy thread, it would
-/// keep a drive or a link idle for a whole time slice. Since Linux 6.12, one that asks for short
-/// slices goes first when it wakes, with no larger share. Older kernels ignore the request.
+/// Asks for short time slices, for a thread that mostly sleeps and only hands work on. If it had to
+/// wait behind a busy thread, a drive or a link would be idle for a whole slice. Since Linux 6.12,
+/// a thread with short slices runs first when it wakes, and gets no more CPU time in all. Older
+/// kernels ignore the request.
 void wake_promptly();
 
 }  // namespace overspill::nvme

@@ -21,8 +21,8 @@ struct Budget {
   std::uint64_t activation_bytes = 0;
   std::uint64_t activation_overrun = 0;  ///< How much of them the device has no room for.
 
-  /// How many activations can wait for backward in what is left to the trainer. If no setting fixes
-  /// the border, more of them may take from the engine's own budget.
+  /// The bytes of activations that can wait for backward in the trainer's part of the device. If no
+  /// setting fixes the size of that part, it may grow at the cost of the engine's budget.
   std::uint64_t room_for_kept = 0;
   bool trainer_may_grow = false;
 

@@ -39,7 +39,8 @@ struct Stretch {
   }
 };
 
-/// Returns an errno. Both policies spill over to other nodes, where a binding would be killed.
+/// Returns an errno. Both policies spill over to other nodes when these are full. With a strict
+/// binding, the kernel would kill the process instead.
 int set_policy(const Stretch& stretch) {
   if (get_mempolicy(nullptr, nullptr, 0, nullptr, 0) != 0) return errno;
   const bool several = stretch.nodes.size() > 1;
@@ -54,7 +55,7 @@ int set_policy(const Stretch& stretch) {
   return error;
 }
 
-/// Returns the stretches that have their policy.
+/// Sets the NUMA policies, and returns the stretches for which that succeeded.
 std::vector<Stretch> place(std::span<std::byte> memory, int numa_node,
                            const Interleaving& interleaving, const WarningHandler& warn) {
   std::size_t spread = interleaving.nodes.size() > 1 ? interleaving.bytes : 0;

@@ -28,7 +28,7 @@ int worker_count(std::size_t cores, std::size_t neighbours);
 /// that a container, a scheduler or CUDA_VISIBLE_DEVICES withholds does not count.
 bool gpu_is_present(const std::filesystem::path& root = "/");
 
-/// The same for processes that share RAM and cores.
+/// A string that is equal in all processes that share RAM and cores.
 std::string machine_identity();
 
 struct Core {

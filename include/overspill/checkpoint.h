@@ -67,7 +67,7 @@ namespace detail {
 class StoredState;
 }
 
-/// Only an engine has a `Gradient`, and only between backward and step.
+/// `Gradient` can be read only from an engine, and only between backward and step.
 enum class Field : std::uint8_t { Weight, ExpAvg, ExpAvgSq, Gradient };
 
 /// Bytes of your own that a checkpoint carries, such as the position in the data.
@@ -81,7 +81,7 @@ struct Extras {
 /// With `Weights`, the engine keeps its own moments and step counts.
 enum class LoadScope : std::uint8_t { Everything, Weights };
 
-/// A checkpoint that `Engine::check_load` has found whole and fitting.
+/// A checkpoint that `Engine::check_load` has accepted: it is intact and matches the model.
 struct CheckedLoad {
   std::filesystem::path directory;
   LoadScope scope = LoadScope::Everything;

@@ -42,8 +42,8 @@ struct Config {
   IoBackend io = IoBackend::Auto;
   double timeout = 1800;  ///< Seconds without progress before a wait becomes an error.
 
-  /// Told of each fallback, while the engine is built, and of a load that converts moments. The
-  /// default prints to standard error.
+  /// Is called for each fallback while the engine is built, and for a load that converts moments.
+  /// The default prints to standard error.
   WarningHandler on_warning;
 
   /// CUDA's number of the GPU to use. The default is the local rank's GPU, or in a job of one rank
@@ -63,15 +63,15 @@ struct Config {
   std::filesystem::path machine;        ///< A machine file. Without one, rates are nominal.
   std::optional<Workload> workload;     ///< If set, it replaces `tokens` and `accumulate`.
 
-  /// The compact types change results a little, so they are never chosen for you.
+  /// bf16 and int8 moments change results a little, so the planner never chooses them.
   MomentType moments = MomentType::Float32;
 
   /// Where `Engine::put_away` keeps activations. `auto` leaves on the device what fits, and moves
   /// nothing without `tokens` or `workload`.
   std::optional<Tier> activations;
 
-  /// Follows the reserving and pinning of host memory while the engine is built, which takes
-  /// minutes for a terabyte.
+  /// Reports the progress of reserving and pinning host memory while the engine is built. That
+  /// takes minutes for a terabyte.
   Progress on_pinning;
 
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.

@@ -90,8 +90,8 @@ class Engine {
   void submit(std::size_t unit, std::span<const void* const> gradients, Stream stream = {},
               Submission submission = Submission::MoreMayFollow);
 
-  /// Takes a copy of activations in your device memory to the host or the drives. It is read on
-  /// `stream`, so free it in that stream's order. If the plan has no more room, this returns
+  /// Copies activations from your device memory to the host or the drives. The buffer is read on
+  /// `stream`, so free it in that stream's order. If the plan has no space left, this returns
   /// nothing, and you keep the buffer. See `Config::activations`.
   [[nodiscard]] std::optional<Stash> put_away(std::span<const std::byte> buffer,
                                               Stream stream = {});
@@ -107,8 +107,8 @@ class Engine {
   void end_forward(Stream stream = {});
   void end_backward(Stream stream = {});
 
-  /// The ordering of `end_forward` alone, with no wait for other ranks. Use it before a collective
-  /// of your own only if all ranks have made the same fetches and submissions.
+  /// Orders `stream` as `end_forward` does, but does not wait for other ranks. Use it before a
+  /// collective of your own only if all ranks have made the same fetches and submissions.
   void fence(Stream stream = {});
 
   /// [all ranks] As PyTorch's `clip_grad_norm_`. Returns the global norm before clipping.
@@ -154,8 +154,8 @@ class Engine {
   void read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,
             std::uint64_t first = 0, Stream stream = {});
 
-  /// [all ranks] The L2 norm of each such gradient, by unit and tensor. It copies no gradient off
-  /// the device. Neither way of reading changes a bit of training.
+  /// [all ranks] The L2 norm of each tensor's `Gradient`, by unit and tensor. It copies no gradient
+  /// off the device. Neither this nor `read` changes the results of training.
   std::vector<std::vector<double>> grad_norms(Stream stream = {});
 
   /// [all ranks] Replaces a tensor's weights with rank 0's `values`: host memory, in its dtype.
@@ -175,7 +175,7 @@ class Engine {
   /// leaves it as it was. Moments that were saved in another type are converted, with a warning.
   Extras load(const std::filesystem::path& directory, const Progress& progress = {});
 
-  /// [all ranks] The two halves of that, for a trainer that must first accept the extras or check
+  /// [all ranks] `load` in two calls, for a trainer that must first accept the extras or check
   /// other engines. `check_load` changes nothing. Once `load` has begun to replace weights, it
   /// holds back an exception from `progress` until it is done. If the drive fails by then, the
   /// engine has no weights until another load succeeds.

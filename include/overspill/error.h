@@ -64,7 +64,7 @@ class TimeoutError : public Error {
   using Error::Error;
 };
 
-/// A call stood still after `interrupt`, and gave up.
+/// A call made no progress after `interrupt`, and gave up.
 class InterruptedError : public Error {
  public:
   using Error::Error;

@@ -45,7 +45,8 @@ struct Plan {
   std::uint64_t late_moment_bytes = 0;
 
   /// Where a micro-batch's activations wait for backward. Those on the device are part of
-  /// `activation_bytes`. The others are the room of `Engine::put_away`, and part of `total_bytes`.
+  /// `activation_bytes`. The others are the capacity of `Engine::put_away`, and part of
+  /// `total_bytes`.
   TierBytes kept_activation_bytes;
 
   /// Each buffer that is put away takes whole pages of this size.

@@ -10,8 +10,9 @@ namespace detail {
 struct StashTicket;
 }
 
-/// A buffer that `Engine::put_away` holds. Its room is free again when the last copy of this is
-/// released or destroyed. That never waits for the engine, and may come after its end.
+/// A handle to a buffer that `Engine::put_away` holds. The buffer is freed when the last copy of
+/// the handle is released or destroyed. That never waits for the engine, and is safe after it
+/// closes.
 class Stash {
  public:
   std::size_t bytes() const { return bytes_; }

@@ -8,7 +8,7 @@ namespace overspill::kernels::cuda {
 
 inline constexpr std::size_t kThreadsOfAMomentBlock = kMomentBlock / kVector;
 
-/// What the threads of a CUDA block tell each other. It has no constructor, as CUDA requires.
+/// The shared memory of a CUDA block. CUDA requires that it has no constructor.
 struct Int8Board {
   // NOLINTBEGIN(modernize-avoid-c-arrays)
   std::uint32_t most[kThreads];

@@ -150,7 +150,7 @@ OVERSPILL_ANYWHERE void store_master(const Vector<float>& master, const AdamArra
   }
 }
 
-/// Takes the old moments of the elements from `i` on in a segment, and leaves the new ones.
+/// Updates, in place, the moments of a segment's elements from `i` on.
 OVERSPILL_ANYWHERE void advance(const AdamArrays& a, const AdamSegment& segment, std::size_t i,
                                 Vector<float>& m, Vector<float>& v) {
   const std::size_t at = segment.first + i;
@@ -233,8 +233,8 @@ OVERSPILL_ANYWHERE void fold_columns(std::size_t half, std::size_t thread, float
 
 // launch.cu defines these. Each returns a cudaError_t.
 
-/// Puts every kernel on the current GPU. CUDA would wait for each one's first launch, and loading
-/// then waits for the kernels that are running, NCCL's among them.
+/// Loads every kernel onto the current GPU. CUDA would otherwise load each at its first launch, and
+/// loading waits for the kernels that are running, NCCL's among them.
 int load_kernels();
 
 int launch(const AdamWork& work, Grid grid, void* stream);

@@ -10,7 +10,7 @@ namespace {
 /// The most blocks in one task: tens of microseconds.
 constexpr std::size_t kLargestGrain = 32768 / kMomentBlock;
 
-/// For less than the smallest tile, waking a worker takes longer than the work.
+/// Work below this size stays on the calling thread, since waking a worker would take longer.
 constexpr std::size_t kLeastShared = kNormBlock / kMomentBlock;
 
 std::size_t divide_up(std::size_t a, std::size_t b) {

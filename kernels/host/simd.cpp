@@ -20,7 +20,8 @@ HWY_BEFORE_NAMESPACE();
 namespace overspill::kernels::simd::HWY_NAMESPACE {
 
 void copy_target(void* to, const void* from, std::size_t bytes) {
-  // Less than a task of a large pack, whose tasks are a little under 128 KiB.
+  // Copies from this size on bypass the caches. It is below the size of a task when many gradients
+  // are packed, which is a little under 128 KiB.
   constexpr std::size_t kLeastStreamed = std::size_t{1} << 16;
   constexpr std::size_t kLine = 64;
   auto* target = static_cast<std::uint8_t*>(to);
@@ -70,7 +71,8 @@ void accumulate_into(const Accumulation& piece) {
   }
 }
 
-// These switch for themselves: code for a SIMD target cannot be inlined into `with_type`.
+// These switch on the dtype themselves, because code for a SIMD target cannot be inlined into
+// `with_type`.
 void accumulate_target(const Accumulation& piece) {
   switch (piece.sum_dtype) {
     case DType::Float32:

@@ -9,10 +9,10 @@ namespace overspill::kernels::simd {
 void adamw(const AdamArrays& arrays, const AdamSegment& segment);
 void accumulate(const Accumulation& piece);
 
-/// Of one block.
+/// Returns the sum of squares of one block.
 double sum_squares(const void* values, DType dtype, std::size_t count);
 
-/// As memcpy, but large copies pass the caches by, which saves reading what they overwrite.
+/// As memcpy, but large copies bypass the caches, which saves reading what they overwrite.
 void copy(void* to, const void* from, std::size_t bytes);
 
 /// Such as "AVX2".

@@ -37,7 +37,8 @@ HWY_INLINE Vector advanced(const AdamScalars& s, Vector weight, Vector m, Vector
   return fused(splat(-s.step_size), hn::Div(m, denominator), hn::Mul(weight, splat(s.decay)));
 }
 
-// The arrays after the moments are none in a second pass, an fp32 weight, or a split master.
+// The overloads differ in the arrays after the moments: none for a pass that writes only moments,
+// one for an fp32 weight, and two for a bf16 weight with its remainder.
 HWY_INLINE void advance_weight(const AdamScalars&, Vector, Vector) {}
 
 HWY_INLINE void advance_weight(const AdamScalars& s, Vector m, Vector v, float* weight) {
@@ -216,7 +217,8 @@ void update_int8(const AdamArrays& arrays, const AdamSegment& segment, const G* 
   }
 }
 
-// These switch for themselves: code for a SIMD target cannot be inlined into `with_type`.
+// These switch on the type themselves, because code for a SIMD target cannot be inlined into
+// `with_type`.
 template <typename... Operands>
 void choose_moments(const AdamArrays& arrays, const AdamSegment& segment, Operands*... operands) {
   const bool writes = arrays.pass != AdamPass::Weights;

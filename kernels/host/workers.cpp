@@ -29,8 +29,9 @@ cpu_set_t mask_of(std::span<const int> cores) {
   return mask;
 }
 
-/// TBB's threads are shared with the rest of the process, so they get their masks back. A
-/// task_scheduler_observer would do this less often, but TBB leaks one that a worker still holds.
+/// Confines a thread to some cores, and then restores its affinity mask, because TBB's threads are
+/// shared with the rest of the process. A task_scheduler_observer would do this less often, but TBB
+/// leaks one that a worker still holds.
 class Confinement {
  public:
   explicit Confinement(const cpu_set_t* cores)

@@ -72,7 +72,8 @@ class OnDevice {
   cudaError_t status_;
 };
 
-/// For calls that may throw. Without the check, they would go to some other GPU.
+/// An `OnDevice` that throws if the GPU could not be selected. Without the check, the calls that
+/// follow would go to some other GPU.
 class Selected : OnDevice {
  public:
   explicit Selected(int index) : OnDevice(index) { check(status(), "selecting the GPU"); }
@@ -253,7 +254,8 @@ class CudaDevice final : public Device {
     int lowest = 0;
     int highest = 0;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "asking for stream priorities");
-    // The engine's kernels are short, and the trainer's next ones wait for them.
+    // The streams have high priority: the engine's kernels are short, and the trainer's next ones
+    // wait for them.
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
           "creating a stream");

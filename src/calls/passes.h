@@ -4,7 +4,8 @@
 
 namespace overspill::detail {
 
-/// The calls of forward and backward: weights out, gradients in, and the collectives for both.
+/// The trainer's calls in forward and backward: lends weights, takes gradients, and issues the
+/// collectives for both.
 class Passes {
  public:
   struct Fetched {

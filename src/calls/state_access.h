@@ -5,7 +5,7 @@
 
 namespace overspill::detail {
 
-/// Streams weights and moments between their homes and the trainer's host memory.
+/// Copies weights and moments, a tile at a time, between their tiers and the trainer's host memory.
 class StateAccess {
  public:
   /// A job of one rank has no control channel.
@@ -39,7 +39,7 @@ class StateAccess {
   void read_shards(std::size_t flat, const Extent& wanted, std::span<std::byte> out,
                    const TileUse& read_mine);
 
-  /// Has each tile of a plane filled, and sends it home.
+  /// Calls back to fill each tile of a plane, and writes the tile to the plane's tier.
   void overwrite(const Array& plane, const TileUse& fill);
 
  private:

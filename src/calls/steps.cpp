@@ -12,8 +12,8 @@ namespace {
 
 constexpr std::uint64_t kMostSkipsInARow = 10;
 
-/// The kernels count a gradient below 3.5e-18 as zero. With this `eps`, PyTorch would move such a
-/// weight by 0.35% of the learning rate.
+/// The smallest `eps` allowed. The kernels count a gradient below 3.5e-18 as zero, and with this
+/// `eps` PyTorch would move such a weight by only 0.35% of the learning rate.
 constexpr double kLeastEps = 1e-15;
 
 void validate(const Group& group) {
@@ -225,7 +225,8 @@ bool Steps::consumes(std::size_t flat, const std::vector<bool>& used) const {
 
 void Steps::update_in_backward(std::size_t unit, const InSlot& in_slot) {
   std::vector<std::pair<std::size_t, UpdateRoute>> routes;
-  // All routes first: updating one flat gives up the slot that holds the others.
+  // Collect all routes before any update, because updating one flat frees the slot that holds the
+  // others.
   for (const std::size_t flat : s_.layout.trainable_flats_of(unit)) {
     s_.updates.take_counted(flat);  // That list is from an earlier step.
     add_zero_gradients(flat, running_);
@@ -302,7 +303,8 @@ StepResult Steps::finish(Stream stream) {
 void Steps::abandon() {
   if (!in_backward()) return;
   for (std::size_t unit = 0; unit < updated_.size(); ++unit) {
-    // Its update waits for the lease, and the totals may wait for that update.
+    // Avoid a deadlock: the unit's update waits for its lease to end, and `own_totals` below may
+    // wait for that update.
     if (updated_[unit] && s_.weights.pinned(unit)) require_no_leases("abandon_step");
   }
   phase_ = Phase::BetweenSteps;

@@ -5,7 +5,7 @@
 
 namespace overspill::detail {
 
-/// Clipping, steps at both timings, and the dropping of gradients.
+/// Clips gradients, takes steps after backward or inside it, and drops gradients.
 class Steps {
  public:
   explicit Steps(Schedules& schedules);
@@ -22,7 +22,7 @@ class Steps {
   bool in_backward() const { return phase_ == Phase::InBackward; }
   bool updated(std::size_t unit) const { return updated_[unit]; }
 
-  /// Whether the running step consumes all of these gradients, so that none needs a home.
+  /// Whether the step inside backward consumes all of these gradients, so that none need be stored.
   bool consumes(std::size_t flat, const std::vector<bool>& used) const;
 
   void update_in_backward(std::size_t unit, const InSlot& in_slot);
@@ -34,11 +34,12 @@ class Steps {
   /// Whether this rank has had a submission since the last step.
   bool accumulating() const { return phase_ == Phase::Accumulating; }
 
-  /// A value that is the same on all ranks if their `zero_grad` calls were. Otherwise a step would
-  /// mix shards of different gradients.
+  /// A count of `zero_grad` calls, which ranks compare before a step. If only some ranks had
+  /// dropped their gradients, the step would mix shards of different ones. It is zero where a rank
+  /// holds only its own gradients.
   std::size_t drop_history() const;
 
-  /// Whether the tensor's `grad` would be a tensor in PyTorch, where no step consumes it.
+  /// Whether the tensor's `grad` would not be `None` in PyTorch, where a step leaves it in place.
   bool gradient_is_defined(Position at) const;
 
   /// [all ranks] Corrects the step counts that an abandoned step left in doubt.

@@ -12,7 +12,7 @@ struct Counterpart {
   std::span<const SavedRun> runs() const { return saved->runs_in(extent); }
   bool has_moments() const;
 
-  /// The largest of its runs', and whether they differ.
+  /// The largest step count of its runs, and whether the runs' counts differ.
   std::uint64_t step() const;
   bool has_several_steps() const;
 

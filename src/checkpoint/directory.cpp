@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kDraftName = "manifest.json.part";
 
-/// When the file's save began, if it is a file of a save.
+/// Returns the time at which the file's save began, or nothing if no save wrote the file.
 std::optional<std::uint64_t> save_of(const std::string& name) {
   constexpr std::size_t kTimeAt = 6;
   constexpr std::size_t kRankAt = 23;

@@ -74,8 +74,8 @@ class Loader {
             same_ranks ? stored_.extra(state_.rank(), kOwnExtra) : std::nullopt};
   }
 
-  /// The first half of the progress. A conversion reads past this rank's shards, so it needs the
-  /// whole of the files.
+  /// Checks the files before anything is replaced, and reports that as the first half of the
+  /// progress. A conversion reads past this rank's shards, so it needs all of every file checked.
   void verify(const Progress& progress) {
     stored_.verify(converts() ? stored_.everything() : ranges_, [&](auto done, auto total) {
       const double share = static_cast<double>(done) / static_cast<double>(total);
@@ -183,7 +183,8 @@ CheckedLoad check_state(LiveState& state, const FileIo& io, const std::filesyste
     state.require_loadable();
     Loader loader(state, io, checked);
     checked.extras = loader.extras();
-    // Even weights that were saved may be the last good copy, since this may be that save.
+    // The engine's weights may be the last good copy even if they were saved, because the damaged
+    // checkpoint may be that very save. So check before replacing them.
     if (state.has_weights()) loader.verify(progress);
     return std::to_string(checked.saved_at = loader.saved_at());
   });

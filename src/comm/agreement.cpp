@@ -10,7 +10,8 @@
 namespace overspill::detail {
 namespace {
 
-/// Enough for ranks that already wait on the channel. The rest hear the cause from the heartbeats.
+/// How long a failed rank offers its last message. That is enough for ranks that already wait on
+/// the control channel. The rest hear the cause from the heartbeats.
 constexpr std::chrono::milliseconds kPartingPatience{250};
 
 struct Header {

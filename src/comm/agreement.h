@@ -37,12 +37,12 @@ Request request_for(Call call, std::size_t unit, bool last = false, std::string 
 std::vector<std::string> payloads_for(const Request& request, const Requests& all);
 
 /// Note [Ranks that diverge]
-/// Blocks are the same size, so gathering different ones on two ranks would succeed and mix their
-/// weights. Before each collective, all ranks therefore say what they want. They pick one wish by
-/// a fixed rule, and those that wanted something else serve it and ask again. Ranks may thus run
-/// different units, or the same ones a different number of times. Only meetings that differ are
-/// an error. Reductions wait for forward passes to end, so that no rank is handed a gradient that
-/// its own `zero_grad` would then drop.
+/// Units often have the same size, so gathering different ones on two ranks would succeed and mix
+/// their weights. Before each collective, all ranks therefore exchange their requests. They pick
+/// one by a fixed rule, and ranks that asked for something else take part in it and then ask again.
+/// Ranks may thus run different units, or the same ones a different number of times. The only error
+/// is that ranks are at different barriers (`meet`). Reductions wait for forward passes to end, so
+/// that no rank is handed a gradient that its own `zero_grad` would then drop.
 class Agreement {
  public:
   using Server = std::function<void(const Request& chosen, const Requests& all)>;
@@ -55,7 +55,8 @@ class Agreement {
   /// Serves other ranks until it is this request's turn. Returns what each rank asked then.
   Requests request(const Request& mine);
 
-  /// Returns each rank's payload.
+  /// A barrier that serves other ranks while it waits. All ranks must give the same label. Returns
+  /// each rank's payload.
   std::vector<std::string> meet(std::string label, std::string payload = {});
 
   /// Tells the others why this rank is leaving, and hangs up. `knock_on` says that the cause is

@@ -8,7 +8,7 @@
 
 namespace overspill::detail {
 
-/// A collective cannot tell which rank broke it. The watchdog can.
+/// A failed collective. It names no rank: the watchdog finds out which one caused it.
 class CollectiveError final : public RankError {
  public:
   using RankError::RankError;

@@ -99,8 +99,8 @@ std::shared_ptr<gloo::transport::Device> open_scheduled_transport() {
   return std::async(std::launch::async, open).get();
 }
 
-/// Gloo writes to its sockets without MSG_NOSIGNAL, so a lost rank would kill the others without
-/// a word. Unlike SIG_IGN, a handler is not passed on to other programs.
+/// Gloo writes to its sockets without MSG_NOSIGNAL, so a lost rank would kill the others with
+/// SIGPIPE and no message. This installs a handler, since child programs would inherit SIG_IGN.
 void survive_broken_pipes() {
   struct sigaction action {};
   if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;

@@ -60,7 +60,7 @@ class SelfCleaningStore final : public Rendezvous {
 /// Ends a wait in Gloo that stands still after an interrupt. See Note [Interrupted waits].
 class WaitBreaker {
  public:
-  /// Covers the waits on a context for as long as it lives.
+  /// While a `Cover` lives, an interrupt can break the waits on its context.
   class Cover {
    public:
     Cover(WaitBreaker& breaker, std::shared_ptr<gloo::Context> context) : breaker_(breaker) {
@@ -79,7 +79,7 @@ class WaitBreaker {
     WaitBreaker& breaker_;
   };
 
-  /// For a wait that has failed.
+  /// Call it after a wait has failed. It throws if an interrupt was the cause.
   void throw_if_it_broke_the_wait() const {
     if (broke_) throw offload::interrupted_waiting_for("another rank");
   }

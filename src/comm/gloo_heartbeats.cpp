@@ -127,7 +127,7 @@ class GlooHeartbeats final : public Heartbeats {
     Peer peer;
     Pulse::State acknowledged = Pulse::State::Working;
 
-    // Its thread's alone.
+    // Only this link's thread uses these.
     Beat received;
     Beat sent;
     std::unique_ptr<gloo::transport::UnboundBuffer> incoming;

@@ -112,7 +112,7 @@ class NcclCommunicator final : public Communicator {
     nccl::UniqueId id{};
     if (control.rank() == 0) require(nccl_.GetUniqueId(&id), "making an id");
     control.broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
-    // Before any rank can have connected. Where ranks are threads of one process, a later
+    // Allocate before any rank can have connected. Where ranks are threads of one process, a later
     // allocation could wait for a peer's collective, which waits for this rank.
     const std::span<std::byte> memory = device_.allocate(size_ * kWarmUpElements * sizeof(float));
     try {
@@ -183,7 +183,8 @@ class NcclCommunicator final : public Communicator {
  private:
   using Body = std::function<nccl::Result(void* stream)>;
 
-  /// Gives way to an abort, which a thread that polls in a loop could otherwise keep from the lock.
+  /// Makes a call under the lock, but lets an abort go first. A thread that polls in a loop could
+  /// otherwise keep the abort from ever getting the lock.
   nccl::Result locked(const std::function<nccl::Result()>& body) {
     if (aborted_ || give_up_.stop_requested()) throw CollectiveError("NCCL has been shut down.");
     const std::lock_guard lock(mutex_);

@@ -19,7 +19,8 @@ namespace {
 using detail::OpenEngine;
 using detail::Session;
 
-/// A replay would skip the engine's ordering, and use whatever is in a slot by then.
+/// Refuses a stream that is being captured. Replaying the CUDA graph would skip the engine's
+/// ordering, and use whatever is in a slot by then.
 Stream uncaptured(OpenEngine& open, Stream stream) {
   if (!open.platform.hardware().device.is_capturing(stream)) return stream;
   throw UsageError(

@@ -167,7 +167,8 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
   Outlook outlook{
       backends.machine.value_or(rates_to_plan_with(config, device, cores_of_machine(near))),
       workload_to_plan_for(config, layout)};
-  // The clock gives each of the job's ranks a part of the host, and each machine has a host.
+  // The virtual clock divides one host's rates among all ranks of the job. So a job on several
+  // machines is given the rates of all its hosts together.
   const double machines = static_cast<double>(world.size) / static_cast<double>(near.claims.size());
   for (const auto rate : {&Machine::host_bandwidth, &Machine::adam_parameters_per_second,
                           &Machine::nvme_read, &Machine::nvme_write}) {

@@ -175,7 +175,7 @@ void Session::give_back(const std::function<void(OpenEngine&)>& call) noexcept {
 /// Tells the other ranks. Returns the failure, or that of the rank that caused it.
 std::exception_ptr Session::end_job(const std::exception_ptr& failure) {
   std::exception_ptr reported = watchdog_->report(failure);
-  // Ranks that wait on the control channel do not listen to their watchdogs.
+  // A rank that waits on the control channel is not woken by its watchdog, so tell it there too.
   const auto [message, from_peer] = explain(reported);
   const std::string cause = parts_->agreement->announce_failure(message, from_peer);
   return from_peer && !cause.empty() ? std::make_exception_ptr(RankError(cause)) : reported;

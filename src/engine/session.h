@@ -40,7 +40,7 @@ struct OpenEngine {
   std::size_t gradient_ticket = 0;  ///< That of the open lease on gradients.
 };
 
-/// An engine's life: one call at a time, the first failure, and the end.
+/// Runs an engine's calls one at a time, keeps its first failure, and closes it.
 class Session {
  public:
   Session(ModelSpec model, Config config, const World& world, Backends backends);
@@ -48,8 +48,8 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session();
 
-  /// Runs a call of the trainer. Any error but those that refuse a call before it has changed
-  /// anything is the end of the job, here and on the other ranks.
+  /// Runs a call of the trainer. An error ends the job, here and on the other ranks, unless it
+  /// refuses the call before anything has changed.
   template <typename Call>
   auto run(const Call& call) {
     const Turn turn(*this);
@@ -87,7 +87,7 @@ class Session {
   int rank() const { return rank_; }
 
  private:
-  /// On the heap, so that it can be left alone where freeing it would be unsafe.
+  /// These are on the heap, so that they can be leaked where freeing them would be unsafe.
   struct Parts {
     std::unique_ptr<Control> control;
     std::unique_ptr<Agreement> agreement;

@@ -11,8 +11,8 @@
 namespace overspill::detail {
 namespace {
 
-/// This many reads stay running. Drives end them in any order, so as many spare buffers hold those
-/// that come before a late one.
+/// The number of reads in flight. Drives finish them in any order, so as many spare buffers again
+/// hold the blocks that arrive ahead of a slow one.
 constexpr std::size_t kReads = 16;
 
 }  // namespace

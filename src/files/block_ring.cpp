@@ -77,7 +77,7 @@ void BlockRing::start(nvme::Direction direction, std::shared_ptr<OpenFile> file,
     const std::lock_guard lock(endings_->mutex);
     ++endings_->running;
   }
-  // The callback keeps the descriptor from being reused.
+  // The callback holds the file open, so that its descriptor is not reused during the transfer.
   const auto done = [cause, file, endings = endings_](const std::string& text) {
     const std::lock_guard lock(endings->mutex);
     *cause = text;

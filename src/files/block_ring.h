@@ -53,10 +53,11 @@ class BlockRing {
   /// The transfers that have been started, and not yet been taken by `finish`.
   std::size_t size() const { return in_flight_.size(); }
 
-  /// Waits until the oldest has ended, which gives true, or fewer than `running` are left running.
+  /// Returns true once the oldest transfer has ended, or false once fewer than `running` are
+  /// running.
   bool await_oldest(std::size_t running = 0);
 
-  /// The one that the next transfer uses. The ring may not be full.
+  /// The buffer that the next transfer uses. The ring must not be full.
   std::span<std::byte> buffer();
 
   void start(nvme::Direction direction, std::shared_ptr<OpenFile> file, std::uint64_t offset = 0,

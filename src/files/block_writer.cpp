@@ -41,7 +41,7 @@ SavedFile BlockWriter::finish() {
   if (appended() != record_.bytes) throw Error("Internal error: a file is not as long as planned.");
   if (filled_ > 0) send();
   while (!ring_.empty()) ring_.finish();
-  // Direct I/O has written whole pages.
+  // Direct I/O writes whole pages, so cut the file back to its true length.
   if (ftruncate(file_->descriptor(), static_cast<off_t>(sent_)) != 0) file_->check("trim", errno);
   ring_.sync(file_);
   return record_;

@@ -17,13 +17,14 @@ inline constexpr std::uint64_t kFormatVersion = 3;
 /// Files are checked, and moved, in blocks of this size.
 inline constexpr std::size_t kBlockBytes = std::size_t{2} << 20;
 
-/// Nothing is wrong with such a checkpoint, so it is never passed over as if it were damaged.
+/// A checkpoint from a later release. It is not damaged, so a search for the latest never skips it.
 class NewerFormat final : public CheckpointError {
  public:
   using CheckpointError::CheckpointError;
 };
 
-/// Elements of a tensor that share their history. Blocks of int8 moments count from its start.
+/// Consecutive elements of a tensor that have the same step count, and either all have moments or
+/// none do. Blocks of int8 moments count from the run's start.
 struct SavedRun {
   Extent extent;
   std::uint64_t step = 0;
@@ -37,10 +38,10 @@ struct SavedTensor {
   /// Adds the next part, to the last run if that loses nothing.
   void append(std::uint64_t elements, std::uint64_t step, bool has_moments, MomentType moments);
 
-  /// Those that reach into these elements.
+  /// The runs that overlap these elements.
   std::span<const SavedRun> runs_in(const Extent& part) const;
 
-  /// The largest of the runs'.
+  /// The largest step count of the runs.
   std::uint64_t step() const;
 };
 
@@ -59,7 +60,8 @@ struct Manifest {
   MomentType moments = MomentType::Float32;
   std::vector<SavedFile> attachments = {};
 
-  /// The lowest that can hold it, so that older releases read what they can.
+  /// The lowest format version that can hold this manifest, so that older releases read what they
+  /// can.
   std::uint64_t version() const;
 
   std::string to_text() const;
@@ -76,5 +78,7 @@ std::string checksum_of(std::span<const std::byte> bytes);
 
 /// Puts the checksum in front of the other keys of a JSON object.
 std::string seal_manifest(std::string_view object);
+
+CheckpointError damaged(const std::filesystem::path& file, std::string_view cause);
 
 }  // namespace overspill::detail

@@ -24,7 +24,8 @@ std::vector<OpId> Hazards::record(OpId id, std::span<const Access> accesses) {
         after.insert(after.end(), readers.begin(), readers.end());
         continue;
       }
-      // Frozen weights are read for ever and never written.
+      // Drop finished readers now and then. Frozen weights are never written, so their list would
+      // otherwise grow without limit.
       if (readers.size() >= 8 && std::has_single_bit(readers.size())) {
         std::erase_if(readers, [&](OpId reader) { return reader != id && finished_(reader); });
       }

@@ -105,7 +105,8 @@ void Meter::visit_left(OpId id, double now) {
   left_ += graph_[id].on_stream ? 1 : 0;
   if (!visit.unit || !visit.writes.empty()) return;
   ++totals_.fetches;
-  // Unless the engine held it up, a thread that only queues work is several units ahead.
+  // A thread that only queues work runs several units ahead of its stream. If the stream has caught
+  // up and the engine did not hold the thread back, the trainer has synchronised.
   const bool held_up = waited_since_fetch_ > 0.2 * (now - last_fetch_at_);
   if (graph_[id].on_stream && !held_up && !graph_.contains(last_fetches_[0])) {
     ++totals_.drained_fetches;
@@ -123,7 +124,8 @@ void Meter::ending(OpId id, double now) {
   }
   if (graph_.blocker(id)) started(id, now);  // Its end was noticed before that of an earlier one.
   const auto noted = starts_.extract(id);
-  // A lane's work overlaps only on the drives, where this leaves the time that they were busy.
+  // An operation counts only from the end of the lane's last one. Transfers on the drives overlap,
+  // and their time must not count twice.
   const double start = std::max(noted ? noted.mapped() : now, std::exchange(last_end_[lane], now));
   const std::uint64_t bytes = task.lane == Lane::Trainer ? 0 : task.bytes;
   totals_.busy[lane] += now - start;

@@ -31,7 +31,7 @@ struct Activity {
 
   Activity& add(const Activity& other, double times);
 
-  /// These divide by `per`.
+  /// Both return their seconds divided by `per`.
   std::map<std::string, double> stalls_by_cause(double per = 1) const;
   std::map<std::string, double> busy_by_lane(double per) const;
 };
@@ -92,7 +92,7 @@ class Meter {
   std::optional<double> waiting_since_;
   std::optional<OpId> subject_;
 
-  // Visits on streams: each with the number that had been left when it began.
+  // Visits on streams, each with the number of visits that the trainer had ended when it began.
   std::deque<std::pair<OpId, std::uint64_t>> ahead_;
   OpId last_left_ = 0;
   std::uint64_t left_ = 0;

@@ -103,7 +103,7 @@ std::vector<Access> accesses_of(const Operation& operation);
 /// What an operation moves through its lane. A collective counts the whole array.
 std::uint64_t bytes_of(const Operation& operation);
 
-/// Whatever carries a schedule out: the executor, or a virtual clock.
+/// Carries out a schedule's operations. The executor and the virtual clock implement it.
 class Runtime {
  public:
   virtual ~Runtime() = default;

@@ -11,7 +11,8 @@ namespace {
 constexpr std::uint64_t kPagesForACall = 8;
 constexpr std::uint64_t kLargestPage = std::uint64_t{8} << 20;
 
-/// In calls: one that is in use, one on its way, and one to ride out a busy link or drive.
+/// The window holds the activations of this many calls: one in use, one being copied, and one spare
+/// for when a link or a drive is busy.
 constexpr std::size_t kCallsInTheWindow = 3;
 constexpr std::size_t kPagesOnTheirWayToDrives = 8;
 

@@ -13,8 +13,8 @@ namespace overspill::detail {
 Machine rates_to_plan_with(const Config& config, const offload::DeviceInfo& device,
                            std::size_t cores);
 
-/// A machine of one GPU, or of no drives, leaves out rates that a job may need. This takes them
-/// from `other`. Throws ConfigError if `given` is not valid.
+/// Returns `given`, with any missing rates taken from `other`. A machine of one GPU, or of no
+/// drives, leaves out rates that a job may need. Throws ConfigError if `given` is not valid.
 Machine completed(Machine given, const Machine& other);
 
 /// `config.workload`, or else dense layers with the hints' tokens and micro-batches. Kept

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the planner is asked, and the answers that it tries.
+// The planner's input (`Problem`), and a candidate placement (`Attempt`).
 
 #include <algorithm>
 

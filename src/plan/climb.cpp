@@ -44,7 +44,8 @@ void Climb::tune(int Recipe::*share, int finest) {
 
 void Climb::vary_routes() {
   const bool drives = best_.attempt.needed[Tier::Nvme] > 0;
-  // A trainer that only sets stage 0 or 1 may count on `submit` not waiting for other ranks.
+  // Early reduction makes `submit` wait for other ranks. A trainer that sets stage 0 or 1 and gives
+  // no hints may rely on it not waiting.
   if (problem_.has_hints() || !problem_.config.stage) vary(&Recipe::reduces_early, {true});
   if (problem_.config.write_moments == WriteMoments::Auto && workload_.clips) {
     tune(&Recipe::late_moments, 1);

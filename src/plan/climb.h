@@ -9,7 +9,7 @@ namespace overspill::detail {
 
 inline constexpr double kNever = std::numeric_limits<double>::infinity();
 
-/// The turns of weights, gradients and optimizer.
+/// The fill orders to try. Each gives the positions of weights, gradients and optimizer state.
 inline constexpr std::array<FillOrder, 8> kFillOrders{{{{0, 1, 2}},
                                                        {{0, 0, 0}},
                                                        {{1, 2, 0}},

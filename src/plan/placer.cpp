@@ -67,7 +67,7 @@ class Placer {
   }
 
   /// Pools are sized before units are placed, so at first they must serve every placement that may
-  /// come up. If the result needs less, a second try gives that room to the state.
+  /// come up. If the result needs smaller pools, a second try gives the freed memory to the state.
   Attempt run() const {
     const PoolNeeds possible = possible_needs();
     Attempt attempt = with_pools_for(possible);
@@ -108,7 +108,7 @@ class Placer {
     return at_least;
   }
 
-  /// The home that a role has in every unit, or none if `auto` may choose for each.
+  /// The tier that a role has in every unit, or none if `auto` may choose for each.
   std::optional<Tier> fixed_home(const RoleSpec& role) const {
     if (problem_.config.*role.home) return problem_.config.*role.home;
     const bool may_spill = recipe_.spill == Spill::Anything ||
@@ -126,7 +126,7 @@ class Placer {
   Placement placement_for(const ByRole<Tier>& homes, Side update_on, bool late) const {
     MomentsDue due = MomentsDue::WithWeights;
     if (late && homes[Role::Optimizer] != Tier::Device) {
-      // Only on the drives does a copy of the gradient take no room from other state.
+      // Keep a copy of the gradient only on the drives. In any other tier it would displace state.
       const bool keeps = recipe_.keeps_gradients && homes[Role::Optimizer] == Tier::Nvme;
       due = keeps ? MomentsDue::BeforeNextStep : MomentsDue::BeforeNextGradient;
     }

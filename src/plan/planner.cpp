@@ -54,7 +54,8 @@ std::vector<Recipe> feasible_starts(const Problem& problem, const Workload& work
   try {
     return starts_with(problem, kept);
   } catch (const CapacityError&) {
-    // Hints limit nothing, and neither does an estimate where the user has set the trainer's room.
+    // Try again without the activations' excess. A job is not refused for a size that is only a
+    // hint, or for an estimate where the user has set the trainer's part of the device.
     const bool certain = kept.may_take_budget && workload.working_bytes > 0;
     if (problem.config.activations || certain || kept.excess == 0) throw;
     kept.excess = 0;
@@ -62,7 +63,8 @@ std::vector<Recipe> feasible_starts(const Problem& problem, const Workload& work
   }
 }
 
-/// A trainer that gives no hints may count on the leases of the plainest plan, so it keeps them.
+/// Only a trainer that gives hints agrees to hold fewer leases: see `Plan::weight_leases`. Without
+/// hints, the search keeps as many as the plainest recipe has.
 Recipe search(Problem problem, const Outlook& outlook, std::vector<Recipe> starts,
               const Recipe& plainest) {
   const auto leases_of = [&](const Recipe& recipe) {

@@ -33,8 +33,8 @@ void deepen_for_drives(const Problem& problem, Attempt& attempt) {
   }
 }
 
-/// Spare host memory takes optimizer state that is read ahead or written behind. A budget that
-/// the user did not set is no invitation to fill RAM, so less of it is used.
+/// Gives spare host memory to buffers for optimizer state that is read ahead or written behind. It
+/// takes less if the user did not set the budget, so as not to fill RAM unasked.
 void use_spare_host_memory(const Problem& problem, Attempt& attempt) {
   const std::uint64_t on_disk = problem.map_of(attempt).state_bytes[Role::Optimizer][Tier::Nvme];
   const std::uint64_t spare = problem.budget.bytes[Tier::Host] - attempt.needed[Tier::Host];

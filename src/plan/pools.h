@@ -1,6 +1,6 @@
 #pragma once
 
-// How much the planner sets aside for data on the move.
+// Sizes the slots and the staging buffers.
 
 #include "src/plan/recipe.h"
 
@@ -11,12 +11,13 @@ struct PoolNeeds {
   bool weight_slots = false;
   bool streams_updates = false;  ///< The device updates optimizer state that lives elsewhere.
 
-  /// Raises them to what such a flat needs.
+  /// Raises these needs to cover a flat with this placement.
   void include(const FlatKind& flat, const Placement& placement);
   bool operator==(const PoolNeeds&) const = default;
 };
 
-/// From roomy to the least with which every schedule still finishes.
+/// The pool sizes to try, from the largest to the smallest with which every schedule still
+/// finishes.
 std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& needs,
                                     const Recipe& recipe);
 

@@ -4,13 +4,14 @@
 
 namespace overspill::detail {
 
-/// What `auto` may move off the device. Keeping more there also needs fewer pools.
+/// What `auto` may move off the device. State that stays there needs no staging buffers.
 enum class Spill : std::uint8_t { Nothing, AllButWeights, Anything };
 
-/// Each role's turn at filling a tier. Roles with the same turn go in together, a unit at a time.
+/// The order in which the roles fill a tier, lowest number first. Roles with the same number go in
+/// together, a unit at a time.
 using FillOrder = ByRole<int>;
 
-/// A share is counted in these parts.
+/// Shares are whole numbers from 0 (none) to `kWhole` (all).
 inline constexpr int kWhole = 16;
 
 /// The few choices from which a whole placement follows. They apply where a setting is `auto`.
@@ -19,8 +20,8 @@ struct Recipe {
   Spill spill = Spill::Anything;
   int slots_given_up = 0;
 
-  /// 0 allows wide tiles, and 1 the usual ones. Each further cut halves the tile, which leaves more
-  /// room for state.
+  /// 0 allows wide tiles, and 1 gives the usual size. Each further cut halves the tile, which
+  /// leaves more memory for state.
   int tile_cuts = 0;
   FillOrder device_order{{0, 1, 2}};
   FillOrder host_order{{0, 1, 2}};
@@ -34,7 +35,8 @@ struct Recipe {
   bool keeps_gradients = false;
   bool reduces_early = false;
 
-  /// It is no choice, but ranks with different hints must still place activations alike.
+  /// The search does not vary this. It is here because rank 0 sends its recipe to the other ranks,
+  /// which must place activations alike even if their hints differ.
   KeptActivations kept;
 
   bool operator==(const Recipe&) const = default;

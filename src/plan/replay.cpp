@@ -6,7 +6,7 @@
 namespace overspill::detail {
 namespace {
 
-/// Other ranks that want just what this one wants.
+/// A control channel on which every other rank makes the same request as this one.
 class MirrorControl final : public Control {
  public:
   MirrorControl(int size, VirtualClock& clock) : size_(size), clock_(clock) {}

@@ -10,7 +10,7 @@ namespace {
 /// A step that takes at most this many times the fastest one is good enough.
 constexpr double kGoodEnough = 1.03;
 
-/// What a change must gain in a replay.
+/// A change is kept only if its replay is this many times as fast.
 constexpr double kLeastGain = 1.003;
 
 /// The search's own time is bounded by counts, never by a clock, so that its result is repeatable.
@@ -58,7 +58,7 @@ std::vector<Recipe> seeds_of(const Problem& problem, const Workload& workload,
 std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outlook,
                                      const Recipe& start) {
   const auto judge = [&](const Attempt& attempt, double) {
-    // Where the busiest resource does not decide, less work wins.
+    // Between recipes whose busiest resource takes equally long, prefer the one with less work.
     const Estimate guess = estimate(problem, attempt, outlook);
     return guess.seconds + guess.work / 100;
   };
@@ -96,7 +96,7 @@ std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outl
     }
     climb_from(seeds);
   }
-  // Recipes with one estimate are much alike, and replays are better spent on different ones.
+  // Recipes with the same estimate are much alike, so spend the replays on different ones.
   const auto alike = [](const Trial& a, const Trial& b) { return b.seconds < a.seconds * 1.0005; };
   found.erase(std::unique(found.begin(), found.end(), alike), found.end());
   return found;

@@ -4,7 +4,8 @@
 
 namespace overspill::detail {
 
-/// Looks at what containers and system settings take away. Tests pass another root.
+/// Checks for limits of containers and system settings that affect offload. Tests pass another
+/// root.
 std::vector<Check> check_system(const Config& config, const std::filesystem::path& root = "/");
 
 }  // namespace overspill::detail

@@ -96,7 +96,7 @@ DiskLoad::DiskLoad(const Config& config, std::uint64_t bytes)
       store_(config.nvme_dirs, bytes_,
              nvme::make_io_queue(config.io, depth_of(config), pool_.memory(), config.on_warning),
              config.on_warning) {
-  // Some drives compress.
+  // Fill it with data that does not compress, since some drives would compress it and seem faster.
   auto* words = reinterpret_cast<std::uint64_t*>(pool_.memory().data());
   std::generate_n(words, pool_.memory().size() / sizeof *words, std::mt19937_64());
   run(Mix::Write);

@@ -19,8 +19,8 @@ struct Resolution {
   std::size_t coarseness = 1;
 };
 
-/// What work costs one rank, whose neighbours all do the same. It therefore has an equal part of
-/// whatever the machine's ranks share.
+/// The time that work takes on one rank. All ranks of a machine are assumed to do the same work, so
+/// each gets an equal part of what they share.
 class CostModel {
  public:
   CostModel(const Machine& machine, int ranks, Resolution resolution);

@@ -188,7 +188,8 @@ void Executor::watch(StreamLane& lane) {
     const offload::EventPtr event = graph_[next.id].event;
     if (next.start) {
       unlocked(lock, [&] { next.start->synchronize(); });
-      // An abort lets every queued collective through, which would hide who was behind.
+      // Stop counting after a failure. An abort ends every queued collective, which would hide
+      // which rank was behind.
       collectives_started_ += failure_ ? 0 : 1;
       in_collective_ = true;
     }

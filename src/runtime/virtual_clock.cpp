@@ -9,7 +9,8 @@
 namespace overspill::detail {
 namespace {
 
-/// The thread pays for scheduling in lumps, which saves most of the clock's events.
+/// The time that scheduling takes is charged to the trainer's thread in lumps of this size, which
+/// saves most of the clock's events.
 constexpr double kLumpSeconds = 200e-6;
 
 struct NoEvent final : offload::Event {
@@ -199,7 +200,7 @@ void VirtualClock::drain() {
 }
 
 std::span<std::byte> VirtualClock::memory(const Region& region) {
-  // Only the norm is ever looked at.
+  // A replay reads memory only for the gradient norm, and zeros do for that.
   zeros_.resize(region.tier == Tier::Host ? region.bytes : 0);
   return zeros_;
 }

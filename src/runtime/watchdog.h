@@ -43,7 +43,7 @@ class Watchdog {
   /// A job of one rank has no control channel.
   Watchdog(Control* control, const Options& options);
 
-  /// Says to stop if another rank is lost before `watch`.
+  /// A token that requests a stop if another rank is lost before `watch` is called.
   std::stop_token set_up_token() const { return lost_in_set_up_.get_token(); }
 
   /// Both must live until `stop_watching`. A job of one rank has no communicator.
@@ -61,7 +61,8 @@ class Watchdog {
   /// For an orderly end, after which the communicator has no errors to ask for.
   void stop_polling();
 
-  /// From here on only limits count. `farewell` says that the other ranks do not know of it yet.
+  /// After this, only a `Limit` can end the process. With `farewell`, the other ranks are told that
+  /// this one is leaving.
   void stop_watching(bool farewell);
 
  private:

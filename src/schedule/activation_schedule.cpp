@@ -80,7 +80,8 @@ void ActivationSchedule::free_dropped() {
   }
 }
 
-/// A page that is pushed out has its copy on the way home, and later operations wait for that.
+/// Evicting a page from the window is safe: its copy to the host or the drives has been scheduled,
+/// and later operations wait for that copy.
 void ActivationSchedule::enter_window(const Key& key) {
   if (free_window_.empty()) leave_window(*in_window_.begin());
   page_at(key).near = free_window_.front();

@@ -17,7 +17,7 @@ struct DroppedStashes {
   std::vector<std::uint64_t> numbers;
 };
 
-/// Stands for a stash for as long as it lives.
+/// A stash is kept for as long as its ticket lives.
 struct StashTicket {
   StashTicket(std::shared_ptr<DroppedStashes> dropped, std::uint64_t number)
       : dropped(std::move(dropped)), number(number) {}

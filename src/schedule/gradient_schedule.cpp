@@ -144,7 +144,7 @@ void GradientSchedule::zero_in_plane(std::size_t flat, const std::vector<bool>& 
 }
 
 void GradientSchedule::add_zeros(std::size_t flat, const std::vector<bool>& members) {
-  // Beside a member that has a gradient, the others are zeros already.
+  // If any member of the flat has a gradient, the others are zeros already.
   if (any_used(flat)) return merge(flats_[flat].used, members);
   updates_.run_use_of_gradient(flat);
   const Cells& cell = schedule_.map().cells[flat];

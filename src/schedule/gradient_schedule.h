@@ -14,7 +14,7 @@ struct Submitted {
   bool last = false;                    ///< The unit is to be updated now, if every rank says so.
 };
 
-/// By flat: final gradients that go from their slot into the update, and never to their home.
+/// By flat: final gradients that the update reads from their slot, so that they are never stored.
 using InSlot = std::map<std::size_t, Array>;
 
 /// Accumulates, measures and forgets gradients, a flat at a time. Its two subclasses differ in when
@@ -32,8 +32,8 @@ class GradientSchedule {
   void return_slot(std::size_t slot) { slot_taken_[slot] = false; }
   Array whole(std::size_t slot, std::size_t flat) const;
 
-  /// Where the trainer is to put a flat's next gradient: in the slot, or straight into the plane if
-  /// all that would happen in the slot is a copy to there.
+  /// Returns where the trainer writes a flat's next gradient. That is the slot, or the gradient
+  /// plane itself if the slot's contents would only be copied there.
   Array place_for_new(std::size_t slot, std::size_t flat);
 
   /// Adds a new gradient. Returns a value if the unit's gradient is now final on every rank.

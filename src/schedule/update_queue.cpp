@@ -9,8 +9,8 @@ using Part = UpdateSchedule::Part;
 
 constexpr int kFlatsAtATime = 2;
 
-/// True if the update stages the weights away from their home. A fetch can take them from there, so
-/// running the update any earlier would cost a second read.
+/// True if the update copies the weights into staging buffers. A fetch can take them from there, so
+/// running the update before the fetch would cost a second read.
 bool should_wait_for_fetch(const Cells& cell) {
   return cell.weight.tier() != Tier::Device && cell.weight.tier() != memory_of(cell.update_on);
 }

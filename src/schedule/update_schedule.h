@@ -36,7 +36,7 @@ class UpdateSchedule {
   bool record(std::size_t flat, const StepSettings& settings, const std::vector<bool>& used,
               double gradient_scale);
 
-  /// The members that the last `record` counted. It gives them once.
+  /// Returns the members whose step the last `record` counted, and clears that list.
   std::vector<std::size_t> take_counted(std::size_t flat) {
     return std::exchange(flats_[flat].counted, {});
   }
@@ -44,7 +44,8 @@ class UpdateSchedule {
   /// Takes back such a count, since the update was not applied.
   void uncount(Position at) { --flats_[at.flat].steps[at.member]; }
 
-  /// For planes that are about to be loaded. A pending update is dropped.
+  /// Sets the step counts of a flat whose planes are about to be loaded, and drops its pending
+  /// update.
   void restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments);
 
   /// The parts of an update that may be left to schedule, in their order.
@@ -52,17 +53,17 @@ class UpdateSchedule {
 
   Part next_part(std::size_t flat) const { return flats_[flat].next; }
 
-  /// Before the weights are read.
+  /// Call it before the weights are read.
   void run_weights(std::size_t flat, const UpdateRoute& route = {});
 
-  /// Before the gradient is written.
+  /// Call it before the gradient is overwritten.
   void run_use_of_gradient(std::size_t flat);
 
-  /// Before anything else is read or written.
+  /// Call it before any other plane is read or written.
   void run(std::size_t flat);
   void run_all();
 
-  /// Inside backward, where nothing is gained by a second pass.
+  /// Writes weights and moments together. Inside backward, a second pass would gain nothing.
   void run_in_one_pass(std::size_t flat, const UpdateRoute& route);
 
   /// Reads the optimizer state of the first units into spare memory, while the drives are idle.

@@ -21,10 +21,11 @@ class WeightSchedule {
 
   bool needs_gather(std::size_t unit) const;
 
-  /// Loads the unit if need be. It gathers even what is whole already, as another rank may ask.
+  /// Loads the unit if need be, and all-gathers it. It does so even if this rank has the whole
+  /// unit, since another rank may need this one's shard.
   void gather(std::size_t unit);
 
-  /// For a unit that is loaded.
+  /// The unit must be loaded.
   Pin pin(std::size_t unit);
   void unpin(const Pin& pin);
   Array whole(const Pin& pin, std::size_t flat) const;

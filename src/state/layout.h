@@ -41,7 +41,7 @@ struct Flat {
   std::uint64_t elements = 0;
   std::vector<Member> members;
 
-  /// Those that reach into this part of the flat.
+  /// The members that overlap this part of the flat.
   std::span<const Member> members_in(const Extent& part) const;
 };
 

@@ -48,10 +48,10 @@ class LiveState {
   virtual void begin_load() = 0;
   virtual void restore(std::size_t flat, std::vector<std::uint64_t> steps, bool has_moments) = 0;
 
-  /// Has each tile of this rank's shard filled.
+  /// Calls back to fill each tile of this rank's shard.
   virtual void overwrite(const FlatPlane& at, const TileUse& fill) = 0;
 
-  /// Waits until those tiles have reached their homes.
+  /// Waits until those tiles have been written to their tiers.
   virtual void flush() = 0;
   virtual void end_load() = 0;
 };

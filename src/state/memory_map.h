@@ -16,7 +16,7 @@ struct ActivationPages {
   bool operator==(const ActivationPages&) const = default;
 };
 
-/// How much is set aside for data on the move. A buffer holds one tile of one plane.
+/// The numbers of slots and staging buffers. A buffer holds one tile of one plane.
 struct PoolSizes {
   std::uint64_t tile_elements = 0;
   std::size_t weight_slots = 0;

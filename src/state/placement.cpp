@@ -6,7 +6,7 @@ namespace overspill::detail {
 
 void RingNeeds::include(const FlatKind& flat, const Placement& placement) {
   if (!flat.trainable) return;
-  // Takes the number of operands in each tier.
+  // Makes the rings long enough for one operation, given how many operands it has in each tier.
   const auto stage = [&](ByTier<std::size_t> operands, Side side, std::size_t& host_ring) {
     operands[memory_of(side)] = 0;
     std::size_t& ring = side == Side::Device ? device : host_ring;
@@ -23,7 +23,8 @@ void RingNeeds::include(const FlatKind& flat, const Placement& placement) {
   stage(with_one_in(gradient_home, with_one_in(Tier::Device, {})), placement.accumulate_on,
         gradient);
 
-  // An update reads it from its home, inside backward straight from that slot, or from its copy.
+  // An update reads the gradient from its plane, from that slot (inside backward), or from the kept
+  // copy.
   ByTier<std::size_t> lasting;
   for (const PlaneSpec& spec : kPlanes) {
     if (spec.lasts() && spec.type(flat)) ++lasting[spec.home(placement.homes[spec.role])];

@@ -39,7 +39,7 @@ struct RingNeeds {
   std::size_t update = 0;
   std::size_t drive_update = 0;  ///< In place of `update`, for a flat with a plane on the drives.
 
-  /// Raises them to what such a flat needs.
+  /// Raises these needs to cover a flat with this placement.
   void include(const FlatKind& flat, const Placement& placement);
   bool operator==(const RingNeeds&) const = default;
 };

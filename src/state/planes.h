@@ -90,7 +90,7 @@ DType widened(DType dtype, Precision precision);
 /// The low half of the fp32 master, for weights that are only its high half.
 std::optional<ElementType> remainder_type(const FlatKind& flat);
 
-/// Of each of the two moments, unless they are int8.
+/// The element type of each of the two moments, or none if they are int8.
 std::optional<ElementType> float_moment_type(const FlatKind& flat);
 
 template <ElementType Type>
@@ -109,7 +109,8 @@ struct PlaneSpec {
 
   constexpr Tier home(Tier of_role) const { return std::min(of_role, slowest); }
 
-  /// An update only reads a gradient, and a checkpoint leaves it out.
+  /// Whether the plane outlasts a step. A gradient does not: an update only reads it, and a
+  /// checkpoint leaves it out.
   constexpr bool lasts() const { return role != Role::Gradients; }
 
   constexpr bool read_by(kernels::AdamPass pass) const {

@@ -11,7 +11,7 @@ namespace overspill {
 namespace detail {
 namespace {
 
-/// The share of a step that a cause must take to be worth a word.
+/// A cause is reported only if it takes at least this share of a step.
 constexpr double kNotable = 0.1;
 
 std::string size_text(double bytes) {
@@ -36,7 +36,7 @@ class Examiner {
     check_synchronisation();
     check_wrapping();
     check_links(assumed);
-    // Each of the others also makes fetches late, and has the better remedy.
+    // The causes above also make fetches late, and their remedies are better, so they come first.
     if (found_.empty()) check_unit_time();
     return found_;
   }

@@ -4,7 +4,7 @@
 
 namespace overspill::detail {
 
-/// Cuts the steady steps out of an engine's life.
+/// Tracks the activity that a report covers: the steps, without saves, loads or the first step.
 class Journal {
  public:
   /// For a save or a load.

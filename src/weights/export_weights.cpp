@@ -119,7 +119,8 @@ class Draft {
         fs::remove(directory_ / kWeightsIndex);
         for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
           if (is_single && entry.path().filename() == kWeightsFile) continue;
-          // Deleting large files takes seconds, in which the directory would hold no model.
+          // Move the old files aside and delete them later. Deleting large files takes seconds, in
+          // which the directory would hold no model.
           const std::string aside = "replaced-" + entry.path().filename().string();
           if (holds_weights(entry)) fs::rename(entry, folder_ / aside);
         }
@@ -129,7 +130,8 @@ class Draft {
         fs::rename(folder_ / name, directory_ / name);
       }
     });
-    // Now, since the other ranks may look at the directory as soon as they hear of the end.
+    // Delete the draft now and not in the destructor, since the other ranks may look at the
+    // directory as soon as they hear that the export has ended.
     if (!folder_.empty()) discard(std::exchange(folder_, {}));
   }
 

@@ -49,7 +49,7 @@ std::set<fs::path> files_of(const fs::path& path) {
   return files;
 }
 
-/// Zero unless it can be converted.
+/// Returns the bytes of one element, or zero for a type that cannot be converted.
 std::size_t width_of(const std::string& dtype) {
   return dtype == "F32" || dtype == "BF16" || dtype == "F16" ? width_of_type(dtype) : 0;
 }

@@ -17,10 +17,9 @@ from overspill._integrations.loading.from_pretrained import origin_of
 from overspill._integrations.models.adapters import network_of
 from overspill._library.engine.engine import Engine
 from overspill._library.exports.exporter import FILE_BYTES
+from overspill._support.tensors import DTYPES
 from overspill._support.world import broadcast_json
 
-#: For each trained parameter. int8 has 8 more bytes for every 128.
-_MOMENT_BYTES = {"fp32": 8, "bf16": 4, "int8": 2 + 8 / 128}
 #: For the tokenizer, configs and headers beside each, unless they are small beside the weights.
 _SMALL_FILES = 64 << 20
 
@@ -30,14 +29,15 @@ def sizes_of(job: Job, model: nn.Module) -> tuple[int, int]:
     parameters = list(model.parameters())
     trained = [p for p in parameters if p.requires_grad]
     weights = sum(p.nbytes for p in parameters)
-    # A bf16 weight has the rest of its fp32 master beside it.
-    state = sum(p.numel() * (_MOMENT_BYTES[job.config.moments] + 4 - p.itemsize) for p in trained)
+    saved = sum(p.nbytes for p in parameters if not p.requires_grad) + sum(
+        _core.trained_checkpoint_bytes(p.numel(), DTYPES[p.dtype], job.config) for p in trained
+    )
     exported = sum(p.nbytes for p in trained) if job.arguments.lora_rank else weights
     if job.arguments.merge:
         exported = (parameter_count(model) - sum(p.numel() for p in trained)) * job.dtype.itemsize
     unused = sum(tensor.nbytes for tensor in origin_of(network_of(model)).unused.values())
     is_adapter = job.arguments.lora_rank and not job.arguments.merge
-    return round(weights + state) + unused, exported + (0 if is_adapter else unused)
+    return saved + unused, exported + (0 if is_adapter else unused)
 
 
 def require_room(

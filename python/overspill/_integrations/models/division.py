@@ -51,8 +51,8 @@ def _divide(
         """The fewest slots that a plan can have, and on a GPU the gradient that autograd holds."""
         weights = sum(p.nbytes for p in module.parameters())
         gradients = sum(p.nbytes for p in module.parameters() if p.requires_grad)
-        spare = ranks > 1
-        return (2 + spare) * weights + (1 + spare + shared) * gradients
+        weight_slots, gradient_slots = _core.fewest_slots(ranks)
+        return weight_slots * weights + (gradient_slots + shared) * gradients
 
     # Groups rename parameters, so they are made only where nothing else could fit.
     group_experts(model, lambda stack: needs(stack) > room)

@@ -33,6 +33,7 @@ class Ranks(Protocol):
 
     @property
     def rank(self) -> int: ...
+    def barrier(self) -> None: ...
     def mean(self, value: float, /) -> float: ...
 
 
@@ -105,7 +106,7 @@ def attach(ranks: Ranks, directory: Path, is_wanted: Callable[[str], object]) ->
         if ranks.rank == 0:
             _core.Checkpoint.attach(directory, [*filter(is_wanted, staging.files_in(directory))])
 
-    ranks.mean(0)
+    ranks.barrier()
     on_every_rank(ranks, record, _core.IoError)
 
 

@@ -158,7 +158,7 @@ class Engine:
         After the ranks have run different numbers of forward passes, as in `generate`, call it
         before a collective of your own or a pass of another engine.
         """
-        self._passes.with_all_ranks("barrier", lambda: self._core.mean(0))
+        self._passes.with_all_ranks("barrier", self._core.barrier)
 
     def export(
         self,

@@ -120,7 +120,7 @@ def write_export(
             retire_earlier_tokenizer(directory, added)
     finally:
         if core is not None:  # The other ranks may load the export as soon as they return.
-            core.mean(0)
+            core.barrier()
     return total
 
 
