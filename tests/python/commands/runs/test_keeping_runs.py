@@ -29,7 +29,7 @@ from overspill._commands.jobs.building import stored_model
 from overspill._commands.jobs.job import read_job
 from overspill._commands.runs import free_space as room
 from overspill._commands.steps import loop
-from overspill._integrations.exports.base_parts import UNUSED
+from overspill._integrations.exports.description import UNUSED
 from overspill._library.engine.engine import Engine
 from processes import command, in_processes, started_command, succeed
 from training_data import chats, write_rows
@@ -142,8 +142,8 @@ def test_a_lack_of_room_is_found_before_the_first_step(change, status, phrases, 
 
 
 def sigterm_in_the_export():
-    export = Engine._export
-    Engine._export = lambda *a, **k: (os.kill(os.getpid(), signal.SIGTERM), export(*a, **k))
+    export = Engine.export
+    Engine.export = lambda *a, **k: (os.kill(os.getpid(), signal.SIGTERM), export(*a, **k))
 
 
 def test_sigterm_during_the_export_leaves_the_model(train, scratch):
