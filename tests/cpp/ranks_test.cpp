@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <future>
 
 #include "tests/cpp/support/faulty_queue.h"
