@@ -8,10 +8,10 @@
 #include "offload/interrupt.h"
 #include "overspill/interrupt.h"
 #include "src/checkpoint/save_and_load.h"
-#include "src/checkpoint/weight_files.h"
 #include "src/engine/session.h"
 #include "src/trace/diagnosis.h"
 #include "src/trace/perfetto.h"
+#include "src/weights/weight_files.h"
 
 namespace overspill {
 namespace {
@@ -19,7 +19,8 @@ namespace {
 using detail::OpenEngine;
 using detail::Session;
 
-/// A replay would skip the engine's ordering, and use whatever is in a slot by then.
+/// Refuses a stream that is being captured. Replaying the CUDA graph would skip the engine's
+/// ordering, and use whatever is in a slot by then.
 Stream uncaptured(OpenEngine& open, Stream stream) {
   if (!open.platform.hardware().device.is_capturing(stream)) return stream;
   throw UsageError(
@@ -361,6 +362,10 @@ void Engine::broadcast(std::span<std::byte> bytes) {
     open.schedules.agreement.meet(fmt::format("a broadcast of {} bytes", bytes.size()));
     if (open.control != nullptr) open.control->broadcast(bytes, 0);
   });
+}
+
+void Engine::barrier() {
+  session().run([](OpenEngine& open) { open.schedules.agreement.meet("a barrier"); });
 }
 
 double Engine::mean(double value) {

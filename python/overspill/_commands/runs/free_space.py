@@ -17,9 +17,8 @@ from overspill._integrations.loading.from_pretrained import origin_of
 from overspill._library.api.trainers import broadcast
 from overspill._library.engine.engine import Engine
 from overspill._library.exports.exporter import FILE_BYTES
+from overspill._support.tensors import DTYPES
 
-#: For each trained parameter. int8 has 8 more bytes for every 128.
-_MOMENT_BYTES = {"fp32": 8, "bf16": 4, "int8": 2 + 8 / 128}
 #: The most that is allowed for the tokenizer, configs and headers of a checkpoint or a model.
 _SMALL_FILES = 64 << 20
 
@@ -29,14 +28,15 @@ def sizes_of(job: Job[TrainOptions], model: nn.Module) -> tuple[int, int]:
     parameters = list(model.parameters())
     trained = [p for p in parameters if p.requires_grad]
     weights = sum(p.nbytes for p in parameters)
-    # A bf16 weight has the rest of its fp32 master beside it.
-    state = sum(p.numel() * (_MOMENT_BYTES[job.config.moments] + 4 - p.itemsize) for p in trained)
+    saved = sum(p.nbytes for p in parameters if not p.requires_grad) + sum(
+        _core.trained_checkpoint_bytes(p.numel(), DTYPES[p.dtype], job.config) for p in trained
+    )
     exported = sum(p.nbytes for p in trained) if job.options.lora_rank else weights
     if job.options.merge:
         exported = (parameter_count(model) - sum(p.numel() for p in trained)) * job.dtype.itemsize
     unused = sum(tensor.nbytes for tensor in origin_of(model).unused.values())
     is_adapter = job.options.lora_rank and not job.options.merge
-    return round(weights + state) + unused, exported + (0 if is_adapter else unused)
+    return saved + unused, exported + (0 if is_adapter else unused)
 
 
 def require_free_space(

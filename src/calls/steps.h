@@ -5,7 +5,7 @@
 
 namespace overspill::detail {
 
-/// Clipping, steps at both timings, and the dropping of gradients.
+/// Clips gradients, takes steps after backward or inside it, and drops gradients.
 class Steps {
  public:
   explicit Steps(Schedules& schedules);
@@ -22,7 +22,7 @@ class Steps {
   bool in_backward() const { return phase_ == Phase::InBackward; }
   bool updated(std::size_t unit) const { return updated_[unit]; }
 
-  /// Whether the running step consumes all of these gradients, so that none needs a home.
+  /// Whether the step inside backward consumes all of these gradients, so that none need be stored.
   bool consumes(std::size_t flat, const std::vector<bool>& used) const;
 
   void update_in_backward(std::size_t unit, const InSlot& in_slot);
@@ -34,11 +34,12 @@ class Steps {
   /// Whether this rank has had a submission since the last step.
   bool accumulating() const { return phase_ == Phase::Accumulating; }
 
-  /// A value that is the same on all ranks if their `zero_grad` calls were. Otherwise a step would
-  /// mix shards of different gradients.
+  /// A count of `zero_grad` calls, which ranks compare before a step. If only some ranks had
+  /// dropped their gradients, the step would mix shards of different ones. It is zero where a rank
+  /// holds only its own gradients.
   std::size_t drop_history() const;
 
-  /// Whether the tensor's `grad` would be a tensor in PyTorch, where no step consumes it.
+  /// Whether the tensor's `grad` would not be `None` in PyTorch, where a step leaves it in place.
   bool gradient_is_defined(Position at) const;
 
   /// [all ranks] Corrects the step counts that an abandoned step left in doubt.
@@ -73,7 +74,7 @@ class Steps {
   };
 
   /// A step's groups, checked and sorted by flat.
-  struct Recipe {
+  struct StepSpec {
     StepSettings settings;
     std::vector<TensorId> tensors;
     std::size_t fingerprint = 0;
@@ -81,21 +82,21 @@ class Steps {
 
   using ShardSums = std::vector<std::vector<double>>;
 
-  Recipe read_groups(std::span<const Group> groups) const;
+  StepSpec read_groups(std::span<const Group> groups) const;
   ShardSums shard_sums(const std::string& label, Stream stream);
   std::vector<double> squared_norms(const ShardSums& sums) const;
   std::string own_totals();
   ShardSums share_totals(const std::string& label, const std::string& mine);
   void correct_counts(const std::vector<bool>& units, const ShardSums& sums);
-  void add_zero_gradients(std::size_t flat, const Recipe& recipe);
-  void record(std::size_t flat, const Recipe& recipe);
+  void add_zero_gradients(std::size_t flat, const StepSpec& spec);
+  void record(std::size_t flat, const StepSpec& spec);
   void clear(std::span<const TensorId> tensors, Reset reset);
-  void consume(const Recipe& recipe);
-  void conclude(const Recipe& recipe);
+  void consume(const StepSpec& spec);
+  void conclude(const StepSpec& spec);
 
   Schedules& s_;
   Phase phase_ = Phase::BetweenSteps;
-  Recipe running_;                                // Of the step inside backward.
+  StepSpec running_;                              // Of the step inside backward.
   std::vector<bool> updated_;                     // By unit, in that step.
   std::vector<std::vector<Leftover>> leftovers_;  // By flat and member.
   std::optional<Unconfirmed> unconfirmed_;
