@@ -1,4 +1,7 @@
-"""Runs contenders in alternation, and reports medians with their spread."""
+"""Runs contenders in alternation, and reports medians with their spread.
+
+Google Benchmark would not do, since it cannot alternate with other programs.
+"""
 
 from __future__ import annotations
 

@@ -81,7 +81,8 @@ class GlooCommunicator final : public Communicator {
     gloo::allgather(options);
   }
 
-  /// Sends as many bytes as a ring would, but sums in fp32 and in rank order, and rounds once.
+  /// Gloo has no bf16 sum, so this is an all-to-all that sends as many bytes as a ring would. It
+  /// sums in fp32 and in rank order, and rounds once, so the result is reproducible.
   void reduce(char* whole, std::size_t count, DType dtype) {
     const std::size_t width = size_of(dtype);
     for (std::size_t first = 0; first < count; first += kRoundElements) {

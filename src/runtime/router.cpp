@@ -12,7 +12,9 @@ constexpr std::size_t kTransfersPerDrive = 16;
 /// An operation takes a few entries: its waits, its work and its event.
 constexpr std::size_t kMostOperationsOnAStream = 128;
 
-/// Enough to cover the dispatcher's delay in queueing the next, and a millisecond or so of copying.
+/// Updates share their streams with fetches. A GPU's copy engines have no priorities, so only a
+/// short queue of background work lets a fetch go first.
+/// This is enough to cover the dispatcher's delay, and about a millisecond of copying.
 constexpr std::size_t kMostBackgroundOnAStream = 6;
 
 }  // namespace

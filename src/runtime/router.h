@@ -15,7 +15,7 @@ class Router {
   Router(const TaskGraph& graph, std::size_t drives, std::size_t coarseness = 1);
 
   /// Takes an operation that has become ready. Collectives and visits are not kept, since the
-  /// trainer's thread starts those itself.
+  /// trainer's thread starts those itself. That keeps them in order with its own collectives.
   void offer(OpId id);
 
   /// The next operation of the drives or the host, if that lane has room for one.

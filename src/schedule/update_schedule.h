@@ -16,6 +16,9 @@ struct UpdateRoute {
   std::optional<Array> gradient;     ///< The shard, in its slot or where it was kept.
   std::optional<Array> weight_from;  ///< A current copy of the shard, which saves a read.
   std::optional<Array> weight_to;    ///< A second place for the new weights.
+
+  /// Skips the update if this shard's own norm is not finite. Waiting for the norms of the other
+  /// ranks would stall every unit.
   bool only_if_finite = false;
 };
 

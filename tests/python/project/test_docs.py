@@ -12,6 +12,7 @@ import torch
 
 import overspill
 from integrations.trainers.test_trainer import SENTENCES, launched
+from overspill._commands.cli.arguments import parse
 from overspill._commands.jobs.settings import SETTINGS
 from places import ROOT
 from processes import GPUS, succeed

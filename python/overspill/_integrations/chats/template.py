@@ -3,6 +3,7 @@
 Note [Marks]. A chat is rendered twice: as it is, and with marks around what each message says.
 The second text must be the first once the marks are taken out. Their places are then the messages'
 places, whatever the template does to them, and whatever else the chat happens to quote.
+Rendering each prefix of the chat instead would take quadratic time.
 """
 
 from __future__ import annotations

@@ -61,9 +61,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     way are frozen and offloaded. Their engines are `frozen_engines`, of which the first is also
     `reference_engine`. Any other reward model stays whole on the device.
 
-    `load_best_model_at_end` also restores that checkpoint's moments. A subclass's `_save` runs
-    after the export, and may add files. If the model cannot be exported, checkpoints still resume,
-    and a warning says that they hold no model.
+    `load_best_model_at_end` loads only the weights, as the stock class does. A subclass's `_save`
+    runs after the export, and may add files. If the model cannot be exported, checkpoints still
+    resume, and a warning says that they hold no model.
     """
 
     optimizer: Any
