@@ -1,0 +1,8 @@
+"""Building an engine, and its optimizer."""
+
+from overspill._library.checkpoints.saved_stage import SavedStage
+from overspill._library.engine.engine import Engine
+from overspill._library.engine.offload import build_engine, take_back
+from overspill._library.modules.compiling import compile_blocks
+from overspill._library.optimizers.adamw import AdamW, require_plain_adamw
+from overspill._library.passes.backward import graph_task
