@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
-
-from overspill import _core
 
 WEIGHTS = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -42,20 +40,6 @@ def _is_cut(file: Path) -> bool:
     except ValueError:
         return True
     return False
-
-
-@contextmanager
-def writing_in(folder: Path) -> Iterator[None]:
-    """For a library's `save_pretrained`, which reports a full disk in a type of its own."""
-    try:
-        yield
-    except _core.Error:
-        raise
-    except Exception as error:
-        raise _core.IoError(
-            f"Cannot write in '{folder}': {failure_in(folder, error)}. Make room there, or use "
-            "another directory."
-        ) from error
 
 
 def retire_earlier_export(directory: Path, files: Collection[str]) -> None:

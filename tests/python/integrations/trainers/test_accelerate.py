@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 from unittest import mock
 
 import pytest
@@ -492,3 +493,12 @@ def free_memory():
 
 def test_a_model_keeps_its_engine_when_it_is_prepared_again():
     launched(1, free_memory)
+
+
+@pytest.mark.parametrize("module", ["_trainers.meetings", "_integrations.trainers.barriers"])
+def test_the_hook_that_stored_copies_of_a_model_name_can_be_unpickled(module):
+    model = nn.Linear(2, 3)
+    model.register_forward_pre_hook(
+        pickle.loads(f"coverspill.{module}\n_before_forward\n.".encode())
+    )
+    assert model(torch.ones(2)).shape == (3,)
