@@ -21,12 +21,12 @@ from overspill._core import (
 
 # These import PyTorch, which the command line puts off until it has read its flags.
 _LATER = {
-    "AdamW": "_library.optimizers.adamw",
-    "Config": "_library.settings",
-    "Engine": "_library.engine.engine",
+    "AdamW": "_library.api.engine",
+    "Config": "_library.api.settings",
+    "Engine": "_library.api.engine",
     "from_config": "_integrations.loading.from_pretrained",
     "from_pretrained": "_integrations.loading.from_pretrained",
-    "latest_checkpoint": "_library.checkpoints.latest",
+    "latest_checkpoint": "_library.api.files",
     "offload": "_integrations.offload",
 }
 

@@ -20,7 +20,7 @@ VIOLATIONS = {
         "_integrations/lightning.py",
         "import overspill._integrations.trainers",
     ),
-    "library's layers": ("_library/parameters/units.py", "import overspill._library.passes"),
+    "library's layers": ("_library/parameters/units.py", "import overspill._library.passes.lock"),
     "through its api": ("_integrations/offload.py", "import overspill._library.engine.engine"),
     "integrated packages": ("_library/settings.py", "import transformers"),
     "in a circle": (

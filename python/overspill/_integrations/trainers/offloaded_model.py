@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from overspill._integrations.models.arithmetic import Usage
 from overspill._integrations.offload import offload_with
 from overspill._library.checkpoints.saved_stage import SavedStage
-from overspill._library.engine.offload import take_back
+from overspill._library.engine.offload import replace_engine
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.units import UnitChoice
 from overspill._library.settings import config_of
@@ -59,16 +59,7 @@ class OffloadedModel:
         """
         saved = SavedStage.of(checkpoint, config_of(self._settings), self.engine.world_size)
         if saved and saved.stage != self.engine.plan.stage:
-            # Without their values, nothing else shows which parameters are transposes.
-            pairs = [(h.parameter, h.transpose.parameter) for h in self._weights() if h.transpose]
-            take_back(self.model, self.engine)
-            self._offload(saved)
-            weights = {id(held.parameter): held for held in self._weights()}
-            for first, second in pairs:
-                weights[id(first)].transpose = weights[id(second)]
-
-    def _weights(self) -> list[Held]:
-        return list(filter(None, map(Held.of, self.model.parameters())))
+            replace_engine(self.model, self.engine, lambda: self._offload(saved))
 
     def _offload(self, saved: SavedStage | None = None) -> None:
         config = config_of(self._settings)
@@ -76,7 +67,7 @@ class OffloadedModel:
             self.model, self._units, config, self._usage, read_weights=not saved, saved=saved
         )
         # Kept on the weights, so that `of` still works after the accelerator's `free_memory`.
-        for held in self._weights():
+        for held in filter(None, map(Held.of, self.model.parameters())):
             vars(held)["offloaded_model"] = self
 
 

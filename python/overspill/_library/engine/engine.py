@@ -15,14 +15,12 @@ from torch import Tensor, nn
 from overspill import _core
 from overspill._core import ConfigError, Error, Field, Plan, UsageError
 from overspill._library.checkpoints import save_and_load as checkpoints
-from overspill._library.engine.gradient_heap import keep_room_for_gradients
 from overspill._library.integration import Integration
 from overspill._library.modules.attachment import Hooks
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.leases import current_stream
-from overspill._library.passes.gradients import Gradients
-from overspill._library.passes.passes import Passes
+from overspill._library.passes.parts import Parts
 from overspill._library.settings import read_machine
 from overspill._support.interrupts import with_cleanup
 from overspill._support.progress import byte_progress
@@ -41,26 +39,16 @@ class Engine:
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        core: _core.Engine,
-        integration: Integration,
-        *,
-        gradients: Gradients,
-        passes: Passes,
-        hooks: Hooks,
-        steps: Steps,
+        self, model: nn.Module, parts: Parts, hooks: Hooks, steps: Steps, integration: Integration
     ) -> None:
         self._model = model
-        self._core = core
+        self._core = parts.core
         self._integration = integration
-        self._plan = core.plan
-        self._gradients = gradients
-        self._passes = passes
+        self._plan = parts.core.plan
+        self._gradients = parts.gradients
+        self._passes = parts.passes
         self._hooks = hooks
         self._steps = steps
-        if self.device.type == "cpu":
-            keep_room_for_gradients(filter(None, map(Held.of, model.parameters())))
 
     @property
     def rank(self) -> int:
@@ -160,7 +148,7 @@ class Engine:
         After the ranks have run different numbers of forward passes, as in `generate`, call it
         before a collective of your own or a pass of another engine.
         """
-        self._passes.with_all_ranks("barrier", lambda: self._core.mean(0))
+        self._passes.with_all_ranks("barrier", self._core.barrier)
 
     def export(
         self,
@@ -339,7 +327,7 @@ class Engine:
         progress: Callable[[int, int], None],
         scope: _core.LoadScope = _core.LoadScope.EVERYTHING,
     ) -> checkpoints.Checked:
-        """The first half of `load`. Modules' code runs in a turn that has had no callback."""
+        """The first half of `load`. It locks twice, since a callback bars the use of modules."""
 
         def check() -> _core.CheckedLoad:
             self._steps.require_between_passes()
@@ -389,7 +377,7 @@ class Engine:
         self._settle_gradients()
         values = torch.zeros(held.meta.shape, dtype=torch.float32, device="cpu")
         dtype, out = torch.float32, bytes_of(values)
-        if held.dtype not in DTYPES:  # It is frozen, so the engine only checks the moment.
+        if held.dtype not in DTYPES:  # It is frozen. The call only checks for a backward pass.
             dtype, out = held.dtype, out[:0]
         self._core.read_gradient(held.id, held_as(dtype), out, current_stream(self.device))
         return values
@@ -399,9 +387,6 @@ class Engine:
         self._gradients.closed = True
         self._hooks.remove()
         how()
-
-    def _calling(self, module: nn.Module) -> AbstractContextManager[None]:
-        return self._hooks.calling(module)
 
     def _with_state_dict(self, purpose: str, work: Callable[[], _Result]) -> _Result:
         return self._passes.with_all_ranks(purpose, lambda: self._hooks.allowing_state_dict(work))

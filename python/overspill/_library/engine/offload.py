@@ -5,45 +5,34 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
+from overspill._library.parameters.held import Held
 from overspill import _core
-from overspill._library.activations.activations import Activations
 from overspill._library.checkpoints.saved_stage import SavedStage
 from overspill._library.engine.engine import Engine
 from overspill._library.engine.offloaded import Offloaded
 from overspill._library.integration import Integration
 from overspill._library.modules.attachment import Hooks
 from overspill._library.modules.compiling import without_compiler
-from overspill._library.modules.forwards import Parts
-from overspill._library.modules.lending import Lender
 from overspill._library.optimizers.moment_owners import OPTIMIZERS
 from overspill._library.optimizers.steps import Steps
-from overspill._library.parameters.buffers import FollowedBuffers, share_buffers
+from overspill._library.parameters.buffers import share_buffers
 from overspill._library.parameters.guard import Guard, become
-from overspill._library.parameters.handover import (
-    Named,
-    load_weights,
-    require_supported,
-    spec_of,
-    transposed_pairs,
-)
-from overspill._library.parameters.held import Held
-from overspill._library.parameters.leases import Leases
-from overspill._library.parameters.lent import LentWeights
+from overspill._library.parameters.handover import Named, load_weights, spec_of
 from overspill._library.parameters.pending import Pending
-from overspill._library.parameters.places import ParameterPlaces
+from overspill._library.parameters.refusals import ParameterPlaces, require_supported
 from overspill._library.parameters.splits import follow_split
+from overspill._library.parameters.transposes import tie_transposes, transposed_pairs
 from overspill._library.parameters.units import Unit
-from overspill._library.parameters.wrappers import require_unwrapped
 from overspill._library.passes.gradients import Gradients
-from overspill._library.passes.last_uses import LastUses
-from overspill._library.passes.passes import Passes
-from overspill._library.passes.turns import Turns
+from overspill._library.passes.parts import Parts
 from overspill._library.settings import changed
 from overspill._support.device import prepare_gpu
+from overspill._support.heap import keep_pages_for_gradients
 from overspill._support.interrupts import let_ctrl_c_end_waits
 from overspill._support.progress import byte_progress
 from overspill._support.world import find_world
@@ -62,7 +51,6 @@ def build_engine(
 ) -> Engine:
     """Without `read_weights`, the engine must load a checkpoint first. `saved` is its stage."""
     model = without_compiler(model)
-    require_unwrapped(model)
     require_supported(model)
     let_ctrl_c_end_waits()
     _free_dropped_engines()
@@ -100,12 +88,20 @@ def build_engine(
     return _attach(model, units, named, core, config.timeout, integration)
 
 
-def take_back(model: nn.Module, engine: Engine) -> None:
-    """Closes the engine, and leaves parameters without values that can be offloaded again."""
+def replace_engine(model: nn.Module, engine: Engine, offload_again: Callable[[], None]) -> None:
+    """Closes the engine, and calls `offload_again` on the model, which by then has no values."""
+
+    def weights() -> list[Held]:
+        return list(filter(None, map(Held.of, model.parameters())))
+
+    # Without their values, nothing else would show which parameters are transposes.
+    pairs = {held.name: held.transpose.name for held in weights() if held.transpose}
     engine.close()
     for name, parameter in model.named_parameters():
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
         become(parameter, Guard(Pending(name, like)))
+    offload_again()
+    tie_transposes(weights(), pairs)
 
 
 def _free_dropped_engines() -> None:
@@ -123,61 +119,19 @@ def _attach(
     timeout: float,
     integration: Integration,
 ) -> Engine:
-    """Builds the parts, gives each the ones that it uses, and turns the parameters into guards."""
-    plan = core.plan
-    device = torch.device(plan.device)
-    weights: list[Held] = []
-    unit_sizes = [len(unit.parameters) for unit in units if unit.parameters]
-    leases = Leases(core, device, len(unit_sizes))
-    lent = LentWeights(leases)
-    gradients = Gradients(core, device, unit_sizes, weights)
-    _gradients_of_engines.add(gradients)
-    places = ParameterPlaces()
-    turns = Turns(timeout, lambda: leases.operations)
-    last_uses = LastUses(core)
-    passes = Passes(
-        core,
-        leases=leases,
-        lent=lent,
-        gradients=gradients,
-        turns=turns,
-        last_uses=last_uses,
-        buffers=FollowedBuffers(core, model),
-        checks=integration.step_checks(core),
-    )
-    moves = any(plan.kept_activation_bytes[tier] for tier in ("host", "nvme"))
-    activations = Activations(core, passes) if moves else None
-    hooks = Hooks(Parts(passes, Lender(passes, lent), activations, leases.most_pins))
-    steps = Steps(
-        core,
-        weights,
-        gradients=gradients,
-        turns=turns,
-        last_uses=last_uses,
-        passes=passes,
-        places=places,
-    )
+    """Builds the parts, and turns the parameters into guards."""
+    owners = [unit.parameters.values() for unit in units if unit.parameters]
+    parts = Parts(core, model, [len(parameters) for parameters in owners], timeout)
+    _gradients_of_engines.add(parts.gradients)
+    if parts.device.type == "cpu":
+        keep_pages_for_gradients([p.nbytes for p in unit if p.requires_grad] for unit in owners)
+    places, checks = ParameterPlaces(), integration.step_checks(core)
+    parts.forward.input_observers.append(checks.note_inputs)
+    steps = Steps(parts, places, checks)
     pairs = transposed_pairs(model)
     for tensor_id, (name, parameter) in named.items():
-        held = Offloaded(
-            name,
-            parameter,
-            tensor_id,
-            core,
-            plan,
-            leases=leases,
-            lent=lent,
-            gradients=gradients,
-            passes=passes,
-            steps=steps,
-        )
-        weights.append(held)
+        parts.weights.append(held := Offloaded(name, parameter, tensor_id, parts, steps))
         become(parameter, Guard(held))
-    by_name = {held.name: held for held in weights}
-    for name, other in pairs.items():
-        by_name[name].transpose = by_name[other]
+    tie_transposes(parts.weights, pairs)
     places.note(model)
-    hooks.attach(model, units, weights, plan.ranks)
-    return Engine(
-        model, core, integration, gradients=gradients, passes=passes, hooks=hooks, steps=steps
-    )
+    return Engine(model, parts, Hooks(parts, model, units), steps, integration)

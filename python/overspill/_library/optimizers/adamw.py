@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from overspill._core import ConfigError, UsageError
-from overspill._library.engine.offloaded import Offloaded
 from overspill._library.optimizers.moment_owners import OPTIMIZERS
-from overspill._library.optimizers.steps import StepRequest, Steps
+from overspill._library.optimizers.steps import Steppable, StepRequest, Steps
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.splits import follow_split
 
@@ -106,7 +105,7 @@ class AdamW(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
-                if (held := Offloaded.of(parameter)) and held.trainable:
+                if (held := Steppable.of(parameter)) and held.trainable:
                     held.zero_grad(drop=set_to_none)
 
     @property  # type: ignore[override]
@@ -135,7 +134,7 @@ class AdamW(torch.optim.Optimizer):
             require_plain_adamw(group)
             ids = []
             for parameter in group["params"]:
-                held = Offloaded.of(parameter)
+                held = Steppable.of(parameter)
                 if held is None and parameter.requires_grad:
                     raise UsageError(
                         f"The optimizer has a parameter of shape {list(parameter.shape)} that no "
