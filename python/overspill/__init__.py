@@ -33,10 +33,9 @@ _LATER = {
 if TYPE_CHECKING:
     from overspill._integrations.loading.from_pretrained import from_config, from_pretrained
     from overspill._integrations.offload import offload
-    from overspill._library.checkpoints.latest import latest_checkpoint
-    from overspill._library.engine.engine import Engine
-    from overspill._library.optimizers.adamw import AdamW
-    from overspill._library.settings import Config
+    from overspill._library.api.engine import AdamW, Engine
+    from overspill._library.api.files import latest_checkpoint
+    from overspill._library.api.settings import Config
 else:
 
     def __getattr__(name: str) -> object:

@@ -19,11 +19,9 @@ from overspill._integrations.models.adapters import merge_status
 from overspill._integrations.models.arithmetic import Arithmetic, Usage, checkpoints_blocks
 from overspill._integrations.models.division import units_for
 from overspill._integrations.models.hints import OFF_DEVICE, with_workload
-from overspill._library.checkpoints.saved_stage import SavedStage
-from overspill._library.engine.engine import Engine
-from overspill._library.engine.offload import build_engine
-from overspill._library.parameters.units import Unit, UnitChoice
-from overspill._library.settings import config_of
+from overspill._library.api.engine import Engine, SavedStage, build_engine
+from overspill._library.api.settings import config_of
+from overspill._library.api.weights import Unit, UnitChoice
 
 
 def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engine:

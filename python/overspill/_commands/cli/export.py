@@ -9,7 +9,7 @@ import torch
 from overspill._commands.jobs.options import ExportOptions
 from overspill._core import format_size
 from overspill._integrations.exports.export_checkpoint import export_checkpoint
-from overspill._library.checkpoints.latest import find_checkpoint
+from overspill._library.api.files import find_checkpoint
 from overspill._support.progress import byte_progress
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -9,7 +9,7 @@ from overspill import _core
 from overspill._commands.cli.table import table
 from overspill._commands.jobs.options import ProbeOptions
 from overspill._commands.planning.machine import measure
-from overspill._library.settings import config_of
+from overspill._library.api.settings import config_of
 
 
 def run(options: ProbeOptions) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from overspill._commands.planning.resident import peak_resident_bytes
 from overspill._core import format_size
-from overspill._library.engine.engine import Engine
+from overspill._library.api.engine import Engine
 
 
 def summarise(engine: Engine) -> str:

@@ -6,7 +6,7 @@ import math
 
 from overspill import _core
 from overspill._commands.jobs.options import VerifyOptions
-from overspill._library.checkpoints.latest import find_checkpoint
+from overspill._library.api.files import find_checkpoint
 from overspill._support.progress import byte_progress
 
 

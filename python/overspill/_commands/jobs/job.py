@@ -13,7 +13,7 @@ from overspill._commands.jobs.model_class import class_to_build
 from overspill._commands.jobs.options import JobOptions, TrainOptions
 from overspill._integrations.loading.configs import read_config
 from overspill._integrations.models.sizes import largest
-from overspill._library.settings import changed, for_this_machine, read_settings
+from overspill._library.api.settings import changed, for_this_machine, read_settings
 
 _Options = TypeVar("_Options", bound=JobOptions, covariant=True)
 

@@ -15,8 +15,8 @@ from overspill._commands.jobs.extras import import_extra
 from overspill._commands.jobs.job import AnyJob
 from overspill._commands.jobs.lora_targets import targets_for
 from overspill._commands.jobs.markers import markers_to_train
-from overspill._library.checkpoints.save_and_load import read_shared
-from overspill._library.exports.folders import ADAPTER_CONFIG
+from overspill._library.api.files import ADAPTER_CONFIG
+from overspill._library.api.weights import read_shared
 
 
 def with_adapters(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from overspill._commands.data.corpus import Corpus
 from overspill._commands.data.tokens import NOT_LEARNED
 from overspill._integrations.models import adapters
-from overspill._library.parameters.pending import realise
+from overspill._library.api.weights import realise
 
 #: A row is untrained below this share of the usual norm, or above this cosine with another.
 #: SmolLM2's chat markers have over 0.999 in its base, and 0.993 after it has been tuned.

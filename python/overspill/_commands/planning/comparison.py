@@ -13,7 +13,7 @@ from overspill._commands.jobs.settings import PLACEMENTS
 from overspill._commands.planning.machine import job_and_machine
 from overspill._commands.planning.prediction import by_tier
 from overspill._commands.planning.workload import Workload
-from overspill._library.settings import changed
+from overspill._library.api.settings import changed
 
 Row = dict[str, Any]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from overspill import _core
 from overspill._commands.jobs.job import sequence_limit
 from overspill._commands.planning.workload import Workload
-from overspill._library.settings import changed
+from overspill._library.api.settings import changed
 
 #: It only bounds the search, since no device holds so many rows.
 _MOST_ROWS = 1 << 40

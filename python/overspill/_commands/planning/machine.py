@@ -12,7 +12,7 @@ import torch
 from overspill import _core
 from overspill._commands.jobs.job import Job, read_job
 from overspill._commands.jobs.options import PlanOptions
-from overspill._library.settings import read_machine
+from overspill._library.api.settings import read_machine
 
 _Options = TypeVar("_Options", bound=PlanOptions)
 #: For each check: its name, whether it passed, and what it found.

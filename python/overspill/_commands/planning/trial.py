@@ -19,8 +19,8 @@ from overspill._commands.planning.workload import Workload
 from overspill._commands.steps import loop
 from overspill._commands.steps.loss import loss_form
 from overspill._integrations.offload import offload_with
-from overspill._library.optimizers.adamw import AdamW
-from overspill._library.settings import changed
+from overspill._library.api.engine import AdamW
+from overspill._library.api.settings import changed
 
 #: Steps that are not timed.
 #: The first step has no moments to read, and without clipping the second has no update to hide.

@@ -16,7 +16,7 @@ from overspill._integrations.models.division import units_for
 from overspill._integrations.models.hints import with_workload
 from overspill._integrations.models.sizes import hidden_size, largest
 from overspill._integrations.models.towers import beside_the_text
-from overspill._library.parameters.handover import spec_of
+from overspill._library.api.weights import spec_of
 
 
 class Workload:

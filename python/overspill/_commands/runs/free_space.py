@@ -14,9 +14,9 @@ from overspill._commands.jobs.job import Job
 from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.runs.resume import numbered
 from overspill._integrations.loading.from_pretrained import origin_of
+from overspill._library.api.engine import Engine
 from overspill._library.api.trainers import broadcast
-from overspill._library.engine.engine import Engine
-from overspill._library.exports.exporter import FILE_BYTES
+from overspill._library.api.weights import FILE_BYTES
 from overspill._support.tensors import DTYPES
 
 #: The most that is allowed for the tokenizer, configs and headers of a checkpoint or a model.

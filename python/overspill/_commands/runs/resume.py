@@ -18,8 +18,8 @@ from overspill import __version__, _core
 from overspill._commands.jobs.options import TrainOptions, flag_of
 from overspill._commands.runs import old_runs
 from overspill._integrations.exports.description import UNUSED
-from overspill._library.checkpoints.save_and_load import read_shared
-from overspill._library.engine.engine import Engine
+from overspill._library.api.engine import Engine
+from overspill._library.api.weights import read_shared
 
 _NAME = re.compile(r"step-(\d+)")
 

@@ -21,8 +21,7 @@ from overspill._commands.runs.schedule import Schedule, micro_batches
 from overspill._commands.runs.signals import Signals
 from overspill._commands.steps import loop
 from overspill._commands.steps.groups import parameter_groups
-from overspill._library.engine.engine import Engine
-from overspill._library.optimizers.adamw import AdamW
+from overspill._library.api.engine import AdamW, Engine
 
 _MOST_SKIPS_IN_A_ROW = 10
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from overspill import _core
 from overspill._commands.runs.resume import Position, folder_for, numbered, random_state, set_aside
+from overspill._library.api.engine import Engine
 from overspill._library.api.trainers import attach, export_tensors
-from overspill._library.engine.engine import Engine
 
 _SUSPECT = "suspect"
 

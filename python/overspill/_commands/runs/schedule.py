@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from overspill._commands.data.sequences import Batch, Sequences, Whole
 from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.runs.resume import Position
-from overspill._library.engine.engine import Engine
+from overspill._library.api.engine import Engine
 
 
 def micro_batches(

@@ -33,9 +33,8 @@ from overspill._commands.steps import loop
 from overspill._commands.steps.loss import add_router_loss, loss_form
 from overspill._commands.steps.probing import Probe
 from overspill._integrations.offload import offload_with
-from overspill._library.checkpoints.saved_stage import SavedStage
-from overspill._library.engine.engine import Engine
-from overspill._library.exports.folders import ADAPTER_CONFIG
+from overspill._library.api.engine import Engine, SavedStage
+from overspill._library.api.files import ADAPTER_CONFIG
 
 _Say = Callable[[str], None]
 

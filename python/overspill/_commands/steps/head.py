@@ -16,7 +16,7 @@ from overspill._integrations.models.sizes import hidden_size
 from overspill._library.api.trainers import calling
 
 if TYPE_CHECKING:
-    from overspill._library.engine.engine import Engine
+    from overspill._library.api.engine import Engine
 
 #: Logits that are in fp32 at once: 128 MB.
 CHUNK_LOGITS = 1 << 25

@@ -14,9 +14,7 @@ from torch import Tensor
 from overspill import _core
 from overspill._commands.data.sequences import Batch, batch_of
 from overspill._commands.steps.loss import same_random_state, summed_loss
-from overspill._library.engine.engine import Engine
-from overspill._library.modules.compiling import compile_blocks
-from overspill._library.optimizers.adamw import AdamW
+from overspill._library.api.engine import AdamW, Engine, compile_blocks
 
 
 def prepare(model: Any, *, compiles: bool = False) -> None:

@@ -19,7 +19,7 @@ from overspill._commands.steps.head import CHUNK_LOGITS, chunk_tokens
 from overspill._commands.steps.loss_form import LossForm, Terms, cross_entropy
 
 if TYPE_CHECKING:
-    from overspill._library.engine.engine import Engine
+    from overspill._library.api.engine import Engine
 
 _Result = TypeVar("_Result")
 

@@ -19,7 +19,7 @@ from overspill._core import ConfigError
 from overspill._integrations.models.sizes import largest
 
 if TYPE_CHECKING:
-    from overspill._library.engine.engine import Engine
+    from overspill._library.api.engine import Engine
 
 _CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
 

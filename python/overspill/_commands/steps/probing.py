@@ -19,7 +19,7 @@ from overspill._commands.steps.head import run_body
 from overspill._commands.steps.loop import evaluating
 from overspill._commands.steps.loss import loss_form, same_random_state
 from overspill._core import ConfigError
-from overspill._library.engine.engine import Engine
+from overspill._library.api.engine import Engine
 
 #: The sample's length. It exceeds the blocks in which some layers pool or scan their tokens.
 _LENGTH = 300

@@ -16,7 +16,8 @@ from overspill import _core
 from overspill._integrations.loading import companions
 from overspill._integrations.loading.companions import PROCESSOR, TOKENIZER, files_in
 from overspill._integrations.loading.origin import Origin
-from overspill._library.exports.exporter import WEIGHTS, dtype_to_write, write_export
+from overspill._library.api.files import WEIGHTS
+from overspill._library.api.weights import dtype_to_write, write_export
 
 _Files = Mapping[str, bytes]
 

@@ -23,9 +23,8 @@ from overspill._integrations.loading.from_pretrained import origin_of
 from overspill._integrations.models import adapters
 from overspill._integrations.models.libraries import is_from_diffusers, is_from_transformers
 from overspill._integrations.quantization.kinds import has_4_bit_layers
-from overspill._library.exports.exporter import WEIGHTS
-from overspill._library.exports.folders import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS
-from overspill._library.parameters.held import Held
+from overspill._library.api.files import ADAPTER_WEIGHTS, DIFFUSERS_WEIGHTS, WEIGHTS
+from overspill._library.api.weights import Held
 
 
 @dataclass

@@ -32,9 +32,8 @@ from overspill._integrations.loading.origin import Origin
 from overspill._integrations.loading.weight_files import WeightFile
 from overspill._integrations.models.adapters import network_of
 from overspill._integrations.models.libraries import is_from_transformers
-from overspill._library.exports.exporter import write_export
-from overspill._library.exports.folders import ADAPTER_WEIGHTS, failure_in
-from overspill._library.parameters.held import Held
+from overspill._library.api.files import ADAPTER_WEIGHTS, failure_in
+from overspill._library.api.weights import Held, write_export
 from overspill._support.world import broadcast_json
 
 #: A file of its own, since the unused tensors may take gigabytes.

@@ -21,15 +21,14 @@ from overspill._integrations.exports.merging import adapted_model, run_of
 from overspill._integrations.exports.stored_names import loadable
 from overspill._integrations.loading.companions import TOKENIZER, companions_in, files_in
 from overspill._integrations.loading.origin import Origin, adopt
-from overspill._library.checkpoints.save_and_load import read_shared
-from overspill._library.exports.exporter import (
-    WEIGHTS,
+from overspill._library.api.files import ADAPTER_WEIGHTS, WEIGHTS
+from overspill._library.api.weights import (
     dtype_to_read,
     dtype_to_write,
     joined,
+    read_shared,
     unread,
 )
-from overspill._library.exports.folders import ADAPTER_WEIGHTS
 from overspill._support.tensors import DTYPES, ELEMENT_TYPES, bytes_of, held_as
 
 

@@ -16,8 +16,7 @@ from overspill._integrations.exports.plain_state import Computed, Joined, Source
 from overspill._integrations.exports.stops import add_stops
 from overspill._integrations.exports.stored_names import loadable
 from overspill._integrations.loading.from_pretrained import origin_of
-from overspill._library.exports.exporter import dtype_to_read, dtype_to_write, joined, unread
-from overspill._library.parameters.held import Held
+from overspill._library.api.weights import Held, dtype_to_read, dtype_to_write, joined, unread
 
 
 def export_model(

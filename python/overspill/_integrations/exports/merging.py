@@ -19,10 +19,8 @@ from overspill._integrations.loading.configs import class_of, config_at, saved_c
 from overspill._integrations.loading.empty import build_plain
 from overspill._integrations.loading.origin import Origin, adopt
 from overspill._integrations.models import adapters
-from overspill._library.exports.exporter import joined
-from overspill._library.exports.folders import ADAPTER_CONFIG
-from overspill._library.parameters.guard import become
-from overspill._library.parameters.pending import realise
+from overspill._library.api.files import ADAPTER_CONFIG
+from overspill._library.api.weights import become, joined, realise
 
 _GROUP = re.compile(r"(?<=\bexperts)\.groups\.\d+")
 _SCALES = re.compile(r"\.scales_(nf4|fp4)$")

@@ -14,8 +14,7 @@ from overspill._core import ConfigError, Field
 from overspill._integrations.models.adapters import adapter_layers
 from overspill._integrations.models.expert_groups import ExpertGroups
 from overspill._integrations.quantization.kinds import is_4_bit_layer
-from overspill._library.parameters.held import Held
-from overspill._library.parameters.pending import realise
+from overspill._library.api.weights import Held, realise
 
 
 @dataclass(eq=False)

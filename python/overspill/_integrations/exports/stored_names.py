@@ -20,8 +20,7 @@ from overspill._integrations.loading.empty import build_plain
 from overspill._integrations.loading.lazy_load import trial_load
 from overspill._integrations.models.libraries import is_from_diffusers
 from overspill._integrations.quantization.kinds import has_4_bit_layers
-from overspill._library.parameters.guard import Guard
-from overspill._library.parameters.pending import Pending
+from overspill._library.api.weights import Guard, Pending
 
 
 class _Report(NamedTuple):

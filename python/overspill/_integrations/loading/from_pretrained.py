@@ -26,8 +26,7 @@ from overspill._integrations.loading.origin import ORIGINS, Origin
 from overspill._integrations.loading.weight_files import explaining_indexes
 from overspill._integrations.models.adapters import network_of
 from overspill._integrations.quantization import kinds as quantization
-from overspill._library.parameters.guard import Guard, become
-from overspill._library.parameters.pending import Pending, realise
+from overspill._library.api.weights import Guard, Pending, become, realise
 
 #: The keywords of `from_pretrained` that also find the config.
 _LOOKUP = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from overspill._core import CheckpointError, ConfigError
 from overspill._integrations.loading.configs import one_line
-from overspill._library.parameters.guard import Guard
-from overspill._library.parameters.pending import Pending
+from overspill._library.api.weights import Guard, Pending
 from overspill._support.patches import replaced
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from overspill._integrations.models.expert_groups import ExpertGroups
 from overspill._integrations.models.sizes import hidden_size, largest, text_config
-from overspill._library.parameters.units import Unit
+from overspill._library.api.weights import Unit
 
 if TYPE_CHECKING:
     from overspill._core import _Call

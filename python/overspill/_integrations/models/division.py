@@ -7,8 +7,7 @@ from torch import nn
 
 from overspill import _core
 from overspill._integrations.models.expert_groups import group_experts
-from overspill._library.parameters.splits import split_stacks
-from overspill._library.parameters.units import Unit, UnitChoice, divide
+from overspill._library.api.weights import Unit, UnitChoice, divide, split_stacks
 
 #: The share of a GPU's memory for the units in use. The rest is for activations and staging.
 _SHARE = 0.75

@@ -17,9 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from overspill._integrations.models.adapters import adapter_layers
-from overspill._library.parameters.guard import Guard
-from overspill._library.parameters.pending import Pending
-from overspill._library.parameters.splits import SplitModule, note_splits
+from overspill._library.api.weights import Guard, Pending, SplitModule, note_splits
 
 _GROUPS = 16
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from overspill import _private
 from overspill._core import CheckpointError, ConfigError
 from overspill._integrations.quantization.method import Method, forget_quantization
-from overspill._library.parameters.guard import Guard
-from overspill._library.parameters.pending import deferred
+from overspill._library.api.weights import Guard, deferred
 from overspill._support.patches import replaced
 
 _UNPACK_MXFP4 = "convert_moe_packed_tensors"

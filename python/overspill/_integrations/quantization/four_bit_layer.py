@@ -20,8 +20,7 @@ from bitsandbytes.functional import QuantState
 from torch import Tensor, nn
 
 from overspill._core import CheckpointError
-from overspill._library.parameters.guard import Guard
-from overspill._library.parameters.pending import Pending, realise
+from overspill._library.api.weights import Guard, Pending, realise
 
 #: Each part of the scales starts at a multiple of this, for kernels with vector loads.
 _ALIGNMENT = 128

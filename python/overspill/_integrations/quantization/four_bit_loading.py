@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from overspill._core import CheckpointError, ConfigError
 from overspill._integrations.quantization.four_bit_layer import Format, Linear4bit
 from overspill._integrations.quantization.method import Method
-from overspill._library.parameters.guard import Guard
-from overspill._library.parameters.pending import Pending, realise
+from overspill._library.api.weights import Guard, Pending, realise
 from overspill._support.patches import replaced
 from overspill._support.tensors import bytes_of
 

@@ -32,9 +32,7 @@ from overspill._integrations.trainers.optimizers import (
     require_replaceable,
 )
 from overspill._integrations.trainers.prepared import PreparedOptimizer, set_autocast
-from overspill._library.engine.engine import Engine
-from overspill._library.modules.compiling import compile_blocks
-from overspill._library.optimizers.adamw import AdamW
+from overspill._library.api.engine import AdamW, Engine, compile_blocks
 from overspill._support.patches import replaced
 
 _Path = str | os.PathLike[str]

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from overspill import _core
 from overspill._integrations.trainers.offloaded_model import OffloadedModel
-from overspill._library.api.trainers import check_load, finish_load
-from overspill._library.checkpoints import staging
-from overspill._library.checkpoints.save_and_load import Checked, on_every_rank
-from overspill._library.engine.engine import Engine
+from overspill._library.api.engine import Engine
+from overspill._library.api.files import staging
+from overspill._library.api.trainers import Checked, check_load, finish_load, on_every_rank
 from overspill._support.progress import byte_progress
 
 

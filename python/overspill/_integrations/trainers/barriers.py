@@ -16,7 +16,7 @@ from torch import nn
 
 from overspill._core import RankError, UsageError
 from overspill._integrations.trainers.offloaded_model import OffloadedModel
-from overspill._library.passes.backward import graph_task
+from overspill._library.api.engine import graph_task
 from overspill._support.frames import hide_from_compiler
 
 _last_used: weakref.ref[OffloadedModel] | None = None

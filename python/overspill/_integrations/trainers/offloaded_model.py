@@ -11,11 +11,9 @@ from torch import Tensor, nn
 
 from overspill._integrations.models.arithmetic import Usage
 from overspill._integrations.offload import offload_with
-from overspill._library.checkpoints.saved_stage import SavedStage
-from overspill._library.engine.offload import replace_engine
-from overspill._library.parameters.held import Held
-from overspill._library.parameters.units import UnitChoice
-from overspill._library.settings import config_of
+from overspill._library.api.engine import SavedStage, replace_engine
+from overspill._library.api.settings import config_of
+from overspill._library.api.weights import Held, UnitChoice
 
 
 class OffloadedModel:

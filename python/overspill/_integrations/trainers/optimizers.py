@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 
 from overspill._core import ConfigError, UsageError
 from overspill._integrations.trainers.offloaded_model import OffloadedModel
-from overspill._library.optimizers.adamw import AdamW, require_plain_adamw
-from overspill._library.parameters.held import Held
-from overspill._library.parameters.splits import follow_split
+from overspill._library.api.engine import AdamW, require_plain_adamw
+from overspill._library.api.weights import Held, follow_split
 
 #: What PyTorch's clipping adds to a norm before it divides by it.
 _EPSILON = 1e-6

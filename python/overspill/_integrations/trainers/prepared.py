@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from overspill._integrations.trainers.offloaded_model import is_offloaded
 from overspill._integrations.trainers.optimizers import parameters_of, take_over
-from overspill._library.optimizers.adamw import AdamW
+from overspill._library.api.engine import AdamW
 
 
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]

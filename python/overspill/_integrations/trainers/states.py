@@ -20,10 +20,10 @@ from overspill import _core
 from overspill._core import CheckpointError, UsageError
 from overspill._integrations.trainers import atomic
 from overspill._integrations.trainers.offloaded_model import OffloadedModel
-from overspill._library.api.trainers import has_unused_gradients
-from overspill._library.checkpoints import staging
-from overspill._library.checkpoints.save_and_load import attach, on_every_rank, read_shared
-from overspill._library.engine.engine import Engine
+from overspill._library.api.engine import Engine
+from overspill._library.api.files import staging
+from overspill._library.api.trainers import attach, has_unused_gradients, on_every_rank
+from overspill._library.api.weights import read_shared
 
 _MARK = "complete"
 _PREFIX = "checkpoint_"

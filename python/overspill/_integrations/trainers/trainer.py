@@ -26,11 +26,11 @@ from overspill._integrations.trainers.offloaded_model import (
 )
 from overspill._integrations.trainers.optimizers import require_replaceable, take_over
 from overspill._integrations.trainers.trl import opening_models_lazily
-from overspill._library.checkpoints import staging
-from overspill._library.checkpoints.save_and_load import Checked, attach
-from overspill._library.engine.engine import Engine
-from overspill._library.parameters.guard import Guard
-from overspill._library.settings import changed
+from overspill._library.api.engine import Engine
+from overspill._library.api.files import staging
+from overspill._library.api.settings import changed
+from overspill._library.api.trainers import Checked, attach
+from overspill._library.api.weights import Guard
 from overspill._support.patches import replaced
 
 _Base = transformers.Trainer if TYPE_CHECKING else object

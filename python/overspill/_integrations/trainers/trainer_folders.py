@@ -9,8 +9,7 @@ from pathlib import Path
 import transformers
 
 from overspill._core import CheckpointError
-from overspill._library.checkpoints import staging
-from overspill._library.checkpoints.latest import latest_checkpoint
+from overspill._library.api.files import latest_checkpoint, staging
 
 #: The files that get checksums: what a resume reads, and what `overspill export` copies.
 ATTACHED = re.compile(

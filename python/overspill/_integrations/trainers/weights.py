@@ -14,11 +14,10 @@ from overspill._integrations.exports.config_files import config_to_store, write_
 from overspill._integrations.exports.stored_names import loads_unconverted
 from overspill._integrations.models.libraries import is_from_transformers
 from overspill._integrations.quantization.kinds import has_4_bit_layers
+from overspill._library.api.engine import Engine
+from overspill._library.api.files import WEIGHTS
 from overspill._library.api.trainers import export_tensors
-from overspill._library.engine.engine import Engine
-from overspill._library.exports.exporter import WEIGHTS, unread
-from overspill._library.parameters.held import Held
-from overspill._library.parameters.splits import split_stacks
+from overspill._library.api.weights import Held, split_stacks, unread
 
 
 def unread_state_dict(model: nn.Module) -> dict[str, Any]:

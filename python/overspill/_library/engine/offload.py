@@ -10,7 +10,6 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from overspill._library.parameters.held import Held
 from overspill import _core
 from overspill._library.checkpoints.saved_stage import SavedStage
 from overspill._library.engine.engine import Engine
@@ -23,6 +22,7 @@ from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.buffers import share_buffers
 from overspill._library.parameters.guard import Guard, become
 from overspill._library.parameters.handover import Named, load_weights, spec_of
+from overspill._library.parameters.held import Held
 from overspill._library.parameters.pending import Pending
 from overspill._library.parameters.refusals import ParameterPlaces, require_supported
 from overspill._library.parameters.splits import follow_split
