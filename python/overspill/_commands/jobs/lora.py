@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from overspill import _core
-from overspill._commands.data.corpus import Corpus
 from overspill._commands.jobs.extras import import_extra
 from overspill._commands.jobs.job import AnyJob
 from overspill._commands.jobs.lora_targets import targets_for
 from overspill._commands.jobs.markers import markers_to_train
 from overspill._library.api.files import ADAPTER_CONFIG
 from overspill._library.api.weights import read_shared
+
+if TYPE_CHECKING:  # `plan` reads no data.
+    from overspill._commands.data.corpus import Corpus
 
 
 def with_adapters(

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overspill._commands.data.corpus import Corpus
 from overspill._commands.data.tokens import NOT_LEARNED
 from overspill._integrations.models import adapters
 from overspill._library.api.weights import realise
+
+if TYPE_CHECKING:  # `plan` reads no data.
+    from overspill._commands.data.corpus import Corpus
 
 #: A row is untrained below this share of the usual norm, or above this cosine with another.
 #: SmolLM2's chat markers have over 0.999 in its base, and 0.993 after it has been tuned.

@@ -183,6 +183,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                     "or by the stock Trainer, or it has lost its manifest.json. Open it as the "
                     "model, and start a new run."
                 )
+            _core.Checkpoint(folder)  # It refuses a damaged manifest before any long work.
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

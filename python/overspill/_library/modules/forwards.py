@@ -25,9 +25,9 @@ from overspill._library.parameters.guard import Args, Kwargs
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.refusals import require_unsharded
 from overspill._library.parameters.units import Unit
+from overspill._library.passes.backward import in_transform
 from overspill._library.passes.calls import Places
 from overspill._library.passes.parts import Parts
-from overspill._library.passes.routing import in_transform
 from overspill._support.frames import current_compiler, hide_from_compiler, with_compiler
 from overspill._support.interrupts import with_cleanup
 

@@ -15,6 +15,11 @@ from overspill._support.interrupts import with_cleanup
 graph_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
+def in_transform() -> bool:
+    """Whether one of `torch.func`'s transforms is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def in_backward() -> bool:
     return graph_task() != -1
 

@@ -14,7 +14,7 @@ from overspill import _core
 from overspill._library.parameters.buffers import FollowedBuffers
 from overspill._library.parameters.leases import Leases, current_stream
 from overspill._library.parameters.lent import LentWeights
-from overspill._library.passes.backward import Backward, graph_task, in_backward
+from overspill._library.passes.backward import Backward, graph_task, in_backward, in_transform
 from overspill._library.passes.calls import CallStack, Scope
 from overspill._library.passes.gradients import Gradients
 from overspill._library.passes.lock import EngineLock, Ticket
@@ -164,7 +164,8 @@ class Passes:
         self._lent.take_back(self.backward)
         self._leases.release()
         self._core.end_backward(current_stream(self._leases.device))
-        self._buffers.follow_rank_0()
+        if not in_transform():  # It would wrap the tensors that are sent.
+            self._buffers.follow_rank_0()
         self.backward = None
 
     def _clear_failed_pass(self, *, calls: bool) -> None:

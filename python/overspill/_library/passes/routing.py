@@ -12,16 +12,11 @@ from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.leases import Leases
 from overspill._library.parameters.lent import LentWeights
-from overspill._library.passes.backward import in_backward
+from overspill._library.passes.backward import in_backward, in_transform
 from overspill._library.passes.calls import UnitPlaces
 from overspill._library.passes.gradients import Gradients
 from overspill._library.passes.last_uses import LastUses
 from overspill._library.passes.passes import Passes
-
-
-def in_transform() -> bool:
-    """Whether one of `torch.func`'s transforms is running."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def in_function_forward() -> bool:

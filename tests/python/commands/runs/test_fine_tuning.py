@@ -72,6 +72,8 @@ def test_losses_are_those_of_trls_trainer(adapts, tiny, data, scratch):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     base = shutil.copytree(tiny, scratch / "base")
     (base / "chat_template.jinja").write_text(trl_templates()["gemma"])
+    for file in base.glob("tokenizer*.json"):  # As in Gemma, one token ends a turn.
+        file.write_text(file.read_text().replace("<end>", "<end_of_turn>"))
     flags = ["--seq-len", 400, "--batch-size", 3, "--accumulate", 4, "--epochs", 10]
     flags += ["--lr", 3e-3, "--weight-decay", 0, *["--lora-rank", 4] * adapts]
     succeed(*job(base, data, scratch / "out"), *flags)

@@ -27,7 +27,8 @@ from overspill._commands.cli import main
 from overspill._commands.cli.arguments import parse
 from overspill._commands.jobs.building import stored_model
 from overspill._commands.jobs.job import read_job
-from overspill._commands.runs import free_space as room
+from overspill._commands.jobs.lora import with_adapters
+from overspill._commands.runs import free_space
 from overspill._commands.steps import loop
 from overspill._integrations.exports.description import UNUSED
 from overspill._library.engine.engine import Engine
@@ -103,7 +104,7 @@ def test_the_room_that_is_asked_for_is_what_is_written(flags, train, scratch):
     words = train("--steps", 1, "--save-every", 1, *flags)
     succeed(*words)
     described = read_job(parse([str(word) for word in words]), 1)
-    estimates = room.sizes_of(described, stored_model(described))
+    estimates = free_space.sizes_of(described, with_adapters(described, stored_model(described)))
     for estimate, pattern in zip(
         estimates, ("checkpoints/*/state*", "model/*tensors"), strict=True
     ):
