@@ -21,22 +21,21 @@ from overspill._core import (
 
 # These import PyTorch, which the command line puts off until it has read its flags.
 _LATER = {
-    "AdamW": "_library.optimizers.adamw",
-    "Config": "_library.settings",
-    "Engine": "_library.engine.engine",
+    "AdamW": "_library.api.engine",
+    "Config": "_library.api.settings",
+    "Engine": "_library.api.engine",
     "from_config": "_integrations.loading.from_pretrained",
     "from_pretrained": "_integrations.loading.from_pretrained",
-    "latest_checkpoint": "_library.checkpoints.latest",
+    "latest_checkpoint": "_library.api.files",
     "offload": "_integrations.offload",
 }
 
 if TYPE_CHECKING:
     from overspill._integrations.loading.from_pretrained import from_config, from_pretrained
     from overspill._integrations.offload import offload
-    from overspill._library.checkpoints.latest import latest_checkpoint
-    from overspill._library.engine.engine import Engine
-    from overspill._library.optimizers.adamw import AdamW
-    from overspill._library.settings import Config
+    from overspill._library.api.engine import AdamW, Engine
+    from overspill._library.api.files import latest_checkpoint
+    from overspill._library.api.settings import Config
 else:
 
     def __getattr__(name: str) -> object:

@@ -25,7 +25,7 @@ def broadcast(engine: Engine, value: Any) -> Any:
 
 def calling(engine: Engine, module: nn.Module) -> AbstractContextManager[None]:
     """Makes the block count as a call of the module, for code that uses its weights directly."""
-    return engine._calling(module)
+    return engine._hooks.calling(module)
 
 
 def export_tensors(

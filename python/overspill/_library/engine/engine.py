@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, SupportsFloat, TypeVar
@@ -327,7 +327,7 @@ class Engine:
         progress: Callable[[int, int], None],
         scope: _core.LoadScope = _core.LoadScope.EVERYTHING,
     ) -> checkpoints.Checked:
-        """The first half of `load`. Modules' code takes the lock anew, after the callback."""
+        """The first half of `load`. It locks twice, since a callback bars the use of modules."""
 
         def check() -> _core.CheckedLoad:
             self._steps.require_between_passes()
@@ -377,7 +377,7 @@ class Engine:
         self._settle_gradients()
         values = torch.zeros(held.meta.shape, dtype=torch.float32, device="cpu")
         dtype, out = torch.float32, bytes_of(values)
-        if held.dtype not in DTYPES:  # It is frozen, so the engine only checks the moment.
+        if held.dtype not in DTYPES:  # It is frozen. The call only checks for a backward pass.
             dtype, out = held.dtype, out[:0]
         self._core.read_gradient(held.id, held_as(dtype), out, current_stream(self.device))
         return values
@@ -387,9 +387,6 @@ class Engine:
         self._gradients.closed = True
         self._hooks.remove()
         how()
-
-    def _calling(self, module: nn.Module) -> AbstractContextManager[None]:
-        return self._hooks.calling(module)
 
     def _with_state_dict(self, purpose: str, work: Callable[[], _Result]) -> _Result:
         return self._passes.with_all_ranks(purpose, lambda: self._hooks.allowing_state_dict(work))

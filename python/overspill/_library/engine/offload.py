@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -21,6 +22,7 @@ from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.buffers import share_buffers
 from overspill._library.parameters.guard import Guard, become
 from overspill._library.parameters.handover import Named, load_weights, spec_of
+from overspill._library.parameters.held import Held
 from overspill._library.parameters.pending import Pending
 from overspill._library.parameters.refusals import ParameterPlaces, require_supported
 from overspill._library.parameters.splits import follow_split
@@ -86,12 +88,20 @@ def build_engine(
     return _attach(model, units, named, core, config.timeout, integration)
 
 
-def take_back(model: nn.Module, engine: Engine) -> None:
-    """Closes the engine, and leaves parameters without values that can be offloaded again."""
+def replace_engine(model: nn.Module, engine: Engine, offload_again: Callable[[], None]) -> None:
+    """Closes the engine, and calls `offload_again` on the model, which by then has no values."""
+
+    def weights() -> list[Held]:
+        return list(filter(None, map(Held.of, model.parameters())))
+
+    # Without their values, nothing else would show which parameters are transposes.
+    pairs = {held.name: held.transpose.name for held in weights() if held.transpose}
     engine.close()
     for name, parameter in model.named_parameters():
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
         become(parameter, Guard(Pending(name, like)))
+    offload_again()
+    tie_transposes(weights(), pairs)
 
 
 def _free_dropped_engines() -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from overspill._core import Field, UsageError
-from overspill._library.optimizers.steps import Steps
+from overspill._library.optimizers.steps import Steppable, Steps
 from overspill._library.parameters.guard import (
     Geometry,
     Guard,
@@ -25,7 +25,7 @@ from overspill._library.passes.routing import TakeAccumulated
 from overspill._support.tensors import bytes_of, held_as
 
 
-class Offloaded(Held):
+class Offloaded(Steppable):
     def __init__(
         self, name: str, parameter: Tensor, tensor_id: tuple[int, int], parts: Parts, steps: Steps
     ) -> None:
@@ -34,7 +34,6 @@ class Offloaded(Held):
         self._fetcher = parts.fetcher
         self._gradients = parts.gradients
         self._passes = parts.passes
-        #: An optimizer has only parameters, and finds their engine's steps here.
         self.steps = steps
 
     def zero_grad(self, *, drop: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,6 +21,16 @@ from overspill._support.interrupts import with_cleanup
 
 if TYPE_CHECKING:
     from overspill._core import _Group
+
+
+class Steppable(Held):
+    """What an optimizer needs of an offloaded parameter."""
+
+    #: An optimizer has only parameters, and finds their engine's steps here.
+    steps: Steps
+
+    @abc.abstractmethod
+    def zero_grad(self, *, drop: bool) -> None: ...
 
 
 class StepRequest(NamedTuple):
