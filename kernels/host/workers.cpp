@@ -82,9 +82,9 @@ void Workers::run(std::size_t count, const std::function<void(std::size_t)>& tas
   OVERSPILL_PUBLISH(&fork);
   arena_->arena.execute([&] {
     tbb::parallel_for(std::size_t{0}, std::min(count, threads_), [&](std::size_t) {
+      OVERSPILL_OBSERVE(&fork);
       const bool is_worker = std::this_thread::get_id() != caller;
       const Confinement confinement(confines && is_worker ? &arena_->mask : nullptr);
-      OVERSPILL_OBSERVE(&fork);
       for (std::size_t i = next++; i < count; i = next++) task(i);
       OVERSPILL_PUBLISH(&join);
     });
