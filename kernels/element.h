@@ -19,9 +19,10 @@ namespace overspill::kernels {
 
 inline constexpr std::uint32_t kCanonicalNan = 0x7fc00000U;
 
-/// Some x86 cores take a hundred cycles over a denormal. So a moment that has decayed into one is
-/// stored as zero, and a gradient whose square would end as one counts as zero. A second moment of
-/// zero takes the first with it, or else a tiny `eps` would turn that into a huge step.
+/// Arithmetic on a denormal takes a hundred cycles on some x86 cores. So a denormal moment is
+/// stored as zero, and a gradient counts as zero if it would add a denormal to the second moment.
+/// When the second moment is zero, the first is zeroed too: divided by a tiny `eps`, it would be a
+/// huge step.
 inline constexpr float kLeastMoment = 0x1p-126F;
 inline constexpr float kLeastGradient = 0x1p-58F;
 
@@ -31,7 +32,7 @@ OVERSPILL_ANYWHERE float from_bits(std::uint32_t bits) {
   return value;
 }
 
-/// Rounding adds to the bits, which would carry some NaNs into infinity or zero.
+/// Gives every NaN the same bits. Rounding would turn some other NaNs into infinity or zero.
 OVERSPILL_ANYWHERE std::uint32_t canonical_bits(float value) {
   std::uint32_t bits = 0;
   memcpy(&bits, &value, sizeof bits);
@@ -55,7 +56,8 @@ OVERSPILL_ANYWHERE void narrow(float value, BFloat16& out) {
   out.bits = static_cast<std::uint16_t>((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
 }
 
-/// Ties round away from zero, since ties-to-even could not be undone from 16 bits.
+/// Splits an fp32 weight into its nearest bf16 and a remainder. Ties round away from zero, because
+/// `join` could not undo ties-to-even with only 16 more bits.
 OVERSPILL_ANYWHERE void split(float master, BFloat16& weight, std::int16_t& remainder) {
   const std::uint32_t bits = canonical_bits(master);
   weight.bits = static_cast<std::uint16_t>((bits + 0x8000U) >> 16);

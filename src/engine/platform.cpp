@@ -16,7 +16,7 @@
 namespace overspill::detail {
 namespace {
 
-/// What must be the same on every rank, each under the name that an error gives it.
+/// The values that must be the same on every rank. An error names a mismatch by its key.
 Json common_ground(const Layout& layout, const Config& config, const offload::DeviceInfo& device) {
   std::string model;
   for (const UnitSpec& unit : layout.model()) {

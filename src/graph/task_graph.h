@@ -10,14 +10,14 @@ namespace overspill::detail {
 
 /// The unfinished operations, and what each still waits for. It has no threads and no lock.
 ///
-/// Between two operations that both run on streams, it is enough that the first has been queued:
-/// the second's stream then waits for its event. Any other operation waits for the first to end.
-/// So no stream is ever parked on work that has not been submitted, and the host never waits for
-/// the device to hand work from one stream to the next. Background work always waits for the end.
+/// Suppose that B depends on A. If both run on streams, B is ready once A is queued, and B's stream
+/// waits for A's event. Otherwise, or if B is background work, B is ready once A has ended. So a
+/// stream never waits for work that has not been submitted, and work passes from one stream to the
+/// next without a wait on the host.
 ///
-/// A stream that is parked on an event holds up all that is queued behind it. So an operation that
-/// would park one does not overtake an older one of its lane, such as a copy that waits for a
-/// drive.
+/// A stream that waits for an event blocks everything queued behind that wait. So while B would
+/// have to wait for an event, it is held back behind the older operations of its lane, such as a
+/// copy that is waiting for a drive.
 class TaskGraph {
  public:
   struct Task {
@@ -28,10 +28,10 @@ class TaskGraph {
     bool on_stream = false;
     std::size_t blockers = 0;
     std::vector<OpId> after;
-    mutable std::size_t known_ended = 0;  ///< Of `after`, from its start.
+    mutable std::size_t known_ended = 0;  ///< This many at the start of `after` have ended.
     std::vector<OpId> wait_for_queueing;
     std::vector<OpId> wait_for_end;
-    std::vector<OpId> held_back;  ///< Those that would have parked their stream on this one.
+    std::vector<OpId> held_back;  ///< Operations held back so as not to wait for this event.
     bool held = false;
     offload::EventPtr event;  ///< Set once it is queued on a stream.
     std::uint64_t place = 0;  ///< Its place in the order of queueing.
@@ -55,7 +55,7 @@ class TaskGraph {
   /// The oldest unfinished operation that this one waits for.
   std::optional<OpId> blocker(OpId id) const;
 
-  /// The lane whose work holds this operation up. With none given, that of some operation.
+  /// The lane whose work holds this operation up. Without an id, any unfinished operation is used.
   Lane culprit(std::optional<OpId> id) const;
 
  private:
@@ -63,7 +63,7 @@ class TaskGraph {
   void unblock(std::vector<OpId>& waiters, std::vector<OpId>& ready);
 
   std::unordered_map<OpId, Task> tasks_;
-  std::array<std::set<OpId>, kLanes> unqueued_;  // Of the streams that the dispatcher feeds.
+  std::array<std::set<OpId>, kLanes> unqueued_;  // Only for streams that the dispatcher feeds.
   std::uint64_t queued_ = 0;
 };
 

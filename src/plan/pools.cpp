@@ -10,15 +10,15 @@ namespace {
 constexpr std::uint64_t kUsualTile = std::uint64_t{1} << 20;
 constexpr std::size_t kUpdateBuffers = 40;
 
-/// A tile on its way up, one being updated, one on its way down, and one to spare.
+/// One tile is being copied to the device, one updated and one copied back. The fourth is spare.
 constexpr std::size_t kStreamedTilesInFlight = 4;
 
-/// The smallest pools have one ring for all updates.
+/// The size of the ring that stages updates from NVMe. In the smallest pools, all updates share it.
 std::size_t& ring_of_drives(PoolSizes& pools) {
   return pools.drive_update_buffers > 0 ? pools.drive_update_buffers : pools.update_buffers;
 }
 
-/// The usual pools keep one drive busy. A rank with several to itself needs that much for each.
+/// The usual pools keep one drive busy. This multiplies them by the rank's drives, if that fits.
 void deepen_for_drives(const Problem& problem, Attempt& attempt) {
   for (std::size_t drives = problem.config.nvme_dirs.size() / problem.budget.ranks_on_machine;
        drives > 1; --drives) {
@@ -78,7 +78,7 @@ std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& nee
           ? least_tile
           : std::max(least_tile, std::min(std::bit_ceil(largest_shard), kUsualTile) >>
                                      std::max(0, recipe.tile_cuts - 1));
-  // Room for several tiles in flight.
+  // A ring that is needed at all gets enough buffers for several tiles in flight.
   const auto roomy = [](std::size_t least, std::size_t usual) {
     return least == 0 ? 0 : std::max(least, usual);
   };

@@ -22,7 +22,7 @@ struct ElementSpec {
   std::optional<DType> dtype;
   std::uint64_t shared_by = 1;  ///< How many of a tensor's elements one entry serves.
 
-  /// For that many of a tensor's elements.
+  /// The bytes that store `elements` elements of a tensor.
   constexpr std::uint64_t bytes(std::uint64_t elements) const {
     return (shared_by == 1 ? elements : round_up(elements, shared_by) / shared_by) * width;
   }
@@ -46,7 +46,7 @@ constexpr ElementSpec spec_of(ElementType type) {
   throw Error("Internal error: an unknown element type.");
 }
 
-/// Of a type as safetensors spells it. Zero if there is none of that name.
+/// The bytes in one element of the safetensors type `name`, or zero if the name is unknown.
 constexpr std::size_t width_of_type(std::string_view name) {
   if (name == "F64" || name == "I64" || name == "U64" || name == "C64") return 8;
   if (name == "F32" || name == "I32" || name == "U32") return 4;
@@ -58,7 +58,7 @@ constexpr std::size_t width_of_type(std::string_view name) {
 inline constexpr std::array kEveryDType{DType::Float32, DType::BFloat16, DType::Bytes};
 static_assert(size_of(static_cast<DType>(kEveryDType.size())) == 0, "A dtype is missing above.");
 
-/// Throws ConfigError for a number that was cast to a dtype and is none.
+/// Throws ConfigError if `dtype` was cast from a number that is not a DType.
 constexpr ElementType element_type(DType dtype) {
   switch (dtype) {
     case DType::Float32:

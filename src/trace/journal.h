@@ -7,7 +7,7 @@ namespace overspill::detail {
 /// Tracks the activity that a report covers: the steps, without saves, loads or the first step.
 class Journal {
  public:
-  /// For a save or a load.
+  /// Excludes the activity between `before` and `after`, such as a save or a load.
   void leave_out(const Activity& before, const Activity& after) {
     corrections_.add(after, -1).add(before, 1);
   }
