@@ -1,4 +1,4 @@
-"""Streams the rows of a file in each format, with where each row stands."""
+"""Streams the rows of a file in each format, with each row's location for errors."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Row(NamedTuple):
 
 
 def format_of(path: Path) -> str | None:
-    """The suffix before any of compression, if it is one of `READERS`."""
+    """The format's suffix, such as ".csv" for "a.csv.gz", or None if it has no reader."""
     bare = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return suffix if (suffix := bare.suffix.lower()) in READERS else None
 
@@ -106,7 +106,7 @@ def _csv(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
 
 
 def _header(path: Path, file: TextIO, wanted: frozenset[str]) -> tuple[list[str], str, int]:
-    """The first line that names a known column gives the names, the delimiter and its number."""
+    """Finds the first line with a known column. Returns its names, delimiter and line number."""
     usual = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
     titles: list[str] = []
     for number in range(1, _TITLE_LINES + 1):
@@ -118,7 +118,7 @@ def _header(path: Path, file: TextIO, wanted: frozenset[str]) -> tuple[list[str]
             known = [key for name in names if (key := name.strip().lower()) in wanted]
             if len(set(known)) < len(known):
                 raise ConfigError(f"'{path}', line {number}: a column comes twice. Remove one.")
-            # Under lines that are as wide as it is, this is a row of data.
+            # A title has fewer cells than the header. After an equally full line, this is data.
             if known and all(sum(map(bool, cells)) < len(names) for cells in above):
                 return names, delimiter, number
         titles += [line] * (not line.startswith("sep="))
@@ -135,7 +135,8 @@ def _parquet(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
     try:
         with ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
-            # pandas' names end in .gzip where only the pages are compressed. Reading must seek.
+            # Parquet needs seeking, so a compressed file is unpacked first. But pandas also names a
+            # file .gzip if only its pages are compressed, and that one starts with PAR1.
             if path.suffix.lower() in COMPRESSIONS and file.read(4) != b"PAR1":
                 file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
                 with open_bytes(path) as packed:
@@ -158,7 +159,7 @@ def _parquet(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
 def arrow_rows(
     name: object, batches: Iterable[Any], wanted: Wanted, count: int, size: int
 ) -> Iterator[Row]:
-    """`count` rows of `size` bytes in all."""
+    """`count` and `size` are the source's total rows and bytes, for the progress bar."""
     number = 0
     for batch in batches:
         types = {
@@ -178,9 +179,9 @@ def _is_too_long(stored: Any, value: Any) -> bool:
 
 
 def _present(value: Any, kind: Any) -> Any:
-    """Arrow gives every row the keys of all rows, so a tool call would get the others' as null.
+    """Drops null keys, since Arrow pads each object, such as a tool call, with the keys of others.
 
-    `datasets` stores values of mixed shapes as JSON. `kind` is the value's type, if it may be that.
+    It also parses values that `datasets` stored as JSON. `kind` is the Arrow type if it holds any.
     """
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         with suppress(ValueError, RecursionError):

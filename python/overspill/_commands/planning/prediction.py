@@ -40,7 +40,7 @@ def forecast_both(workload: Workload, machine: _core.Machine) -> dict[bool, _cor
 
 
 def by_tier(each: dict[str, int], ranks: int) -> dict[str, int]:
-    """The device's bytes for each GPU, and the rest for the machine."""
+    """Scales one rank's host and NVMe bytes to the whole machine. Device bytes stay per GPU."""
     return {tier: count * (1 if tier == "device" else ranks) for tier, count in each.items()}
 
 

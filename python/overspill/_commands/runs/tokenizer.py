@@ -15,7 +15,7 @@ from overspill._commands.runs.resume import Position, Resumption
 
 
 def run_tokenizer(options: TrainOptions, resumed: Resumption, warn: Callable[[str], None]) -> Any:
-    """The data's fingerprint misses changes to tokens that the data lacks, so this checks too."""
+    """Compares with the saved tokenizer, since the data's fingerprint covers only its own tokens."""
     trusted, position = options.trust_remote_code, resumed.position
     copy = _saved_copy(resumed.candidates, warn)
 
@@ -39,7 +39,7 @@ def run_tokenizer(options: TrainOptions, resumed: Resumption, warn: Callable[[st
 
 
 def _saved_copy(checkpoints: list[Path], warn: Callable[[str], None]) -> Path | None:
-    """The tokenizer's folder in the newest checkpoint in which it is not damaged."""
+    """The folder of the newest undamaged copy of the tokenizer."""
     for checkpoint in checkpoints:
         try:
             _core.Checkpoint(checkpoint).verify_attachments("tokenizer/")

@@ -1,4 +1,4 @@
-"""The reasoning in a reply, and the ways to get it past a template that cuts it."""
+"""Finds a reply's reasoning, and rewrites the reply for templates that would drop it."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from dataclasses import replace
 from overspill._integrations.chats.chat import Chat, Message
 from overspill._integrations.chats.template import Span
 
-#: Templates read it from one of these keys of a message.
+#: Templates read the reasoning from one of these keys of a message.
 KEYS = ("reasoning_content", "thinking", "reasoning")
 
-#: What encloses it in a content. The second pair is Gemma 4's.
+#: The tags that enclose reasoning inside a message's content. The second pair is Gemma 4's.
 _TAGS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
-#: Takes the place of a tag's "<", so that the template does not know the tag. No text has it.
+#: A Unicode noncharacter. It replaces a tag's "<", so that the template does not see the tag.
 _DISGUISE = "\ufdd0"
 _DISGUISED = re.compile("|".join(re.escape(tag) for pair in _TAGS for tag in pair))
 #: What templates print before a reply that has no reasoning.
@@ -38,7 +38,7 @@ def split(message: Message) -> tuple[str, str]:
 
 
 def other_forms(chat: Chat, last: int, source: str) -> Iterator[Chat]:
-    """The chat up to message `last`, in the forms in which the template may print its reasoning."""
+    """Yields rewrites of the chat up to message `last`, to try until its reasoning is printed."""
     message = chat.messages[last]
     text, rest = split(message)
 
@@ -59,7 +59,7 @@ def other_forms(chat: Chat, last: int, source: str) -> Iterator[Chat]:
 
 
 def revealed(text: str, learned: list[Span]) -> tuple[str, list[Span]]:
-    """With the tags put back. The reasoning replaces an empty one that the template printed."""
+    """Restores the disguised tags, and removes any empty reasoning block printed before them."""
     at = text.find(_DISGUISE, learned[0][0]) if learned else -1
     if at < 0:
         return text, learned

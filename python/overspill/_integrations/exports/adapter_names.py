@@ -35,7 +35,7 @@ def unloadable(base: Any, layers: Iterable[str]) -> list[str]:
 
 
 def _renamed(base: Any, config: Any, keys: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """The new names, and the keys that are lost even so."""
+    """The new names, and the keys that PEFT would drop even under those names."""
     if not (is_from_transformers(base) and (lost := _lost(base, config, {k: k for k in keys}))):
         return {}, []
     names = _in_the_bases_files(base, lost)

@@ -78,7 +78,7 @@ def folder_of(adapter: str) -> str:
 
 
 def adapters_parameters(model: Any) -> set[int]:
-    """Their ids. A path would not identify them, since a module may be named like an adapter."""
+    """The ids of the adapters' parameters. Paths would mislead if a module is named like one."""
     names = getattr(model, "peft_config", {}).keys()
     return {
         id(parameter)
@@ -117,7 +117,7 @@ def _unwrapped(path: str) -> str:
 
 
 def _require_all_matrices(model: Any, adapter: str, saved: set[int]) -> None:
-    """PEFT picks tensors by name, and can miss some. Only LoRA stores its own unchanged."""
+    """PEFT picks tensors by name, and can miss some. Only LoRA's can be checked by identity."""
     if model.peft_config[adapter].peft_type != "LORA":
         return
     ends = tuple(f".lora_{matrix}.{adapter}.weight" for matrix in "AB")

@@ -16,7 +16,7 @@ from overspill._support.progress import byte_progress
 
 @contextmanager
 def writing(engine: Engine, folder: Path) -> Iterator[Path]:
-    """Gives the place where every rank writes the folder's new save. See Note [Staged saves]."""
+    """Yields the directory in which all ranks write the new save. See Note [Staged saves]."""
     with ExitStack() as stack:
 
         def begin() -> bool:
@@ -34,9 +34,9 @@ def writing(engine: Engine, folder: Path) -> Iterator[Path]:
 def load(
     folders: Mapping[OffloadedModel, Path], accept: Callable[[Checked], None], needed: str = ""
 ) -> None:
-    """No engine changes until all checkpoints have been checked, and `accept` has seen the first.
+    """Checks every checkpoint, passes the first to `accept`, and only then loads them.
 
-    The first one's attachments are checked too, if their names start with `needed`.
+    It also checks the first checkpoint's attachments whose names start with `needed`.
     """
     first, folder = next(iter(folders.items()))
     checked = {}

@@ -10,7 +10,7 @@ _SAMPLED_ROWS = 256
 
 
 def padded_length(dataset: Any, batch_size: int, limit: int | None) -> int | None:
-    """The mean length of batches that are padded to their longest row, or else the limit."""
+    """The mean padded length of a batch, at most `limit`. If no row can be read, it is `limit`."""
     lengths = _lengths(dataset)
     if not lengths:
         return limit

@@ -17,7 +17,7 @@ from overspill._library.api.weights import Held, UnitChoice
 
 
 class OffloadedModel:
-    """A model, its engine, and what that was built from. `settings` may hold `units`."""
+    """A model, its engine, and the settings to rebuild that engine. They may include `units`."""
 
     def __init__(self, model: nn.Module, settings: Mapping[str, Any], usage: Usage) -> None:
         self.model = model
@@ -47,7 +47,7 @@ class OffloadedModel:
 
     @classmethod
     def all_of(cls, parameters: Iterable[Tensor | None]) -> list[OffloadedModel]:
-        """Each once, in the order of the parameters."""
+        """The distinct models that own these parameters, in the order of the parameters."""
         return list(dict.fromkeys(filter(None, map(cls.of, parameters))))
 
     def keep_stage(self, checkpoint: Path) -> None:
@@ -70,7 +70,7 @@ class OffloadedModel:
 
 
 def device_setting(device: torch.device, *, wants_cpu: bool) -> Any:
-    """accelerate silently takes the CPU if PyTorch cannot use the GPU. `auto` reports that."""
+    """Gives `auto` if accelerate fell back to the CPU, so that an unusable GPU raises an error."""
     fell_back = device.type == "cpu" and not (wants_cpu or torch.cuda.is_available())
     return "auto" if fell_back else device
 

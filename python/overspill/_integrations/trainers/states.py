@@ -1,8 +1,8 @@
 """The folders of `save_state`: the engines' checkpoints, beside the files that accelerate writes.
 
-The engines save first, so a save that they refuse changes nothing. Each stores the save's random
-mark, which is also written to a file at the very end. A folder is complete if the two agree, so a
-torn one never loads. A save over a folder that has files is staged: see Note [Staged saves].
+The engines save first, so a save that they refuse changes nothing. Each save has a random mark. The
+engines store it, and at the very end it is written to the file `complete`. A folder loads only if
+the two marks agree. A save over a folder that has files is staged: see Note [Staged saves].
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from overspill._library.api.weights import read_shared
 
 _MARK = "complete"
 _PREFIX = "checkpoint_"
-#: What a load needs besides the first engine's checkpoint. The files of hooks are the user's.
+#: The files that a load needs besides the first engine's checkpoint. Only these get checksums.
 _NEEDED = re.compile(
     r"(scheduler|optimizer|sampler|dl_state_dict|pytorch_model)(_\d+)?\.bin"
     r"|(random_states|custom_checkpoint)_\d+\.pkl"
@@ -37,7 +37,7 @@ _NEEDED = re.compile(
 
 @contextmanager
 def saving(engines: Sequence[Engine], folder: Path, barrier: Callable[[], None]) -> Iterator[Path]:
-    """Saves the engines. The block then saves the other files, in the folder that it gets."""
+    """Saves the engines, and yields the folder in which the caller must save the other files."""
     for index, engine in enumerate(engines):
         if has_unused_gradients(engine):
             raise UsageError(
@@ -91,7 +91,7 @@ def load(
 
 
 def numbered(project: str | os.PathLike[str], number: int) -> Path:
-    """A new folder of accelerate's automatic naming. One that was cut short is used again."""
+    """The folder for this number under automatic naming. An unfinished save there is replaced."""
     folder = Path(project, "checkpoints", f"{_PREFIX}{number}")
     if _was_finished(folder):
         raise CheckpointError(
@@ -126,7 +126,7 @@ def _all_numbered(project: str | os.PathLike[str]) -> list[Path]:
 
 
 def _was_finished(folder: Path) -> bool:
-    """A folder of the stock class has no mark, so there its weights count instead."""
+    """The stock Accelerator writes no mark, so its folder counts as finished if it has weights."""
     staging.finish(folder)
     names = (_MARK, "model.safetensors", "pytorch_model.bin")
     ours = (folder / "manifest.json").exists()

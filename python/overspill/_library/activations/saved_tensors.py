@@ -40,7 +40,7 @@ def with_hooks(pack: Pack, unpack: Unpack, work: Callable[[], _Result]) -> _Resu
 
 
 def modified_in_place(dtype: torch.dtype, shape: Sequence[int]) -> UsageError:
-    """Autograd does not check the version of what hooks have packed."""
+    """Stands in for autograd's own error, since autograd does not check tensors that hooks pack."""
     return UsageError(
         f"A tensor of {dtype} {list(shape)} that backward needs has been modified by an inplace "
         "operation since forward saved it. Change a clone of it instead. If it is a weight, run "

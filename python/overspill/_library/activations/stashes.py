@@ -42,12 +42,12 @@ class _Parcel:
 
 
 class Memory:
-    """A storage that backward needs. Saved tensors own it, so it goes with their graph."""
+    """A storage that backward needs. Saved tensors own it, so it is freed with their graph."""
 
     def __init__(self, storage: UntypedStorage, stream: int) -> None:
         #: The storage itself, or else its parcel and its bytes within that.
         self.place: UntypedStorage | tuple[_Parcel, slice] = storage
-        #: The streams that use it. With several it is not moved, since one may still be reading.
+        #: The streams that use it. If there are several it stays put, as one may still be reading.
         self.streams = {stream}
 
 
@@ -68,7 +68,7 @@ class Stashes:
         self._fetched: dict[bool, deque[weakref.ref[_Parcel]]] = {False: deque(), True: deque()}
 
     def add(self, storage: UntypedStorage) -> Memory:
-        """Also puts away those earlier storages that their users have let go of."""
+        """Tracks the storage, and puts away earlier ones that only autograd still refers to."""
         stream = current_stream(self._device)
         known = self._waiting.get(storage._cdata)
         memory = known() if known else None
@@ -86,7 +86,7 @@ class Stashes:
             return place
         parcel, part = place
         whole = self._fetch(parcel)
-        # A copy gives its views their old offsets and alignment.
+        # Copy it out of the bundle, so that its views keep their offsets and alignment.
         return (whole[part].clone() if parcel.bundled else whole).untyped_storage()
 
     def _put_away_unshared(self, stream: int) -> None:
