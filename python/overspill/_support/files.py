@@ -26,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(path: Path, *, wait: bool) -> Iterator[bool]:
-    """Yields whether this process got the lock. It ends with the process, and no child gets it."""
+    """Yields whether it got the lock, which ends with the process and is not inherited."""
     with writing(path):
         file = path.open("a")
     with file:

@@ -49,7 +49,7 @@ class Reading:
     #: The date that chat templates print.
     today: str
     columns: Columns = field(default_factory=Columns)
-    #: An earlier release whose rules hold.
+    #: Set for a run that an earlier release began, whose way of reading rows then applies.
     release: str | None = None
 
 
@@ -58,9 +58,9 @@ class Encoded:
     """One batch."""
 
     tokens: Tokens
-    #: What the data's checksum is taken of, if not of `tokens`.
+    #: The tokens to use for the data's checksum, if they differ from `tokens`.
     checked: Tokens | None = None
-    #: For each row: its tokens, its `Kind`, and the place of the first learned one after its start.
+    #: For each row: its length, its `Kind`, and the index of its first learned token after index 0.
     rows: list[tuple[int, int, int]] = field(default_factory=list)
     layouts: collections.Counter[str] = field(default_factory=collections.Counter)
     remarks: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -137,7 +137,7 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-#: In a worker. It arrives by forking, since a tokenizer is slow to pickle, and some cannot be.
+#: A worker's encoder. Workers inherit it by fork, since pickling a tokenizer is slow or impossible.
 _encoders: list[BatchEncoder] = []
 
 
@@ -157,7 +157,7 @@ def encode_all(rows: Iterator[Row], encoder: BatchEncoder) -> Generator[Encoded,
     """Processes, not threads: chat templates are Python, and would hold the interpreter's lock."""
     batches = _batches(rows)
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    # Small data is done before a process could start.
+    # The first batch is encoded here, so that small data starts no process.
     yield from map(encoder, itertools.islice(batches, 1 if workers > 1 else None))
     context = multiprocessing.get_context("fork")
     waiting: collections.deque[Future[Encoded]] = collections.deque()

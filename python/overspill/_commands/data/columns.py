@@ -7,7 +7,7 @@ from typing import Any
 
 from overspill._core import ConfigError
 
-#: A list of these is refused, since the answer may be a letter or a number that counts from 0 or 1.
+#: These columns may not hold a list: the answer could be a letter, or an index from 0 or from 1.
 CHOICES = ("choices", "options")
 
 #: By role. Where a row has several of one role, the earlier name wins.
@@ -47,7 +47,7 @@ def lowered(row: object) -> dict[str, Any]:
 
 
 def given(fields: dict[str, Any]) -> dict[str, Any]:
-    """Without nulls, and without NaN, which is pandas' way to write one."""
+    """Drops the fields that are null or NaN. pandas writes NaN for a missing value."""
     return {key: value for key, value in fields.items() if value is not None and value == value}
 
 
@@ -55,7 +55,7 @@ class Columns:
     """The words of `--columns`. ROLE=NAME reads the column NAME as if it were called ROLE."""
 
     def __init__(self, words: Iterable[str] = ()) -> None:
-        #: By the name that it is read as. An empty one leaves out the columns of that role.
+        #: Maps ROLE to NAME. An empty NAME leaves out all columns of that role.
         self.chosen: dict[str, str] = {}
         for word in words:
             role, equals, name = (part.strip().lower() for part in word.partition("="))
@@ -69,7 +69,7 @@ class Columns:
         self.names = frozenset({*_ROLES, *self.chosen.values()} - {""})
 
     def fields(self, row: object) -> dict[str, Any]:
-        """The row under the usual names. What the user chose hides the columns that rival it."""
+        """The row under the usual names, without columns that conflict with the chosen ones."""
         fields = lowered(row)
         if not self.chosen:
             return given(fields)

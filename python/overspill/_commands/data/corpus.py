@@ -39,7 +39,7 @@ def _key(source: Source, reading: Reading) -> str:
         facts += [type(tokenizer), fast.to_str() if fast else sorted(tokenizer.get_vocab().items())]
         facts += [tokenizer.chat_template, tokenizer.special_tokens_map]
         facts += [tokenizer.split_special_tokens, tokenizer("a b")["input_ids"]]
-    # A stream has no files that would show a change, so a run of another day fetches it again.
+    # A stream has no files that would show a change, so its tokens are kept only for the day.
     is_dated = source.is_streamed or "strftime_now" in str(tokenizer and tokenizer.chat_template)
     return hashlib.sha256(ascii(facts + [reading.today] * is_dated).encode()).hexdigest()[:32]
 
@@ -56,12 +56,12 @@ class Summary:
     #: Rows by layout, and by remark.
     layouts: dict[str, int]
     remarks: dict[str, int]
-    #: The tokens that end a text or a turn, as far as they are learned.
+    #: The tokens that end a text or a turn, and are learned somewhere in the data.
     stops: list[int]
 
 
 class Corpus:
-    """Whoever comes first tokenises, and the other ranks wait for that."""
+    """The first rank to take the lock tokenises, and the others wait for it."""
 
     def __init__(self, source: Source, reading: Reading, root: Path) -> None:
         self.source, self.folder = source, root / _key(source, reading)
@@ -79,7 +79,7 @@ class Corpus:
             self._file = (self.folder / "tokens").open("rb", buffering=0)
 
     def read(self, start: int, count: int) -> Tokens:
-        """Fewer at the end. Mapping the file would count it as this process's memory."""
+        """Reads up to `count` tokens. A memory map would count as this process's memory."""
         return np.frombuffer(os.pread(self._file.fileno(), count * _WIDTH, start * _WIDTH), "<u4")
 
     def __del__(self) -> None:

@@ -27,7 +27,7 @@ def _asking(name: str) -> Iterator[Any]:
         ) from error
     try:
         yield datasets
-    except Exception as error:  # It meets the network, the hub and the files in many ways.
+    except Exception as error:  # The network, the hub and the files raise many types.
         raise ConfigError(
             f"There is no data at '{name}', and the hub gave none: {str(error).rstrip('.')}. Give "
             "a file, a folder, or NAME[:SUBSET][@SPLIT]."

@@ -75,7 +75,7 @@ class _Cursor:
         return ConfigError(f"{self.where}: the row is not JSON ({cause}). {remedy}")
 
     def items(self) -> Iterator[None]:
-        """Of the array that has just opened. It stops before each, which the caller then reads."""
+        """Yields before each item of the array that has just opened. The caller reads the item."""
         while (first := self.peek()) != "]":
             if not first:
                 raise self.fault("The array has no end", is_cut=True)

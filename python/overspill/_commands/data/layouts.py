@@ -28,7 +28,7 @@ Fields = dict[str, Any]
 IGNORED = -100
 
 _QUESTIONS = ("instruction", "prompt", *NAMES["question"][1:], "input")
-#: A text quotes another if it has this much of the other's start.
+#: A text quotes another if it contains this many of the other's first characters.
 _QUOTED = 64
 _USUAL = Columns()
 
@@ -160,7 +160,7 @@ def _quotes(text: str, other: str) -> bool:
 
 
 def _texts(fields: Fields, role: str, unless_in: str = "") -> list[str]:
-    """`Dataset.map` keeps the columns that a prompt was made of, so it may have them already."""
+    """The role's texts, except those in `unless_in`. A prompt is often built from these columns."""
     texts: list[str] = []
     for name in NAMES[role]:
         value = "" if fields.get(name) in ([], {}, None) else fields[name]
@@ -192,7 +192,7 @@ def _pair(fields: Fields, question: str, answer: str) -> Chat | Completion:
         fields[answer] = turns_in_a_cell(fields[answer])
     asked, reply = _messages(fields, question, "user"), _messages(fields, answer, "assistant")
     said, others = _said(asked), {key: v for key, v in fields.items() if key != question}
-    # Another question, or a text, is either a rendering of this one or more of what is asked.
+    # A second question or a text column either repeats this question or adds context to it.
     rivals = () if (question, answer) == ("prompt", "completion") else (*_QUESTIONS[:-1], "text")
     more = [text for key in rivals if isinstance(text := others.get(key), str)]
     more = [text for text in more if not (_quotes(text, said) or _quotes(said, text))]
@@ -222,7 +222,7 @@ def _asked(messages: list[Message]) -> str:
 def _with_context(
     fields: Fields, messages: list[Message], more: Iterable[str] = ()
 ) -> list[Message]:
-    """It goes in front of the user's first message."""
+    """Puts the row's context in front of the user's first message."""
     has_context = first_of(fields, *NAMES["context"])  # Most rows need not join their messages.
     context = [*(_texts(fields, "context", _asked(messages)) if has_context else ()), *more]
     if not context:
@@ -258,7 +258,7 @@ def _chat(fields: Fields, messages: list[Message], context: int = 0) -> Chat:
 
 
 def chat_of(fields: Fields, messages: list[Message], learned: list[bool]) -> Chat:
-    """With the row's tools, and its variables for the template."""
+    """Builds the chat, with the row's tools and template variables."""
     tools = parsed(fields.get("tools") or fields.get("functions") or [], '"tools"', list)
     tools = [parsed(tool, 'each of "tools"', dict) for tool in tools]
     tools = [{"type": "function", "function": t} if "name" in t else t for t in tools]

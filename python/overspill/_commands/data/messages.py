@@ -20,7 +20,7 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
 
-#: The marks on a reply, each with the value that makes it only context. They are those of OpenAI,
+#: Keys that exclude a reply from the loss, each with the value that does so. They come from OpenAI,
 #: ms-swift and XTuner, axolotl, slime, Tinker and torchtune.
 _MARKS = {
     **dict.fromkeys(["weight", "loss", "loss_scale", "loss_weight", "train", "training"], False),
@@ -64,7 +64,7 @@ def content_of(message: Message) -> Any:
 
 
 def _is_text(content: Any) -> bool:
-    """A tool may also give a list of records, which happen to have a "text"."""
+    """Tells a list of text parts from a tool's list of records that happen to have a "text"."""
     if not isinstance(content, list):
         return isinstance(content, str)
     return bool(content) and all(lowered(part).get("type") == "text" for part in content)
@@ -104,7 +104,7 @@ def _call(given: Any) -> dict[str, Any]:
 
 
 def turns_in_a_cell(value: Any) -> Any:
-    """Messages, if that is what the text spells out. Other JSON is text to learn."""
+    """Parses a string that holds a list of messages. Any other value is returned unchanged."""
     if isinstance(value, str) and re.match(r"\[\s*\{", value):
         with suppress(RowError):
             found = parsed(value, "", list)

@@ -69,7 +69,7 @@ class Release2:
         self._old, self._new = _PlainEncoder(tokenizer, today), Encoder(tokenizer, today)
 
     def encode(self, row: object) -> _Encoded:
-        # A row that 0.2.0 could not read is of evaluation data that was added since.
+        # A row that 0.2.0 could not read must come from evaluation data that was added later.
         document, layout = _document(row) or document_of(row)[:2]
         [(tokens, remarks)] = self._old.encode([document])
         try:
@@ -123,7 +123,7 @@ def _chat(fields: Fields, messages: list[Message], context: int = 0) -> Chat:
 
 
 class Release1:
-    """Its mask is corrected, since it joined all rows. The old one serves only the checksum."""
+    """Corrects 0.1.0's mask, which moves no joined row. The checksum still uses the old mask."""
 
     def __init__(self, tokenizer: Any, today: str) -> None:
         self._tokenizer = tokenizer

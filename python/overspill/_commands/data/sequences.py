@@ -31,7 +31,7 @@ class Batch:
     inputs: Tensor
     #: For each input the next token, or `IGNORED`.
     targets: Tensor
-    #: They start again with each row. None if no sequence has two.
+    #: Position ids, which restart at each row. None if no sequence has several rows.
     positions: Tensor | None = None
     #: False for padding. None if there is none.
     real: Tensor | None = None
@@ -46,7 +46,7 @@ class Batch:
 
 
 def batch_of(sequences: Sequence[Sequence[Tokens]]) -> Batch:
-    """Each sequence is a list of rows. Padding goes on from its last row, which cannot see it."""
+    """Each sequence is a list of rows. Padding extends the last row, which cannot attend to it."""
     lengths = [sum(map(len, rows)) for rows in sequences]
     shape = len(sequences), max(2, *lengths)
     tokens = np.full(shape, NOT_LEARNED, np.int64)
@@ -91,7 +91,7 @@ class Sequences(abc.ABC):
 
     @abc.abstractmethod
     def batch(self, numbers: Sequence[int]) -> Batch:
-        """Of these sequences. For none it is all padding, so that a rank can keep in step."""
+        """With no `numbers` the batch is all padding, so that the rank still joins the pass."""
 
     def shuffled(self, seed: int, first: int, count: int) -> list[int]:
         """Part of the endless stream of sequences, in which each epoch has another order."""
@@ -104,7 +104,7 @@ class Sequences(abc.ABC):
 
 
 class Joined(Sequences):
-    """End to end, and cut anywhere. A sequence's last target is the next one's first input."""
+    """Rows end to end, cut anywhere. A sequence's last target is the next one's first input."""
 
     def __init__(self, corpus: Corpus, seq_len: int) -> None:
         self.corpus, self._seq_len, self.tokens = corpus, seq_len, corpus.summary.tokens
@@ -124,7 +124,7 @@ class Joined(Sequences):
 
 
 class Whole(Sequences):
-    """Rows that do not attend to each other. A text file is split where a row would be cut."""
+    """Rows that do not attend to each other. Long text files are split, and not truncated."""
 
     def __init__(self, corpus: Corpus, seq_len: int, *, splits_text_rows: bool) -> None:
         self.corpus, self._seq_len = corpus, seq_len
@@ -149,7 +149,7 @@ class Whole(Sequences):
             f"No row has a learned token among its first {seq_len}. Raise --seq-len, or check the "
             "weights and labels."
         )
-        #: Sequence n has the rows `_members[_bounds[n] : _bounds[n + 1]]`. At first that is one.
+        #: Sequence n has the rows `_members[_bounds[n] : _bounds[n + 1]]`. Before `pack`, one.
         self._members: Numbers = np.arange(len(row))
         self._bounds: Numbers = np.arange(len(row) + 1)
         self.count, self._flat = len(row), False

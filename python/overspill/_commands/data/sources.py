@@ -30,7 +30,7 @@ class Source:
     dataset: Any = None
     #: Whether it is a slice on the hub, which has no files here.
     is_streamed: bool = False
-    #: Set if an earlier release's rules hold.
+    #: Set for a run that an earlier release began: the columns which that release read.
     wanted: Wanted | None = None
 
     @property
@@ -75,7 +75,7 @@ class Source:
 
 
 def require_data(path: Path) -> None:
-    """Refuses at once what neither exists nor can be a name on the hub."""
+    """Refuses a path that does not exist and cannot be a name on the hub."""
     local = format_of(path) or (len(path.parts) > 1 and path.parent.is_dir())
     if not os.path.exists(path) and (local or not hub.NAME.fullmatch(str(path))):
         raise ConfigError(
@@ -89,7 +89,7 @@ def open_source(
     """Of a data set on the hub, the first of `splits` that it has is read.
 
     `out` is the run's own folder, which may lie among the data, or be the data's folder.
-    `release` is an earlier one whose rules hold.
+    `release` is set for a run that an earlier release began.
     """
     require_data(path)
     wanted = old_runs.WANTED if release else None
@@ -125,7 +125,7 @@ def open_source(
 
 
 def _entries(folder: Path, own: set[Path]) -> Iterator[Path]:
-    """All files in order. A folder that is hidden, linked or in `own` stands for what it holds."""
+    """Yields all files in order. A hidden, linked or `own` folder is yielded but not entered."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:

@@ -28,7 +28,7 @@ NOT_LEARNED = 1 << 31
 
 #: A tokenizer takes over a hundred bytes for each character, so longer texts go in windows.
 _WINDOW = 1 << 17
-#: A window's tokens count only this far from its ends, where they are those of the whole text.
+#: Tokens this near a window's ends are discarded, since the cut may have changed them.
 _MARGIN = 1 << 11
 
 END_ADDED = "get the tokenizer's end token after their last reply, since no other token ends it"
@@ -139,7 +139,7 @@ class Encoder:
         return self._replies.find(chat)
 
     def _with_a_stop(self, tokens: Tokens, remarks: set[str]) -> tuple[Tokens, set[str]]:
-        """A model can stop only at a token that it has learned."""
+        """Adds the end token if the last reply has no stop token, or the model would never stop."""
         end, learned = self._end, np.flatnonzero(tokens < NOT_LEARNED)
         if end is None or not len(learned):
             return tokens, remarks
@@ -150,7 +150,7 @@ class Encoder:
         return np.append(kept, np.uint32(end)), remarks | {END_ADDED}
 
     def _opened_once(self, tokens: Tokens) -> Tokens:
-        """Text that a chat template has rendered starts with BOS already."""
+        """Removes a second BOS, since text that a chat template has rendered starts with one."""
         count = len(self._opening)
         is_twice = (tokens[: 2 * count] % NOT_LEARNED).tolist() == self._opening * 2
         return tokens[count:] if is_twice else tokens

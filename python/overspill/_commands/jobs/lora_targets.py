@@ -85,7 +85,7 @@ def _is_plain(layer: nn.Linear) -> bool:
 
 
 def _shortened(names: list[str], among: Collection[str]) -> list[str]:
-    """PEFT matches the ends of names, so one such as "experts.down_proj" serves every block."""
+    """Shortens names to suffixes such as "experts.down_proj", which PEFT matches in every block."""
 
     def end(name: str) -> str:
         return ".".join(name.split(".")[-2:])

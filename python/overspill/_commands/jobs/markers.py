@@ -80,7 +80,7 @@ def _is_table(module: nn.Module) -> bool:
 
 
 def _peft_can_wrap(model: nn.Module, name: str) -> bool:
-    """PEFT wraps all modules with this suffix. It can copy no custom forward but a scale."""
+    """PEFT wraps all modules with this suffix, and supports no custom forward except a scale."""
     table, *others = (module for path, module in model.named_modules() if path.endswith(name))
     plain = type(table).forward in (nn.Embedding.forward, nn.Linear.forward)
     return not others and (plain or hasattr(table, "embed_scale"))

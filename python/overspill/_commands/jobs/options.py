@@ -58,9 +58,9 @@ class Options:
     setting_names: ClassVar[Sequence[str]] = ()
     #: The command line, with which more ranks can be started.
     words: Sequence[str] = ()
-    #: The names of the flags on it.
+    #: The names of the flags that the command line has.
     given: frozenset[str] = frozenset()
-    #: The engine's settings on it. C++ checks them, and has their defaults.
+    #: The engine's settings from the command line. C++ checks them, and has their defaults.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property

@@ -138,7 +138,7 @@ class Workload:
 
     @property
     def working_bytes(self) -> int:
-        """The estimate, with a margin for the allocator and CUDA itself, less what is kept."""
+        """PyTorch's device memory less `kept_bytes`, plus a margin for the allocator and CUDA."""
         return (self.activation_bytes + self.gradient_bytes) * 5 // 4 + 2**30 - self.kept_bytes
 
     def given_to(self, config: _core.Config) -> _core.Config:

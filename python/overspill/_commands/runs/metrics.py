@@ -53,7 +53,7 @@ def _lines(file: Path, step: int) -> Sink:
     start, last = (end - len(kept[-1].encode()), json.loads(kept[-1])) if kept else (0, {})
 
     def append(row: Row) -> None:
-        """Figures of the last row's step are added to that row."""
+        """A row for the same step as the last one is merged into it."""
         nonlocal start, end, last
         if row["step"] != last.get("step"):
             start, last = end, {}

@@ -58,7 +58,7 @@ def pack(
 
 
 def _longest_row(text: Any) -> float:
-    """A longer row changes LongRoPE's factors for its neighbours. The probe's rows are short."""
+    """A longer row changes LongRoPE's factors for its neighbours, which the short probe misses."""
     rope = getattr(text, "rope_parameters", None) or {}
     name = "original_max_position_embeddings"
     limit = rope.get(name) or getattr(text, name, None)

@@ -172,7 +172,7 @@ class Resumption:
         flags = old_runs.missing_flags(options) | self.position.flags
         if options.given & {"steps", "epochs"}:  # Either replaces both.
             flags |= {"steps": None, "epochs": None}
-        # On another number of ranks, a step keeps its sequences if they divide among those.
+        # A step keeps its number of sequences, if that divides evenly among the new ranks.
         share, rest = divmod(self.position.sequences_per_step, ranks)
         if not share or rest or options.given & {"batch_size", "accumulate"}:
             return flags
@@ -180,7 +180,7 @@ class Resumption:
         return flags | {"batch_size": size, "accumulate": share // size}
 
     def config_instead_of(self, given: Any, *, warn: Callable[[str], None]) -> Any:
-        """The weights were trained under the checkpoint's config, whatever --model has by now."""
+        """Returns the checkpoint's config if it has one, since the weights were trained with it."""
         if not self.position.config:
             return given
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:

@@ -164,7 +164,7 @@ class Run:
             raise kind(f"{cause} The run is saved in '{saved}': add --resume.") from error
 
     def _save_if_due(self) -> None:
-        """A skipped step postpones the save. `take_steps` saves the last, after its check."""
+        """A skipped step postpones the save. `take_steps` checks and saves the last step itself."""
         self._save_is_due |= self._is_due(self._options.save_every)
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             raise self._diverged(

@@ -15,7 +15,7 @@ from overspill._commands.runs.resume import Position, Resumption
 
 
 def run_tokenizer(options: TrainOptions, resumed: Resumption, warn: Callable[[str], None]) -> Any:
-    """Compares with the saved tokenizer, since the data's fingerprint covers only its own tokens."""
+    """Compares with the saved tokenizer, since the fingerprint covers only tokens in the data."""
     trusted, position = options.trust_remote_code, resumed.position
     copy = _saved_copy(resumed.candidates, warn)
 

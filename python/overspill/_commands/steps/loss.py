@@ -180,7 +180,7 @@ class _FormSearch:
 
     @contextmanager
     def _finding_the_body(self) -> Iterator[None]:
-        """The body is the last module without the head to return hidden states: the outermost."""
+        """Finds the outermost module that returns hidden states and does not contain the head."""
         projection = self._model.get_output_embeddings()
 
         def note(name: str, module: nn.Module, inputs: object, output: object) -> None:

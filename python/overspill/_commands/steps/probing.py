@@ -25,14 +25,14 @@ from overspill._library.api.engine import Engine
 _LENGTH = 300
 #: How many of a token's logits are looked at.
 _LOGITS = 1024
-#: The influence, as a share of the largest, above which a row leaks into another or a token sees
-#: the next. The first is strict, since a false alarm only turns packing off. The second would
-#: refuse the run.
+#: Thresholds of influence, as shares of the largest. Above `_LEAK` a row affects another, and above
+#: `_SIGHT` a token sees the next. `_LEAK` can be strict, since a false alarm only turns packing
+#: off. A false alarm of `_SIGHT` would refuse the run.
 _LEAK, _SIGHT = 1e-7, 1e-3
 #: The length of the row that is repeated to fill a sequence. It is prime, so that some copy
 #: crosses the edge of a block of any size.
 _ROW = 37
-#: How far rounding may move that row's states, as a share of their length.
+#: How far rounding may move that row's hidden states, relative to their norm.
 _FP32_ROUNDING, _BF16_ROUNDING = 1e-4, 0.05
 
 
@@ -81,7 +81,7 @@ class Probe:
         return not self._on_any_rank(not influence.max() <= _LEAK)
 
     def ignores_places(self, length: int) -> bool:
-        """Whether a row has the states that it has alone, anywhere in a sequence of this length.
+        """Whether a row's hidden states are the same anywhere in a sequence of this length.
 
         A model that keeps rows apart may still scale attention by the place in the sequence.
         """
@@ -93,7 +93,7 @@ class Probe:
         errors = [_distances(copy, alone[: len(copy)]) for copy in packed.split(len(row))]
         if self._model.dtype == torch.float32:
             return not self._on_any_rank(max(each.mean() for each in errors) > _FP32_ROUNDING)
-        # In bf16 some tokens meet other experts. Among many copies, the worst may be twice as far.
+        # In bf16, rounding routes some tokens differently, so the worst copy gets twice the margin.
         medians = torch.stack([each.median() for each in errors[:whole]])
         second = float(medians[:2].max())
         allowed = max(_BF16_ROUNDING, 2 * second)

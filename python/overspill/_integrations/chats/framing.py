@@ -39,7 +39,7 @@ class Lead:
 
     #: Always printed.
     fixed: str
-    #: Printed before the model generates. It may go on, as with an opening <think>.
+    #: Printed before the model generates. It may extend `fixed`, as with an opening <think>.
     prompt: str
 
 
@@ -87,7 +87,7 @@ class Framing:
         return {stop for stop in found if re.fullmatch(_MARKER, stop)}
 
     def _lead(self, role: str | None) -> Lead:
-        """After a message of this role. For None, only the reply's own header."""
+        """The lead after a message of this role. For None, it is only the reply's own header."""
         before = [_QUESTION]
         if role == "tool":
             before = [_QUESTION | {"content": "?"}, CALL, RESULT | {"content": _ASKED}]
@@ -108,7 +108,7 @@ class Framing:
         return Lead(fixed[cut:], prompt[cut:])
 
     def _ending(self, calls: bool, following: str | None) -> Ending:
-        """Of a reply or of tool calls, before a message of that role or at the chat's end."""
+        """How a reply or tool calls end, before the role `following` or at the chat's end."""
         start, said = ([_QUESTION, CALL], VALUE) if calls else ([_QUESTION, _REPLY], _SAID)
         last = self._between(start, said)
         own = self._between([_QUESTION, _REPLY], _SAID)

@@ -14,7 +14,7 @@ from overspill._integrations.chats.chat import Chat, RowError, paragraphs
 from overspill._integrations.chats.framing import REMEDY, Framing, first_marker, shared_start
 from overspill._integrations.chats.template import Rendered, Span, Template
 
-#: What is counted, and said of the chats concerned.
+#: Remarks for the user. Each completes the sentence "N of the rows ...".
 TOOLS_NOT_SHOWN = "have tools that the chat template does not print"
 TOOLS_ADDED = "have their tools before the user's first message, since the template prints none"
 END_NOT_MARKED = "have a reply whose end of turn lies outside the template's generation marks"
@@ -26,7 +26,7 @@ REASONING_NOT_SHOWN = "have reasoning in their last reply that the chat template
 @dataclass
 class Marked:
     text: str
-    #: In order, and apart.
+    #: In order, and without overlaps.
     learned: list[Span]
     remarks: set[str] = field(default_factory=set)
     #: Where the text before the last learned reply ends.
@@ -169,7 +169,7 @@ class _Walk:
         self._chat, self._rendered, self._framing = chat, rendered, framing
         self._text = rendered.text
         self._result = Marked(rendered.text, [])
-        #: Where the messages that are no replies start, the next one last.
+        #: The starts of the messages other than replies, as a stack with the next one on top.
         self._others = sorted(((start, n) for n, start in rendered.starts.items()), reverse=True)
         #: How far the text has been assigned, and the role of the message that ends there.
         self._at = 0
@@ -203,7 +203,7 @@ class _Walk:
         return self._result
 
     def _limit(self) -> int:
-        """Where the next message that is no reply starts."""
+        """Where the next message other than a reply starts."""
         return self._others[-1][0] if self._others else len(self._text)
 
     def _pass_others(self, *, up_to: int) -> None:
@@ -217,7 +217,7 @@ class _Walk:
             self._after = self._chat.messages[number]["role"]
 
     def _reply(self, number: int, *, calls: bool, end: int | None, following: int) -> None:
-        """`end` is that of its content, and `following` the message that is printed next."""
+        """`end` is where its content ends, and `following` is the message printed next."""
         messages, limit = self._chat.messages, self._limit()
         role = messages[following]["role"] if following < len(messages) else None
         if role == "system":  # It may have been moved.

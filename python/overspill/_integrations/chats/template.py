@@ -73,7 +73,7 @@ class Template:
         source = _TODAY.sub(lambda call: json.dumps(now.strftime(call[2])), source)
         self.has_marks = bool(_GENERATION.search(source))
         self._tokenizer, self.source, self._adapts = tokenizer, source, adapts
-        # transformers' own record of these takes quadratic time, and is wrong inside a macro.
+        # transformers' own tracking of generation tags is quadratic, and wrong inside a macro.
         self._marked_source = _GENERATION.sub(
             lambda tag: f"{tag[1]} print '{_MARK}{'h' if tag[2] else 'g'}x' {tag[3]}", source
         )
@@ -130,7 +130,7 @@ class Template:
 
     @functools.cached_property
     def prints_several_calls(self) -> bool:
-        """In one message. gpt-oss's template prints only the first."""
+        """Whether it prints all tool calls of a message. gpt-oss's prints only the first."""
         (call,) = CALL["tool_calls"]
         first = call | {"function": {"name": _NAME, "arguments": {}}}
         both = _with_calls(CALL | {"tool_calls": [first, call]}, *self._form_of_calls)
@@ -141,7 +141,7 @@ class Template:
         asked = [{"role": "user", "content": "?"}]
         try:
             return _NAME in self.render(Chat(asked, [], TOOLS))
-        except RowError:  # It reads them, and wants more than the made-up one has.
+        except RowError:  # It reads tools, but needs fields that the sample tool lacks.
             return True
 
     @functools.cached_property
@@ -220,7 +220,7 @@ def _around(number: int, message: Message) -> Message:
 
 
 def _inside(number: int, message: Message) -> Message:
-    """One mark in the middle, from which both ends follow if the content is printed as it is."""
+    """Puts one mark in the middle. That locates both ends, if the content is printed unchanged."""
     content = message["content"]
     if not content.strip():
         return message

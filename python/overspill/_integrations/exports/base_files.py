@@ -51,7 +51,7 @@ def write_with_base(
 
 
 def _add_companions(folder: Path, base: _Files, destination: Path) -> None:
-    """Adds those that the draft in `folder` lacks. The draft will be moved into `destination`."""
+    """Adds the base's files that the draft in `folder` lacks. It later moves to `destination`."""
     places = [folder] if _is_another_model(folder, destination, base) else [folder, destination]
     has_tokenizer, has_processor = (
         any(any(place.glob(pattern)) for place in places for pattern in patterns)

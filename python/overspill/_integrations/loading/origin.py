@@ -16,7 +16,7 @@ from overspill._integrations.loading.weight_files import WeightFile
 class Origin:
     #: The companions, by their paths in the folder.
     files: dict[str, bytes] = field(default_factory=dict)
-    #: Stored tensors that the model has no place for, such as `mtp.*`. None has been read.
+    #: Stored tensors that the model does not use, such as `mtp.*`. None has been read.
     unused: dict[str, Tensor] = field(default_factory=dict)
     #: The open files that hold `unused`.
     sources: list[WeightFile] = field(default_factory=list)

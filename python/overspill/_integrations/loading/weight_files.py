@@ -80,7 +80,7 @@ class WeightFile:
         return self._map([key])[key].reshape(-1)[first : first + count].clone()
 
     def _map(self, keys: list[str] | None = None) -> dict[str, Tensor]:
-        """The tensors take memory only where they are touched, and until they are dropped."""
+        """Memory-maps the tensors. Only pages that are read take memory, until they are dropped."""
         try:
             if not self.name.endswith(".safetensors"):
                 return dict(torch.load(self._path, "cpu", weights_only=True, mmap=True))

@@ -60,7 +60,7 @@ def _divide(
 
 
 def _device_bytes(config: _core.Config, ranks: int, machine: _core.Machine | None) -> int | None:
-    """It must be the same on every rank, so what is free now does not count."""
+    """The device's total memory. Free memory would differ between ranks, and so would the units."""
     if machine is not None:
         return machine.device_memory if machine.gpus else None
     if config.device == "cpu":

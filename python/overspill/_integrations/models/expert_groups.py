@@ -40,7 +40,7 @@ class ExpertGroups(SplitModule):
         choices = top_k_index.shape[-1]
         experts, order = top_k_index.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, experts.new_tensor(self.bounds[1:])).tolist()
-        # The last part has the choices beyond the last expert, which stand for none.
+        # An index beyond the last expert means "no expert". Those rows form the last part.
         columns = hidden_states[order // choices], experts, top_k_weights.flatten()[order]
         sizes = [end - first for first, end in itertools.pairwise([0, *ends, len(order)])]
         *parts, unrouted = zip(*(column.split(sizes) for column in columns), strict=True)

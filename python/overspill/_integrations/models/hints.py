@@ -14,7 +14,7 @@ _USUAL_TOKENS = 4096
 def with_workload(
     config: _core.Config, arithmetic: Arithmetic, working_bytes: int, *, keeps: bool = True
 ) -> _core.Config:
-    """Without it the planner would count embeddings as products, and every expert as active."""
+    """By itself, the planner would count embeddings as products, and every expert as active."""
     result = _core.Config(config)
     tokens = config.tokens or _USUAL_TOKENS
     keeps = keeps and (config.tokens is not None or config.activations in OFF_DEVICE)

@@ -14,7 +14,7 @@ def text_config(model: object) -> Any:
 def largest(source: Any, *names: str) -> Any:
     """The largest positive number under the first name that has one, or else 0."""
     for name in names:
-        # transformers refuses to give one value for what its layers set apart.
+        # transformers raises if an attribute that varies by layer is read from the whole config.
         stored = getattr(source, "attribute_map", {}).get(name, name)
         varies = stored in (getattr(source, "per_layer_attributes", None) or ())
         owners = source.per_layer_config if varies else [source]

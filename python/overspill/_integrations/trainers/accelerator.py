@@ -104,7 +104,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @property
     def engines(self) -> list[Engine]:
-        """Those of the trained models and then of the frozen ones, as they were prepared."""
+        """The trained models' engines and then the frozen ones', in the order of `prepare`."""
         return [each.engine for each in self._offloaded()]
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
@@ -328,7 +328,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
 
 class TrainersAccelerator(Accelerator):
-    """Leaves it to a trainer which models are offloaded, and with which settings."""
+    """Lets the trainer decide which models are offloaded, and with which settings."""
 
     def __init__(self, offload_model: Callable[[nn.Module, bool], None], **kwargs: Any) -> None:
         super().__init__(**kwargs)

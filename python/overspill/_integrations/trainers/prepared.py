@@ -32,7 +32,7 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
 
 class _UnderAutocast:
-    """accelerate would wrap it in a closure, and a deep copy would then run the original model."""
+    """Runs `forward` under autocast. With accelerate's closure, a deep copy runs the original."""
 
     __wrapped__: Callable[..., Any]
 

@@ -74,7 +74,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._offloaded: OffloadedModel | None = None
         #: The engines of the frozen models: a reference model, teachers, and reward models.
         self.frozen_engines: list[Engine] = []
-        #: That of the reference model or of the first teacher, if the trainer has one.
+        #: The engine of the reference model or of the first teacher, if the trainer has one.
         self.reference_engine: Engine | None = None
         with opening_models_lazily(type(self)):
             super().__init__(*args, **kwargs)

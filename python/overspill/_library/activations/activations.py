@@ -39,7 +39,7 @@ class Activations:
         self._stashes = Stashes(core, passes)
 
     def during(self, forward: Callable[[], _Result]) -> _Result:
-        """Moves nothing under the user's own hooks, or in backward, which needs it at once."""
+        """Moves nothing under the user's own hooks, or while backward recomputes a block."""
         if current_hooks() is not None or graph_task() != -1:
             return forward()
         return with_hooks(self._pack, self._unpack, forward)

@@ -20,7 +20,7 @@ class SavedStage:
 
     @classmethod
     def of(cls, directory: Path, config: _core.Config, ranks: int) -> SavedStage | None:
-        """None if the user set a stage, or if other ranks change the sums anyway."""
+        """None if the user set a stage, or if a new number of ranks changes the sums anyway."""
         checkpoint = _core.Checkpoint(directory)
         if config.stage is not None or checkpoint.ranks != ranks:
             return None

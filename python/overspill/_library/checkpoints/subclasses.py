@@ -28,7 +28,7 @@ Name = list[Any]
 
 
 def name_of(item: Any) -> Name | None:
-    """None unless the item's class and plain value are all there is to it."""
+    """None unless the item can be rebuilt from its class and its plain value alone."""
     kind = type(item)
     if not isinstance(item, enum.Enum):
         base = next((base for base in BASES if isinstance(item, base)), None)

@@ -327,7 +327,7 @@ class Engine:
         progress: Callable[[int, int], None],
         scope: _core.LoadScope = _core.LoadScope.EVERYTHING,
     ) -> checkpoints.Checked:
-        """The first half of `load`. It locks twice, since a callback bars the use of modules."""
+        """The first half of `load`. It locks twice, as a progress callback blocks module calls."""
 
         def check() -> _core.CheckedLoad:
             self._steps.require_between_passes()

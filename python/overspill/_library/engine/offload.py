@@ -37,7 +37,7 @@ from overspill._support.interrupts import let_ctrl_c_end_waits
 from overspill._support.progress import byte_progress
 from overspill._support.world import find_world
 
-#: Those of the engines that have been built and not freed yet.
+#: The `Gradients` of each engine that has not been freed yet.
 _gradients_of_engines: weakref.WeakSet[Gradients] = weakref.WeakSet()
 
 
@@ -49,7 +49,7 @@ def build_engine(
     read_weights: bool = True,
     saved: SavedStage | None = None,
 ) -> Engine:
-    """Without `read_weights`, the engine must load a checkpoint first. `saved` is its stage."""
+    """Without `read_weights`, a checkpoint must be loaded next. `saved` is the saved stage."""
     model = without_compiler(model)
     require_supported(model)
     let_ctrl_c_end_waits()

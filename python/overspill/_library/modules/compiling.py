@@ -53,7 +53,7 @@ def without_compiler(model: nn.Module) -> nn.Module:
 
 
 def units_inside(units: list[Unit]) -> dict[nn.Module, list[nn.Module]]:
-    """For the module of each unit, those of the units within it."""
+    """Maps each unit's module to the modules of the units nested in it."""
     modules = {unit.module for unit in units}
     return {top: [m for m in top.modules() if m in modules and m is not top] for top in modules}
 

@@ -39,7 +39,7 @@ class Shared:
         self.run_module = parts.forward.run_module
         self.lender = Lender(parts)
         moves = any(parts.core.plan.kept_activation_bytes[tier] for tier in ("host", "nvme"))
-        #: Without it, autograd keeps what it saves.
+        #: None if the plan keeps all activations on the device.
         self.activations = Activations(parts.core, parts.passes) if moves else None
         #: How many units can be lent at once without copies.
         self.most_lent = parts.leases.most_pins
@@ -61,7 +61,7 @@ class UnitForward:
         self._module = unit.module
         self._inside = inside
         self._is_block = not inside and is_block(unit)
-        #: Set for a block of several units that fit on lease together. It compiles as one graph.
+        #: Set if this block's units can all be leased at once, so that it compiles as one graph.
         self._all_places: Places | None = None
         if inside and in_list(unit) and unit.part_of is None:  # A split block is too large.
             every = _places_in([m for forward in (self, *inside) for m in forward._members])

@@ -17,7 +17,8 @@ OPTIMIZERS: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.Weak
 #: For each weight, the numbers of the live optimizers that hold it, with the newest first.
 Holders = Mapping[Held, Sequence[int]]
 
-#: For each index in such a list whose optimizer does not own the moments: whether it once did.
+#: Keys are indexes in a `Holders` list of optimizers that do not own the moments. A value says
+#: whether that optimizer owned them earlier.
 Outsiders = dict[int, bool]
 
 
@@ -30,13 +31,13 @@ class MomentOwners:
 
     def __init__(self, core: _core.Engine) -> None:
         self._core = core
-        #: The optimizers that may use a weight's moments: any if it has no entry, and several
-        #: only after a load.
+        #: The optimizers that may use each weight's moments. A weight with no entry is open to any.
+        #: An entry has several only after a load.
         self._owners: dict[Held, set[int]] = {}
         self._replaced: set[tuple[Held, int]] = set()
 
     def outsiders(self, holders: Holders) -> dict[Held, Outsiders]:
-        """For a checkpoint. The resumed program has other numbers, but the same order."""
+        """For a checkpoint. It records order, since a resumed program numbers them differently."""
         found: dict[Held, Outsiders] = {}
         for held, owners in self._owners.items():
             for place, optimizer in enumerate(holders.get(held, ())):

@@ -16,7 +16,7 @@ from overspill._support.tensors import ELEMENT_TYPES
 
 _REMEMBERED_VIEWS = 1 << 14
 
-#: Where PyTorch is too old to move a storage, a view that could be kept must be a copy.
+#: None in older PyTorch. An operation that might keep its argument then gets a copy.
 _SWAP = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 

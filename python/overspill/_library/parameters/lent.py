@@ -25,7 +25,7 @@ from overspill._library.parameters.leases import Leases, current_stream, is_shar
 
 @dataclass
 class _LentUnit:
-    #: The module call, or else the backward pass, whose end takes it back.
+    #: The module call or backward pass that has borrowed the unit until it ends.
     owner: object
     #: Whether the owner is a backward pass, which takes the unit back once it uses another.
     in_backward: bool = False
@@ -133,7 +133,7 @@ class LentWeights:
         return unit.wholes[held][0]
 
     def _end_passed_units(self, wanted: Collection[int]) -> None:
-        """Backward shows that it has left a frozen unit only by asking for another unit."""
+        """Ends finished loans. Backward is done with a frozen unit once it asks for another."""
         for key, unit in list(self._units.items()):
             if unit.in_backward and key[0] not in wanted:
                 node = torch._C._current_autograd_node()

@@ -113,7 +113,7 @@ def _wrapper_refused(wrapper: str) -> UsageError:
 class ParameterPlaces:
     """Notices a parameter that was replaced or unfrozen after offload.
 
-    It refers to no module, or a module that keeps a result of its forward could never be freed.
+    It holds no module. Otherwise a module that keeps a result of its forward could never be freed.
     """
 
     def __init__(self) -> None:

@@ -47,7 +47,7 @@ class Gradients:
         self._resets: dict[Held, bool] = {}
         self._resetter: int | None = None
         self._loose: dict[Held, Tensor] = {}
-        #: The parameters with only a part of the last backward pass's gradient.
+        #: The parameters whose gradients are partial, because the last backward pass failed.
         self.incomplete: set[Held] = set()
         self.closed = False
 

@@ -25,7 +25,7 @@ def in_function_forward() -> bool:
 
 
 def _stand_in(parameter: Tensor) -> Tensor:
-    """Copies the attributes, which a layer may read. Only a leaf may count as a `Parameter`."""
+    """A new guard with the parameter's attributes. It is no leaf, so it is not a `Parameter`."""
     guard = parameter.detach()
     guard.__dict__ = attributes = parameter.__dict__.copy()
     attributes.pop("_is_param", None)
@@ -52,7 +52,7 @@ class _Take(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         weights: list[Held] = ctx.taken_weights
-        if not torch.autograd._is_checkpoint_valid():  # The caller has named the inputs it wants.
+        if not torch.autograd._is_checkpoint_valid():  # As in autograd.grad, with chosen inputs.
             return None, None, *gradients
         found = {held: g for held, g in zip(weights, gradients, strict=True) if g is not None}
         ctx.router.finish_call(weights[0].unit, found, recomputed=ctx.recomputed)
