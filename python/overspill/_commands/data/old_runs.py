@@ -126,7 +126,6 @@ class Release1:
     """Corrects 0.1.0's mask, which moves no joined row. The checksum still uses the old mask."""
 
     def __init__(self, tokenizer: Any, today: str) -> None:
-        self._tokenizer = tokenizer
         self._encoder = _PlainEncoder(tokenizer, today)
         self._replies = Replies(tokenizer, today, adapts=False)
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from overspill._core import RankError, UsageError
 from overspill._integrations.trainers.offloaded_model import OffloadedModel
-from overspill._library.api.engine import graph_task
+from overspill._library.api.engine import in_backward
 from overspill._support.frames import hide_from_compiler
 
 _last_used: weakref.ref[OffloadedModel] | None = None
@@ -84,7 +84,7 @@ def _vote(current: OffloadedModel | None, wanted: OffloadedModel | None) -> Offl
 def _before_forward(module: nn.Module, args: Any) -> None:
     """It does nothing on copies of the model. Their pickles name it, so it must not move."""
     offloaded = OffloadedModel.of(next(module.parameters(), None))
-    if offloaded and graph_task() == -1:  # Not while backward recomputes.
+    if offloaded and not in_backward():  # Backward recomputes some blocks.
         barrier(before=offloaded)
 
 

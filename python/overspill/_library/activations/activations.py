@@ -16,7 +16,7 @@ from overspill._library.activations.saved_tensors import (
 )
 from overspill._library.activations.stashes import Memory, Stashes
 from overspill._library.parameters.guard import Geometry
-from overspill._library.passes.backward import graph_task
+from overspill._library.passes.backward import in_backward
 from overspill._library.passes.passes import Passes
 
 _Result = TypeVar("_Result")
@@ -40,7 +40,7 @@ class Activations:
 
     def during(self, forward: Callable[[], _Result]) -> _Result:
         """Moves nothing under the user's own hooks, or while backward recomputes a block."""
-        if current_hooks() is not None or graph_task() != -1:
+        if current_hooks() is not None or in_backward():
             return forward()
         return with_hooks(self._pack, self._unpack, forward)
 

@@ -16,7 +16,7 @@ from overspill._library.activations.saved_tensors import (
 from overspill._library.modules.data_edits import counting_data_edits
 from overspill._library.parameters.guard import Geometry, Guard, attributes_of, require_alike
 from overspill._library.parameters.held import Held
-from overspill._library.passes.backward import graph_task
+from overspill._library.passes.backward import in_backward
 from overspill._library.passes.parts import Parts
 
 _Result = TypeVar("_Result")
@@ -113,4 +113,4 @@ class Lender:
         held, geometry, version = saved
         if held.parameter._version != version:
             raise modified_in_place(held.dtype, geometry.shape)
-        return Guard(held, geometry) if graph_task() == -1 else held.real_view(geometry)
+        return held.real_view(geometry) if in_backward() else Guard(held, geometry)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 
 from overspill._core import UsageError
-from overspill._library.passes.backward import graph_task
+from overspill._library.passes.backward import in_backward
 from overspill._library.passes.routing import in_function_forward
 
 
@@ -23,7 +23,7 @@ class Recomputation:
 
     def compiler_for_call(self, compiler: object) -> object:
         """`compiler` is the one that the call comes with, or None."""
-        if graph_task() != -1:
+        if in_backward():
             return self._of_forward() if compiler is None else compiler
         if torch.is_grad_enabled():
             now = torch._C._autograd._get_sequence_nr()
