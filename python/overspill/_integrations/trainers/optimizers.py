@@ -16,6 +16,9 @@ from overspill._library.api.weights import Held, follow_split
 #: What PyTorch's clipping adds to a norm before it divides by it.
 _EPSILON = 1e-6
 
+#: An optimizer keeps its replacement in this attribute, and so its moments if it is prepared again.
+_SUCCESSOR = "_overspill_successor"
+
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -42,7 +45,9 @@ def take_over(optimizer: Optimizer) -> AdamW:
     follow_split(optimizer)
     if isinstance(optimizer, AdamW):
         return optimizer
-    ours = AdamW([dict(group) for group in optimizer.param_groups])
+    if _SUCCESSOR not in vars(optimizer):
+        vars(optimizer)[_SUCCESSOR] = AdamW([dict(group) for group in optimizer.param_groups])
+    ours: AdamW = vars(optimizer)[_SUCCESSOR]
     ours.param_groups, ours.defaults = optimizer.param_groups, optimizer.defaults
     vars(ours).update({k: hooks for k, hooks in vars(optimizer).items() if k.endswith("hooks")})
     optimizer._opt_called = True  # type: ignore[attr-defined]

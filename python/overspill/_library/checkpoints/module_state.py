@@ -23,7 +23,9 @@ def _buffers_of(model: nn.Module) -> dict[str, Tensor]:
 def module_state(model: nn.Module) -> dict[str, Any]:
     """The modules' part of a checkpoint."""
     buffers = _buffers_of(model).items()
+    entries = model.state_dict(keep_vars=True).items()
     return {
+        "values": {k: v for k, v in entries if not isinstance(v, Tensor) and not _is_extra(k)},
         "buffers": {name: each.detach().as_subclass(Tensor) for name, each in buffers},
         "extra_state": {key: module.get_extra_state() for key, module in _stateful(model).items()},
     }
@@ -40,6 +42,8 @@ class SavedModules:
     def __init__(self, saved: dict[str, Any]) -> None:
         tensors = {unwrapped(name): value for name, value in saved["buffers"].items()}
         self._buffers = {name: value for name, value in tensors.items() if not _is_extra(name)}
+        #: What modules add to their state dict by hand, if it is no tensor.
+        self._values = saved.get("values", {})
         # Up to release 0.2.0, extra state was saved only if it was a tensor.
         self._is_complete = "extra_state" in saved
         self._extra = saved.get("extra_state", {n: v for n, v in tensors.items() if _is_extra(n)})
@@ -66,6 +70,15 @@ class SavedModules:
         with torch.no_grad():
             for name, saved in self._buffers.items():
                 live[name].copy_(saved)
+        # A module may build entries of its state dict anew each time. Only its loader sets those.
+        state = model.state_dict(keep_vars=True)
+        if self._values or any(
+            state[name] is not live[name] and not state[name].cpu().equal(saved.cpu())
+            for name, saved in self._buffers.items()
+        ):
+            state.clear()  # It keeps the modules' versions.
+            state.update(self._buffers | self._values)
+            model.load_state_dict(state, strict=False)
 
     def restore_extra_state(self, model: nn.Module) -> None:
         """It comes last, as in `load_state_dict`, since a module may look at its weights."""

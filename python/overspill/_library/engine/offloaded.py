@@ -15,8 +15,10 @@ from overspill._library.parameters.guard import (
     Guard,
     Loan,
     forbid_address,
+    make_ordinary,
     no_memory,
     require_alike,
+    was_assigned_as_data,
 )
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.pending import Pending
@@ -35,6 +37,7 @@ class Offloaded(Steppable):
         self._gradients = parts.gradients
         self._passes = parts.passes
         self.steps = steps
+        self._last_data: Guard | None = None
 
     def zero_grad(self, *, drop: bool) -> None:
         self._gradients.reset(self, drop=drop)
@@ -95,15 +98,36 @@ class Offloaded(Steppable):
                 f"'{self.name}' is offloaded, so its `data` cannot be assigned inside a pass or "
                 "through a view. Call `data.copy_(values)`."
             )
-        # In PyTorch the views from before keep the old values, such as those of a `state_dict()`.
-        # Loops that swap an average in and out need that.
-        if views := [view for view in self.views() if view is not guard]:
-            old = self.read().cpu()
-            earlier = Pending(self.name, self.meta, make=old.clone, device=self.device)
+        self.release_views()
+        guard.data.copy_(value.detach())
+
+    def note_data(self, data: Guard) -> None:
+        self._last_data = data
+
+    def release_views(self) -> None:
+        """As in PyTorch, so that a `state_dict()` from before a swap can bring the weights back.
+
+        The old values stay in RAM. But a `data` becomes an ordinary tensor on the device, since an
+        exchange assigns it to another tensor next.
+        """
+        would_be_lost = self._last_data is not None and was_assigned_as_data(self._last_data)
+        self._last_data = None
+        if would_be_lost:
+            raise UsageError(
+                f"The `data` of '{self.name}' was assigned to another tensor, which got no values, "
+                "since that weight is offloaded. Assign `data.clone()` instead."
+            )
+        views = [view for view in self.views() if view is not self.parameter]
+        if not views and self._parts.ranks == 1:  # All ranks read, since any may have views.
+            return
+        with torch.inference_mode(False):
+            old = self.read()
+            earlier = Pending(self.name, self.meta, make=old.cpu().clone, device=self.device)
             for view in views:
                 view.backing = earlier
                 earlier.note_view(view)
-        guard.data.copy_(value.detach())
+                if view.is_data:
+                    make_ordinary(view, view.geometry.within(old).detach())
 
     def keep_own_hook_last(self, guard: Guard) -> None:
         hooks: Any = guard._post_accumulate_grad_hooks

@@ -1,8 +1,8 @@
 """A tensor that has a shape but no memory, and gets its values when an operation needs them.
 
 Note [Guards]
-A guard never turns into an ordinary tensor, and its views are guards too. So whatever holds one,
-autograd's saved tensors included, asks for the values again at each use. No use can be missed,
+A weight's guard never turns into an ordinary tensor, and its views are guards too. So what holds
+one, autograd's saved tensors included, asks for the values again at each use. No use can be missed,
 and memory that is lent for one operation is never reachable after it. Freeing and refilling a real
 storage would need hooks that foresee every use, and a unit's side outputs escape those. Code that
 needs real tensors for longer gets them another way: see Note [Lent weights].
@@ -83,7 +83,13 @@ class Backing(abc.ABC):
     def views(self) -> list[Guard]:
         """The live guards of these values."""
         alive = (view() for view in self._views)
-        return [guard for guard in alive if guard is not None and guard.backing is self]
+        return [guard for guard in alive if isinstance(guard, Guard) and guard.backing is self]
+
+    def note_data(self, data: Guard) -> None:  # noqa: B027
+        """Hears of each `data` that is handed out."""
+
+    def release_views(self) -> None:  # noqa: B027
+        """Before the parameter gets other memory: its views are to keep the present values."""
 
     @abc.abstractmethod
     def lend(self, guards: list[Guard], loan: Loan) -> None:
@@ -189,6 +195,8 @@ class Guard(Tensor):
 
     backing: Backing
     geometry: Geometry
+    #: Whether it is another guard's `data`.
+    is_data = False
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -231,6 +239,8 @@ class Guard(Tensor):
     @property
     def data(self) -> Tensor:
         data: Guard = _TENSOR.data.__get__(self)
+        data.is_data = True
+        self.backing.note_data(data)
         return data
 
     @data.setter
@@ -325,7 +335,8 @@ def forbid_address(tensor: Tensor) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(
         torch._C._storage_address(tensor),  # type: ignore[attr-defined]
         "An offloaded tensor has no data pointer. Give the extension a clone() of it, or register "
-        "the function as an operator of torch.library.",
+        "the function as an operator of torch.library. To make it another tensor's `data`, assign "
+        "a clone() too.",
     )
 
 
@@ -363,6 +374,20 @@ def become(parameter: Tensor, value: Tensor) -> None:
         parameter._backward_hooks = hooks[0]
     if hooks[1] is not None:
         parameter._post_accumulate_grad_hooks = hooks[1]
+
+
+def make_ordinary(view: Tensor, values: Tensor) -> None:
+    """Turns the view into an ordinary tensor in place, unless autograd refers to it."""
+    if view._use_count() == 1 and not view.requires_grad:
+        torch._C._swap_tensor_impl(view, values)
+        view.__class__, values.__class__ = values.__class__, view.__class__
+        view.__dict__, values.__dict__ = attributes_of(view), view.__dict__
+
+
+def was_assigned_as_data(guard: Guard) -> bool:
+    """`tensor.data = guard` cannot be intercepted. It shares the guard's empty storage."""
+    storage = torch._C._storage_address(guard)  # type: ignore[attr-defined]
+    return torch._C._storage_Use_Count(storage) > 1
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -412,9 +437,8 @@ def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """The attributes that the user and other libraries have set."""
-    return {
-        k: v for k, v in tensor.__dict__.items() if k not in ("backing", "geometry", "_is_param")
-    }
+    own = ("backing", "geometry", "is_data", "_is_param")
+    return {k: v for k, v in tensor.__dict__.items() if k not in own}
 
 
 def _edit(
@@ -479,6 +503,7 @@ def _set(target: Tensor, source: Tensor) -> Any:
     alike = (source.shape, source.dtype) == (target.shape, target.dtype)
     if not alike or not isinstance(target, torch.nn.Parameter):
         return NotImplemented
+    target.backing.release_views()
     Guard.__torch_dispatch__(_aten.copy_.default, (), (target, source))
     return target
 

@@ -90,6 +90,14 @@ def require_unsharded(module: nn.Module) -> None:
         raise _wrapper_refused("FSDP")
 
 
+def require_unswapped(held: Held) -> None:
+    if Held.of(held.parameter) is not held:
+        raise UsageError(
+            f"'{held.name}' was swapped with another tensor, and the engine still has its old "
+            "values. Swap it back, and exchange the values with copy_."
+        )
+
+
 def _check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     wrapper = _wrapper_in(type(parent))
     if wrapper and child is not None and any(Held.of(p) for p in child.parameters()):

@@ -11,6 +11,7 @@ from typing import Any
 from overspill import _core
 from overspill._library.parameters.guard import Args
 from overspill._library.parameters.leases import Leases, current_stream
+from overspill._library.parameters.refusals import require_unswapped
 from overspill._library.passes.backward import in_backward
 from overspill._library.passes.calls import Call, Places
 from overspill._library.passes.gradients import Gradients
@@ -73,6 +74,7 @@ class Forward:
         passes.calls.push(call)
         for unit, weights in call.places.items():
             for held, taken in self._router.take(unit, weights).items():
+                require_unswapped(held)
                 for module, name in weights[held]:
                     call.swapped[module, name] = held.parameter
                     module._parameters[name] = taken  # type: ignore[assignment]

@@ -502,3 +502,14 @@ def test_the_hook_that_stored_copies_of_a_model_name_can_be_unpickled(module):
         pickle.loads(f"coverspill.{module}\n_before_forward\n.".encode())
     )
     assert model(torch.ones(2)).shape == (3,)
+
+
+def test_an_optimizer_that_is_prepared_again_keeps_its_moments():
+    accelerator, model = Accelerator(**CPU), Stack()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        accelerator.free_memory()
+        _, stepper = accelerator.prepare(model, optimizer)
+        accelerator.backward(model())
+        stepper.step()
+    assert all(state["step"] == 2 for state in whole_state(accelerator.engine, model).values())

@@ -107,6 +107,26 @@ def test_each_module_gets_its_extra_state_once_after_its_weights(ranks, scratch)
     on_ranks(ranks, restore_extra_state, scratch)
 
 
+@pytest.mark.parametrize("wrap", [torch.tensor, float])
+def test_what_hooks_add_to_a_state_dict_comes_back(wrap, scratch):
+    def save(module, state, prefix, _):
+        state[f"{prefix}scale"] = wrap(module.scale)
+
+    def load(module, state, prefix, *_):
+        module.scale = float(state.pop(f"{prefix}scale"))
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    for module, scale in zip(model, (5.0, 1.0), strict=True):
+        module.scale = scale
+        module.register_state_dict_post_hook(save)
+        module.register_load_state_dict_pre_hook(load)
+    with overspill.offload(model) as engine:
+        engine.save(scratch)
+        model[0].scale = 1.0
+        engine.load(scratch)
+    assert [module.scale for module in model] == [5, 1]
+
+
 class Phases:
     """Steps 0 and 1 are one optimizer's, and steps 2 and 3 another's."""
 

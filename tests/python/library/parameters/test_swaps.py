@@ -1,5 +1,7 @@
 """Weights that are swapped out and back, as for an evaluation of their average."""
 
+import copy
+
 import pytest
 import torch
 
@@ -26,6 +28,64 @@ def test_views_from_before_an_assignment_keep_the_old_weights(views, nvme):
         weight.data.copy_(old)
     twins.check()
     twins.train(stack_loss)
+
+
+def exchange_data(weight, other):
+    weight.data, other.data = other.data, weight.data
+
+
+def exchange_with_set(weight, other):
+    old = weight.data
+    weight.set_(other.detach())
+    other.data = old
+
+
+@pytest.mark.parametrize("exchange", [exchange_data, exchange_with_set])
+def test_weights_are_exchanged_with_those_of_an_ordinary_model(exchange):
+    twins = Twins(Stack())
+    average = copy.deepcopy(twins.model)
+    twins.train(stack_loss)
+    pairs = list(zip(twins.model.parameters(), average.parameters(), strict=True))
+    with torch.no_grad():
+        for weight, other in 2 * pairs:
+            expected = other.clone(), weight.clone()
+            exchange(weight, other)
+            assert weight.equal(expected[0])
+            assert other.equal(expected[1])
+    twins.train(stack_loss)
+
+
+def test_an_exchange_that_would_lose_the_trained_weight_is_refused():
+    twins = Twins(Stack()).train(stack_loss)
+    weight = next(twins.model.parameters())
+    with pytest.raises(overspill.UsageError, match=r"Assign `data.clone"):
+        exchange_data(torch.zeros(weight.shape, device=weight.device), weight)
+    twins.check()
+
+
+def test_training_is_refused_after_swap_tensors():
+    overspill.offload(model := Stack())
+    optimizer = overspill.AdamW(model.parameters())
+    model().backward()
+    weight = next(model.parameters())
+    torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.detach().clone()))
+    with pytest.raises(overspill.UsageError, match="was swapped"):
+        model()
+    with pytest.raises(overspill.UsageError, match="no engine holds"):
+        optimizer.step()
+
+
+def keep_a_view_on_rank_0():
+    with overspill.offload(model := Stack()) as engine:
+        weight = next(model.parameters())
+        expected = weight.detach().clone()
+        kept = weight.detach() if engine.rank == 0 else expected
+        weight.data = torch.zeros_like(expected)
+        assert kept.equal(expected)
+
+
+def test_only_some_ranks_may_keep_a_view_through_a_swap():
+    on_ranks(2, keep_a_view_on_rank_0)
 
 
 def copy_in(model, values):
