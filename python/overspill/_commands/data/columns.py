@@ -10,6 +10,13 @@ from overspill._core import ConfigError
 #: A list of these is refused, since the answer may be a letter or a number that counts from 0 or 1.
 CHOICES = ("choices", "options")
 
+_CONTEXTS = (
+    *("input", "context", "contexts", "passage", "passages", "document", "documents", "paragraph"),
+    *("body", "background", "knowledge", "evidence", "schema", "table"),
+)
+_MEDIA_ENDINGS = ("", "s", "_1", "_url", "_urls", "_path", "_paths", "_file", "_base64", "_bytes")
+_MEDIA = [kind + end for kind in ("image", "img", "video", "audio") for end in _MEDIA_ENDINGS]
+
 #: By role. Where a row has several of one role, the earlier name wins.
 NAMES = {
     "input_ids": ("input_ids",),
@@ -18,20 +25,19 @@ NAMES = {
     "prompt": ("prompt",),
     "question": ("instruction", "question", "problem", "query", "inputs"),
     "answer": ("completion", "output", "response", "solution", "answer", "target", "targets"),
-    "context": ("input", "context", "contexts", "passage", "documents", *CHOICES),
-    "system": ("system", "system_prompt", "system_message"),
+    "reasoning": ("reasoning_content", "reasoning", "thinking", "complex_cot", "chain_of_thought"),
+    "context": (*_CONTEXTS, *CHOICES),
+    "lettered_choices": ("a", "b", "c", "d", "e"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
     "history": ("history",),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
-    "masks": ("completion_mask", "assistant_masks", "loss_mask"),
-    "label": ("label",),
+    "masks": ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "response_mask"),
+    "label": ("label", "kto_tag"),
     "preferences": ("chosen", "rejected"),
-    "media": (
-        *("image", "images", "image_url", "image_urls", "image_path", "pixel_values"),
-        *("video", "videos", "audio", "audios", "input_features"),
-    ),
+    "media": (*_MEDIA, "pixel_values", "pixel_values_videos", "input_features"),
 }
 
 _ROLES = {name: role for role, names in NAMES.items() for name in names}

@@ -22,7 +22,7 @@ from overspill._support.files import locked, writing
 from overspill._support.progress import byte_progress
 
 #: Raise it with any change to the tokens or the mask of a row, so that kept ones are not used.
-_VERSION = 3
+_VERSION = 4
 #: The columns of `Encoded.rows`.
 _ROW = np.dtype([("length", "<i8"), ("kind", "<i8"), ("first_learned", "<i8")])
 _WIDTH = 4

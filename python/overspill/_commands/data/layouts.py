@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,11 @@ from overspill._commands.data.messages import (
     has_media,
     is_learned,
     parsed,
-    require_whole_text,
-    turns,
+    read_messages,
     turns_in_a_cell,
 )
 from overspill._core import ConfigError
+from overspill._integrations.chats import reasoning
 from overspill._integrations.chats.chat import Chat, Message, RowError, paragraphs
 
 Fields = dict[str, Any]
@@ -30,6 +31,8 @@ IGNORED = -100
 _QUESTIONS = ("instruction", "prompt", *NAMES["question"][1:], "input")
 #: A text quotes another if it has this much of the other's start.
 _QUOTED = 64
+#: Some data sets have one of these settings in a column named "reasoning".
+_SETTINGS = ("", "on", "off", "true", "false", "none", "low", "medium", "high")
 _USUAL = Columns()
 
 NO_TEMPLATE = 'are learned whole, as "text", since the model has no chat template'
@@ -132,11 +135,12 @@ def _unread_answer(fields: Fields, document: Document, layout: str) -> set[str]:
 def require_supervised(fields: Fields) -> None:
     # Text with a label of 0 is a document from a data set for classifying.
     rejections = ("false",) if fields.get("text") else ("false", "0", "0.0")
-    if str(fields.get("label")).strip().lower() in rejections:
-        raise RowError(
-            'the row has "label": false, so it is an example of what not to say. Remove such '
-            "rows, or use TRL's KTOTrainer."
-        )
+    for key in NAMES["label"]:
+        if str(fields.get(key)).strip().lower() in rejections:
+            raise RowError(
+                f'the row has "{key}": false, so it is an example of what not to say. Remove such '
+                "rows, or use TRL's KTOTrainer."
+            )
     if fields.get("chosen") or fields.get("rejected"):
         raise RowError(
             'the row has "chosen" or "rejected", which are for learning preferences. Keep only '
@@ -173,16 +177,32 @@ def _messages(fields: Fields, key: str, role: str | None = None) -> list[Message
     """With `role`, the column may also be the text of one message."""
     if role and not isinstance(fields[key], list):
         return [{"role": role, "content": string(fields, key)}]
-    listed = parsed(fields[key], f'"{key}"', list)
-    for turn in listed:
-        require_whole_text(turn)
-    return turns({key: listed}, key)
+    return read_messages(fields[key], key)
+
+
+def _answer(fields: Fields, key: str) -> list[Message]:
+    """Its last message gets the reasoning that the row has in a column of its own."""
+    messages = _messages(fields, key, "assistant")
+    texts = (text for text in map(fields.get, NAMES["reasoning"]) if isinstance(text, str))
+    text = next((text for text in texts if text.strip().lower() not in _SETTINGS), "")
+    for last in messages[-1:]:
+        if text and not reasoning.split(last)[0] and not _quotes(last["content"], text):
+            last["reasoning_content"] = text
+    return messages
+
+
+def _lettered_choices(fields: Fields, answer: str) -> str:
+    """The columns A, B and so on, if the answer names a letter, as in MMLU and C-Eval."""
+    letters = [letter for letter in NAMES["lettered_choices"] if first_of(fields, letter)]
+    if len(letters) < 2 or not re.search(r"\b[A-E]+\b", answer):
+        return ""
+    return "\n".join(f"{letter.upper()}. {string(fields, letter)}" for letter in letters)
 
 
 def _conversation(fields: Fields, key: str) -> Chat:
     messages, answer = _messages(fields, key), first_of(fields, *NAMES["answer"])
     if answer and messages and messages[-1]["role"] == "user":
-        messages += _messages(fields, answer, "assistant")
+        messages += _answer(fields, answer)
     return _chat(fields, _with_context(fields, messages))
 
 
@@ -190,7 +210,7 @@ def _pair(fields: Fields, question: str, answer: str) -> Chat | Completion:
     fields = fields | {question: turns_in_a_cell(fields[question])}
     if question == "prompt":
         fields[answer] = turns_in_a_cell(fields[answer])
-    asked, reply = _messages(fields, question, "user"), _messages(fields, answer, "assistant")
+    asked, reply = _messages(fields, question, "user"), _answer(fields, answer)
     said, others = _said(asked), {key: v for key, v in fields.items() if key != question}
     # Another question, or a text, is either a rendering of this one or more of what is asked.
     rivals = () if (question, answer) == ("prompt", "completion") else (*_QUESTIONS[:-1], "text")
@@ -198,7 +218,8 @@ def _pair(fields: Fields, question: str, answer: str) -> Chat | Completion:
     more = [text for text in more if not (_quotes(text, said) or _quotes(said, text))]
     is_listed = any(isinstance(fields[key], list) for key in (question, answer))
     if question != "prompt" and not is_listed:
-        asked[0]["content"] = paragraphs(said, *_texts(others, "context"), *more)
+        choices = _lettered_choices(fields, reply[0]["content"])
+        asked[0]["content"] = paragraphs(said, *_texts(others, "context"), *more, choices)
         if not reply[0]["content"].strip():  # A blank cell would teach the model to say nothing.
             reply[0]["weight"] = 0
     elif is_listed or first_of(fields, "history"):

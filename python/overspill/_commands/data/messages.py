@@ -20,6 +20,13 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
 
+#: More spellings, which runs of release 0.2.0 do not know. `tool_call` is ms-swift's.
+_LATER_ROLES = {
+    **dict.fromkeys(["ai", "chatbot", "bing", "bard"], "assistant"),
+    **dict.fromkeys(["tool_call", "function-call"], "function_call"),
+    **dict.fromkeys(["tool_response", "tool_result", "function-response"], "tool"),
+}
+
 #: The marks on a reply, each with the value that makes it only context. They are those of OpenAI,
 #: ms-swift and XTuner, axolotl, slime, Tinker and torchtune.
 _MARKS = {
@@ -54,6 +61,29 @@ def parsed(value: Any, name: str, kind: type | tuple[type, ...]) -> Any:
 
 def turns(fields: dict[str, Any], key: str) -> list[Message]:
     return [_message(key, turn) for turn in parsed(fields[key], f'"{key}"', list)]
+
+
+def read_messages(value: Any, key: str) -> list[Message]:
+    """The messages in the column `key`."""
+    messages: list[Message] = []
+    for turn in parsed(value, f'"{key}"', list):
+        fields = given(lowered(turn))
+        require_whole_text(fields)
+        speaker = "role" if "role" in fields else "from"
+        role = str(fields.get(speaker)).strip().lower()
+        if role in _LATER_ROLES:
+            fields[speaker] = _LATER_ROLES[role]
+        message = _message(key, fields)
+        # ms-swift lists the text and each call of one reply as separate messages.
+        if role == "tool_call" and messages and _is_one_reply(messages[-1], message):
+            messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
+        else:
+            messages.append(message)
+    return messages
+
+
+def _is_one_reply(first: Message, second: Message) -> bool:
+    return first["role"] == "assistant" and is_learned(first) == is_learned(second)
 
 
 def content_of(message: Message) -> Any:

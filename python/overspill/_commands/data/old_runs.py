@@ -80,14 +80,14 @@ class Release2:
 
 
 def _document(row: object) -> tuple[Document, str] | None:
-    fields = given(lowered(row))
+    fields = {key: value for key, value in given(lowered(row)).items() if key in _COLUMNS}
     require_supervised(fields)
     if first_of(fields, "messages"):
         return _chat(fields | {"system": ""}, turns(fields, "messages")), "messages"
     if first_of(fields, "text") and isinstance(fields["text"], str):
         return Text(fields["text"]), "text"
     if first_of(fields, "input_ids"):
-        return ready(fields | {"loss_mask": ""}), "input_ids"
+        return ready(fields), "input_ids"
     if first_of(fields, "conversations"):
         return _chat(fields, turns(fields, "conversations")), "messages"
     answer = best_of(fields, "completion", "output", "response")

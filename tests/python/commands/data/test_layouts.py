@@ -96,6 +96,7 @@ def test_a_list_of_messages_is_a_chat(shown):
         (READY | {"text": "QA"}, "Q[A]"),
         (READY | {"messages": TURNS}, "Q[A]"),
         ({"input_ids": [48, 32], "loss_mask": [0, 1]}, "Q[A]"),
+        ({"input_ids": [48, 32], "assistant_mask": [0, 1]}, "Q[A]"),
         ({"prompt": "Q", "completion": "A", "text": "other"}, "Q[A<end>]"),
         ({"prompt": "Q", "completion": "A", "instruction": "I", "output": "O"}, "Q[A<end>]"),
         ({"prompt": TURNS[:1], "completion": TURNS[1:]} | chat("X", "Y"), PLAIN),
@@ -157,6 +158,10 @@ def test_an_answer_that_is_not_learned_is_named(read):
         ({"conversations": SHAREGPT, "input": "C"}, "user: C\n\nQ"),
         ({"prompt": TURNS[:1], "completion": "A", "context": "C"}, "user: C\n\nQ"),
         ({"question": "Q", "context": "C", "answer": "A"}, "user: Q\n\nC"),
+        ({"Body": "C", "Question": "Q", "Answer": "A"}, "user: Q\n\nC"),
+        (chat("Q", "A", document="C"), "user: C\n\nQ"),
+        (chat("Q", "A", system_instruction="S"), "system: S<end>user: Q"),
+        ({"question": "Q", "A": "x", "B": 2, "answer": "A"}, "user: Q\n\nA. x\nB. 2"),
         ({"instruction": "Q", "text": "C", "output": "A"}, "user: Q\n\nC"),
         ({"instruction": "I", "question": "Q", "output": "A"}, "user: I\n\nQ"),
         (
@@ -167,6 +172,26 @@ def test_an_answer_that_is_not_learned_is_named(read):
 )
 def test_what_a_reply_depends_on_is_read_before_it(row, before, shown):
     assert shown(row) == f"{before}<end>assistant: [A<end>]"
+
+
+def test_columns_named_by_letters_are_choices_only_if_the_answer_is_a_letter(shown):
+    assert shown({"question": "Q", "a": 1, "b": 2, "answer": 3}) == PLAIN.replace("A", "3")
+
+
+def test_reasoning_in_a_column_of_its_own_is_learned_once(shown):
+    inline = "<think>\nR\n</think>\n\nA"
+    for row in (
+        {"Question": "Q", "Complex_CoT": "R", "Response": "A"},
+        {"messages": TURNS[:1], "reasoning": "R", "answer": "A"},
+        {"question": "Q", "reasoning_content": "R", "answer": inline},
+    ):
+        assert shown(row) == PLAIN.replace("A", inline), row
+    assert shown({"input": TURNS[:1], "output": "A", "reasoning": "off"}) == PLAIN
+
+
+def test_a_reply_is_learned_under_each_name_of_its_speaker(shown):
+    for speaker in ("ai", "Chatbot", "bing", "bard"):
+        assert shown([SHAREGPT[0], {"from": speaker, "value": "A"}, *SHAREGPT]) == PLAIN * 2
 
 
 def test_a_prompt_follows_its_system_and_context_once(shown):
@@ -190,6 +215,8 @@ def test_marks_on_a_reply_count_in_every_spelling(shown):
         (chat("<image>Q", "A", images=["a.png"]), "TRL"),
         ({"conversations": SHAREGPT, "image": "a.png"}, "TRL"),
         ({"question": "Q", "answer": "A", "video": "a.mp4"}, "TRL"),
+        ({"question": "Q", "answer": "A", "audio_path": "a.wav"}, "TRL"),
+        ({"instruction": "Q", "output": "A", "kto_tag": False}, '"kto_tag": false'),
         (READY | {"pixel_values": [[0.5]]}, "TRL"),
         (chat({"content": "Q", "images": ["a.png"]}, "A"), "TRL"),
         (chat({"content": [{"type": "image", "text": ""}]}, "A"), "TRL"),

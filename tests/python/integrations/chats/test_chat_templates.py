@@ -281,6 +281,15 @@ def test_sharegpts_calls_are_those_of_messages():
     assert find(row | {"tools": str([TOOLS[0]["function"]])}) == find(CHATS["call"])
 
 
+def test_ms_swifts_calls_are_those_of_one_reply():
+    made = [said("tool_call", str({"name": "fn", "arguments": {"k": k}})) for k in ("A1", "A2")]
+    turns = [said("user", "U1"), said("assistant", "B1"), *made]
+    turns += [said("tool_response", "U2"), said("tool_response", "U3"), said("assistant", "A3")]
+    usual = chat(*CHATS["calls"]["messages"][:5])
+    find = finder(TEMPLATES["qwen2_5"])
+    assert find(chat(*turns)) == find(usual)
+
+
 def test_a_templates_own_marks_decide_also_inside_a_macro():
     find = finder(
         "{% macro turn(m) %}{{ m.role }}: {% if m.role == 'assistant' %}{% generation %}"
