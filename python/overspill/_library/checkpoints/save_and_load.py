@@ -11,16 +11,13 @@ from torch import nn
 
 from overspill import _core
 from overspill._core import CheckpointError, ConfigError
-from overspill._integrations.exports.base_parts import UNUSED, save_unused
-from overspill._integrations.exports.export_model import describe_export
-from overspill._integrations.models.adapters import merge_status
-from overspill._integrations.models.expert_groups import split_stacks
 from overspill._library.checkpoints import staging
 from overspill._library.checkpoints.extras import pack, unpack
-from overspill._library.checkpoints.latest import latest_checkpoint as latest_checkpoint
 from overspill._library.checkpoints.module_state import SavedModules, module_state
 from overspill._library.checkpoints.optimizer_state import SavedOptimizers, optimizer_state
+from overspill._library.integration import Integration
 from overspill._library.optimizers.moment_owners import MomentOwners
+from overspill._library.parameters.splits import split_stacks
 
 if TYPE_CHECKING:
     from overspill._core import _Progress
@@ -49,6 +46,7 @@ class Checked:
 
 
 def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]:
+    """What rank 0 saved from Python, such as `extra`, and `export` for `overspill export`."""
     return _shared(checkpoint.shared_extra(), directory)
 
 
@@ -75,31 +73,33 @@ def on_every_rank(
 def save(
     core: _core.Engine,
     model: nn.Module,
+    integration: Integration,
     owners: MomentOwners,
     directory: Path,
     extras: tuple[Any, Any],
     progress: _Progress,
 ) -> None:
     def packed() -> tuple[bytes, bytes]:
-        modules, export = module_state(model), describe_export(model)
+        modules, export = module_state(model), integration.describe_export(model)
         own = {"rank_extra": extras[1], "buffers": None}
         if core.rank > 0:  # Running statistics may differ between ranks.
             return b"", pack(own | modules, "The checkpoint")
-        staging.finish(directory)  # Or that earlier save would later replace this one.
+        staging.finish(directory)  # An unfinished earlier save would later replace this one.
         shared = modules | optimizer_state(core, model, owners)
         shared["export"] = _with_whole_stacks(export, split_stacks(model))
-        shared |= {"adapters": merge_status(model), "stage": core.plan.stage, "extra": extras[0]}
+        shared["adapters"] = integration.merge_status(model)
+        shared |= {"stage": core.plan.stage, "extra": extras[0]}
         return pack(shared, "The checkpoint"), pack(own, "The checkpoint")
 
     contents = on_every_rank(core, packed, ConfigError)
-    has_unused = save_unused(core, model, directory)
+    files = integration.save_for_export(core, model, directory)
     core.save(directory, *contents, progress)
-    if has_unused:
-        attach(core, directory, lambda name: name == UNUSED)
+    if files:
+        attach(core, directory, lambda name: name in files)
 
 
 def attach(ranks: Ranks, directory: Path, is_wanted: Callable[[str], object]) -> None:
-    """Gives checksums to files beside a checkpoint. Every rank calls it, after its writes."""
+    """Adds other files' checksums to a checkpoint. Every rank calls it, after its writes."""
 
     def record() -> None:
         if ranks.rank == 0:
@@ -110,15 +110,19 @@ def attach(ranks: Ranks, directory: Path, is_wanted: Callable[[str], object]) ->
 
 
 def accept(
-    core: _core.Engine, model: nn.Module, directory: Path, state: _core.CheckedLoad
+    core: _core.Engine,
+    model: nn.Module,
+    integration: Integration,
+    directory: Path,
+    state: _core.CheckedLoad,
 ) -> Checked:
-    """Checks what the engine has not. It changes nothing."""
+    """Checks the parts that Python saved, once the C++ engine has checked its own."""
 
     def check() -> Checked:
         shared = _shared(state.shared, directory, core.plan.device)
         own = unpack(state.own, directory, core.plan.device) if state.own else {}
         modules = SavedModules(shared if own.get("buffers") is None else own)
-        _require_same_merge(directory, shared["adapters"], merge_status(model))
+        _require_same_merge(directory, shared["adapters"], integration.merge_status(model))
         modules.require_fitting(model, directory)
         optimizers = None
         if state.scope == _core.LoadScope.EVERYTHING:
@@ -129,17 +133,17 @@ def accept(
     return on_every_rank(core, check)
 
 
-def _with_whole_stacks(recipe: Any, stacks: dict[str, list[str]]) -> Any:
-    """An export's recipe lists the groups of a stack, and the checkpoint holds the stack."""
-    if isinstance(recipe, dict):
-        return {key: _with_whole_stacks(value, stacks) for key, value in recipe.items()}
-    if not isinstance(recipe, list):
-        return recipe
-    return next((name for name, parts in stacks.items() if parts == recipe), recipe)
+def _with_whole_stacks(description: Any, stacks: dict[str, list[str]]) -> Any:
+    """Replaces each list of a stack's parts by the stack's name, as the checkpoint has it."""
+    if isinstance(description, dict):
+        return {key: _with_whole_stacks(value, stacks) for key, value in description.items()}
+    if not isinstance(description, list):
+        return description
+    return next((name for name, parts in stacks.items() if parts == description), description)
 
 
 def _require_same_merge(directory: Path, saved: str | None, live: str) -> None:
-    """Otherwise an adapter would count twice, or not at all. Release 0.1.0 did not save this."""
+    """Otherwise an adapter would be applied twice, or never. Release 0.1.0 has no status."""
     if saved not in (None, live):
         raise CheckpointError(
             f"The adapters are {saved} in '{directory}', and {live} in the model. Bring the model "

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from overspill import _core
 from overspill._core import ConfigError, Error, Field, Plan, UsageError
-from overspill._integrations.exports.export_model import export_model
 from overspill._library.checkpoints import save_and_load as checkpoints
 from overspill._library.engine.gradient_heap import keep_room_for_gradients
+from overspill._library.integration import Integration
 from overspill._library.modules.attachment import Hooks
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.held import Held
@@ -44,6 +44,7 @@ class Engine:
         self,
         model: nn.Module,
         core: _core.Engine,
+        integration: Integration,
         *,
         gradients: Gradients,
         passes: Passes,
@@ -52,6 +53,7 @@ class Engine:
     ) -> None:
         self._model = model
         self._core = core
+        self._integration = integration
         self._plan = core.plan
         self._gradients = gradients
         self._passes = passes
@@ -194,7 +196,12 @@ class Engine:
         with the new one get the suffix `.earlier`: an adapter's config beside a model, a model's
         config beside an adapter of another base, and leftover tokenizer files.
         """
-        self._export(Path(dir), dtype, tokenizer, merge=merge)
+
+        def export() -> None:
+            folder = Path(dir)
+            self._integration.export(self._core, self._model, folder, dtype, tokenizer, merge=merge)
+
+        self._with_state_dict("export", export)
 
     def save(
         self,
@@ -226,7 +233,9 @@ class Engine:
             with byte_progress("saving", shown=self.rank == 0) as bar:
                 report = self._passes.reporting_to(progress or bar)
                 owners, extras = self._steps.owners, (extra, rank_extra)
-                checkpoints.save(self._core, self._model, owners, Path(dir), extras, report)
+                checkpoints.save(
+                    self._core, self._model, self._integration, owners, Path(dir), extras, report
+                )
 
         self._with_state_dict("save", save)
 
@@ -324,9 +333,6 @@ class Engine:
             if not self._passes.reporting:  # In a callback, the abort would deadlock.
                 abort()
 
-    def _export(self, *what: Any, **how: Any) -> None:
-        self._with_state_dict("export", lambda: export_model(self._core, self._model, *what, **how))
-
     def _check_load(
         self,
         folder: Path,
@@ -341,7 +347,8 @@ class Engine:
 
         state = self._passes.with_all_ranks("load", check)
         return self._with_state_dict(
-            "load", lambda: checkpoints.accept(self._core, self._model, folder, state)
+            "load",
+            lambda: checkpoints.accept(self._core, self._model, self._integration, folder, state),
         )
 
     def _load(self, checked: checkpoints.Checked, progress: Callable[[int, int], None]) -> None:

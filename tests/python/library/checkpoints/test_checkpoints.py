@@ -20,8 +20,8 @@ from torch import nn
 import overspill
 from integrations.models.test_architectures import build
 from library.parameters.test_models import lora
-from overspill._integrations.exports.export_model import describe_export
-from overspill._integrations.exports.stored_form import as_stored
+from overspill._integrations.exports.description import describe_export
+from overspill._integrations.exports.stored_names import as_stored
 from overspill._integrations.trainers.atomic import load_weights
 from overspill._library.exports.exporter import unread, write_export
 from overspill._library.parameters.guard import Geometry
@@ -265,9 +265,7 @@ def export_experts(scratch, nvme):
         # Release 0.1.0 wrote the same, without this key.
         older = describe_export(model)
         del older["stored_differently"]
-        with mock.patch(
-            "overspill._library.checkpoints.save_and_load.describe_export", lambda _: older
-        ):
+        with mock.patch("overspill._integrations.offload.describe_export", lambda _: older):
             engine.save(scratch / "older")
 
 
