@@ -32,7 +32,7 @@ _MOST_WORKERS = 64
 
 
 class Kind(enum.IntEnum):
-    #: A chat, a prompt or ready tokens.
+    #: A chat, a completion or ready tokens.
     EXAMPLE = 0
     TEXT_ROW = 1
     TEXT_FILE = 2
@@ -42,7 +42,7 @@ class Kind(enum.IntEnum):
 
 @dataclass
 class Reading:
-    """What decides a source's tokens."""
+    """Everything besides the source that decides its tokens."""
 
     tokenizer: Any
     vocabulary: int
@@ -55,12 +55,12 @@ class Reading:
 
 @dataclass
 class Encoded:
-    """One batch."""
+    """The tokens of one batch of rows."""
 
     tokens: Tokens
     #: What the data's checksum is taken of, if not of `tokens`.
     checked: Tokens | None = None
-    #: For each row: its tokens, its `Kind`, and the place of the first learned one after its start.
+    #: For each row: its length, its `Kind`, and the index of its first target that is learned.
     rows: list[tuple[int, int, int]] = field(default_factory=list)
     layouts: collections.Counter[str] = field(default_factory=collections.Counter)
     remarks: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -87,7 +87,7 @@ class BatchEncoder:
         except RowError as error:
             if len(rows) == 1:
                 raise ConfigError(f"{rows[0].where}: {error}") from error
-            for row in rows:  # The first that is wrong raises, with its place.
+            for row in rows:  # Find the first wrong row, to name its place.
                 self([row])
             raise
 
@@ -137,7 +137,7 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-#: In a worker. It arrives by forking, since a tokenizer is slow to pickle, and some cannot be.
+#: A worker's encoder. It is inherited by fork, since pickling a tokenizer is slow or impossible.
 _encoders: list[BatchEncoder] = []
 
 
@@ -145,7 +145,7 @@ def _start_worker(encoder: BatchEncoder) -> None:
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    gc.freeze()  # Or a collection would copy the parent's pages.
+    gc.freeze()  # Otherwise the garbage collector would copy the parent's pages.
     _encoders.append(encoder)
 
 
@@ -154,10 +154,10 @@ def _encode(rows: list[Row]) -> Encoded:
 
 
 def encode_all(rows: Iterator[Row], encoder: BatchEncoder) -> Generator[Encoded, None, None]:
-    """Processes, not threads: chat templates are Python, and would hold the interpreter's lock."""
+    """Uses processes, since chat templates run in Python and would hold the GIL in threads."""
     batches = _batches(rows)
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    # Small data is done before a process could start.
+    # This process encodes the first batch, so small data starts no workers.
     yield from map(encoder, itertools.islice(batches, 1 if workers > 1 else None))
     context = multiprocessing.get_context("fork")
     waiting: collections.deque[Future[Encoded]] = collections.deque()
@@ -165,8 +165,8 @@ def encode_all(rows: Iterator[Row], encoder: BatchEncoder) -> Generator[Encoded,
         for batch in batches:
             waiting.append(pool.submit(_encode, batch))
             # A very long row is in flight alone, so that memory does not grow with the cores.
-            room = 0 if batch[-1].size > _BATCH_CHARACTERS * _MOST_WORKERS else 2 * workers
-            while len(waiting) > room:
+            in_flight = 0 if batch[-1].size > _BATCH_CHARACTERS * _MOST_WORKERS else 2 * workers
+            while len(waiting) > in_flight:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

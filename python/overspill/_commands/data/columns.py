@@ -1,11 +1,18 @@
-"""The names that data sets give their columns, and the user's own choice of them."""
+"""The names that data sets give their columns, the user's choice of them, and reading a cell."""
 
 from __future__ import annotations
 
+import ast
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from overspill._core import ConfigError
+from overspill._integrations.chats.chat import RowError
+
+#: A row or a message, with its keys in lower case.
+Fields = dict[str, Any]
 
 #: A list of these is refused, since the answer may be a letter or a number that counts from 0 or 1.
 CHOICES = ("choices", "options")
@@ -17,7 +24,7 @@ _CONTEXTS = (
 _MEDIA_ENDINGS = ("", "s", "_1", "_url", "_urls", "_path", "_paths", "_file", "_base64", "_bytes")
 _MEDIA = [kind + end for kind in ("image", "img", "video", "audio") for end in _MEDIA_ENDINGS]
 
-#: By role. Where a row has several of one role, the earlier name wins.
+#: The columns that are read, by role. Of several questions or answers, the earlier name wins.
 NAMES = {
     "input_ids": ("input_ids",),
     "messages": ("messages", "conversations", "conversation"),
@@ -41,27 +48,18 @@ NAMES = {
 }
 
 _ROLES = {name: role for role, names in NAMES.items() for name in names}
-#: The roles that decide a row's layout.
-_LAYOUTS = ({"input_ids"}, {"messages"}, {"text"}, {"prompt", "answer"}, {"question", "answer"})
-_DECIDING = set().union(*_LAYOUTS)
-#: Columns that make no row by themselves.
-ADDITIONS = frozenset(name for name, role in _ROLES.items() if role not in _DECIDING)
-
-
-def lowered(row: object) -> dict[str, Any]:
-    return {key.strip().lower(): v for key, v in row.items()} if isinstance(row, dict) else {}
-
-
-def given(fields: dict[str, Any]) -> dict[str, Any]:
-    """Without nulls, and without NaN, which is pandas' way to write one."""
-    return {key: value for key, value in fields.items() if value is not None and value == value}
+#: For each of `layouts.LAYOUTS`, the roles that a row must have.
+_REQUIRED = ({"input_ids"}, {"messages"}, {"prompt", "answer"}, {"question", "answer"}, {"text"})
+_MAIN_ROLES = set().union(*_REQUIRED)
+#: Columns that only add to a row that is made of others.
+ADDITIONS = frozenset(name for name, role in _ROLES.items() if role not in _MAIN_ROLES)
 
 
 class Columns:
-    """The words of `--columns`. ROLE=NAME reads the column NAME as if it were called ROLE."""
+    """The value of `--columns`. ROLE=NAME reads the column NAME as if it were called ROLE."""
 
     def __init__(self, words: Iterable[str] = ()) -> None:
-        #: By the name that it is read as. An empty one leaves out the columns of that role.
+        #: NAME by ROLE. An empty NAME drops all columns of that role.
         self.chosen: dict[str, str] = {}
         for word in words:
             role, equals, name = (part.strip().lower() for part in word.partition("="))
@@ -74,8 +72,8 @@ class Columns:
         #: Every column that is read.
         self.names = frozenset({*_ROLES, *self.chosen.values()} - {""})
 
-    def fields(self, row: object) -> dict[str, Any]:
-        """The row under the usual names. What the user chose hides the columns that rival it."""
+    def fields(self, row: object) -> Fields:
+        """Gives the row under the usual names, without the columns that rival the chosen ones."""
         fields = lowered(row)
         if not self.chosen:
             return given(fields)
@@ -83,8 +81,48 @@ class Columns:
             role: fields[name] for role, name in self.chosen.items() if name and name in fields
         }
         named = {_ROLES[role] for role in found}
-        partners = set().union(*(roles for roles in _LAYOUTS if named & _DECIDING <= roles))
-        hidden = named | {_ROLES[role] for role, name in self.chosen.items() if not name}
-        hidden |= _DECIDING - partners
+        dropped = {_ROLES[role] for role, name in self.chosen.items() if not name}
+        # A layout that lacks a chosen role must not win.
+        usable = set().union(*(roles for roles in _REQUIRED if named & _MAIN_ROLES <= roles))
+        hidden = named | dropped | (_MAIN_ROLES - usable)
         rest = {name: value for name, value in fields.items() if _ROLES.get(name) not in hidden}
         return given(rest | dict.fromkeys(self.chosen.values()) | found)
+
+
+def lowered(row: object) -> Fields:
+    return {key.strip().lower(): v for key, v in row.items()} if isinstance(row, dict) else {}
+
+
+def given(fields: Fields) -> Fields:
+    """Drops nulls, and NaN, which is how pandas writes a null."""
+    return {key: value for key, value in fields.items() if value is not None and value == value}
+
+
+def first_of(fields: Fields, *names: str) -> str | None:
+    """Finds the first column that is not empty. In a CSV file, every row has every column."""
+    return next((name for name in names if fields.get(name, "") != ""), None)
+
+
+def best_of(fields: Fields, *names: str) -> str | None:
+    """Like `first_of`, but it takes an empty column if there is no other."""
+    return first_of(fields, *names) or next((name for name in names if name in fields), None)
+
+
+def string(fields: Fields, key: str) -> str:
+    value = fields.get(key, "")
+    if type(value) not in (str, int, float):  # A spreadsheet stores the answer 42 as a number.
+        raise RowError(
+            f'"{key}" must be text. Change it, or choose the columns: --columns {key}= drops it.'
+        )
+    return str(value)
+
+
+def parsed(value: Any, name: str, kind: type | tuple[type, ...]) -> Any:
+    """Lists and objects are often stored as text: as JSON, or by pandas as Python prints them."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(value)
+            break
+    if not isinstance(value, kind):
+        raise RowError(f"{name} must be {'a list' if kind is list else 'an object'}, in JSON.")
+    return value

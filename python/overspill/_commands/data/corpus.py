@@ -8,6 +8,7 @@ import importlib.metadata
 import json
 import os
 import shutil
+import weakref
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from overspill._core import ConfigError
 from overspill._support.files import locked, writing
 from overspill._support.progress import byte_progress
 
-#: Raise it with any change to the tokens or the mask of a row, so that kept ones are not used.
+#: Raise this with any change to a row's tokens or mask, so that kept tokens are made again.
 _VERSION = 4
 #: The columns of `Encoded.rows`.
 _ROW = np.dtype([("length", "<i8"), ("kind", "<i8"), ("first_learned", "<i8")])
@@ -29,12 +30,13 @@ _WIDTH = 4
 
 
 def _key(source: Source, reading: Reading) -> str:
+    """Names the folder by a hash of everything that the tokens depend on."""
     tokenizer, libraries = reading.tokenizer, ("overspill", "transformers", "tokenizers")
     facts = [_VERSION, source.identity, reading.vocabulary, reading.columns.chosen, reading.release]
     facts.append(list(map(importlib.metadata.version, libraries)))
     if tokenizer is not None:
         fast = tokenizer.is_fast and tokenizer.backend_tokenizer
-        if fast:  # A call sets these, and the file may have them set.
+        if fast:  # Calling the tokenizer resets these, which must not change the key.
             fast.no_truncation(), fast.no_padding()
         facts += [type(tokenizer), fast.to_str() if fast else sorted(tokenizer.get_vocab().items())]
         facts += [tokenizer.chat_template, tokenizer.special_tokens_map]
@@ -46,9 +48,9 @@ def _key(source: Source, reading: Reading) -> str:
 
 @dataclass
 class Summary:
-    #: Of the tokens with their mask. It is the one that release 0.1.0 saved in its checkpoints.
+    #: A hash of the tokens with their mask. Checkpoints of every release store it.
     fingerprint: str
-    #: Of where the rows end.
+    #: A hash of the table of rows.
     rows_fingerprint: str
     tokens: int
     rows: int
@@ -56,18 +58,18 @@ class Summary:
     #: Rows by layout, and by remark.
     layouts: dict[str, int]
     remarks: dict[str, int]
-    #: The tokens that end a text or a turn, as far as they are learned.
+    #: The learned tokens that end a text or a turn.
     stops: list[int]
 
 
 class Corpus:
-    """Whoever comes first tokenises, and the other ranks wait for that."""
+    """The first rank to get the lock tokenises, and the other ranks wait for it."""
 
     def __init__(self, source: Source, reading: Reading, root: Path) -> None:
         self.source, self.folder = source, root / _key(source, reading)
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
-        # The ranks check at the same time. One that then waits for another's tokens checks again.
+        # Ranks verify kept tokens in parallel. Under the lock, another may have made them since.
         kept = _kept(self.folder)
         with locked(root / "lock", wait=True):
             kept = kept or _kept(self.folder)
@@ -77,18 +79,15 @@ class Corpus:
                 raise ConfigError(f"'{source.name}' has no text to train on.")
             self.rows = np.memmap(self.folder / "rows", _ROW, "r")
             self._file = (self.folder / "tokens").open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
 
     def read(self, start: int, count: int) -> Tokens:
-        """Fewer at the end. Mapping the file would count it as this process's memory."""
+        """Returns fewer tokens at the end. A memory map would count as this process's memory."""
         return np.frombuffer(os.pread(self._file.fileno(), count * _WIDTH, start * _WIDTH), "<u4")
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
 
 
 def remove_others(root: Path, used: list[Corpus]) -> None:
-    """Tokens of data that has changed are of no more use."""
+    """Deletes the kept tokens of data that has changed since."""
     for folder in set(root.glob("[0-9a-f]" * 32)) - {corpus.folder for corpus in used}:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -102,7 +101,7 @@ def _checksum(folder: Path) -> str:
 
 
 def _kept(folder: Path) -> Summary | None:
-    """None if the folder is missing, unfinished or damaged."""
+    """Returns None if the folder is missing, unfinished or damaged."""
     with suppress(OSError, ValueError):
         if (folder / "checksum").read_text() == _checksum(folder):
             return Summary(**json.loads((folder / "summary.json").read_text()))

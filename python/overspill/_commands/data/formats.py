@@ -1,4 +1,4 @@
-"""Streams the rows of a file in each format, with where each row stands."""
+"""Streams the rows of a file in each format, with each row's place. `READERS` lists them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TextIO
 
-from overspill._commands.data.json_stream import stream_rows
-from overspill._commands.data.layouts import Text, too_long
+from overspill._commands.data.json_stream import stream_rows, too_long
+from overspill._commands.data.layouts import Text
 from overspill._core import ConfigError
 from overspill._support.files import writing
 from overspill._support.text_files import COMPRESSIONS, open_bytes, open_text
@@ -25,6 +25,8 @@ _TITLE_LINES = 10
 
 
 class Wanted(NamedTuple):
+    """What to read of a table."""
+
     #: The columns that are read, in lower case.
     names: frozenset[str]
     #: Whether values of Arrow's JSON type are parsed, or stay text.
@@ -41,7 +43,7 @@ class Row(NamedTuple):
 
 
 def format_of(path: Path) -> str | None:
-    """The suffix before any of compression, if it is one of `READERS`."""
+    """Returns the file's key in `READERS`, such as .jsonl for a.jsonl.gz."""
     bare = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return suffix if (suffix := bare.suffix.lower()) in READERS else None
 
@@ -61,7 +63,7 @@ def _text(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
                     f"'{path}', line {line}: this is not text. Save the file as UTF-8."
                 )
             following = file.read(_PIECE) + file.readline(_PIECE)
-            text = Text(piece, first=first, last=not following, is_row=False)
+            text = Text(piece, first=first, last=not following)
             yield Row(f"'{path}', line {line}", text, len(piece), _offset(file))
             line, first, piece = line + piece.count("\n"), False, following
 
@@ -101,12 +103,12 @@ def _csv(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
                     f"{where}: the row has {len(cells)} cells, and the header has {len(names)}. "
                     f"Put quotes around cells that hold {delimiter!r} or a line break."
                 )
-            if cells != names:  # Joined files repeat their header.
+            if cells != names:  # Concatenated files repeat their header.
                 yield Row(where, dict(zip(names, cells, strict=False)), size, _offset(file))
 
 
 def _header(path: Path, file: TextIO, wanted: frozenset[str]) -> tuple[list[str], str, int]:
-    """The first line that names a known column gives the names, the delimiter and its number."""
+    """Finds the first line with a known column. Returns its names, delimiter and line number."""
     usual = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
     titles: list[str] = []
     for number in range(1, _TITLE_LINES + 1):
@@ -118,7 +120,7 @@ def _header(path: Path, file: TextIO, wanted: frozenset[str]) -> tuple[list[str]
             known = [key for name in names if (key := name.strip().lower()) in wanted]
             if len(set(known)) < len(known):
                 raise ConfigError(f"'{path}', line {number}: a column comes twice. Remove one.")
-            # Under lines that are as wide as it is, this is a row of data.
+            # Titles have fewer cells than a header. Below a line as wide, this one is data.
             if known and all(sum(map(bool, cells)) < len(names) for cells in above):
                 return names, delimiter, number
         titles += [line] * (not line.startswith("sep="))
@@ -135,7 +137,8 @@ def _parquet(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
     try:
         with ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
-            # pandas' names end in .gzip where only the pages are compressed. Reading must seek.
+            # Parquet needs to seek, so a compressed file is unpacked first. But pandas also names
+            # a file .gzip if only its pages are compressed.
             if path.suffix.lower() in COMPRESSIONS and file.read(4) != b"PAR1":
                 file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
                 with open_bytes(path) as packed:
@@ -148,7 +151,7 @@ def _parquet(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
             batches = table.iter_batches(64, columns=known, use_threads=False)
             count, size = table.metadata.num_rows, path.stat().st_size
             for row in arrow_rows(path, batches, wanted, count, size):
-                yield row._replace(value=dict.fromkeys(columns) | row.value)  # Errors list them.
+                yield row._replace(value=dict.fromkeys(columns) | row.value)  # For error texts.
     except (OSError, EOFError, pyarrow.ArrowException) as error:
         raise ConfigError(
             f"Cannot read '{path}' as Parquet: {error} Copy or download it again."
@@ -158,7 +161,7 @@ def _parquet(path: Path, wanted: Wanted, scratch: Path) -> Iterator[Row]:
 def arrow_rows(
     name: object, batches: Iterable[Any], wanted: Wanted, count: int, size: int
 ) -> Iterator[Row]:
-    """`count` rows of `size` bytes in all."""
+    """The batches have `count` rows and `size` bytes in all. Both serve only the progress bar."""
     number = 0
     for batch in batches:
         types = {
@@ -167,29 +170,27 @@ def arrow_rows(
         for index, value in enumerate(batch.to_pylist()):
             number += 1
             where = f"'{name}', row {number}"
-            if batch.nbytes > LONGEST_ROW and _is_too_long(batch.slice(index, 1), value):
+            is_large = batch.nbytes > LONGEST_ROW and batch.slice(index, 1).nbytes > LONGEST_ROW
+            if is_large and len(str(value)) > LONGEST_ROW:
                 raise too_long(where)
-            cells = {key: _present(cell, types.get(key)) for key, cell in value.items()}
+            cells = {key: _as_written(cell, types.get(key)) for key, cell in value.items()}
             yield Row(where, cells, batch.nbytes // len(batch), size * number // count)
 
 
-def _is_too_long(stored: Any, value: Any) -> bool:
-    return bool(stored.nbytes > LONGEST_ROW and len(str(value)) > LONGEST_ROW)
+def _as_written(value: Any, kind: Any) -> Any:
+    """Undoes what storing a value in Arrow did to it.
 
-
-def _present(value: Any, kind: Any) -> Any:
-    """Arrow gives every row the keys of all rows, so a tool call would get the others' as null.
-
-    `datasets` stores values of mixed shapes as JSON. `kind` is the value's type, if it may be that.
+    Arrow gives every object the keys of all others, so a tool call would get null arguments. And
+    `datasets` stores values of mixed shapes as JSON. `kind` is the type, if it includes such JSON.
     """
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     if isinstance(value, dict):
         items = ((key, item) for key, item in value.items() if item is not None)
-        return {key: _present(item, kind and kind.field(key).type) for key, item in items}
+        return {key: _as_written(item, kind and kind.field(key).type) for key, item in items}
     if isinstance(value, list) and value and (kind or isinstance(value[0], dict | list)):
-        return [_present(item, getattr(kind, "value_type", None)) for item in value]
+        return [_as_written(item, getattr(kind, "value_type", None)) for item in value]
     return value
 
 

@@ -17,7 +17,8 @@ _BATCH = 64
 
 
 @contextmanager
-def _asking(name: str) -> Iterator[Any]:
+def _datasets(name: str) -> Iterator[Any]:
+    """Yields the `datasets` module, and turns its errors into ours."""
     try:
         import datasets
     except ImportError as error:
@@ -27,7 +28,7 @@ def _asking(name: str) -> Iterator[Any]:
         ) from error
     try:
         yield datasets
-    except Exception as error:  # It meets the network, the hub and the files in many ways.
+    except Exception as error:  # The network, the hub and the files raise many types.
         raise ConfigError(
             f"There is no data at '{name}', and the hub gave none: {str(error).rstrip('.')}. Give "
             "a file, a folder, or NAME[:SUBSET][@SPLIT]."
@@ -39,9 +40,9 @@ def is_slice(name: str) -> bool:
 
 
 def download(name: str, splits: tuple[str, ...]) -> tuple[str, Any]:
-    """Its full name, and the data set. If it names no split, the first of `splits` is taken."""
+    """Returns the full name and the data set. The split defaults to the first of `splits` found."""
     repository, subset, split = NAME.findall(name)[0]
-    with _asking(name) as datasets:
+    with _datasets(name) as datasets:
         found = datasets.load_dataset(repository, subset or None, split=split or None)
     if split:
         return name, found
@@ -54,14 +55,14 @@ def download(name: str, splits: tuple[str, ...]) -> tuple[str, Any]:
 
 
 def batches_of(dataset: Any) -> Iterator[Any]:
-    """As Arrow tables."""
+    """Yields Arrow tables."""
     yield from dataset.with_format("arrow").iter(_BATCH)
 
 
 def stream(name: str) -> Iterator[Any]:
-    """The batches of a slice. `datasets` itself would first download every split in full."""
+    """Yields the batches of a slice. `datasets` alone would first download every split."""
     repository, subset, spec = NAME.findall(name)[0]
-    with _asking(name) as datasets:
+    with _datasets(name) as datasets:
         splits = datasets.load_dataset(repository, subset or None, split=None, streaming=True)
         for part in spec.split("+"):
             split = part.strip().partition("[")[0].partition("(")[0]
@@ -86,6 +87,6 @@ def _between(rows: Any, start: int, stop: int) -> Iterator[Any]:
 
 
 def _count(rows: Any, split: str) -> int:
-    """From the data set's card. Where that does not say, all rows must be read."""
+    """Counts a split's rows. If the data set's card lacks the number, this reads them all."""
     info = (rows.info.splits or {}).get(split)
     return int((info and info.num_examples) or sum(map(len, batches_of(rows))))

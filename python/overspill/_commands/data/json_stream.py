@@ -9,24 +9,27 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from overspill._commands.data.columns import ADDITIONS, lowered
-from overspill._commands.data.layouts import too_long
 from overspill._core import ConfigError
 
 _PIECE = 1 << 16
-#: Joined files have a byte order mark at each seam.
+#: Files that were concatenated have a byte order mark where each one begins.
 _BETWEEN_ROWS = re.compile("[ \t\n,\ufeff]*")
-#: An error this near the end of the text may be a word or an escape that the next piece finishes.
+#: A parse error this near the end of the buffer may only mean that a word or an escape is cut.
 _LONGEST_WORD = 16
 _DECODER = json.JSONDecoder()
 
 
+def too_long(where: str) -> ConfigError:
+    return ConfigError(f"{where}: the row has over 64 M characters. Split it, or save it as .txt.")
+
+
 class _Cursor:
-    """A place in a file of JSON values. It holds only the text of about one value."""
+    """A position in a file of JSON values. Its buffer holds about one value."""
 
     def __init__(self, path: Path, file: TextIO, longest: int) -> None:
         self._path, self._file, self._longest = path, file, longest
         self._text, self._at, self._line = "", 0, 1
-        #: Characters that have been passed.
+        #: The characters before this position.
         self.done = 0
 
     @property
@@ -38,7 +41,7 @@ class _Cursor:
         self._at, self.done = self._at + count, self.done + count
 
     def _read_more(self) -> bool:
-        """It doubles the text, so that all attempts at a long value take linear time."""
+        """Doubles the buffer, so that parsing a long value again and again takes linear time."""
         rest = self._text[self._at :]
         if len(rest) > self._longest:
             raise too_long(self.where)
@@ -47,7 +50,7 @@ class _Cursor:
         return bool(piece)
 
     def peek(self) -> str:
-        """Goes to the next value or bracket, and gives its first character. At the end, ""."""
+        """Skips to the next value or bracket, and returns its first character, or "" at the end."""
         while True:
             gap = _BETWEEN_ROWS.match(self._text, self._at)
             self.advance(gap.end() - self._at if gap else 0)
@@ -59,11 +62,11 @@ class _Cursor:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                is_open = error.msg.startswith("Unterminated")
-                is_open |= len(self._text) - error.pos < _LONGEST_WORD
-                if is_open and self._read_more():
+                in_string = error.msg.startswith("Unterminated")
+                left = len(self._text) - error.pos
+                if (in_string or left < _LONGEST_WORD) and self._read_more():
                     continue
-                is_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text)
+                is_cut = in_string or left <= 0
                 raise self.fault(error.msg.removesuffix(" at"), is_cut=is_cut) from error
             except (ValueError, RecursionError) as error:
                 raise self.fault("It is nested too deeply, or a number is too long") from error
@@ -75,7 +78,7 @@ class _Cursor:
         return ConfigError(f"{self.where}: the row is not JSON ({cause}). {remedy}")
 
     def items(self) -> Iterator[None]:
-        """Of the array that has just opened. It stops before each, which the caller then reads."""
+        """Yields before each item of the array that has just opened. The caller reads the item."""
         while (first := self.peek()) != "]":
             if not first:
                 raise self.fault("The array has no end", is_cut=True)
@@ -86,7 +89,7 @@ class _Cursor:
 def stream_rows(
     path: Path, file: TextIO, names: frozenset[str], longest: int
 ) -> Iterator[tuple[str, Any, int]]:
-    """Each row's place, value and size. An array holds rows, unless it starts with a message."""
+    """Yields each row's place, value and size. An array of messages is one row."""
     cursor = _Cursor(path, file, longest)
     while first := cursor.peek():
         cursor.advance(is_array := first == "[")

@@ -2,41 +2,41 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import re
 from contextlib import suppress
 from typing import Any
 
-from overspill._commands.data.columns import NAMES, given, lowered
+from overspill._commands.data.columns import NAMES, Fields, given, lowered, parsed
 from overspill._integrations.chats.chat import Message, RowError
 
 #: Where Llama, LangChain and Anthropic put a call's arguments.
 _OTHER_ARGUMENTS = ("parameters", "args", "input")
 
 _ROLES = {
-    **dict.fromkeys(["human"], "user"),
+    "human": "user",
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
 
-#: More spellings, which runs of release 0.2.0 do not know. `tool_call` is ms-swift's.
+#: These are kept apart, since `old_runs` must read messages without them.
 _LATER_ROLES = {
     **dict.fromkeys(["ai", "chatbot", "bing", "bard"], "assistant"),
     **dict.fromkeys(["tool_call", "function-call"], "function_call"),
     **dict.fromkeys(["tool_response", "tool_result", "function-response"], "tool"),
 }
 
-#: The marks on a reply, each with the value that makes it only context. They are those of OpenAI,
-#: ms-swift and XTuner, axolotl, slime, Tinker and torchtune.
-_MARKS = {
+#: The flags that turn off a reply's loss, each with the value that does so. They are those of
+#: OpenAI, ms-swift, XTuner, axolotl, slime, Tinker and torchtune.
+_FLAGS = {
     **dict.fromkeys(["weight", "loss", "loss_scale", "loss_weight", "train", "training"], False),
     **dict.fromkeys(["loss_mask", "step_loss_mask", "trainable"], False),
     "masked": True,
 }
 _TRUTHS = dict.fromkeys(["1", "1.0", "true"], True) | dict.fromkeys(["0", "0.0", "false"], False)
-#: axolotl's marks on stretches of a reply.
-_PARTIAL_MARKS = ("train_detail", "training_detail")
+#: axolotl's flags for parts of a reply.
+_PARTIAL_FLAGS = ("train_detail", "training_detail")
+_MEDIA_KEYS = frozenset(NAMES["media"])
 _MEDIA_TYPE = re.compile("(input_)?(image|video|audio)(_url)?")
 
 ONLY_TEXT = (
@@ -45,35 +45,17 @@ ONLY_TEXT = (
 )
 
 
-def parsed(value: Any, name: str, kind: type | tuple[type, ...]) -> Any:
-    """Lists and objects are often stored as text: as JSON, or by pandas as Python prints them."""
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                value = parse(value)
-                break
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    if not isinstance(value, kind):
-        raise RowError(f"{name} must be {'a list' if kind is list else 'an object'}, in JSON.")
-    return value
-
-
-def turns(fields: dict[str, Any], key: str) -> list[Message]:
-    return [_message(key, turn) for turn in parsed(fields[key], f'"{key}"', list)]
-
-
 def read_messages(value: Any, key: str) -> list[Message]:
-    """The messages in the column `key`."""
+    """`key` names the column, for errors."""
     messages: list[Message] = []
     for turn in parsed(value, f'"{key}"', list):
         fields = given(lowered(turn))
-        require_whole_text(fields)
+        _require_learnable(fields)
         speaker = "role" if "role" in fields else "from"
         role = str(fields.get(speaker)).strip().lower()
         if role in _LATER_ROLES:
             fields[speaker] = _LATER_ROLES[role]
-        message = _message(key, fields)
+        message = message_of(fields, key)
         # ms-swift lists the text and each call of one reply as separate messages.
         if role == "tool_call" and messages and _is_one_reply(messages[-1], message):
             messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
@@ -87,6 +69,7 @@ def _is_one_reply(first: Message, second: Message) -> bool:
 
 
 def content_of(message: Message) -> Any:
+    """Joins a content that is a list of text parts."""
     content = message.get("content")
     if isinstance(content, list) and all(isinstance(lowered(p).get("text"), str) for p in content):
         return "".join(lowered(part)["text"] for part in content)
@@ -94,14 +77,15 @@ def content_of(message: Message) -> Any:
 
 
 def _is_text(content: Any) -> bool:
-    """A tool may also give a list of records, which happen to have a "text"."""
+    """Tells text parts from a tool's list of records, which may happen to have a "text" too."""
     if not isinstance(content, list):
         return isinstance(content, str)
     return bool(content) and all(lowered(part).get("type") == "text" for part in content)
 
 
-def _message(key: str, turn: object) -> Message:
-    message = given(lowered(turn))
+def message_of(fields: Fields, key: str) -> Message:
+    """Respells one message in the form that chat templates take."""
+    message = dict(fields)
     for ours, sharegpt in (("role", "from"), ("content", "value")):
         if ours not in message and sharegpt in message:
             message[ours] = message.pop(sharegpt)
@@ -119,9 +103,9 @@ def _message(key: str, turn: object) -> Message:
     return message | {"role": role, "content": content}
 
 
-def _call(given: Any) -> dict[str, Any]:
-    """In the form that chat templates take, with the arguments as an object."""
-    call = parsed(given, "a tool call", dict)
+def _call(value: Any) -> dict[str, Any]:
+    """Respells one tool call, with its arguments as an object."""
+    call = parsed(value, "a tool call", dict)
     if "function" not in call:
         call = {"function": call} | ({"id": call["id"]} if "id" in call else {})
     function = parsed(call["function"], 'the "function" of a tool call', dict)
@@ -133,8 +117,8 @@ def _call(given: Any) -> dict[str, Any]:
     return {"type": "function", **call, "function": function | {"arguments": arguments}}
 
 
-def turns_in_a_cell(value: Any) -> Any:
-    """Messages, if that is what the text spells out. Other JSON is text to learn."""
+def messages_in_a_cell(value: Any) -> Any:
+    """Parses a text that spells out a list of messages. Any other JSON stays text to learn."""
     if isinstance(value, str) and re.match(r"\[\s*\{", value):
         with suppress(RowError):
             found = parsed(value, "", list)
@@ -148,36 +132,31 @@ def turns_in_a_cell(value: Any) -> Any:
     return value
 
 
-def _parts(message: Message) -> list[dict[str, Any]]:
-    content = message.get("content", message.get("value"))
-    return list(map(lowered, content)) if isinstance(content, list) else []
-
-
-def _is_marked_out(fields: dict[str, Any]) -> bool:
-    marks = {key: _TRUTHS.get(str(fields[key]).lower()) for key in _MARKS.keys() & given(fields)}
-    if wrong := [key for key, truth in marks.items() if truth is None]:
+def _has_no_loss(fields: Fields) -> bool:
+    flags = {key: _TRUTHS.get(str(fields[key]).lower()) for key in _FLAGS.keys() & given(fields)}
+    if wrong := [key for key, truth in flags.items() if truth is None]:
         raise RowError(f'a message has the "{wrong[0]}" {fields[wrong[0]]!r}. It must be 0 or 1.')
-    return any(truth == _MARKS[key] for key, truth in marks.items())
+    return any(truth == _FLAGS[key] for key, truth in flags.items())
 
 
 def is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and not _is_marked_out(message)
+    return message["role"] == "assistant" and not _has_no_loss(message)
 
 
-def require_whole_text(turn: object) -> None:
-    """Refuses a message that would lose its images, or a mark that cannot be followed."""
-    message = given(lowered(turn))
-    parts = _parts(message)
+def _require_learnable(message: Fields) -> None:
+    """Refuses a message that would lose its images, or whose flags cannot be followed."""
+    content = message.get("content", message.get("value"))
+    parts = list(map(lowered, content)) if isinstance(content, list) else []
     if has_media(message) or any(_MEDIA_TYPE.fullmatch(str(part.get("type"))) for part in parts):
         raise RowError(ONLY_TEXT)
     if "mask" in message:
         raise RowError('a message has a "mask", which may mean either. Give a "weight" of 0 or 1.')
-    if any(map(message.get, _PARTIAL_MARKS)) or any(map(_is_marked_out, parts)):
+    if any(map(message.get, _PARTIAL_FLAGS)) or any(map(_has_no_loss, parts)):
         raise RowError(
             'a message marks only a part of itself to be learned. Give the row as "input_ids" and '
             '"labels".'
         )
 
 
-def has_media(fields: dict[str, Any]) -> bool:
-    return any(value and value != "[]" for value in map(fields.get, NAMES["media"]))
+def has_media(fields: Fields) -> bool:
+    return any(fields[key] and fields[key] != "[]" for key in _MEDIA_KEYS.intersection(fields))

@@ -31,7 +31,7 @@ class Batch:
     inputs: Tensor
     #: For each input the next token, or `IGNORED`.
     targets: Tensor
-    #: They start again with each row. None if no sequence has two.
+    #: Positions restart at 0 with each row. None if no sequence has several rows.
     positions: Tensor | None = None
     #: False for padding. None if there is none.
     real: Tensor | None = None
@@ -46,7 +46,7 @@ class Batch:
 
 
 def batch_of(sequences: Sequence[Sequence[Tokens]]) -> Batch:
-    """Each sequence is a list of rows. Padding goes on from its last row, which cannot see it."""
+    """Each sequence is a list of rows. Padding extends the last row, and causality hides it."""
     lengths = [sum(map(len, rows)) for rows in sequences]
     shape = len(sequences), max(2, *lengths)
     tokens = np.full(shape, NOT_LEARNED, np.int64)
@@ -55,7 +55,7 @@ def batch_of(sequences: Sequence[Sequence[Tokens]]) -> Batch:
         at = 0
         for row in rows:
             tokens[number, at : at + len(row)] = row
-            tokens[number, at] |= NOT_LEARNED  # Nothing of this row comes before it.
+            tokens[number, at] |= NOT_LEARNED  # A row's first token is no target.
             at += len(row)
         if len(rows) > 1:
             sizes = [*map(len, rows[:-1]), shape[1] - at + len(rows[-1])]
@@ -83,7 +83,7 @@ def _order(seed: int, epoch: int, count: int) -> Numbers:
 class Sequences(abc.ABC):
     corpus: Corpus
     count: int
-    #: In one pass.
+    #: These two count one epoch.
     tokens: int
     learned: int
     #: Rows that lost their end, and rows with nothing to learn.
@@ -91,10 +91,10 @@ class Sequences(abc.ABC):
 
     @abc.abstractmethod
     def batch(self, numbers: Sequence[int]) -> Batch:
-        """Of these sequences. For none it is all padding, so that a rank can keep in step."""
+        """With no numbers, the batch is all padding, so that a rank can keep in step."""
 
     def shuffled(self, seed: int, first: int, count: int) -> list[int]:
-        """Part of the endless stream of sequences, in which each epoch has another order."""
+        """Numbers `count` sequences of an endless stream, in which each epoch has its own order."""
         places = (divmod(number, self.count) for number in range(first, first + count))
         return [int(_order(seed, epoch, self.count)[place]) for epoch, place in places]
 
@@ -104,7 +104,7 @@ class Sequences(abc.ABC):
 
 
 class Joined(Sequences):
-    """End to end, and cut anywhere. A sequence's last target is the next one's first input."""
+    """Joins all rows and cuts anywhere. A sequence's last target is the next one's first input."""
 
     def __init__(self, corpus: Corpus, seq_len: int) -> None:
         self.corpus, self._seq_len, self.tokens = corpus, seq_len, corpus.summary.tokens
@@ -124,14 +124,13 @@ class Joined(Sequences):
 
 
 class Whole(Sequences):
-    """Rows that do not attend to each other. A text file is split where a row would be cut."""
+    """Keeps rows from attending to each other. A long row is cut, and a text file is split."""
 
     def __init__(self, corpus: Corpus, seq_len: int, *, splits_text_rows: bool) -> None:
         self.corpus, self._seq_len = corpus, seq_len
-        stored = corpus.rows[corpus.rows["kind"] != Kind.MORE]
-        starts = (np.cumsum(corpus.rows["length"]) - corpus.rows["length"])[
-            corpus.rows["kind"] != Kind.MORE
-        ]
+        is_first = corpus.rows["kind"] != Kind.MORE  # The pieces of a text file make one row.
+        stored, sizes = corpus.rows[is_first], corpus.rows["length"]
+        starts = (np.cumsum(sizes) - sizes)[is_first]
         lengths = np.diff(starts, append=corpus.summary.tokens)
         splits = stored["kind"] >= (Kind.TEXT_ROW if splits_text_rows else Kind.TEXT_FILE)
         useful = stored["first_learned"] < np.minimum(lengths, seq_len)
@@ -149,7 +148,7 @@ class Whole(Sequences):
             f"No row has a learned token among its first {seq_len}. Raise --seq-len, or check the "
             "weights and labels."
         )
-        #: Sequence n has the rows `_members[_bounds[n] : _bounds[n + 1]]`. At first that is one.
+        #: Sequence n has the rows `_members[_bounds[n] : _bounds[n + 1]]`. One, until `pack`.
         self._members: Numbers = np.arange(len(row))
         self._bounds: Numbers = np.arange(len(row) + 1)
         self.count, self._flat = len(row), False
@@ -157,18 +156,18 @@ class Whole(Sequences):
     def pack(self, seed: int, *, flat: bool) -> None:
         """Puts rows together by best fit. With `flat`, a batch is one long sequence."""
         shuffled = np.random.default_rng(seed).permutation(len(self._lengths))
-        homes, self.count = np.empty_like(shuffled), 0
+        sequence_of, self.count = np.empty_like(shuffled), 0
         for rows in np.array_split(shuffled, -(-len(shuffled) // _PACKED_AT_ONCE)):
             rows = rows[np.argsort(-self._lengths[rows], kind="stable")]
-            free: list[tuple[int, int]] = []
+            free: list[tuple[int, int]] = []  # Each sequence's free space and number, sorted.
             for row, length in zip(rows.tolist(), self._lengths[rows].tolist(), strict=True):
                 if (place := bisect.bisect_left(free, (length, 0))) == len(free):
                     free.append((self._seq_len, self.count))
                     self.count += 1
-                room, homes[row] = free.pop(place)
-                bisect.insort(free, (room - length, int(homes[row])))
-        self._members = np.argsort(homes, kind="stable")
-        self._bounds = np.append(0, np.cumsum(np.bincount(homes)))
+                space, sequence_of[row] = free.pop(place)
+                bisect.insort(free, (space - length, int(sequence_of[row])))
+        self._members = np.argsort(sequence_of, kind="stable")
+        self._bounds = np.append(0, np.cumsum(np.bincount(sequence_of)))
         self._flat = flat
 
     def batch(self, numbers: Sequence[int]) -> Batch:

@@ -24,7 +24,7 @@ _OUTPUTS = (
 @dataclass
 class Source:
     name: str
-    #: For a data set on the hub, those of its copy on this machine.
+    #: For a data set on the hub, these are the files of its local copy.
     files: list[Path]
     passed_over: list[str] = field(default_factory=list)
     dataset: Any = None
@@ -39,7 +39,7 @@ class Source:
 
     @property
     def identity(self) -> object:
-        """It changes whenever a file does, even if the file's size and date are put back."""
+        """Changes whenever a file does, even if the file's size and date are restored."""
         states = [(os.path.abspath(file), file.stat()) for file in self.files]
         return self.name, [(f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in states]
 
@@ -75,7 +75,7 @@ class Source:
 
 
 def require_data(path: Path) -> None:
-    """Refuses at once what neither exists nor can be a name on the hub."""
+    """Refuses a path that neither exists nor can be a name on the hub."""
     local = format_of(path) or (len(path.parts) > 1 and path.parent.is_dir())
     if not os.path.exists(path) and (local or not hub.NAME.fullmatch(str(path))):
         raise ConfigError(
@@ -86,7 +86,7 @@ def require_data(path: Path) -> None:
 def open_source(
     path: Path, splits: tuple[str, ...], *, out: Path | None = None, release: str | None = None
 ) -> Source:
-    """Of a data set on the hub, the first of `splits` that it has is read.
+    """Finds the files. Of a data set on the hub, it takes the first of `splits` that exists.
 
     `out` is the run's own folder, which may lie among the data, or be the data's folder.
     `release` is an earlier one whose rules hold.
@@ -125,7 +125,7 @@ def open_source(
 
 
 def _entries(folder: Path, own: set[Path]) -> Iterator[Path]:
-    """All files in order. A folder that is hidden, linked or in `own` stands for what it holds."""
+    """Yields all files in order. A hidden or linked folder, or one in `own`, is one entry."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:

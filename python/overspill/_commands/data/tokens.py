@@ -18,17 +18,17 @@ from numpy.typing import NDArray
 from overspill._commands.data.layouts import Completion, Document, Ready, Text
 from overspill._core import ConfigError
 from overspill._integrations.chats.chat import Chat, RowError
-from overspill._integrations.chats.replies import Marked, Replies
+from overspill._integrations.chats.replies import ChatText, Replies
 from overspill._integrations.chats.template import Span
 
 Tokens = NDArray[np.uint32]
 
-#: Marks a token that is context only.
+#: This bit is set in a token that is only context.
 NOT_LEARNED = 1 << 31
 
 #: A tokenizer takes over a hundred bytes for each character, so longer texts go in windows.
 _WINDOW = 1 << 17
-#: A window's tokens count only this far from its ends, where they are those of the whole text.
+#: Within this many characters of a window's ends, tokens may differ from those of the whole text.
 _MARGIN = 1 << 11
 
 END_ADDED = "get the tokenizer's end token after their last reply, since no other token ends it"
@@ -75,7 +75,7 @@ def masked(ids: Any, learned: Any) -> Tokens:
 
 
 def overlapping(offsets: NDArray[np.int64], spans: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Which tokens have a character in one of the spans, which are in order."""
+    """Says which tokens have a character in one of the spans, which are in order."""
     following = np.searchsorted(spans[:, 1], offsets[:, 0], side="right")
     starts = np.append(spans[:, 0], np.iinfo(np.int64).max)
     return starts[following] < offsets[:, 1]
@@ -116,7 +116,7 @@ class Encoder:
         return list(added[: added.index(plain[0])]) if plain and plain[0] in added else []
 
     def encode(self, documents: list[Document]) -> list[tuple[Tokens, set[str]]]:
-        """Each one's tokens, and remarks on it that the user should hear."""
+        """Returns each document's tokens, and remarks on it for the user."""
         results: list[tuple[Tokens, set[str]]] = []
         try:
             chats = [self._find(each) for each in documents if isinstance(each, Chat)]
@@ -135,11 +135,11 @@ class Encoder:
             raise RowError("the text has half of a character. Fix the row.") from error
         return results
 
-    def _find(self, chat: Chat) -> Marked:
+    def _find(self, chat: Chat) -> ChatText:
         return self._replies.find(chat)
 
     def _with_a_stop(self, tokens: Tokens, remarks: set[str]) -> tuple[Tokens, set[str]]:
-        """A model can stop only at a token that it has learned."""
+        """Adds EOS if no token ends the last reply, since the model would never learn to stop."""
         end, learned = self._end, np.flatnonzero(tokens < NOT_LEARNED)
         if end is None or not len(learned):
             return tokens, remarks
@@ -150,12 +150,12 @@ class Encoder:
         return np.append(kept, np.uint32(end)), remarks | {END_ADDED}
 
     def _opened_once(self, tokens: Tokens) -> Tokens:
-        """Text that a chat template has rendered starts with BOS already."""
+        """Drops a second BOS, which text gets if a chat template has rendered it already."""
         count = len(self._opening)
         is_twice = (tokens[: 2 * count] % NOT_LEARNED).tolist() == self._opening * 2
         return tokens[count:] if is_twice else tokens
 
-    def _chats(self, chats: list[Marked]) -> list[Tokens]:
+    def _chats(self, chats: list[ChatText]) -> list[Tokens]:
         longest = max((len(chat.text) for chat in chats), default=0)
         if not 0 < longest <= _WINDOW or not self._tokenizer.is_fast:
             return [self.with_spans(chat.text, chat.learned, special=False) for chat in chats]
@@ -189,6 +189,7 @@ class Encoder:
         return np.append(tokens[:-1] if ends_already else tokens, np.uint32(end))
 
     def with_spans(self, text: str, learned: list[Span], *, special: bool) -> Tokens:
+        """Tokenises `text`, with a loss only in the spans. `special` adds tokens such as BOS."""
         if not self._tokenizer.is_fast:
             raise RowError(
                 "the tokenizer does not say where its tokens stand, so replies cannot be found. "
@@ -206,7 +207,7 @@ class Encoder:
         )
 
     def _windows(self, text: str, *, special: bool) -> Iterator[tuple[Tokens, NDArray[np.int64]]]:
-        """Tokens and their offsets. Each window starts at a token of the one before."""
+        """Yields tokens and their offsets. Each window starts at a token of the one before."""
         start = done = 0
         size = _WINDOW
         while True:
@@ -217,7 +218,7 @@ class Encoder:
             starts = np.maximum.accumulate(offsets[:, 0])  # Added tokens are all at 0.
             first = np.searchsorted(starts, done) if start else 0
             if start < done and done not in starts[first : first + 1]:
-                start = done  # The windows disagree, and no character may be lost or repeated.
+                start = done  # This window has no token there, so restart it exactly there.
                 continue
             if start + size >= len(text):
                 yield ids[first:], offsets[first:]

@@ -1,1 +1,1 @@
-"""Reads chats, and finds their replies in what a chat template renders."""
+"""Renders chats with a chat template, and finds the replies in the text. See `replies`."""

@@ -1,4 +1,7 @@
-"""What a template prints before and after a reply, found by rendering made-up chats."""
+"""What a template prints before and after a reply, found by rendering made-up chats.
+
+A marker is a word of the template in brackets, such as <|im_end|> or [/INST].
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,26 @@ from typing import Any
 
 from overspill._integrations.chats import reasoning
 from overspill._integrations.chats.chat import Chat, Message, RowError
-from overspill._integrations.chats.template import CALL, RESULT, TOOLS, VALUE, VARIABLES, Template
+from overspill._integrations.chats.template import (
+    ANY_QUESTION,
+    CALL,
+    NEXT,
+    RESULT,
+    TOOLS,
+    TWO_CALLS,
+    VALUE,
+    VARIABLES,
+    Template,
+)
 
 REMEDY = 'Use a model whose template prints them, or give the row as "prompt" and "completion".'
 
 _MARKER = r"<[^<>\n]*>|\[[^\[\]\n]*\]"
-#: Two texts are compared piece by piece, since <|end|> and <|return|> share no token.
+#: Texts are compared by whole markers and words, so <|end|> and <|return|> share no prefix.
 _PIECE = re.compile(rf"{_MARKER}|\w+|.", re.DOTALL)
 _FIRST_MARKER = re.compile(rf"\s*(?:{_MARKER})")
 
-_ASKED, _SAID, _NEXT = "qzasked", "qzsaid", "qznext"
+_ASKED, _SAID = "qzasked", "qzsaid"
 _QUESTION: Message = {"role": "user", "content": _ASKED}
 _REPLY: Message = {"role": "assistant", "content": _SAID}
 
@@ -34,12 +47,12 @@ def shared_start(text: str, other: str) -> str:
 
 
 @dataclass(frozen=True)
-class Lead:
-    """What comes between a message and the reply to it."""
+class Header:
+    """The text between a message and the reply to it."""
 
-    #: Always printed.
+    #: The part that precedes every reply.
     fixed: str
-    #: Printed before the model generates. It may go on, as with an opening <think>.
+    #: What precedes generation. It may be longer than `fixed`, as by an opening <think>.
     prompt: str
 
 
@@ -55,12 +68,13 @@ class Framing:
     def __init__(self, template: Template, *, tools: bool, options: dict[str, Any]) -> None:
         self._template, self._options = template, options
         self._tools = TOOLS if tools else None
-        self.lead = functools.cache(self._lead)
+        self.header = functools.cache(self._header)
         self.ending = functools.cache(self._ending)
 
     def _between(
         self, messages: list[Message], after: str, before: str = "", *, prompt: bool = False
     ) -> str:
+        """Renders the messages, and returns the text after `after`, up to `before` or the end."""
         chat = Chat(messages, [], self._tools, self._options)
         _, found, rest = self._template.render(chat, prompt=prompt).rpartition(after)
         if not found or before not in rest:
@@ -72,32 +86,28 @@ class Framing:
     def stops(self) -> set[str]:
         """The markers that end a reply, or with tools its calls. Generation must stop at them."""
         calls, found = self._tools is not None, set()
-        # Some also stand inside a turn, as gpt-oss's <|end|> does after the reasoning.
-        (call,) = CALL["tool_calls"]
-        first = call | {"function": call["function"] | {"arguments": {"a": _NEXT}}}
-        long_turn = _REPLY | dict.fromkeys(reasoning.KEYS, _NEXT)
-        if calls:
-            long_turn = CALL | {"tool_calls": [first, call]}
         for following in (None, "tool" if calls else "user"):
             with suppress(RowError):
                 found.add(self.ending(calls, following).stop.strip())
+        # Some also stand inside a turn, as gpt-oss's <|end|> does after the reasoning.
+        long_turn = TWO_CALLS if calls else _REPLY | dict.fromkeys(reasoning.KEYS, NEXT)
         with suppress(RowError):
-            inside = self._between([_QUESTION, long_turn], _NEXT, VALUE if calls else _SAID)
+            inside = self._between([_QUESTION, long_turn], NEXT, VALUE if calls else _SAID)
             found = {stop for stop in found if stop not in inside}
         return {stop for stop in found if re.fullmatch(_MARKER, stop)}
 
-    def _lead(self, role: str | None) -> Lead:
-        """After a message of this role. For None, only the reply's own header."""
+    def _header(self, role: str | None) -> Header:
+        """Finds the header after a message of `role`. For None, it omits that message's closing."""
         before = [_QUESTION]
         if role == "tool":
-            before = [_QUESTION | {"content": "?"}, CALL, RESULT | {"content": _ASKED}]
+            before = [ANY_QUESTION, CALL, RESULT | {"content": _ASKED}]
         closing = self._between(before, _ASKED)
         prompt = self._between(before, _ASKED, prompt=True)
         printed = self._between([*before, _REPLY], _ASKED, _SAID)
         if prompt == closing:  # The template has no prompt of its own for generating.
             prompt = printed.rstrip(" ")
         # Earlier replies often lose the reasoning that the prompt opens, or gain some of their own.
-        earlier = self._between([*before, _REPLY, {"role": "user", "content": "?"}], _ASKED, _SAID)
+        earlier = self._between([*before, _REPLY, ANY_QUESTION], _ASKED, _SAID)
         thought = self._between([*before, _REPLY | {"reasoning_content": "?"}], _ASKED, _SAID)
         fixed = functools.reduce(shared_start, (prompt, printed, earlier, thought))
         cut = max((match.end() for match in VARIABLES.finditer(fixed)), default=0)
@@ -105,22 +115,22 @@ class Framing:
             cut = len(shared_start(closing, fixed))
             if cut == len(fixed):  # The prompt is always printed, or the user's closing is all.
                 cut = len(shared_start(self.ending(False, "user").stop, fixed))
-        return Lead(fixed[cut:], prompt[cut:])
+        return Header(fixed[cut:], prompt[cut:])
 
     def _ending(self, calls: bool, following: str | None) -> Ending:
-        """Of a reply or of tool calls, before a message of that role or at the chat's end."""
+        """Finds how a reply or its calls end before a role's message, or for None at the end."""
         start, said = ([_QUESTION, CALL], VALUE) if calls else ([_QUESTION, _REPLY], _SAID)
         last = self._between(start, said)
         own = self._between([_QUESTION, _REPLY], _SAID)
         if own == self._between([_QUESTION, _REPLY], _ASKED, _SAID):
             # The template always ends with a prompt, so only its first marker ends the turn.
-            header = own.removeprefix(first_marker(own))
-            last, own = last.removesuffix(header), own.removesuffix(header)
+            prompt = own.removeprefix(first_marker(own))
+            last, own = last.removesuffix(prompt), own.removesuffix(prompt)
         if following is None and own.strip():
             return Ending(_last_marker(last))
         role = following or ("tool" if calls else "user")
-        next_message = (RESULT if role == "tool" else {"role": role}) | {"content": _NEXT}
-        printed = self._between([*start, next_message], said, _NEXT)
+        next_message = (RESULT if role == "tool" else {"role": role}) | {"content": NEXT}
+        printed = self._between([*start, next_message], said, NEXT)
         ending = shared_start(last, printed)
         rest = printed[len(ending) :]
         marker = first_marker(rest)

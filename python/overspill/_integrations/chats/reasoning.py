@@ -12,9 +12,9 @@ from overspill._integrations.chats.template import Span
 #: Templates read it from one of these keys of a message.
 KEYS = ("reasoning_content", "thinking", "reasoning")
 
-#: What encloses it in a content. The second pair is Gemma 4's.
+#: The tags that enclose reasoning in a content. The second pair is Gemma 4's.
 _TAGS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
-#: Takes the place of a tag's "<", so that the template does not know the tag. No text has it.
+#: Replaces a tag's "<", so that the template cannot cut the reasoning. It is a noncharacter.
 _DISGUISE = "\ufdd0"
 _DISGUISED = re.compile("|".join(re.escape(tag) for pair in _TAGS for tag in pair))
 #: What templates print before a reply that has no reasoning.
@@ -25,7 +25,7 @@ _LONGEST_EMPTY = 64
 
 
 def split(message: Message) -> tuple[str, str]:
-    """The reasoning and the rest of the content."""
+    """Returns the reasoning and the rest of the content."""
     content = message["content"]
     for key in KEYS:
         if isinstance(text := message.get(key), str) and text.strip():
@@ -38,7 +38,7 @@ def split(message: Message) -> tuple[str, str]:
 
 
 def other_forms(chat: Chat, last: int, source: str) -> Iterator[Chat]:
-    """The chat up to message `last`, in the forms in which the template may print its reasoning."""
+    """Yields the chat up to message `last`, in each form that may get its reasoning printed."""
     message = chat.messages[last]
     text, rest = split(message)
 
@@ -59,7 +59,7 @@ def other_forms(chat: Chat, last: int, source: str) -> Iterator[Chat]:
 
 
 def revealed(text: str, learned: list[Span]) -> tuple[str, list[Span]]:
-    """With the tags put back. The reasoning replaces an empty one that the template printed."""
+    """Restores disguised tags, and drops any empty reasoning that was printed before them."""
     at = text.find(_DISGUISE, learned[0][0]) if learned else -1
     if at < 0:
         return text, learned

@@ -14,7 +14,7 @@ from overspill._integrations.chats.chat import Chat, RowError, paragraphs
 from overspill._integrations.chats.framing import REMEDY, Framing, first_marker, shared_start
 from overspill._integrations.chats.template import Rendered, Span, Template
 
-#: What is counted, and said of the chats concerned.
+#: Remarks for the user. Each follows "N of the rows".
 TOOLS_NOT_SHOWN = "have tools that the chat template does not print"
 TOOLS_ADDED = "have their tools before the user's first message, since the template prints none"
 END_NOT_MARKED = "have a reply whose end of turn lies outside the template's generation marks"
@@ -24,9 +24,11 @@ REASONING_NOT_SHOWN = "have reasoning in their last reply that the chat template
 
 
 @dataclass
-class Marked:
+class ChatText:
+    """A rendered chat, and the parts of it that are learned."""
+
     text: str
-    #: In order, and apart.
+    #: The spans are in order, and do not overlap.
     learned: list[Span]
     remarks: set[str] = field(default_factory=set)
     #: Where the text before the last learned reply ends.
@@ -34,7 +36,7 @@ class Marked:
 
 
 class Replies:
-    """Without `adapts`, the text is exactly the template's for the messages as they are given."""
+    """Renders chats and finds their replies. Only runs of release 0.1.0 turn `adapts` off."""
 
     def __init__(self, tokenizer: Any, today: str, *, adapts: bool = True) -> None:
         self._tokenizer, self._today, self._adapts = tokenizer, today, adapts
@@ -71,71 +73,71 @@ class Replies:
                 found |= self._framing(tools, "{}").stops()
         return found
 
-    def find(self, chat: Chat) -> Marked:
-        """Puts back what the template drops: the tools, the system message, the last reasoning."""
+    def find(self, chat: Chat) -> ChatText:
+        """Also restores what the template drops: tools, a system message, the last reasoning."""
         if chat.tools and not self._template(True).prints_tools and not _names_its_tools(chat):
             listed = json.dumps(chat.tools, ensure_ascii=False)
-            marked = self._find(_with_preface(chat, listed))
-            return replace(marked, remarks=marked.remarks | {TOOLS_ADDED})
+            result = self._find(_with_preface(chat, listed))
+            return replace(result, remarks=result.remarks | {TOOLS_ADDED})
         return self._find(chat)
 
-    def _find(self, chat: Chat) -> Marked:
-        marked = self.find_as_printed(chat)
-        if SYSTEM_NOT_SHOWN in marked.remarks:
+    def _find(self, chat: Chat) -> ChatText:
+        result = self.find_as_printed(chat)
+        if SYSTEM_NOT_SHOWN in result.remarks:
             rest = replace(chat, messages=chat.messages[1:], learned=chat.learned[1:])
             return self._find(_with_preface(rest, chat.messages[0]["content"]))
-        marked = self._with_reasoning(chat, marked)
-        return self._with_stops(marked) if self._template(bool(chat.tools)).has_marks else marked
+        result = self._with_reasoning(chat, result)
+        return self._with_stops(result) if self._template(bool(chat.tools)).has_marks else result
 
-    def _with_stops(self, marked: Marked) -> Marked:
-        """Generation marks may leave out the end of a turn, and the model would then never stop."""
+    def _with_stops(self, result: ChatText) -> ChatText:
+        """Learns a turn's end also if generation marks leave it out, so that the model stops."""
         stops, spans = tuple(self.stops()), []
-        for start, end in marked.learned:
-            marker = first_marker(marked.text, end)
-            is_open = not marked.text[start:end].rstrip().endswith(stops)
+        for start, end in result.learned:
+            marker = first_marker(result.text, end)
+            is_open = not result.text[start:end].rstrip().endswith(stops)
             spans.append((start, end + len(marker) * (is_open and marker.strip() in stops)))
-        return replace(marked, learned=spans, remarks=marked.remarks - {END_NOT_MARKED})
+        return replace(result, learned=spans, remarks=result.remarks - {END_NOT_MARKED})
 
-    def _with_reasoning(self, chat: Chat, marked: Marked) -> Marked:
+    def _with_reasoning(self, chat: Chat, result: ChatText) -> ChatText:
+        """If the template cuts the last reply's reasoning, tries other forms of the chat."""
         last = max((n for n, learned in enumerate(chat.learned) if learned), default=None)
         text, rest = ("", "") if last is None else reasoning.split(chat.messages[last])
 
-        def has_reasoning(found: Marked) -> bool:
+        def has_reasoning(found: ChatText) -> bool:
             spans = (span for span in found.learned if span[1] > found.last_reply)
             return sum(found.text.count(text, *span) for span in spans) > rest.count(text)
 
-        if last is None or not text or has_reasoning(marked):
-            return marked
+        if last is None or not text or has_reasoning(result):
+            return result
         for form in reasoning.other_forms(chat, last, self._template(bool(chat.tools)).source):
             with suppress(RowError):
                 found = self.find_as_printed(form)
                 found.text, found.learned = reasoning.revealed(found.text, found.learned)
                 if has_reasoning(found):
                     return found
-        marked.remarks.add(REASONING_NOT_SHOWN)
-        return marked
+        result.remarks.add(REASONING_NOT_SHOWN)
+        return result
 
-    def find_as_printed(self, chat: Chat) -> Marked:
+    def find_as_printed(self, chat: Chat) -> ChatText:
         template = self._template(bool(chat.tools))
         framing = self._framing(bool(chat.tools), json.dumps(chat.options, default=str))
-        walk = _Walk(chat, template.locate(chat), None if template.has_marks else framing)
-        marked = walk.run()
+        finder = _ReplyFinder(chat, template.locate(chat), None if template.has_marks else framing)
+        result = finder.run()
         several = any(len(message.get("tool_calls") or ()) > 1 for message in chat.messages)
         if several and not template.prints_several_calls:
             raise RowError(
                 "the chat template drops tool calls after a message's first. Give each call a "
                 "message of its own, followed by its result."
             )
-        if walk.missing_stop and self._adapts:
-            end = len(marked.text)
-            start = (
-                marked.learned.pop()[0] if marked.learned and marked.learned[-1][1] == end else end
-            )
-            marked.text += walk.missing_stop
-            marked.learned.append((start, len(marked.text)))
-        if any(name not in marked.text for name in _tool_names(chat)):
-            marked.remarks.add(TOOLS_NOT_SHOWN)
-        return marked
+        if finder.missing_stop and self._adapts:
+            end = len(result.text)
+            continues = result.learned and result.learned[-1][1] == end
+            start = result.learned.pop()[0] if continues else end
+            result.text += finder.missing_stop
+            result.learned.append((start, len(result.text)))
+        if any(name not in result.text for name in _tool_names(chat)):
+            result.remarks.add(TOOLS_NOT_SHOWN)
+        return result
 
 
 def _tool_names(chat: Chat) -> list[str]:
@@ -145,14 +147,14 @@ def _tool_names(chat: Chat) -> list[str]:
 
 
 def _names_its_tools(chat: Chat) -> bool:
-    """Some data sets describe them in the system message."""
+    """Some data sets describe the tools in the system message."""
     first = chat.messages[0]
     names = _tool_names(chat)
     return first["role"] == "system" and all(name in first["content"] for name in names)
 
 
 def _with_preface(chat: Chat, text: str) -> Chat:
-    """The text goes in front of the user's first message, or is that message."""
+    """Puts `text` in front of the user's first message, or makes it that message."""
     messages, learned = list(chat.messages), list(chat.learned)
     at = int(messages[0]["role"] == "system")
     if messages[at]["role"] != "user":
@@ -162,14 +164,14 @@ def _with_preface(chat: Chat, text: str) -> Chat:
     return replace(chat, messages=messages, learned=learned)
 
 
-class _Walk:
-    """Goes through one chat's text. Without `framing`, the template's own marks decide."""
+class _ReplyFinder:
+    """Walks through one chat's text. Without `framing`, the generation marks give the replies."""
 
     def __init__(self, chat: Chat, rendered: Rendered, framing: Framing | None) -> None:
         self._chat, self._rendered, self._framing = chat, rendered, framing
         self._text = rendered.text
-        self._result = Marked(rendered.text, [])
-        #: Where the messages that are no replies start, the next one last.
+        self._result = ChatText(rendered.text, [])
+        #: A stack of the messages ahead that are not replies: each one's start and number.
         self._others = sorted(((start, n) for n, start in rendered.starts.items()), reverse=True)
         #: How far the text has been assigned, and the role of the message that ends there.
         self._at = 0
@@ -177,7 +179,7 @@ class _Walk:
         #: The marker that would end the last turn, if the template leaves it to the next one.
         self.missing_stop = ""
 
-    def run(self) -> Marked:
+    def run(self) -> ChatText:
         messages, ends = self._chat.messages, self._rendered.ends
         late: int | None = None  # Gemma 4 prints a reply's content after the results of its calls.
         for number, message in enumerate(messages):
@@ -203,11 +205,11 @@ class _Walk:
         return self._result
 
     def _limit(self) -> int:
-        """Where the next message that is no reply starts."""
+        """Returns the start of the next message that is not a reply."""
         return self._others[-1][0] if self._others else len(self._text)
 
     def _pass_others(self, *, up_to: int) -> None:
-        """A system message may have been moved to the start, or into a later message."""
+        """Moves past message `up_to`, unless it is a system message that is printed later."""
         start = self._rendered.starts.get(up_to, 0)
         if self._chat.messages[up_to]["role"] == "system" and start > self._limit():
             return
@@ -217,19 +219,15 @@ class _Walk:
             self._after = self._chat.messages[number]["role"]
 
     def _reply(self, number: int, *, calls: bool, end: int | None, following: int) -> None:
-        """`end` is that of its content, and `following` the message that is printed next."""
+        """Handles one reply. Its content ends at `end`, and message `following` is printed next."""
         messages, limit = self._chat.messages, self._limit()
         role = messages[following]["role"] if following < len(messages) else None
-        if role == "system":  # It may have been moved.
+        if role == "system":  # The template may have moved it, so take what is printed next.
             role = messages[self._others[-1][1]]["role"] if self._others else None
         learned = self._chat.learned
-        if (
-            end is not None
-            and end <= self._at
-            and number
-            and learned[number - 1] == learned[number]
-        ):
-            return  # The template has merged it into the reply before.
+        is_merged = end is not None and end <= self._at  # The template joined it to the one before.
+        if is_merged and number and learned[number - 1] == learned[number]:
+            return
         if self._framing is None:
             spans = self._own_marks(end, limit, alone=role != "assistant", calls=calls)
             if spans and learned[number]:
@@ -246,6 +244,7 @@ class _Walk:
         self._at, self._after = spans[-1][1] if spans else self._at, "assistant"
 
     def _own_marks(self, end: int | None, limit: int, *, alone: bool, calls: bool) -> list[Span]:
+        """Finds a reply by the template's generation marks. It is `alone` if no reply follows."""
         generated = self._rendered.generated
         first = bisect.bisect_left(generated, (self._at, self._at))
         spans = generated[first : bisect.bisect_left(generated, (limit, limit))]
@@ -272,15 +271,16 @@ class _Walk:
     def _framed(
         self, framing: Framing, end: int | None, limit: int, calls: bool, role: str | None, n: int
     ) -> Span:
+        """Finds reply `n` by its header and ending. `role` speaks next."""
         text = self._text
-        lead = framing.lead(self._after if self._after in ("user", "tool") else None)
-        start = text.find(lead.fixed, self._at, limit if end is None else end)
-        if start < 0 and self._after == "assistant":  # One turn goes on.
+        header = framing.header(self._after if self._after in ("user", "tool") else None)
+        start = text.find(header.fixed, self._at, limit if end is None else end)
+        if start < 0 and self._after == "assistant":  # It continues the reply before.
             start = self._at
-        elif start < 0 or not (lead.fixed or self._after):
+        elif start < 0 or not (header.fixed or self._after):
             raise self._lost(n)
         else:
-            start += len(shared_start(lead.prompt, text[start : start + len(lead.prompt)]))
+            start += len(shared_start(header.prompt, text[start : start + len(header.prompt)]))
         ending = framing.ending(calls, role)
         if ending.opens_next and role is None:
             self.missing_stop = ending.stop

@@ -1,8 +1,9 @@
 """Renders chats with a tokenizer's template, and says where each message went.
 
-Note [Marks]. A chat is rendered twice: as it is, and with marks around what each message says.
-The second text must be the first once the marks are taken out. Their places are then the messages'
-places, whatever the template does to them, and whatever else the chat happens to quote.
+Note [Marks]. A chat is rendered twice: as it is, and with marks around each message's content.
+Without its marks, the second text must equal the first. The marks then show where each message is,
+whatever the template does to it. Searching for a reply's text would find the wrong place if the
+chat quotes it, and rendering each prefix of the chat would take quadratic time.
 """
 
 from __future__ import annotations
@@ -21,37 +22,31 @@ from overspill._support.text_files import open_text
 
 Span = tuple[int, int]
 
-#: Letters and digits, which no escaping changes.
+#: A mark is this word, a letter for its kind, a message's number and an x. No escaping changes it.
 _MARK = "qZ7xMark"
 _MARKS = re.compile(_MARK + r"([a-z])(\d*)x")
 _GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 _LONGEST_FILE = 1 << 24
-#: A template under its key, or copied with its quotes.
+#: Matches a template that is a value in a JSON object, or a JSON string.
 _IN_JSON = re.compile(r'"chat_template"\s*:|\A\s*"\{')
 
-_NAME, _ID, VALUE = "qzname", "qzcallid0", "qzvalue"
-#: What a made-up chat has in place of a real one's own names.
+#: The parts of made-up chats. Rendering these shows how a template behaves.
+_NAME, _ID, VALUE, NEXT = "qzname", "qzcallid0", "qzvalue", "qznext"
+#: Matches what differs from one tool call to the next.
 VARIABLES = re.compile(f"{_NAME}|{_ID}")
-CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [
-        {"type": "function", "id": _ID, "function": {"name": _NAME, "arguments": {"a": VALUE}}}
-    ],
-}
+_FIRST_CALL, _CALL = (
+    {"type": "function", "id": _ID, "function": {"name": _NAME, "arguments": {"a": value}}}
+    for value in (NEXT, VALUE)
+)
+ANY_QUESTION: Message = {"role": "user", "content": "?"}
+CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+TWO_CALLS: Message = CALL | {"tool_calls": [_FIRST_CALL, _CALL]}
 RESULT: Message = {"role": "tool", "name": _NAME, "tool_call_id": _ID}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": _NAME,
-            "description": "",
-            "parameters": {"type": "object", "properties": {}, "required": []},
-        },
-    }
-]
+_SCHEMA = {"type": "object", "properties": {}, "required": []}
+_FUNCTION = {"name": _NAME, "description": "", "parameters": _SCHEMA}
+TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
 @dataclass
@@ -65,14 +60,17 @@ class Rendered:
 
 
 class Template:
-    """`today` replaces the clock, so that a run that resumes next week gets the same tokens."""
+    """`today` replaces the clock, so that a run that resumes next week gets the same tokens.
+
+    With `adapts`, contents and tool calls are converted to the form that this template prints.
+    """
 
     def __init__(self, tokenizer: Any, source: str, today: str, *, adapts: bool = True) -> None:
         now = datetime.datetime.fromisoformat(today)
         source = _TODAY.sub(lambda call: json.dumps(now.strftime(call[2])), source)
         self.has_marks = bool(_GENERATION.search(source))
         self._tokenizer, self.source, self._adapts = tokenizer, source, adapts
-        # transformers' own record of these takes quadratic time, and is wrong inside a macro.
+        # transformers can locate generation marks, but in quadratic time, and wrongly in a macro.
         self._marked_source = _GENERATION.sub(
             lambda tag: f"{tag[1]} print '{_MARK}{'h' if tag[2] else 'g'}x' {tag[3]}", source
         )
@@ -83,7 +81,7 @@ class Template:
     def locate(self, chat: Chat) -> Rendered:
         """See Note [Marks]."""
         text = self.render(chat)
-        # A template may look at how a message starts or ends, or whether it is empty.
+        # Marks at a message's ends change the text if the template looks at those ends.
         for wrap in (_around, _inside):
             messages = [wrap(number, message) for number, message in enumerate(chat.messages)]
             marked = self._render(self._marked_source, self._adapted(messages), chat, False)
@@ -123,24 +121,20 @@ class Template:
 
     def _prints(self, messages: list[Message], wanted: str) -> bool:
         try:
-            return wanted in self._render(self.source, messages, Chat([], []), False)
+            return wanted in self._render(self.source, messages, Chat([]), False)
         except RowError:
             return False
 
     @functools.cached_property
     def prints_several_calls(self) -> bool:
-        """In one message. gpt-oss's template prints only the first."""
-        (call,) = CALL["tool_calls"]
-        first = call | {"function": {"name": _NAME, "arguments": {}}}
-        both = _with_calls(CALL | {"tool_calls": [first, call]}, *self._form_of_calls)
-        return self._prints([{"role": "user", "content": "?"}, both], VALUE)
+        """gpt-oss's template prints only the first call of a message."""
+        return self._prints([ANY_QUESTION, _with_calls(TWO_CALLS, *self._form_of_calls)], VALUE)
 
     @functools.cached_property
     def prints_tools(self) -> bool:
-        asked = [{"role": "user", "content": "?"}]
         try:
-            return _NAME in self.render(Chat(asked, [], TOOLS))
-        except RowError:  # It reads them, and wants more than the made-up one has.
+            return _NAME in self.render(Chat([ANY_QUESTION], tools=TOOLS))
+        except RowError:  # The template reads tools, and wants more than the made-up one has.
             return True
 
     @functools.cached_property
@@ -152,14 +146,13 @@ class Template:
     @functools.cached_property
     def _form_of_calls(self) -> tuple[bool, bool]:
         """Whether this template wants the arguments as text, and None for an empty content."""
-        asked = {"role": "user", "content": "?"}
         forms = [(False, False), (True, False), (False, True), (True, True)]
-        shown = (f for f in forms if self._prints([asked, _with_calls(CALL, *f)], VALUE))
+        shown = (f for f in forms if self._prints([ANY_QUESTION, _with_calls(CALL, *f)], VALUE))
         return next(shown, forms[0])
 
 
 def read_template(path: Path, tokenizer: Any) -> str:
-    """From a Jinja file, or from JSON that has one, such as a tokenizer_config.json."""
+    """Reads a Jinja file, or JSON that holds a template, such as a tokenizer_config.json."""
     with open_text(path) as file:
         source = file.read(_LONGEST_FILE)
     try:
@@ -167,7 +160,7 @@ def read_template(path: Path, tokenizer: Any) -> str:
             source = _from_json(source)
         if not isinstance(source, str) or len(source) >= _LONGEST_FILE:
             raise RowError("it is not one template")
-        asked = Chat([{"role": "user", "content": VALUE}], [False])
+        asked = Chat([{"role": "user", "content": VALUE}])
         if not source or VALUE not in Template(tokenizer, source, "2000-01-01").render(asked):
             raise RowError("it does not print a user's message")
     except RowError as error:
@@ -206,7 +199,7 @@ def _with_calls(message: Message, as_text: bool, without_content: bool) -> Messa
 
 
 def _around(number: int, message: Message) -> Message:
-    """The marks go inside the white space, which templates may trim."""
+    """Marks a content's start and end, inside any white space, which templates may trim."""
     content = message["content"]
     end = len(content.rstrip())
     start = min(end, len(content) - len(content.lstrip()))
@@ -219,7 +212,7 @@ def _around(number: int, message: Message) -> Message:
 
 
 def _inside(number: int, message: Message) -> Message:
-    """One mark in the middle, from which both ends follow if the content is printed as it is."""
+    """Marks a content's middle. That gives both ends, if the content is printed unchanged."""
     content = message["content"]
     if not content.strip():
         return message
@@ -228,6 +221,7 @@ def _inside(number: int, message: Message) -> Message:
 
 
 def _without_marks(marked: str, messages: list[Message]) -> Rendered:
+    """The kinds s, m and e mark a content's start, middle and end. g and h enclose generation."""
     parts = _MARKS.split(marked)
     found = Rendered("".join(parts[::3]))
     at = opened = 0
