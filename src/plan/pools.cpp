@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "overspill/plan.h"
+
 namespace overspill::detail {
 namespace {
 
@@ -31,8 +33,8 @@ void deepen_for_drives(const Problem& problem, Attempt& attempt) {
   }
 }
 
-/// Spare host memory takes optimizer state that is read ahead or written behind. A budget that
-/// the user did not set is no invitation to fill RAM, so less of it is used.
+/// Gives spare host memory to buffers for optimizer state that is read ahead or written behind. It
+/// takes less if the user did not set the budget, so as not to fill RAM unasked.
 void use_spare_host_memory(const Problem& problem, Attempt& attempt) {
   const std::uint64_t on_disk = problem.map_of(attempt).state_bytes[Role::Optimizer][Tier::Nvme];
   const std::uint64_t spare = problem.budget.bytes[Tier::Host] - attempt.needed[Tier::Host];
@@ -63,9 +65,11 @@ std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& nee
     trains = trains || flat.trainable;
   }
 
-  // With several ranks, one slot of each kind stays free to serve a rank that took another path.
-  using Slots = std::vector<std::pair<std::size_t, std::size_t>>;
-  Slots slots = alone ? Slots{{4, 2}, {3, 2}, {2, 2}, {2, 1}} : Slots{{4, 2}, {3, 2}};
+  const SlotCounts fewest = fewest_slots(problem.layout.ranks());
+  std::vector<SlotCounts> slots{{4, 2}, {3, 2}, {2, 2}, {2, 1}};
+  std::erase_if(slots, [&](const SlotCounts& counts) {
+    return counts.weights < fewest.weights || counts.gradients < fewest.gradients;
+  });
   slots.erase(slots.begin(),
               slots.begin() + std::min<long>(recipe.slots_given_up, std::ssize(slots) - 1));
   const std::uint64_t least_tile = std::max(problem.tuning.tile_elements, kernels::kNormBlock);

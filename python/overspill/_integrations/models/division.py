@@ -52,8 +52,8 @@ def _divide(
         """Bytes of a plan's fewest slots, and of autograd's gradient if `shared`."""
         weights = sum(p.nbytes for p in module.parameters())
         gradients = sum(p.nbytes for p in module.parameters() if p.requires_grad)
-        spare = ranks > 1
-        return (2 + spare) * weights + (1 + spare + shared) * gradients
+        weight_slots, gradient_slots = _core.fewest_slots(ranks)
+        return weight_slots * weights + (gradient_slots + shared) * gradients
 
     # Groups rename parameters, so they are made only where nothing else could fit.
     group_experts(model, lambda stack: needs(stack) > memory)

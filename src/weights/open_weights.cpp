@@ -6,11 +6,12 @@
 #include <set>
 
 #include "kernels/element.h"
-#include "src/checkpoint/safetensors.h"
-#include "src/checkpoint/weight_files.h"
+#include "src/files/plain_paths.h"
+#include "src/files/safetensors.h"
 #include "src/settings/json.h"
 #include "src/state/array.h"
 #include "src/state/layout.h"
+#include "src/weights/weight_files.h"
 
 namespace overspill::detail {
 namespace {
@@ -48,7 +49,7 @@ std::set<fs::path> files_of(const fs::path& path) {
   return files;
 }
 
-/// Zero unless it can be converted.
+/// Returns the bytes of one element, or zero for a type that cannot be converted.
 std::size_t width_of(const std::string& dtype) {
   return dtype == "F32" || dtype == "BF16" || dtype == "F16" ? width_of_type(dtype) : 0;
 }
