@@ -10,9 +10,8 @@ from typing import Any
 
 from overspill import _core
 from overspill._commands.runs.resume import Position, folder_for, numbered, random_state, set_aside
-from overspill._library.checkpoints.save_and_load import attach
-from overspill._library.engine.engine import Engine
-from overspill._library.exports.exporter import write_export
+from overspill._library.api.engine import Engine
+from overspill._library.api.trainers import attach, export_tensors
 
 _SUSPECT = "suspect"
 
@@ -32,7 +31,7 @@ class Saves:
         self._saved: int | None = None
 
     def save(self, position: Position) -> Path:
-        """Once for each step."""
+        """A second call at the same step writes nothing."""
         if self._saved != position.step:
             self._write(self._root, position)
             self._unproven = self._saved = position.step
@@ -45,9 +44,9 @@ class Saves:
     def _write(self, root: Path, position: Position) -> None:
         engine, directory = self._engine, root / f"step-{position.step:08}"
         if self._tokenizer is not None:
-            write_export(engine._core, directory / "tokenizer", {}, self._tokenizer.save_pretrained)
+            export_tensors(engine, directory / "tokenizer", {}, self._tokenizer.save_pretrained)
         engine.save(directory, asdict(position), random_state(engine))
-        attach(engine._core, directory, lambda name: name.startswith("tokenizer/"))
+        attach(engine, directory, lambda name: name.startswith("tokenizer/"))
 
     def weights_were_good(self, step: int) -> None:
         """Removes all but the newest checkpoints up to this step."""
@@ -63,7 +62,7 @@ class Saves:
                 path.rmdir()
 
     def give_up(self, position: Position) -> str:
-        """Says how to go on. Weights that may be ruined are kept where --resume does not look."""
+        """Keeps the suspect weights where --resume does not look, and returns advice."""
         folder = folder_for(self._root, _SUSPECT)
         saved = (path for n, path in numbered(self._root).items() if n != self._unproven)
         good = next((path for path in saved if (path / "manifest.json").exists()), None)

@@ -26,11 +26,11 @@ from overspill._integrations.trainers.offloaded_model import (
 )
 from overspill._integrations.trainers.optimizers import require_replaceable, take_over
 from overspill._integrations.trainers.trl import opening_models_lazily
-from overspill._library.checkpoints import staging
-from overspill._library.checkpoints.save_and_load import Checked, attach
-from overspill._library.engine.engine import Engine
-from overspill._library.parameters.guard import Guard
-from overspill._library.settings import changed
+from overspill._library.api.engine import Engine
+from overspill._library.api.files import staging
+from overspill._library.api.settings import changed
+from overspill._library.api.trainers import Checked, attach
+from overspill._library.api.weights import Guard
 from overspill._support.patches import replaced
 
 _Base = transformers.Trainer if TYPE_CHECKING else object
@@ -61,9 +61,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     way are frozen and offloaded. Their engines are `frozen_engines`, of which the first is also
     `reference_engine`. Any other reward model stays whole on the device.
 
-    `load_best_model_at_end` also restores that checkpoint's moments. A subclass's `_save` runs
-    after the export, and may add files. If the model cannot be exported, checkpoints still resume,
-    and a warning says that they hold no model.
+    `load_best_model_at_end` loads only the weights, as the stock class does. A subclass's `_save`
+    runs after the export, and may add files. If the model cannot be exported, checkpoints still
+    resume, and a warning says that they hold no model.
     """
 
     optimizer: Any
@@ -183,6 +183,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                     "or by the stock Trainer, or it has lost its manifest.json. Open it as the "
                     "model, and start a new run."
                 )
+            _core.Checkpoint(folder)  # It refuses a damaged manifest before any long work.
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from overspill import _core
 from overspill._core import UsageError
+from overspill._library.integration import StepChecks
 from overspill._library.optimizers.moment_owners import MomentOwners
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.leases import current_stream
-from overspill._library.parameters.places import ParameterPlaces
+from overspill._library.parameters.refusals import ParameterPlaces
 from overspill._library.parameters.transposes import Transposes
-from overspill._library.passes.gradients import Gradients
-from overspill._library.passes.last_uses import LastUses
-from overspill._library.passes.passes import Passes
-from overspill._library.passes.turns import Turns
+from overspill._library.passes.parts import Parts
 from overspill._support.interrupts import with_cleanup
 
 if TYPE_CHECKING:
     from overspill._core import _Group
+
+
+class Steppable(Held):
+    """What an optimizer needs of an offloaded parameter."""
+
+    #: An optimizer has only parameters, and finds their engine's steps here.
+    steps: Steps
+
+    @abc.abstractmethod
+    def zero_grad(self, *, drop: bool) -> None: ...
 
 
 class StepRequest(NamedTuple):
@@ -35,28 +43,19 @@ class StepRequest(NamedTuple):
 class Steps:
     """`clip`, `step` and `backward_and_step` return the global norm of the gradients."""
 
-    def __init__(
-        self,
-        core: _core.Engine,
-        weights: list[Held],
-        *,
-        gradients: Gradients,
-        turns: Turns,
-        last_uses: LastUses,
-        passes: Passes,
-        places: ParameterPlaces,
-    ) -> None:
-        self.rank = core.rank
-        self._core = core
-        self._device = torch.device(core.plan.device)
-        self._weights = weights
-        self._gradients = gradients
-        self._turns = turns
-        self._last_uses = last_uses
-        self._passes = passes
+    def __init__(self, parts: Parts, places: ParameterPlaces, checks: StepChecks) -> None:
+        self.rank = parts.core.rank
+        self._core = parts.core
+        self._device = parts.device
+        self._weights = parts.weights
+        self._gradients = parts.gradients
+        self._lock = parts.lock
+        self._last_uses = parts.last_uses
+        self._passes = parts.passes
         self._places = places
-        self.owners = MomentOwners(core)
-        self._transposes = Transposes(weights)
+        self._checks = checks
+        self.owners = MomentOwners(parts.core)
+        self._transposes = Transposes(parts.weights)
 
     def clip(self, max_norm: float) -> float:
         return self._as_trainer(
@@ -102,7 +101,7 @@ class Steps:
     def _as_trainer(self, purpose: str, work: Callable[[], float]) -> float:
         def settled() -> float:
             self.settle_gradients()
-            self._turns.note_trainer()
+            self._lock.note_trainer()
             return work()
 
         return self._passes.exclusively(purpose, settled)
@@ -118,7 +117,7 @@ class Steps:
             self._outdate_graphs([h.parameter for h in self._weights if h.parameter.requires_grad])
 
         def step() -> float:
-            self._passes.checks.before_step()
+            self._checks.before_step()
             self.owners.claim(request.optimizer, request.weights)
             self._transposes.before_step()
             norm = work()
