@@ -49,7 +49,7 @@ class Reading:
     #: The date that chat templates print.
     today: str
     columns: Columns = field(default_factory=Columns)
-    #: An earlier release whose rules hold.
+    #: Set for a run that an earlier release began, whose way of reading rows then applies.
     release: str | None = None
 
 
@@ -58,7 +58,7 @@ class Encoded:
     """The tokens of one batch of rows."""
 
     tokens: Tokens
-    #: What the data's checksum is taken of, if not of `tokens`.
+    #: The tokens to use for the data's checksum, if they differ from `tokens`.
     checked: Tokens | None = None
     #: For each row: its length, its `Kind`, and the index of its first target that is learned.
     rows: list[tuple[int, int, int]] = field(default_factory=list)

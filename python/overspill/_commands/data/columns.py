@@ -14,7 +14,7 @@ from overspill._integrations.chats.chat import RowError
 #: A row or a message, with its keys in lower case.
 Fields = dict[str, Any]
 
-#: A list of these is refused, since the answer may be a letter or a number that counts from 0 or 1.
+#: These columns may not hold a list: the answer could be a letter, or an index from 0 or from 1.
 CHOICES = ("choices", "options")
 
 _CONTEXTS = (

@@ -41,7 +41,7 @@ def _key(source: Source, reading: Reading) -> str:
         facts += [type(tokenizer), fast.to_str() if fast else sorted(tokenizer.get_vocab().items())]
         facts += [tokenizer.chat_template, tokenizer.special_tokens_map]
         facts += [tokenizer.split_special_tokens, tokenizer("a b")["input_ids"]]
-    # A stream has no files that would show a change, so a run of another day fetches it again.
+    # A stream has no files that would show a change, so its tokens are kept only for the day.
     is_dated = source.is_streamed or "strftime_now" in str(tokenizer and tokenizer.chat_template)
     return hashlib.sha256(ascii(facts + [reading.today] * is_dated).encode()).hexdigest()[:32]
 

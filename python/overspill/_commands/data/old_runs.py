@@ -132,7 +132,6 @@ class Release1:
     """
 
     def __init__(self, tokenizer: Any, today: str) -> None:
-        self._tokenizer = tokenizer
         self._encoder = _PlainEncoder(tokenizer, today)
         self._replies = Replies(tokenizer, today, adapts=False)
 

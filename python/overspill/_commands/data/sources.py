@@ -30,7 +30,7 @@ class Source:
     dataset: Any = None
     #: Whether it is a slice on the hub, which has no files here.
     is_streamed: bool = False
-    #: Set if an earlier release's rules hold.
+    #: Set for a run that an earlier release began: the columns which that release read.
     wanted: Wanted | None = None
 
     @property
@@ -89,7 +89,7 @@ def open_source(
     """Finds the files. Of a data set on the hub, it takes the first of `splits` that exists.
 
     `out` is the run's own folder, which may lie among the data, or be the data's folder.
-    `release` is an earlier one whose rules hold.
+    `release` is set for a run that an earlier release began.
     """
     require_data(path)
     wanted = old_runs.WANTED if release else None

@@ -1,4 +1,4 @@
-"""The reasoning in a reply, and the ways to get it past a template that cuts it."""
+"""Finds a reply's reasoning, and rewrites the reply for templates that would drop it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import replace
 from overspill._integrations.chats.chat import Chat, Message
 from overspill._integrations.chats.template import Span
 
-#: Templates read it from one of these keys of a message.
+#: Templates read the reasoning from one of these keys of a message.
 KEYS = ("reasoning_content", "thinking", "reasoning")
 
 #: The tags that enclose reasoning in a content. The second pair is Gemma 4's.
