@@ -6,7 +6,8 @@ BUILD_PACKAGES=(g++ cmake ninja-build ccache liburing-dev libnuma-dev libtbb-dev
   libgloo-dev libfmt-dev libxxhash-dev nlohmann-json3-dev rapidjson-dev)
 TEST_PACKAGES=(libgtest-dev libopenblas-dev python3)
 CUDA_12=$PWD/build/toolkit
-TEST_PROCESSES=$(($(nproc) < 8 ? $(nproc) : 8))
+# One more than the cores, since many tests wait for the drive, a rank or a deadline.
+TEST_PROCESSES=$(($(nproc) < 8 ? $(nproc) + 1 : 8))
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CXX=${CXX:-c++} # One name for the compiler, so that all builds share ccache's results.
 

@@ -83,7 +83,7 @@ def test_a_triton_kernel_takes_a_weight_in_both_passes(nvme):
     # Triton reads the variable as it is imported, which this process may have done already.
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": str(int(not GPUS))}
     settings = nvme | {"nvme_dirs": [str(path) for path in nvme["nvme_dirs"]]}
-    code = f"import test_kernels; test_kernels.train_with_triton({settings!r})"
+    code = f"from {__name__} import train_with_triton; train_with_triton({settings!r})"
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | variables, check=True, timeout=DEADLINE
     )
