@@ -1,9 +1,9 @@
 """Whole steps of llama-382m beside PyTorch, DeepSpeed and FSDP2, and the disk bytes of ours.
 
 Each row has three runs in new processes, from the same weights. A run is the mean of two steps
-after two, or of five for Overspill and PyTorch in RAM. The losses of alike runs must agree within
-0.2%. On NVMe, DeepSpeed runs once tuned for memory, and once pipelined for speed. The bytes are the
-kernel's count.
+after two, or of five for the closest pairs. The losses of alike runs must agree within 0.2%. On
+NVMe, DeepSpeed runs once tuned for memory, and once pipelined for speed. Overspill runs once more
+without checksums, with a stub preloaded in place of xxHash. The bytes are the kernel's count.
 """
 
 from __future__ import annotations
