@@ -22,6 +22,7 @@ class CheckpointAccess final : public LiveState {
   void finish_updates() override;
   bool has_moments(std::size_t flat) const override { return s_.updates.has_moments(flat); }
   std::uint64_t step_count(Position at) const override { return s_.updates.step_count(at); }
+  MissedSteps& missed_steps(std::size_t flat) override { return s_.updates.missed_steps(flat); }
   void scan(const FlatPlane& at, const Extent& part, const TileUse& use) override;
 
   void require_loadable() const override;

@@ -244,8 +244,8 @@ void Steps::update_in_backward(std::size_t unit, const InSlot& in_slot) {
   ++updates_in_backward_;
 }
 
-/// Each shard has taken or skipped its update by its own sum. A tensor has one step count, and it
-/// counts the step unless all of its shards skipped it.
+/// Each shard has taken or skipped its update by its own sum. A tensor counts the step unless all
+/// of its shards skipped it. See `MissedSteps` for those that did.
 void Steps::correct_counts(const std::vector<bool>& units, const ShardSums& sums) {
   for (std::size_t flat = 0; flat < s_.layout.flats().size(); ++flat) {
     const Flat& tensors = s_.layout.flat(flat);
@@ -254,10 +254,20 @@ void Steps::correct_counts(const std::vector<bool>& units, const ShardSums& sums
     for (const std::size_t member : s_.updates.take_counted(flat)) {
       const Extent extent = tensors.members[member].extent;
       bool taken = extent.count == 0;
+      std::vector<std::size_t> skipped;
       for (std::size_t shard = 0; shard < sums.size(); ++shard) {
-        taken |= extent.overlap({shard * size, size}).count > 0 && std::isfinite(sums[shard][flat]);
+        if (extent.overlap({shard * size, size}).count == 0) continue;
+        if (std::isfinite(sums[shard][flat])) {
+          taken = true;
+        } else {
+          skipped.push_back(shard);
+        }
       }
-      if (!taken) s_.updates.uncount({flat, member});
+      if (!taken) {
+        s_.updates.uncount({flat, member});
+        continue;
+      }
+      for (const std::size_t shard : skipped) s_.updates.missed_steps(flat).add(member, shard, 1);
     }
   }
 }

@@ -55,11 +55,14 @@ class Loader {
           directory));
     }
     for (std::size_t flat = 0; flat < saved_.size() && !keeps_moments_; ++flat) {
-      const auto mixed = std::ranges::find_if(saved_[flat], &Counterpart::has_several_steps);
-      if (!moments_[flat] || mixed == saved_[flat].end()) continue;
+      const Counterpart* mixed = nullptr;
+      for_each_saved_shard(flat, [&](std::size_t member, std::size_t, const Counterpart& part) {
+        if (part.has_several_steps()) mixed = &saved_[flat][member];
+      });
+      if (mixed == nullptr) continue;
       found.push_back(fmt::format(
           "In '{}', the parts of tensors such as '{}' have taken different numbers of steps. Where "
-          "they are now one tensor, all go on from the largest.",
+          "they are now in one shard, all go on from the largest.",
           directory, mixed->saved->spec.name));
       break;
     }
@@ -94,7 +97,9 @@ class Loader {
             keeps_moments_ ? state_.step_count({flat, steps.size()}) : from.step();
         steps.push_back(moments_[flat] ? step : 0);
       }
+      MissedSteps missed = keeps_moments_ ? state_.missed_steps(flat) : saved_missed_steps(flat);
       state_.restore(flat, std::move(steps), moments_[flat]);
+      state_.missed_steps(flat) = std::move(missed);
     }
     stored_.reader().begin(ranges_);
     for (const FlatPlane& at : planes_) {
@@ -108,6 +113,25 @@ class Loader {
   }
 
  private:
+  /// Calls `use(member, shard, part)` for each part of a tensor with moments that a shard holds.
+  template <typename Use>
+  void for_each_saved_shard(std::size_t flat, const Use& use) const {
+    for (std::size_t member = 0; moments_[flat] && member < saved_[flat].size(); ++member) {
+      const Counterpart& whole = saved_[flat][member];
+      state_.for_each_shard({flat, member}, [&](std::size_t shard, const Extent& part) {
+        use(member, shard, Counterpart{whole.saved, {whole.extent.first + part.first, part.count}});
+      });
+    }
+  }
+
+  MissedSteps saved_missed_steps(std::size_t flat) const {
+    MissedSteps missed;
+    for_each_saved_shard(flat, [&](std::size_t member, std::size_t shard, const Counterpart& part) {
+      missed.add(member, shard, saved_[flat][member].step() - part.step());
+    });
+    return missed;
+  }
+
   bool converts(const FlatPlane& at, const Counterpart& from) const {
     if (!spec_of(at.plane.plane).is_moment || !from.has_moments()) return false;
     return stored_.manifest().moments != state_.moments() ||

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "src/checkpoint/directory.h"
 #include "src/checkpoint/save_and_load.h"
@@ -79,14 +80,25 @@ class RankFile {
   std::uint64_t bytes_ = 0;
 };
 
-std::vector<SavedTensor> saved_tensors(const LiveState& state) {
+std::vector<SavedTensor> saved_tensors(LiveState& state) {
   std::vector<SavedTensor> tensors;
   for (const auto& [spec, parts] : whole_tensors(state.layout().model())) {
     SavedTensor& tensor = tensors.emplace_back(SavedTensor{spec, {}});
     for (const TensorId id : parts) {
       const Position at = state.layout().position(id);
-      tensor.append(state.layout().tensor(id).elements(), state.step_count(at),
-                    state.has_moments(at.flat), state.moments());
+      std::uint64_t elements = 0;
+      std::uint64_t step = state.step_count(at);
+      const auto end_run = [&] {
+        tensor.append(std::exchange(elements, 0), step, state.has_moments(at.flat),
+                      state.moments());
+      };
+      state.for_each_shard(at, [&](std::size_t shard, const Extent& part) {
+        const auto own = state.step_count(at) - state.missed_steps(at.flat).of(at.member, shard);
+        if (elements > 0 && own != step) end_run();
+        elements += part.count;
+        step = own;
+      });
+      end_run();
     }
   }
   return tensors;

@@ -52,13 +52,15 @@ bool UpdateSchedule::record(std::size_t flat, const StepSettings& settings,
     const auto& setting = settings[flat][member];
     if (!used[member] || !setting) continue;
     state.counted.push_back(member);
-    const auto scalars = kernels::adam_scalars(*setting, ++state.steps[member], gradient_scale);
+    ++state.steps[member];
     const auto& [id, extent] = schedule_.layout().flat(flat).members[member];
     const Extent part = shard.overlap(extent);
     if (part.count == 0) continue;
-    segments.push_back({part.first - shard.first, part.count, scalars,
-                        rounding_seed(schedule_.layout().tensor(id), state.steps[member],
-                                      part.first - extent.first)});
+    const auto step = state.steps[member] - state.missed.of(member, shard.first / shard.count);
+    segments.push_back(
+        {part.first - shard.first, part.count,
+         kernels::adam_scalars(*setting, step, gradient_scale),
+         rounding_seed(schedule_.layout().tensor(id), step, part.first - extent.first)});
   }
   if (state.counted.empty()) return false;
   state.segments = std::move(segments);

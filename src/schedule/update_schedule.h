@@ -5,6 +5,7 @@
 
 #include "src/schedule/schedule.h"
 #include "src/schedule/weight_edit.h"
+#include "src/state/missed_steps.h"
 
 namespace overspill::detail {
 
@@ -76,7 +77,11 @@ class UpdateSchedule {
   /// Until the first update, the optimizer's planes are zero by definition and hold nothing.
   bool has_moments(std::size_t flat) const { return flats_[flat].has_moments; }
   std::uint64_t step_count(Position at) const { return flats_[at.flat].steps[at.member]; }
-  void reset_step_count(Position at) { flats_[at.flat].steps[at.member] = 0; }
+  MissedSteps& missed_steps(std::size_t flat) { return flats_[flat].missed; }
+  void reset_step_count(Position at) {
+    flats_[at.flat].steps[at.member] = 0;
+    flats_[at.flat].missed.forget(at.member);
+  }
 
   /// By member. `restore` forgets them.
   std::map<std::size_t, WeightEdit>& edits(std::size_t flat) { return flats_[flat].edits; }
@@ -84,6 +89,7 @@ class UpdateSchedule {
  private:
   struct FlatState {
     std::vector<std::uint64_t> steps;
+    MissedSteps missed;
     std::vector<std::size_t> counted;
     std::vector<kernels::AdamSegment> segments;  ///< From the start of the shard.
     Part next = Part::None;

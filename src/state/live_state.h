@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "src/state/missed_steps.h"
 #include "src/state/planes.h"
 
 namespace overspill::detail {
@@ -26,6 +27,19 @@ class LiveState {
   virtual MomentType moments() const = 0;
   virtual Extent shard(std::size_t flat) const = 0;
 
+  /// Calls `use(shard, part)` for each shard that holds a part of the tensor. The part counts from
+  /// the tensor's start.
+  template <typename Use>
+  void for_each_shard(Position at, const Use& use) const {
+    const Extent tensor = layout().flat(at.flat).members[at.member].extent;
+    const std::uint64_t size = shard(at.flat).count;
+    for (std::uint64_t first = tensor.first; first < tensor.end();) {
+      const Extent part = tensor.overlap({first / size * size, size});
+      use(first / size, Extent{first - tensor.first, part.count});
+      first = part.end();
+    }
+  }
+
   /// Returns every rank's payload. Throws if the engine itself has failed.
   virtual std::vector<std::string> meet(const char* label, const std::string& payload) = 0;
 
@@ -36,6 +50,7 @@ class LiveState {
   virtual void finish_updates() = 0;
   virtual bool has_moments(std::size_t flat) const = 0;
   virtual std::uint64_t step_count(Position at) const = 0;
+  virtual MissedSteps& missed_steps(std::size_t flat) = 0;  ///< `restore` empties it.
 
   /// Shows a part of this rank's shard, a tile at a time.
   virtual void scan(const FlatPlane& at, const Extent& part, const TileUse& use) = 0;

@@ -94,8 +94,8 @@ class AdamW(torch.optim.Optimizer):
           rank raises NonFiniteError.
         - After an exception in backward, the updated units keep their step, and the other gradients
           are dropped.
-        Call `zero_grad()`, and then save or train on. A tensor counts the step if any of its shards
-        took it. Use `backward` and `step` if a bad step must be skipped as a whole.
+        Call `zero_grad()`, and then save or train on. Each shard counts only the steps that it
+        took. Use `backward` and `step` if a bad step must be skipped as a whole.
         """
         steps, request = self._request()
         self.grad_norm = steps.backward_and_step(loss, request)

@@ -261,6 +261,32 @@ def test_a_partial_step_leaves_no_wrong_step_count(sizes, scratch):
     on_ranks(2, step_past_an_infinity_in_one_shard, sizes, scratch)
 
 
+def step_after_a_step_that_one_shard_skipped(moments, scratch):
+    model = Part([4096])
+    engine = overspill.offload(model, stage=3, moments=moments)
+    optimizer = overspill.AdamW(model.parameters(), lr=1e-2, weight_decay=0)
+    (weight,) = model.parameters()
+    scales = torch.ones(4096, device=engine.device)
+    scales[-1] = torch.inf
+    with pytest.raises(overspill.NonFiniteError):
+        optimizer.backward_and_step(model(scales))
+    engine.save(scratch)
+    before, states = weight.detach().clone(), []
+    for _ in range(2):
+        optimizer.backward_and_step(model(torch.ones_like(scales)))
+        # With a constant gradient and the right count, Adam moves a weight by one learning rate.
+        moved = (before - weight.detach()).abs() / 1e-2
+        torch.testing.assert_close(moved, torch.ones_like(moved), rtol=0, atol=0.1)
+        states.append(whole_state(engine, model))
+        engine.load(scratch)
+    assert_same_bits(*states)
+
+
+@pytest.mark.parametrize("moments", ["fp32", "int8"])
+def test_each_of_two_ranks_counts_its_own_steps_also_after_a_load(moments, scratch):
+    on_ranks(2, step_after_a_step_that_one_shard_skipped, moments, scratch)
+
+
 def take_small_steps(nvme):
     model = nn.Linear(3, 1, bias=False)
     nn.init.ones_(model.weight)
