@@ -62,7 +62,8 @@ void CheckedStore::transfer(Direction direction, std::uint64_t offset, std::span
       if (--readers == 0) done(std::exchange(failure, nullptr));
     }
   };
-  const auto write = std::make_shared<Write>(std::move(done));
+  const auto write = std::make_shared<Write>();
+  write->done = std::move(done);
   store_.transfer(direction, offset, buffer, [write](std::exception_ptr failure) {
     write->failure = std::move(failure);
     write->leave();
