@@ -21,7 +21,8 @@ _CONTEXTS = (
     *("input", "context", "contexts", "passage", "passages", "document", "documents", "paragraph"),
     *("body", "background", "knowledge", "evidence", "schema", "table"),
 )
-_MEDIA_ENDINGS = ("", "s", "_1", "_url", "_urls", "_path", "_paths", "_file", "_base64", "_bytes")
+_MEDIA_FORMS = ("1", "url", "urls", "path", "paths", "file", "base64", "bytes")
+_MEDIA_ENDINGS = ("", "s", *(f"_{form}" for form in _MEDIA_FORMS))
 _MEDIA = [kind + end for kind in ("image", "img", "video", "audio") for end in _MEDIA_ENDINGS]
 
 #: The columns that are read, by role. Of several questions or answers, the earlier name wins.

@@ -17,7 +17,7 @@ from overspill._library.api.weights import Held, follow_split
 _EPSILON = 1e-6
 
 #: An optimizer keeps its replacement in this attribute, and so its moments if it is prepared again.
-_SUCCESSOR = "_overspill_successor"
+_SUCCESSOR = "overspill_successor"
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
