@@ -3,16 +3,17 @@
 namespace overspill::python {
 namespace {
 
-using CallRow = std::tuple<std::size_t, double, double, bool, std::uint64_t>;
+using CallRow = std::tuple<std::size_t, double, double, bool, std::uint64_t, double, double>;
 
-/// What PyTorch's dispatch takes for a transformer block. See docs/performance.md.
-constexpr double kPyTorchSecondsPerFetch = 0.5e-3;
+/// Python's own time for a fetch, from `bench/run overhead`, and then PyTorch's for launching about
+/// fifty kernels of a transformer block.
+constexpr double kPyTorchSecondsPerFetch = 230e-6 + 50 * 10e-6;
 
 Workload workload_of(const std::vector<CallRow>& calls, int accumulate, bool clips,
                      std::uint64_t working_bytes) {
   Workload workload{{}, accumulate, clips, true, kPyTorchSecondsPerFetch, working_bytes};
-  for (const auto& [unit, forward, backward, reads, kept] : calls) {
-    workload.calls.push_back({unit, forward, backward, reads, kept});
+  for (const auto& [unit, forward, backward, reads, kept, forward_bytes, backward_bytes] : calls) {
+    workload.calls.push_back({unit, forward, backward, reads, kept, forward_bytes, backward_bytes});
   }
   return workload;
 }
@@ -60,6 +61,7 @@ void bind_machine(nb::module_& m) {
       .def_ro("gpus", &Machine::gpus)
       .def_rw("device_memory", &Machine::device_memory)
       .def_rw("device_tflops", &Machine::device_tflops)
+      .def_rw("device_bandwidth", &Machine::device_bandwidth)
       .def_ro("pcie_bandwidth", &Machine::pcie_bandwidth)
       .def_ro("pcie_duplex_bandwidth", &Machine::pcie_duplex_bandwidth)
       .def_rw("fabric_bandwidth", &Machine::fabric_bandwidth)

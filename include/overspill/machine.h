@@ -15,10 +15,10 @@ struct Machine {
   std::string note;
   int gpus = 0;
   std::uint64_t device_memory = 0;
-  double device_tflops = 0;        ///< What a model's matrix products reach.
+  double device_tflops = 0;        ///< What large matrix products reach.
   double device_bandwidth = 2e12;  ///< Of the device's own memory.
   double pcie_bandwidth = 0;       ///< In each direction.
-  double fabric_bandwidth = 0;     ///< What a rank sends in a collective.
+  double fabric_bandwidth = 0;  ///< What a rank sends in a collective. Above PCIe's, it is NVLink.
   std::uint64_t host_memory = 0;
   double host_bandwidth = 0;
   double adam_parameters_per_second = 0;  ///< In bf16.
@@ -27,6 +27,7 @@ struct Machine {
   double nvme_write = 0;
   double pcie_duplex_bandwidth = 0;  ///< Both directions together. Zero means twice one direction.
   double nvme_latency = 100e-6;      ///< Seconds that a transfer takes beyond its bytes.
+  double host_cores = 0;             ///< Zero means a guess from Adam's rate.
 
   /// Reads a machine file, whose keys are these names. Throws ConfigError, naming the key.
   static Machine from_json(std::string_view json);

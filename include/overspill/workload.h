@@ -14,6 +14,11 @@ struct UnitCall {
   double backward_flops = 0;  ///< With any recomputation.
   bool backward_reads_weights = true;
   std::uint64_t kept_bytes = 0;  ///< The activations that forward keeps for backward.
+
+  /// Traffic in the device's memory that no arithmetic hides: that of norms, activation functions
+  /// and casts, and what small products move beyond a large one of as many operations.
+  double forward_bytes = 0;
+  double backward_bytes = 0;
 };
 
 /// What each rank does in a step.

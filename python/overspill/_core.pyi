@@ -9,7 +9,7 @@ _Id: TypeAlias = tuple[int, int]
 _Tensor: TypeAlias = tuple[str, list[int], DType, bool, str]
 _Part: TypeAlias = tuple[str, list[int], DType, bool, str, str, int]
 _Unit: TypeAlias = tuple[str, Sequence[_Tensor | _Part | tuple[str, list[int], DType, bool]]]
-_Call: TypeAlias = tuple[int, float, float, bool, int]
+_Call: TypeAlias = tuple[int, float, float, bool, int, float, float]
 _Reader: TypeAlias = Callable[[int, int, int], None]
 _Progress: TypeAlias = Callable[[int, int], None]
 _Group: TypeAlias = tuple[list[_Id], float, float, float, float, float]
@@ -180,6 +180,7 @@ class Machine:
     gpus: int
     device_memory: int
     device_tflops: float
+    device_bandwidth: float
     pcie_bandwidth: float
     pcie_duplex_bandwidth: float
     fabric_bandwidth: float

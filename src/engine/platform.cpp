@@ -171,7 +171,7 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
   // machines is given the rates of all its hosts together.
   const double machines = static_cast<double>(world.size) / static_cast<double>(near.claims.size());
   for (const auto rate : {&Machine::host_bandwidth, &Machine::adam_parameters_per_second,
-                          &Machine::nvme_read, &Machine::nvme_write}) {
+                          &Machine::host_cores, &Machine::nvme_read, &Machine::nvme_write}) {
     outlook.machine.*rate *= machines;
   }
   if (machines > 1 && config.machine.empty()) {

@@ -51,7 +51,8 @@ Machine nominal_machine(const Config& config, const offload::DeviceInfo& device,
           .host_bandwidth = memory,
           .adam_parameters_per_second = memory / 32,
           .nvme_read = 6e9 * drives,
-          .nvme_write = 3.25e9 * drives};
+          .nvme_write = 3.25e9 * drives,
+          .host_cores = cores};
 }
 
 /// A guess at what a dense layer keeps: its input, which is as wide as its first matrix.
@@ -124,12 +125,15 @@ void require_sensible(const Workload& workload, const Layout& layout) {
     if (call.kept_bytes > kMostKeptBytes) {
       throw ConfigError("A call keeps more than 2^44 bytes of activations. Use fewer tokens.");
     }
-    sensible = sensible && call.forward_flops >= 0 && call.backward_flops >= 0 &&
-               std::isfinite(call.forward_flops + call.backward_flops);
+    for (const double work :
+         {call.forward_flops, call.backward_flops, call.forward_bytes, call.backward_bytes}) {
+      sensible = sensible && work >= 0 && std::isfinite(work);
+    }
   }
   if (!sensible) {
     throw ConfigError(
-        "A workload needs calls, flops and seconds of 0 or more, and accumulate of 1 or more.");
+        "A workload needs calls, flops, bytes and seconds of 0 or more, and accumulate of 1 or "
+        "more.");
   }
 }
 

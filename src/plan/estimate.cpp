@@ -9,13 +9,21 @@ namespace {
 
 using kernels::AdamPass;
 
-enum Resource : std::uint8_t { kDevice, kFabric, kUp, kDown, kDuplex, kRam, kCores, kDrives, kAll };
+// A replay has a queue for the fabric and for each drive. Here they are two more resources.
+constexpr std::size_t kFabric = kResources;
+constexpr std::size_t kDrives = kResources + 1;
+constexpr std::size_t kAll = kResources + 2;
 
 /// The seconds for which one rank's work keeps each resource busy.
 struct Load {
   std::array<double, kAll> seconds{};
 
   double longest() const { return std::ranges::max(seconds); }
+  void add(const Cost& cost, double times = 1) {
+    for (std::size_t i = 0; i < kResources; ++i) {
+      seconds[i] += (cost.shares[i] + cost.preempts[i]) * cost.seconds * times;
+    }
+  }
   Load plus(const Load& other, double times = 1) const {
     Load sum = *this;
     for (std::size_t i = 0; i < kAll; ++i) sum.seconds[i] += other.seconds[i] * times;
@@ -32,10 +40,9 @@ class Estimator {
   Estimator(const Problem& problem, const Attempt& attempt, const Outlook& outlook)
       : layout_(problem.layout),
         map_(problem.map_of(attempt)),
-        machine_(outlook.machine),
         workload_(outlook.workload),
         ranks_(problem.layout.ranks()),
-        costs_(machine_, layout_.ranks(), {}) {}
+        costs_(outlook.machine, layout_.ranks(), {}) {}
 
   Estimate run() {
     for (const UnitCall& call : workload_.calls) add_call(call);
@@ -59,53 +66,53 @@ class Estimator {
                      more * (forward_.longest() + later_backward.longest());
     seconds += last_backward.longest() - (more > 0 ? later_backward : first_backward).longest();
     return {std::max(seconds, all.longest()),
-            std::accumulate(all.seconds.begin(), all.seconds.end(), 0.0)};
+            std::accumulate(all.seconds.begin(), all.seconds.end(), 0.0), all.seconds[kDrives]};
   }
 
  private:
-  void move(Load& load, double bytes, Tier from, Tier to) const {
+  void move(Load& load, double bytes, Tier from, Tier to, double times = 1) const {
     if (from == to) return;
     if (from == Tier::Nvme || to == Tier::Nvme) {
-      const double rate = from == Tier::Nvme ? machine_.nvme_read : machine_.nvme_write;
-      load.seconds[kDrives] += bytes * ranks_ / rate;
-      load.seconds[kRam] += bytes * ranks_ / machine_.host_bandwidth;
-      work_on_host(load, bytes, machine_.host_bandwidth);  // Its checksums.
+      const Cost transfer = costs_.transfer(bytes, to);
+      load.seconds[kDrives] += transfer.seconds * times;
+      load.add(transfer, times);
+      load.add(costs_.checksums(bytes), times);
     }
-    if (from == Tier::Device || to == Tier::Device) {
-      load.seconds[to == Tier::Device ? kUp : kDown] += bytes / machine_.pcie_bandwidth;
-      load.seconds[kDuplex] += bytes / costs_.duplex_bandwidth();
-      load.seconds[kRam] += bytes * ranks_ / machine_.host_bandwidth;
-    }
+    if (from == Tier::Device || to == Tier::Device) load.add(costs_.copy(bytes, to), times);
   }
 
-  void work_on_host(Load& load, double bytes, double rate) const {
-    load.seconds[kCores] += bytes * ranks_ / rate;
-    load.seconds[kRam] += bytes * ranks_ / machine_.host_bandwidth;
+  void exchange(Load& load, const Array& whole) const {
+    const Cost collective = costs_.collective(size_in_bytes(whole));
+    load.seconds[kFabric] += collective.seconds;
+    load.add(collective);
   }
 
   void add_call(const UnitCall& call) {
-    forward_.seconds[kDevice] += costs_.compute(call.forward_flops).seconds;
-    backward_.seconds[kDevice] += costs_.compute(call.backward_flops).seconds;
-    const double over_fabric = (ranks_ - 1) / ranks_ / machine_.fabric_bandwidth;
+    forward_.add(costs_.compute(call.forward_flops, call.forward_bytes));
+    backward_.add(costs_.compute(call.backward_flops, call.backward_bytes));
     for (const std::size_t flat : layout_.flats_of(call.unit)) {
       const Cells& cell = map_.cells[flat];
       Load fetch;
       move(fetch, size_in_bytes(cell.weight), cell.weight.tier(), Tier::Device);
       if (ranks_ > 1 && !map_.resident[call.unit]) {
-        fetch.seconds[kFabric] = size_in_bytes(cell.in_weight_slot) * over_fabric;
+        exchange(fetch, cell.in_weight_slot);
       }
       forward_ = forward_.plus(fetch);
       if (call.backward_reads_weights) backward_ = backward_.plus(fetch);
       if (ranks_ > 1 && !map_.replicated[Role::Gradients]) {
-        backward_.seconds[kFabric] += size_in_bytes(cell.in_gradient_slot) * over_fabric;
+        exchange(backward_, cell.in_gradient_slot);
+      }
+      if (workload_.copies_gradients) {
+        backward_.add(costs_.arithmetic(Tier::Device, 2 * size_in_bytes(cell.in_gradient_slot)));
       }
       const double gradient = size_in_bytes(cell.gradient);
       const Tier home = cell.gradient.tier();
+      if (home == Tier::Device) add_.add(costs_.arithmetic(home, 3 * gradient));
       if (cell.gradient.empty() || home == Tier::Device) continue;
       move(store_, gradient, Tier::Device, home);
       move(add_, gradient, Tier::Device, home);
       move(add_, gradient, home, Tier::Host);
-      work_on_host(add_, 4 * gradient, machine_.host_bandwidth);  // The sum, and then its norm.
+      add_.add(costs_.arithmetic(Tier::Host, 4 * gradient));  // The sum, and then its norm.
     }
   }
 
@@ -122,12 +129,9 @@ class Estimator {
       touched += bytes * (spec.written_by(pass) ? 2 : 1);
       if (spec.plane != Plane::Weight || home == Tier::Device) continue;
       // The update shares its read of the weights with a fetch.
-      move(load, -bytes, home, side == Tier::Device && workload_.clips ? side : Tier::Host);
+      move(load, bytes, home, side == Tier::Device && workload_.clips ? side : Tier::Host, -1);
     }
-    if (side != Tier::Host) return;
-    work_on_host(load, touched, costs_.adam_bandwidth());
-    load.seconds[kCores] +=
-        static_cast<double>(traffic_saved(cell, pass)) * ranks_ / costs_.adam_bandwidth();
+    load.add(costs_.update(side, touched, cell, pass));
   }
 
   void add_update(const Cells& cell) {
@@ -149,7 +153,6 @@ class Estimator {
 
   const Layout& layout_;
   const MemoryMap map_;
-  const Machine& machine_;
   const Workload& workload_;
   const double ranks_;
   const CostModel costs_;

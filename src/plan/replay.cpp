@@ -110,10 +110,13 @@ void Replay::synchronize() {
 
 double compute_seconds(const Outlook& outlook, int ranks) {
   double flops = 0;
+  double bytes = 0;
   for (const UnitCall& call : outlook.workload.calls) {
     flops += call.forward_flops + call.backward_flops;
+    bytes += call.forward_bytes + call.backward_bytes;
   }
-  return CostModel(outlook.machine, ranks, {}).compute(flops * outlook.workload.accumulate).seconds;
+  return CostModel(outlook.machine, ranks, {}).compute(flops, bytes).seconds *
+         outlook.workload.accumulate;
 }
 
 Activity Replay::step(const std::function<void()>& after_compute) {
@@ -153,10 +156,10 @@ int Replay::repeat_on_paper(int most, const Activity& before, std::uint64_t mome
 }
 
 void Replay::micro_batch(bool last, const std::function<void()>& after_compute) {
-  const auto use = [&](std::size_t unit, double flops) {
+  const auto use = [&](std::size_t unit, double flops, double bytes) {
     clock_.spend(workload_.seconds_per_fetch);
     const Passes::Fetched fetched = passes_.fetch(unit, {});
-    clock_.compute(flops);
+    clock_.compute(flops, bytes);
     if (after_compute) after_compute();
     passes_.give_back(fetched);
   };
@@ -164,7 +167,7 @@ void Replay::micro_batch(bool last, const std::function<void()>& after_compute) 
   std::vector<std::shared_ptr<const StashTicket>> stashes;
   for (const UnitCall& call : workload_.calls) {
     stashes.push_back(schedules_.activations.put_away(call.kept_bytes, {}, copy));
-    use(call.unit, call.forward_flops);
+    use(call.unit, call.forward_flops, call.forward_bytes);
   }
   passes_.end_forward({});
   if (last && !workload_.clips) steps_.begin(groups_);
@@ -172,9 +175,9 @@ void Replay::micro_batch(bool last, const std::function<void()>& after_compute) 
     const UnitCall& call = workload_.calls[i];
     if (const auto stash = std::move(stashes[i])) schedules_.activations.get_back(*stash, {}, copy);
     if (call.backward_reads_weights) {
-      use(call.unit, call.backward_flops);
+      use(call.unit, call.backward_flops, call.backward_bytes);
     } else {
-      clock_.compute(call.backward_flops);
+      clock_.compute(call.backward_flops, call.backward_bytes);
     }
     submit(call.unit, first_call_[i]);
   }

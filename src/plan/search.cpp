@@ -1,5 +1,7 @@
 #include "src/plan/search.h"
 
+#include <map>
+
 #include "src/plan/climb.h"
 #include "src/plan/estimate.h"
 #include "src/plan/replay.h"
@@ -25,6 +27,10 @@ struct Round {
 };
 
 constexpr std::array kRounds{Round{3, 2500, 6}, Round{24, 500, 4}};
+
+/// Replays that look for a plan with less traffic on the drives, and the least saving that counts.
+constexpr std::size_t kThriftyReplays = 3;
+constexpr double kLeastSaving = 0.01;
 
 std::size_t most_tries(const Problem& problem) {
   return std::max<std::size_t>(40, kUnitsPlaced / problem.layout.units());
@@ -102,6 +108,13 @@ std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outl
   return found;
 }
 
+double replayed_seconds(const Problem& problem, const Attempt& attempt, const Outlook& outlook,
+                        const Round& round) {
+  return Replay(problem, attempt, outlook, round.tiles_for_each_unit * problem.layout.units())
+      .steady_step()
+      .seconds;
+}
+
 /// Replays the first of the candidates, and climbs from the fastest. `start` is the last resort.
 std::vector<Trial> run_round(const Problem& problem, const Outlook& outlook, const Round& round,
                              const std::vector<Trial>& candidates, const Recipe& start) {
@@ -117,9 +130,7 @@ std::vector<Trial> run_round(const Problem& problem, const Outlook& outlook, con
       return kNever;
     }
     --replays_left;
-    return Replay(problem, attempt, outlook, round.tiles_for_each_unit * problem.layout.units())
-        .steady_step()
-        .seconds;
+    return replayed_seconds(problem, attempt, outlook, round);
   };
   std::size_t tries_left = most_tries(problem);
   Climb climb(problem, outlook.workload, judge, kLeastGain, tries_left);
@@ -136,10 +147,56 @@ std::vector<Trial> run_round(const Problem& problem, const Outlook& outlook, con
   return climb.ranking();
 }
 
-Trial fastest_of_stage(const Problem& problem, const Outlook& outlook, const Recipe& start) {
+/// Adds the recipes that it has replayed to `replayed`.
+Trial fastest_of_stage(const Problem& problem, const Outlook& outlook, const Recipe& start,
+                       std::vector<Trial>& replayed) {
   std::vector<Trial> ranking = promising_recipes(problem, outlook, start);
-  for (const Round& round : kRounds) ranking = run_round(problem, outlook, round, ranking, start);
+  for (const Round& round : kRounds) {
+    ranking = run_round(problem, outlook, round, ranking, start);
+    replayed.insert(replayed.end(), ranking.begin(), ranking.end());
+  }
   return ranking.front();
+}
+
+/// The recipe with the least traffic on the drives, of those that take at most `limit` seconds.
+/// Traffic wears the drives out, and their rates are the least certain ones of a machine.
+Recipe thriftiest(const Problem& problem, const Outlook& outlook, const Trial& chosen,
+                  std::vector<Trial> others, double limit) {
+  const double traffic = estimate(problem, chosen.attempt, outlook).drive_seconds;
+  if (traffic == 0) return chosen.recipe;
+  // A second pass reads the moments twice, and a kept gradient is written and read once more.
+  Recipe plainer = chosen.recipe;
+  plainer.keeps_gradients = false;
+  others.push_back({plainer, follow(problem, plainer), 0});
+  if (problem.config.write_moments == WriteMoments::Auto) {
+    for (const int late : {0, chosen.recipe.late_moments / 2}) {
+      plainer.late_moments = late;
+      others.push_back({plainer, follow(problem, plainer), 0});
+    }
+  }
+  std::multimap<double, const Trial*> by_traffic;
+  for (const Trial& other : others) {
+    if (!problem.fits(other.attempt) || other.seconds > kGoodEnough * limit ||
+        problem.weight_leases(other.attempt) < problem.least_leases) {
+      continue;
+    }
+    const Estimate guess = estimate(problem, other.attempt, outlook);
+    const auto same = [&](const auto& entry) {
+      return entry.second->attempt.same_as(other.attempt);
+    };
+    if (guess.drive_seconds < (1 - kLeastSaving) * traffic && guess.seconds <= limit &&
+        std::ranges::none_of(by_traffic, same)) {
+      by_traffic.emplace(guess.drive_seconds, &other);
+    }
+  }
+  std::size_t replays = 0;
+  for (const auto& [seconds, other] : by_traffic) {
+    if (replays++ == kThriftyReplays) break;
+    if (replayed_seconds(problem, other->attempt, outlook, kRounds.back()) <= limit) {
+      return other->recipe;
+    }
+  }
+  return chosen.recipe;
 }
 
 std::uint64_t offloaded_state(const Problem& problem, const Attempt& attempt) {
@@ -162,8 +219,9 @@ Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
   }
   const double floor = compute_seconds(outlook, problem.layout.ranks());
   std::vector<Trial> winners;
+  std::vector<Trial> replayed;
   for (Recipe start : starts) {
-    const Trial first = winners.emplace_back(fastest_of_stage(problem, outlook, start));
+    const Trial first = winners.emplace_back(fastest_of_stage(problem, outlook, start, replayed));
     if (start.spill != Spill::Nothing) continue;
     // Nothing else can be 3% faster than this, and nothing offloads less.
     if (first.seconds <= kGoodEnough * floor) break;
@@ -172,15 +230,14 @@ Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
     const Attempt spilt = follow(problem, start);
     if (problem.fits(spilt) && problem.weight_leases(spilt) >= problem.least_leases &&
         offloaded_bytes(problem, spilt) > offloaded_bytes(problem, first.attempt)) {
-      winners.push_back(fastest_of_stage(problem, outlook, start));
+      winners.push_back(fastest_of_stage(problem, outlook, start, replayed));
     }
   }
   const double fastest = std::ranges::min(winners, {}, &Trial::seconds).seconds;
   std::erase_if(winners, [&](const Trial& trial) { return trial.seconds > kGoodEnough * fastest; });
-  return std::ranges::min(
-             winners, {},
-             [&](const Trial& trial) { return offloaded_bytes(problem, trial.attempt); })
-      .recipe;
+  const Trial chosen = std::ranges::min(
+      winners, {}, [&](const Trial& trial) { return offloaded_bytes(problem, trial.attempt); });
+  return thriftiest(problem, outlook, chosen, std::move(replayed), kGoodEnough * fastest);
 }
 
 }  // namespace overspill::detail

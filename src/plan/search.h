@@ -5,8 +5,9 @@
 namespace overspill::detail {
 
 /// Replays promising recipes on the virtual clock, and returns the fastest. Within 3% of that, it
-/// prefers less offload and then the lower stage. `starts` has a recipe that fits for each stage
-/// that may be chosen, lowest first. The result depends on nothing but the arguments.
+/// prefers less traffic on the drives, then less offload, and then the lower stage. `starts` has a
+/// recipe that fits for each stage that may be chosen, lowest first. The result depends on nothing
+/// but the arguments.
 Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
                       const std::vector<Recipe>& starts);
 

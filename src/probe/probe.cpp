@@ -81,6 +81,7 @@ class Prober {
   Probe run() {
     machine_.nvme_capacity = nvme::scratch_capacity(config_.nvme_dirs);
     machine_.host_memory = offload::available_memory();
+    machine_.host_cores = static_cast<double>(offload::allowed_cores().size());
     checks_ = detail::check_system(config_);
     open_devices();
     measure_host();

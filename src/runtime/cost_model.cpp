@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace overspill::detail {
 namespace {
@@ -12,12 +13,52 @@ constexpr double kExchangeSeconds = 50e-6;
 constexpr double kExchangeSecondsForEachRank = 15e-6;
 constexpr double kCoresOfACopy = 0.25;
 
+/// What one core does in a second. `bench/run step:checksums` gives the first, and the CPU time of
+/// `overspill_bench nvme` the second.
+constexpr double kChecksumBytesPerCoreSecond = 13e9;
+constexpr double kIoBytesPerCoreSecond = 23e9;
+
+/// The cores' time for a parameter, over that with fp32 moments. From `bench/run moments`.
+double relative_core_time(MomentType moments) {
+  switch (moments) {
+    case MomentType::Float32:
+    case MomentType::BFloat16:
+      break;
+    case MomentType::Int8:
+      return 1 / 0.6;
+  }
+  return 1;
+}
+
+/// For a machine file without `host_cores`. It gives 36 cores to a server that has about 100, and
+/// 16 to a workstation.
+constexpr double kAdamParametersPerCoreSecond = 0.25e9;
+
+/// NCCL's kernels take multiprocessors and memory bandwidth. On an H100's NVLink they slow the
+/// products beside them by 30 to 40% (pytorch/pytorch pull 179937). A slower fabric is filled by
+/// fewer multiprocessors, down to 4 of about 128.
+constexpr double kDeviceShareOfACollective = 0.35;
+constexpr double kFabricOfThatShare = 350e9;
+constexpr double kLeastDeviceShareOfACollective = 4.0 / 128;
+
+/// Takes the seconds for which each resource is busy.
+Cost lasting(double seconds, Shares busy, Shares preempted = {}) {
+  if (seconds == 0) return {};
+  for (double& part : busy) part /= seconds;
+  for (double& part : preempted) part /= seconds;
+  return {seconds, busy, preempted};
+}
+
 }  // namespace
 
-CostModel::CostModel(const Machine& machine, int ranks, Resolution resolution)
-    : machine_(machine), ranks_(ranks), resolution_(resolution) {
-  if (machine.pcie_duplex_bandwidth == 0) {
-    machine_.pcie_duplex_bandwidth = 2 * machine.pcie_bandwidth;
+CostModel::CostModel(Machine machine, int ranks, Resolution resolution)
+    : machine_(std::move(machine)), ranks_(ranks), resolution_(resolution) {
+  if (machine_.pcie_duplex_bandwidth == 0) {
+    machine_.pcie_duplex_bandwidth = 2 * machine_.pcie_bandwidth;
+  }
+  if (machine_.host_cores == 0) {
+    machine_.host_cores =
+        std::max(2.0, machine_.adam_parameters_per_second / kAdamParametersPerCoreSecond);
   }
 }
 
@@ -29,59 +70,118 @@ double CostModel::real_operations(const TaskGraph::Task& task) const {
   return std::clamp(std::ceil(tiles), 1.0, static_cast<double>(resolution_.coarseness));
 }
 
-Cost CostModel::through_host(double bytes, double seconds, double cores) const {
-  return {seconds, bytes * ranks_ / machine_.host_bandwidth / seconds, cores};
+double CostModel::on_all_cores(double core_seconds) const {
+  return core_seconds * ranks_ / machine_.host_cores;
 }
 
-double CostModel::adam_bandwidth() const {
-  static const auto kAdamBytes = static_cast<double>(update_traffic(DType::BFloat16));
-  return kAdamBytes * machine_.adam_parameters_per_second;
+Cost CostModel::on_host(double bytes, double seconds) const {
+  Shares busy{};
+  busy[kRam] = ram_seconds(bytes);
+  busy[kCores] = seconds;
+  return lasting(seconds, busy);
+}
+
+/// Without a GPU, the device's work takes the host's cores.
+Cost CostModel::on_device(double seconds) const {
+  Cost cost{seconds};
+  cost.shares[on_gpu() ? kDevice : kCores] = 1;
+  return cost;
+}
+
+Cost CostModel::copy(double bytes, Tier to, double start) const {
+  const double on_link = bytes / machine_.pcie_bandwidth;
+  Shares busy{};
+  busy[to == Tier::Device ? kUp : kDown] = on_link;
+  busy[kDuplex] = bytes / machine_.pcie_duplex_bandwidth;
+  busy[kRam] = ram_seconds(bytes);
+  busy[kCores] = on_gpu() ? 0 : kCoresOfACopy * (start + on_link);
+  return lasting(start + on_link, busy);
+}
+
+Cost CostModel::transfer(double bytes, Tier to, double start) const {
+  const double rate = to == Tier::Nvme ? machine_.nvme_write : machine_.nvme_read;
+  Shares busy{};
+  busy[kRam] = ram_seconds(bytes);
+  Shares preempted{};
+  preempted[kCores] = on_all_cores(bytes / kIoBytesPerCoreSecond);
+  return lasting(std::max(start + bytes * ranks_ / rate, preempted[kCores]), busy, preempted);
+}
+
+Cost CostModel::checksums(double bytes) const {
+  Shares busy{};
+  busy[kRam] = ram_seconds(bytes);
+  busy[kCores] = on_all_cores(bytes / kChecksumBytesPerCoreSecond);
+  return lasting(std::max(busy[kRam], busy[kCores]), busy);
+}
+
+Cost CostModel::collective(double bytes, double start) const {
+  const double sent = bytes * (ranks_ - 1) / ranks_;
+  const double seconds = start + sent / machine_.fabric_bandwidth;
+  if (!on_gpu()) return on_device(seconds);
+  Shares busy{};
+  // A fabric that is no faster than PCIe is PCIe. What a rank sends is then written to RAM, and
+  // read from there by the next rank.
+  if (machine_.fabric_bandwidth <= machine_.pcie_bandwidth) {
+    busy[kUp] = busy[kDown] = sent / machine_.pcie_bandwidth;
+    busy[kDuplex] = 2 * sent / machine_.pcie_duplex_bandwidth;
+    busy[kRam] = ram_seconds(2 * sent);
+  }
+  Shares preempted{};
+  preempted[kDevice] =
+      std::clamp(kDeviceShareOfACollective * machine_.fabric_bandwidth / kFabricOfThatShare,
+                 kLeastDeviceShareOfACollective, kDeviceShareOfACollective) *
+      (seconds - start);
+  return lasting(seconds, busy, preempted);
+}
+
+Cost CostModel::arithmetic(Tier where, double bytes, double start) const {
+  if (where == Tier::Host) return on_host(bytes, start + ram_seconds(bytes));
+  return on_device(start + (on_gpu() ? bytes / machine_.device_bandwidth : ram_seconds(bytes)));
+}
+
+Cost CostModel::update(Tier where, double bytes, const PlaneArrays& planes, kernels::AdamPass pass,
+                       double start) const {
+  if (where == Tier::Device && on_gpu()) return arithmetic(where, bytes, start);
+  static const auto kBytesOfAParameter = static_cast<double>(update_traffic(DType::BFloat16));
+  const double parameters =
+      (bytes + static_cast<double>(traffic_saved(planes, pass))) / kBytesOfAParameter;
+  const double seconds = start + relative_core_time(planes.moment_type()) * parameters * ranks_ /
+                                     machine_.adam_parameters_per_second;
+  return where == Tier::Host ? on_host(bytes, seconds) : on_device(seconds);
 }
 
 Cost CostModel::of(const TaskGraph::Task& task) const {
   const auto bytes = static_cast<double>(task.bytes);
   const double launch = kLaunchSeconds * real_operations(task);
-  double on_cores = bytes * ranks_ / machine_.host_bandwidth;
-  if (const auto* update = std::get_if<Update>(&task.operation)) {
-    const auto saved = static_cast<double>(traffic_saved(update->planes, update->pass));
-    on_cores = (bytes + saved) * ranks_ / adam_bandwidth();
+  if (task.lane == Lane::Collectives) return collective(bytes, launch);
+  if (task.lane == Lane::Up || task.lane == Lane::Down) {
+    return copy(bytes, task.lane == Lane::Up ? Tier::Device : Tier::Host, launch);
   }
-  if (task.lane == Lane::Host) return through_host(bytes, launch + on_cores, 1);
-  if (task.lane == Lane::Compute) {
-    return on_device(launch + (on_gpu() ? bytes / machine_.device_bandwidth : on_cores));
-  }
-  if (task.lane == Lane::Collectives) {
-    return on_device(launch + bytes * (ranks_ - 1) / ranks_ / machine_.fabric_bandwidth);
-  }
-  Cost copy =
-      through_host(bytes, launch + bytes / machine_.pcie_bandwidth, on_gpu() ? 0 : kCoresOfACopy);
-  copy.link = bytes / machine_.pcie_duplex_bandwidth / copy.seconds;
-  return copy;
+  const Tier where = task.lane == Lane::Host ? Tier::Host : Tier::Device;
+  const auto* adam = std::get_if<Update>(&task.operation);
+  return adam != nullptr ? update(where, bytes, adam->planes, adam->pass, launch)
+                         : arithmetic(where, bytes, launch);
 }
 
 Cost CostModel::on_drive(const TaskGraph::Task& task, std::uint64_t bytes,
                          std::size_t drives) const {
-  const bool reads = std::get<Move>(task.operation).from.tier == Tier::Nvme;
-  const double with_all_drives =
-      kLaunchSeconds * real_operations(task) +
-      static_cast<double>(task.bytes) * ranks_ / (reads ? machine_.nvme_read : machine_.nvme_write);
-  const double part = static_cast<double>(bytes) / static_cast<double>(task.bytes);
-  return through_host(static_cast<double>(bytes),
-                      with_all_drives * part * static_cast<double>(drives), 0);
+  const auto all = static_cast<double>(task.bytes);
+  Cost cost =
+      transfer(all, std::get<Move>(task.operation).to.tier, kLaunchSeconds * real_operations(task));
+  cost.seconds *= static_cast<double>(bytes * drives) / all;
+  for (Shares* parts : {&cost.shares, &cost.preempts}) {
+    for (double& part : *parts) part /= static_cast<double>(drives);
+  }
+  return cost;
 }
 
-Cost CostModel::checksums(const TaskGraph::Task& task) const {
-  const auto bytes = static_cast<double>(task.bytes);
-  return through_host(bytes, bytes * ranks_ / machine_.host_bandwidth, 1);
+Cost CostModel::compute(double flops, double bytes) const {
+  return on_device((flops / (machine_.device_tflops * 1e12) + bytes / machine_.device_bandwidth) *
+                   (on_gpu() ? 1 : ranks_));
 }
 
-Cost CostModel::compute(double flops) const {
-  return on_device(flops / (machine_.device_tflops * 1e12) * (on_gpu() ? 1 : ranks_));
-}
-
-Cost CostModel::pack(double bytes) const {
-  return on_device(bytes /
-                   (on_gpu() ? machine_.device_bandwidth : machine_.host_bandwidth / ranks_));
+Cost CostModel::on_thread(double seconds) const {
+  return on_gpu() ? Cost{seconds} : on_device(seconds);
 }
 
 double CostModel::scheduling_seconds(const TaskGraph::Task& task) const {

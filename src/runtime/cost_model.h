@@ -1,16 +1,22 @@
 #pragma once
 
+#include <array>
+
 #include "overspill/machine.h"
 #include "src/graph/task_graph.h"
 
 namespace overspill::detail {
 
-/// How long something takes alone, and which part of each shared resource it takes meanwhile.
+/// What work on different lanes competes for. `kDuplex` is both directions of PCIe together.
+enum Resource : std::uint8_t { kDevice, kUp, kDown, kDuplex, kRam, kCores, kResources };
+
+using Shares = std::array<double, kResources>;
+
+/// How long something takes alone, and which part of each resource it takes meanwhile.
 struct Cost {
   double seconds = 0;
-  double host_bandwidth = 0;
-  double cores = 0;
-  double link = 0;  ///< Of what PCIe carries in both directions together.
+  Shares shares{};    ///< Work that overdraws a resource slows down in proportion.
+  Shares preempts{};  ///< These parts come first, so they slow down only other work.
 };
 
 /// A replay may use fewer and larger tiles than the plan. Each still pays for all that it replaces.
@@ -23,38 +29,39 @@ struct Resolution {
 /// each gets an equal part of what they share.
 class CostModel {
  public:
-  CostModel(const Machine& machine, int ranks, Resolution resolution);
+  CostModel(Machine machine, int ranks, Resolution resolution);
 
   bool on_gpu() const { return machine_.gpus > 0; }
-  double duplex_bandwidth() const { return machine_.pcie_duplex_bandwidth; }
-
-  /// What the host's Adam reads and writes in a second, with fp32 moments. Compact ones take more
-  /// arithmetic, so they are charged the same time on the cores, and only their own traffic.
-  double adam_bandwidth() const;
 
   /// For any lane but the drives'.
   Cost of(const TaskGraph::Task& task) const;
 
   /// For the `bytes` of a transfer that fall on one of `drives`.
   Cost on_drive(const TaskGraph::Task& task, std::uint64_t bytes, std::size_t drives) const;
-
-  /// The checksums of a transfer, for which the cores read its bytes once, as fast as RAM allows.
-  Cost checksums(const TaskGraph::Task& task) const;
   double drive_latency() const { return machine_.nvme_latency; }
 
-  // On the trainer's stream.
-  Cost compute(double flops) const;
-  Cost pack(double bytes) const;
+  // The kinds of work, by their bytes. `start` is the seconds that pass before any byte moves.
+  Cost copy(double bytes, Tier to, double start = 0) const;
+  Cost transfer(double bytes, Tier to, double start = 0) const;  ///< With all of the drives.
+  Cost checksums(double bytes) const;
+  Cost collective(double bytes, double start = 0) const;
+  Cost arithmetic(Tier where, double bytes, double start = 0) const;
+  Cost update(Tier where, double bytes, const PlaneArrays& planes, kernels::AdamPass pass,
+              double start = 0) const;
+
+  /// The trainer's kernels, on its stream.
+  Cost compute(double flops, double bytes) const;
 
   // On the trainer's thread.
-  Cost on_thread(double seconds) const { return on_device(seconds); }
+  Cost on_thread(double seconds) const;
   double scheduling_seconds(const TaskGraph::Task& task) const;
   double exchange_seconds() const;
 
  private:
-  /// Without a GPU, the device's work takes the host's cores.
-  Cost on_device(double seconds) const { return {seconds, 0, on_gpu() ? 0.0 : 1.0}; }
-  Cost through_host(double bytes, double seconds, double cores) const;
+  double ram_seconds(double bytes) const { return bytes * ranks_ / machine_.host_bandwidth; }
+  double on_all_cores(double core_seconds) const;
+  Cost on_host(double bytes, double seconds) const;
+  Cost on_device(double seconds) const;
   double real_operations(const TaskGraph::Task& task) const;
 
   Machine machine_;

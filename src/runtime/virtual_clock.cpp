@@ -13,6 +13,9 @@ namespace {
 /// saves most of the clock's events.
 constexpr double kLumpSeconds = 200e-6;
 
+/// Work that comes first never starves the rest completely.
+constexpr double kMostPreempted = 0.9;
+
 struct NoEvent final : offload::Event {
   void synchronize() override {}
 };
@@ -45,7 +48,8 @@ void VirtualClock::enqueue_transfer(OpId id) {
         {.cost = costs_.on_drive(graph_[id], bytes, drives), .ends = id});
     ++parts_left_[id];
   }
-  queues_[kChecksumQueue].push_back({.cost = costs_.checksums(graph_[id]), .ends = id});
+  queues_[kChecksumQueue].push_back(
+      {.cost = costs_.checksums(static_cast<double>(graph_[id].bytes)), .ends = id});
   ++parts_left_[id];
   meter_.started(id, now_);
 }
@@ -103,15 +107,20 @@ void VirtualClock::finish_first_of(std::size_t queue) {
 
 /// Goes on to the next end of an item or of a latency. False if nothing can run.
 bool VirtualClock::advance() {
-  Cost demand;
+  Shares demand{};
+  Shares preempted{};
   for (std::size_t i = 0; i < queues_.size(); ++i) {
     speeds_[i] = !queues_[i].empty() && can_run(queues_[i].front()) ? 1 : 0;
     if (speeds_[i] == 0) continue;
     Item& item = queues_[i].front();
     if (item.begins) meter_.started(*std::exchange(item.begins, std::nullopt), now_);
-    demand.host_bandwidth += item.cost.host_bandwidth;
-    demand.cores += item.cost.cores;
-    demand.link += item.cost.link;
+    for (std::size_t resource = 0; resource < kResources; ++resource) {
+      demand[resource] += item.cost.shares[resource];
+      preempted[resource] += item.cost.preempts[resource];
+    }
+  }
+  for (std::size_t resource = 0; resource < kResources; ++resource) {
+    demand[resource] /= 1 - std::min(preempted[resource], kMostPreempted);
   }
   std::optional<std::size_t> first;
   double soonest = returning_.empty() ? std::numeric_limits<double>::max()
@@ -119,8 +128,11 @@ bool VirtualClock::advance() {
   for (std::size_t i = 0; i < queues_.size(); ++i) {
     if (speeds_[i] == 0) continue;
     const Cost& cost = queues_[i].front().cost;
-    speeds_[i] /= std::max({1.0, cost.host_bandwidth > 0 ? demand.host_bandwidth : 0,
-                            cost.cores > 0 ? demand.cores : 0, cost.link > 0 ? demand.link : 0});
+    double slowdown = 1;
+    for (std::size_t resource = 0; resource < kResources; ++resource) {
+      if (cost.shares[resource] > 0) slowdown = std::max(slowdown, demand[resource]);
+    }
+    speeds_[i] /= slowdown;
     if (cost.seconds / speeds_[i] >= soonest) continue;
     soonest = cost.seconds / speeds_[i];
     first = i;
@@ -211,7 +223,7 @@ void VirtualClock::pack(std::vector<kernels::Accumulation> pieces, Stream) {
     bytes +=
         static_cast<double>(piece.count * (size_of(piece.sum_dtype) + size_of(piece.addend_dtype)));
   }
-  enqueue_for_trainer({costs_.pack(bytes)});
+  enqueue_for_trainer({costs_.arithmetic(Tier::Device, bytes)});
 }
 
 void VirtualClock::await_moments(std::uint64_t bytes_left) {

@@ -24,9 +24,9 @@ class VirtualClock final : public Runtime {
   void pack(std::vector<kernels::Accumulation> pieces, Stream stream) override;
 
   /// The trainer's own work, on its stream and on its thread.
-  void compute(double flops) { enqueue_for_trainer({costs_.compute(flops)}); }
+  void compute(double flops, double bytes) { enqueue_for_trainer({costs_.compute(flops, bytes)}); }
   void copy(std::uint64_t bytes) {
-    enqueue_for_trainer({costs_.pack(2 * static_cast<double>(bytes))});
+    enqueue_for_trainer({costs_.arithmetic(Tier::Device, 2 * static_cast<double>(bytes))});
   }
   void spend(double seconds);
 

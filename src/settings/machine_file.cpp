@@ -26,6 +26,10 @@ struct Figure {
   }
 };
 
+/// For a file without `device_bandwidth`. An H100 reaches about 550 TFLOP/s and 2.8 TB/s, and other
+/// GPUs have much the same proportion.
+constexpr double kOperationsPerByte = 195;
+
 constexpr auto kAlways = [](const Machine&) { return true; };
 constexpr auto kWithGpus = [](const Machine& machine) { return machine.gpus > 0; };
 constexpr auto kWithDrives = [](const Machine& machine) { return machine.nvme_capacity > 0; };
@@ -33,7 +37,6 @@ constexpr auto kWithDrives = [](const Machine& machine) { return machine.nvme_ca
 constexpr std::array kFigures{
     Figure{"device_memory", &Machine::device_memory, "", kWithGpus},
     Figure{"device_tflops", &Machine::device_tflops, nullptr, kAlways},
-    Figure{"device_bandwidth", &Machine::device_bandwidth, "/s", kWithGpus},
     Figure{"pcie_bandwidth", &Machine::pcie_bandwidth, "/s", kAlways},
     Figure{"pcie_duplex_bandwidth", &Machine::pcie_duplex_bandwidth, "/s",
            [](const Machine& machine) { return machine.pcie_duplex_bandwidth != 0; }},
@@ -41,6 +44,9 @@ constexpr std::array kFigures{
            [](const Machine& machine) { return machine.gpus != 1; }},
     Figure{"host_memory", &Machine::host_memory, "", kAlways},
     Figure{"host_bandwidth", &Machine::host_bandwidth, "/s", kAlways},
+    Figure{"device_bandwidth", &Machine::device_bandwidth, "/s", kAlways},
+    Figure{"host_cores", &Machine::host_cores, nullptr,
+           [](const Machine& machine) { return machine.host_cores != 0; }},
     Figure{"adam_parameters_per_second", &Machine::adam_parameters_per_second, nullptr, kAlways},
     Figure{"nvme_capacity", &Machine::nvme_capacity, "", kWithDrives},
     Figure{"nvme_read", &Machine::nvme_read, "/s", kWithDrives},
@@ -77,7 +83,7 @@ void set_figure(Machine& machine, const Figure& figure, const detail::Json& valu
 }  // namespace
 
 Machine Machine::from_json(std::string_view json) {
-  Machine machine;
+  Machine machine{.device_bandwidth = 0};
   std::vector<std::string_view> keys{"note", "gpus"};
   for (const Figure& figure : kFigures) keys.emplace_back(figure.key);
   const detail::Json file = detail::parse_object(json, "The machine file");
@@ -100,6 +106,10 @@ Machine Machine::from_json(std::string_view json) {
     }
   }
   if (!file.contains("gpus")) throw ConfigError("The machine has no 'gpus'. Add it; 0 is the CPU.");
+  if (machine.device_bandwidth == 0) {
+    machine.device_bandwidth = machine.gpus > 0 ? machine.device_tflops * 1e12 / kOperationsPerByte
+                                                : machine.host_bandwidth;
+  }
   machine.validate();
   return machine;
 }

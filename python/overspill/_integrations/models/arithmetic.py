@@ -100,7 +100,7 @@ class Arithmetic:
             backward += forward * (again or unit.module is self.usage.recomputed_head)
             reads = not isinstance(unit.module, _TABLES)
             flops = forward * tokens, backward * tokens
-            calls.append((self._owner[first], *flops, reads, kept * kept_tokens))
+            calls.append((self._owner[first], *flops, reads, kept * kept_tokens, 0.0, 0.0))
         return calls
 
     def _kept_by_a_token(self, model: nn.Module) -> list[int]:

@@ -98,7 +98,8 @@ def test_offload_takes_a_table_for_a_lookup_and_a_frozen_weight_for_less_work():
     with mock.patch("overspill._core.set_workload") as told:
         overspill.offload(model, tokens=10, accumulate=3).close()
     calls = [(0, 0, 0, False, 0), (1, 400, 800, True, 160), (2, 600, 600, True, 200)]
-    assert told.call_args.args[1:] == (calls, 3, True, 0)
+    assert [call[:5] for call in told.call_args.args[1]] == calls
+    assert told.call_args.args[2:] == (3, True, 0)
 
 
 def test_a_packed_weight_counts_as_the_matrix_that_it_holds():
