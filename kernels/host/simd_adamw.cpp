@@ -27,9 +27,10 @@ HWY_INLINE void advance_moments(const AdamScalars& s, Vector gradient, Vector& m
   const Vector gap = hn::Sub(g, m);
   const Vector mean = s.one_minus_beta1 < 0.5F ? fused(splat(s.one_minus_beta1), gap, m)
                                                : fused(splat(-s.beta1), gap, g);
-  v = zero_below(kLeastMoment,
-                 fused(hn::Mul(splat(s.one_minus_beta2), g), g, hn::Mul(splat(s.beta2), v)));
-  m = hn::IfThenZeroElse(hn::Eq(v, splat(0)), zero_below(kLeastMoment, mean));
+  v = fused(hn::Mul(splat(s.one_minus_beta2), g), g, hn::Mul(splat(s.beta2), v));
+  const auto vanishes = hn::Lt(v, splat(kLeastMoment));
+  v = hn::IfThenZeroElse(vanishes, v);
+  m = hn::IfThenZeroElse(hn::Or(vanishes, hn::Lt(hn::Abs(mean), splat(kLeastMoment))), mean);
 }
 
 HWY_INLINE Vector advanced(const AdamScalars& s, Vector weight, Vector m, Vector v) {
@@ -50,18 +51,31 @@ HWY_INLINE void advance_weight(const AdamScalars& s, Vector m, Vector v, BFloat1
   store_master(advanced(s, load_master(weight, remainder), m, v), weight, remainder);
 }
 
-HWY_INLINE Bits noise_from(std::uint32_t seed, std::size_t index) {
-  const Bits counter = hn::Add(word(seed + static_cast<std::uint32_t>(index) * kSeedStride),
-                               hn::Mul(hn::Iota(Words(), 0), word(kSeedStride)));
-  const Bits mixed = hn::Mul(hn::Xor(counter, hn::ShiftRight<15>(counter)), word(kNoiseMultiplier));
-  return hn::Xor(mixed, hn::ShiftRight<16>(mixed));
-}
+/// A core's own prefetcher does not keep up with five arrays, and starts cold at every task.
+constexpr std::size_t kElementsAhead = 512;
+
+/// `noise_at` for one vector of elements after another.
+class Noise {
+ public:
+  explicit HWY_INLINE Noise(std::uint32_t seed)
+      : counter_(hn::Add(word(seed), hn::Mul(hn::Iota(Words(), 0), word(kSeedStride)))) {}
+
+  HWY_INLINE Bits next() {
+    const Bits mixed =
+        hn::Mul(hn::Xor(counter_, hn::ShiftRight<15>(counter_)), word(kNoiseMultiplier));
+    counter_ =
+        hn::Add(counter_, word(static_cast<std::uint32_t>(hn::Lanes(Words())) * kSeedStride));
+    return hn::Xor(mixed, hn::ShiftRight<16>(mixed));
+  }
+
+ private:
+  Bits counter_;
+};
 
 /// For moments in fp32 or bf16. `Moment` is const if they are only read.
 struct FloatMoments {
   AdamScalars s;
-  std::uint32_t seed;
-  std::size_t done = 0;
+  Noise noises;
 
   template <typename G, typename Moment, typename... Weight>
   HWY_INLINE void operator()(const G* g, Moment* exp_avg, Moment* exp_avg_sq, Weight*... weight) {
@@ -72,10 +86,9 @@ struct FloatMoments {
       store(m, exp_avg);
       store(v, exp_avg_sq);
     } else if constexpr (std::is_same_v<Moment, BFloat16>) {
-      const Bits noise = noise_from(seed, done);
+      const Bits noise = noises.next();
       store_top_half(hn::Add(hn::BitCast(Words(), m), hn::ShiftRight<16>(noise)), exp_avg);
       store_top_half(hn::Add(hn::BitCast(Words(), v), hn::And(noise, word(0xffff))), exp_avg_sq);
-      done += hn::Lanes(Floats());
     }
     advance_weight(s, m, v, weight...);
   }
@@ -84,137 +97,140 @@ struct FloatMoments {
 template <typename Moment, typename G, typename... Weight>
 void update_floats(const AdamArrays& arrays, const AdamSegment& segment, const G* g,
                    Weight*... weight) {
-  FloatMoments body{segment.scalars, segment.seed};
+  FloatMoments body{segment.scalars, Noise(segment.seed)};
   Moment* m = static_cast<Moment*>(arrays.exp_avg) + segment.first;
   Moment* v = static_cast<Moment*>(arrays.exp_avg_sq) + segment.first;
-  // A core's own prefetcher does not keep up with five arrays, and starts cold at every task.
-  constexpr std::size_t kElementsAhead = 512;
   for_each_vector<kElementsAhead>(segment.count, body, g, m, v, weight...);
 }
 
-HWY_INLINE Bits bits_on_rung(Bits rung, std::uint32_t ladder) {
-  const Bits drop =
-      hn::ShiftLeftSame(hn::Sub(rung, word(1)), static_cast<int>(ladder & kShiftBits));
-  return hn::IfThenZeroElse(hn::Eq(rung, word(0)), hn::Sub(word(ladder | kShiftBits), drop));
-}
-
-/// One block of int8 moments between decoding and encoding. The lanes past its end hold zeros.
+/// One block of int8 moments between decoding and encoding. See Note [Int8 moments].
 struct OpenBlock {
   alignas(64) std::array<float, kMomentBlock> m;
   alignas(64) std::array<std::uint32_t, kMomentBlock> v;
-  alignas(64) std::array<std::uint32_t, kMomentBlock> noise;
-  std::size_t count;
-  BlockScale scale;
+  alignas(64) std::array<float, kMomentBlock> offset;
 };
 
-struct DecodeAndAdvance {
-  AdamScalars s;
-  BlockScale scale;
-  OpenBlock* block;  ///< Null if the moments are only read.
-  std::size_t done = 0;
+/// Half the exponent of a second moment, in the place of a float's exponent.
+HWY_INLINE Bits half_exponent(Bits bits) {
+  return hn::And(hn::ShiftRight<1>(bits), word(127U << 23));
+}
 
-  template <typename G, typename... Weight>
-  HWY_INLINE void operator()(const G* g, const std::uint16_t* codes, Weight*... weight) {
-    const auto code =
-        hn::PromoteTo(Ints(), hn::LoadU(Shorts(), reinterpret_cast<const std::int16_t*>(codes)));
-    const Bits bits = bits_on_rung(hn::And(hn::BitCast(Words(), code), word(0xff)), scale.ladder);
-    const Vector level = hn::ConvertTo(Floats(), hn::ShiftRight<8>(code));
-    const Bits unit = hn::ShiftLeft<23>(hn::Add(hn::ShiftRight<24>(bits), word(64)));
-    Vector m = hn::Mul(hn::Mul(level, splat(scale.ratio_step)), as_floats(unit));
-    Vector v = as_floats(bits);
-    advance_moments(s, load(g), m, v);
-    advance_weight(s, m, v, weight...);
-    if (block == nullptr) return;
-    hn::Store(m, Floats(), &block->m[done]);
-    hn::Store(hn::BitCast(Words(), v), Words(), &block->v[done]);
-    done += hn::Lanes(Floats());
-  }
-};
-
-HWY_INLINE void choose_ladder(OpenBlock& block) {
+/// Decodes and advances the moments, and returns the ladder for the new ones.
+template <typename G>
+HWY_INLINE std::uint32_t open_block(const AdamScalars& s, BlockScale scale, OpenBlock& block,
+                                    const std::uint16_t* codes, const G* g) {
+  const std::uint32_t shift = scale.ladder & kShiftBits;
+  const Bits above_top = word((scale.ladder | kShiftBits) + (1U << shift));
   Bits most = word(0);
   Bits below_least = word(~0U);
-  for (std::size_t i = 0; i < block.count; i += hn::Lanes(Floats())) {
-    const Bits v = hn::Load(Words(), &block.v[i]);
-    most = hn::Max(most, v);
-    below_least = hn::Min(below_least, hn::Sub(v, word(1)));
+  for (std::size_t i = 0; i < kMomentBlock; i += hn::Lanes(Floats())) {
+    const auto code = hn::PromoteTo(
+        Ints(), hn::LoadU(Shorts(), reinterpret_cast<const std::int16_t*>(codes + i)));
+    const Bits rung = hn::And(hn::BitCast(Words(), code), word(0xff));
+    const Bits bits =
+        hn::IfThenZeroElse(hn::Eq(rung, word(0)), hn::Sub(above_top, hn::Shl(rung, word(shift))));
+    const Vector level = hn::ConvertTo(Floats(), hn::ShiftRight<8>(code));
+    const Bits unit = hn::Add(half_exponent(bits), word(64U << 23));
+    Vector m = hn::Mul(hn::Mul(level, splat(scale.ratio_step)), as_floats(unit));
+    Vector v = as_floats(bits);
+    advance_moments(s, load(g + i), m, v);
+    const Bits v_bits = hn::BitCast(Words(), v);
+    most = hn::Max(most, v_bits);
+    below_least = hn::Min(below_least, hn::Sub(v_bits, word(1)));
+    hn::Store(m, Floats(), &block.m[i]);
+    hn::Store(v_bits, Words(), &block.v[i]);
   }
-  block.scale.ladder = ladder_for(hn::GetLane(hn::MaxOfLanes(Words(), most)),
-                                  hn::GetLane(hn::MinOfLanes(Words(), below_least)) + 1);
+  return ladder_for(hn::GetLane(hn::MaxOfLanes(Words(), most)),
+                    hn::GetLane(hn::MinOfLanes(Words(), below_least)) + 1);
 }
 
-/// Turns the second moments into rungs and the first into ratios, and chooses the ratios' step.
-HWY_INLINE void take_rungs(OpenBlock& block, std::uint32_t seed) {
-  const std::uint32_t ladder = block.scale.ladder;
-  const auto shift = static_cast<int>(ladder & kShiftBits);
+/// Updates the weights. While the core divides for that, it turns the second moments into rungs
+/// and the first into ratios. Returns the ratios' step.
+template <bool Writes, typename... Weight>
+HWY_INLINE float advance_block(const AdamScalars& s, OpenBlock& block, std::uint32_t ladder,
+                               Noise& noises, Weight*... weight) {
+  const Bits top = word(ladder | kShiftBits);
+  const Bits shift = word(ladder & kShiftBits);
+  const Bits under_a_rung = word((1U << (ladder & kShiftBits)) - 1);
   Vector most = splat(0);
-  for (std::size_t i = 0; i < block.count; i += hn::Lanes(Floats())) {
-    const Bits noise = noise_from(seed, i);
+  for (std::size_t i = 0; i < kMomentBlock; i += hn::Lanes(Floats())) {
     const Bits v = hn::Load(Words(), &block.v[i]);
-    const Bits below = hn::Sub(word(ladder | kShiftBits), v);
-    const Bits drop =
-        hn::ShiftRightSame(hn::Add(below, hn::And(noise, word((1U << shift) - 1))), shift);
-    const Bits rung =
-        hn::IfThenZeroElse(hn::Eq(v, word(0)), hn::Add(hn::Min(drop, word(kLongestDrop)), word(1)));
-    const Bits exponent = hn::Sub(word(190), hn::ShiftRight<24>(bits_on_rung(rung, ladder)));
-    const Vector ratio =
-        hn::Mul(hn::Load(Floats(), &block.m[i]), as_floats(hn::ShiftLeft<23>(exponent)));
+    const Vector m = hn::Load(Floats(), &block.m[i]);
+    advance_weight(s, m, as_floats(v), (weight + i)...);
+    if (!Writes) continue;
+    const Bits noise = noises.next();
+    const Bits below = hn::Add(hn::Sub(top, v), hn::And(noise, under_a_rung));
+    const Bits drop = hn::Min(hn::Shr(below, shift), word(kLongestDrop));
+    const Bits inverse_unit =
+        hn::Sub(word(190U << 23), half_exponent(hn::Sub(top, hn::Shl(drop, shift))));
+    const Vector ratio = hn::Mul(m, as_floats(inverse_unit));
     most = hn::Max(most, hn::Abs(ratio));
+    const Bits offset = hn::OrAnd(word(kRatioOffset), hn::ShiftRight<16>(noise), word(0xfff0));
     hn::Store(ratio, Floats(), &block.m[i]);
+    const Bits rung = hn::Min(v, hn::Add(drop, word(1)));  // Any `v` but zero is above 255.
     hn::Store(rung, Words(), &block.v[i]);
-    hn::Store(noise, Words(), &block.noise[i]);
+    hn::Store(as_floats(offset), Floats(), &block.offset[i]);
   }
-  block.scale.ratio_step = ratio_step_for(hn::GetLane(hn::MaxOfLanes(Floats(), most)));
+  return ratio_step_for(hn::GetLane(hn::MaxOfLanes(Floats(), most)));
 }
 
-struct WriteCodes {
-  const OpenBlock& block;
-  float steps = steps_in_one(block.scale.ratio_step);
-  std::size_t done = 0;
-
-  HWY_INLINE void operator()(std::uint16_t* codes) {
-    const Bits noise = hn::ShiftRight<16>(hn::Load(Words(), &block.noise[done]));
-    const Bits offset = hn::Or(word(kRatioOffset), hn::And(noise, word(0xfff0)));
-    const Vector level = fused(hn::Load(Floats(), &block.m[done]), splat(steps), as_floats(offset));
-    const Bits whole = hn::BitCast(Words(), hn::ConvertTo(Ints(), level));
-    const Bits code = hn::Or(hn::ShiftLeft<8>(whole), hn::Load(Words(), &block.v[done]));
-    store_low_half(hn::Xor(code, word(0x8000)), codes);
-    done += hn::Lanes(Floats());
+HWY_INLINE void write_codes(const OpenBlock& block, float ratio_step, std::uint16_t* codes) {
+  const Vector steps = splat(steps_in_one(ratio_step));
+  for (std::size_t i = 0; i < kMomentBlock; i += hn::Lanes(Floats())) {
+    const Vector level =
+        fused(hn::Load(Floats(), &block.m[i]), steps, hn::Load(Floats(), &block.offset[i]));
+    // The sum moves the level to the float's second byte, and makes it signed.
+    const Vector placed = hn::Add(hn::Trunc(level), splat(0x1p15F + 128));
+    store_low_half(hn::Or(hn::BitCast(Words(), placed), hn::Load(Words(), &block.v[i])), codes + i);
   }
-};
+}
 
-/// Each stage of a block waits for a result of the stage before. Several blocks go through each
-/// stage together, which keeps the core busy meanwhile.
-constexpr std::size_t kBlocksAtOnce = 4;
+template <typename... T>
+HWY_INLINE void prefetch_block(std::size_t at, const T*... arrays) {
+  for (std::size_t i = at; i < at + kMomentBlock; i += kMostLanes) (hwy::Prefetch(arrays + i), ...);
+}
 
-template <typename G, typename... Weight>
+/// Each stage of a block waits for a result of the stage before. So three blocks are open at once,
+/// each at another stage, which keeps the core busy meanwhile.
+template <bool Writes, typename G, typename... Weight>
+void update_blocks(const AdamScalars s, std::uint32_t seed, std::size_t blocks, BlockScale* scales,
+                   std::uint16_t* codes, const G* g, Weight*... weight) {
+  std::array<OpenBlock, 4> open;
+  Noise noises(seed);
+  for (std::size_t i = 0; i < blocks + 2; ++i) {
+    const std::size_t at = i * kMomentBlock;
+    if (at + kElementsAhead < blocks * kMomentBlock) {
+      prefetch_block(at + kElementsAhead, codes, g, weight...);
+    }
+    if (i < blocks) {
+      const std::uint32_t ladder = open_block(s, scales[i], open[i % 4], codes + at, g + at);
+      if (Writes) scales[i].ladder = ladder;
+    }
+    if (i >= 1 && i <= blocks) {
+      const float step = advance_block<Writes>(s, open[(i - 1) % 4], scales[i - 1].ladder, noises,
+                                               (weight + at - kMomentBlock)...);
+      if (Writes) scales[i - 1].ratio_step = step;
+    }
+    if (Writes && i >= 2) {
+      write_codes(open[(i - 2) % 4], scales[i - 2].ratio_step, codes + at - 2 * kMomentBlock);
+    }
+  }
+}
+
+template <bool Writes, typename G, typename... Weight>
 void update_int8(const AdamArrays& arrays, const AdamSegment& segment, const G* g,
                  Weight*... weight) {
   std::uint16_t* codes = arrays.codes + segment.first;
   BlockScale* scales = arrays.scales + segment.first / kMomentBlock;
-  const bool writes = arrays.pass != AdamPass::Weights;
-  std::array<OpenBlock, kBlocksAtOnce> open;
-  for (std::size_t start = 0; start < segment.count; start += kBlocksAtOnce * kMomentBlock) {
-    const std::size_t blocks =
-        std::min(kBlocksAtOnce, (segment.count - start + kMomentBlock - 1) / kMomentBlock);
-    for (std::size_t i = 0, at = start; i < blocks; ++i, at += kMomentBlock) {
-      open[i].count = std::min(kMomentBlock, segment.count - at);
-      DecodeAndAdvance body{segment.scalars, scales[at / kMomentBlock],
-                            writes ? &open[i] : nullptr};
-      for_each_vector(open[i].count, body, g + at, static_cast<const std::uint16_t*>(codes + at),
-                      (weight + at)...);
-    }
-    if (!writes) continue;
-    for (std::size_t i = 0; i < blocks; ++i) choose_ladder(open[i]);
-    for (std::size_t i = 0, at = start; i < blocks; ++i, at += kMomentBlock) {
-      take_rungs(open[i], segment.part(at, 0).seed);
-    }
-    for (std::size_t i = 0, at = start; i < blocks; ++i, at += kMomentBlock) {
-      WriteCodes body{open[i]};
-      for_each_vector(open[i].count, body, codes + at);
-      scales[at / kMomentBlock] = open[i].scale;
-    }
-  }
+  const std::size_t blocks = segment.count / kMomentBlock;
+  update_blocks<Writes>(segment.scalars, segment.seed, blocks, scales, codes, g, weight...);
+  const std::size_t at = blocks * kMomentBlock;
+  const std::size_t rest = segment.count - at;
+  if (rest == 0) return;
+  update_blocks<Writes>(segment.scalars, segment.part(at, rest).seed, 1, scales + blocks,
+                        Tail<std::uint16_t, kMomentBlock>(codes + at, rest).data(),
+                        Tail<const G, kMomentBlock>(g + at, rest).data(),
+                        Tail<Weight, kMomentBlock>(weight + at, rest).data()...);
 }
 
 // These switch on the type themselves, because code for a SIMD target cannot be inlined into
@@ -230,7 +246,8 @@ void choose_moments(const AdamArrays& arrays, const AdamSegment& segment, Operan
       return writes ? update_floats<BFloat16>(arrays, segment, operands...)
                     : update_floats<const BFloat16>(arrays, segment, operands...);
     case MomentType::Int8:
-      return update_int8(arrays, segment, operands...);
+      return writes ? update_int8<true>(arrays, segment, operands...)
+                    : update_int8<false>(arrays, segment, operands...);
   }
 }
 

@@ -98,8 +98,8 @@ HWY_INLINE void store_master(Vector master, BFloat16* weight, std::int16_t* rema
   store_low_half(bits, remainder);
 }
 
-/// The end of an array, padded with zeros to a whole vector and written back when done.
-template <typename T>
+/// The end of an array, padded with zeros to `Size` elements and written back when done.
+template <typename T, std::size_t Size = kMostLanes>
 class Tail {
  public:
   Tail(T* array, std::size_t count) : array_(array), count_(count) {
@@ -113,7 +113,7 @@ class Tail {
   T* data() { return padded_.data(); }
 
  private:
-  std::array<std::remove_const_t<T>, kMostLanes> padded_{};
+  std::array<std::remove_const_t<T>, Size> padded_{};
   T* array_;
   std::size_t count_;
 };
