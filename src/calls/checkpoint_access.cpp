@@ -26,12 +26,17 @@ void CheckpointAccess::finish_updates() {
   s_.updates.run_all();
 }
 
-void CheckpointAccess::scan(const FlatPlane& at, const Extent& part, const TileUse& use) {
-  const Cells& cell = s_.map.cells[at.flat];
-  state_.scan(at.flat, at.plane.plane, {part.first - cell.shard.first, part.count},
-              [&](const Extent& tile, std::span<std::byte> bytes) {
-                use({cell.shard.first + tile.first, tile.count}, bytes);
-              });
+void CheckpointAccess::scan(std::span<const Scan> parts) {
+  std::vector<StateAccess::Scan> in_shards;
+  for (const Scan& whole : parts) {
+    const std::uint64_t start = shard(whole.at.flat).first;
+    in_shards.push_back(state_.with_edits(whole.at.flat, whole.at.plane.plane,
+                                          {whole.part.first - start, whole.part.count},
+                                          [start, &whole](const Extent& tile, auto bytes) {
+                                            whole.use({start + tile.first, tile.count}, bytes);
+                                          }));
+  }
+  state_.scan(in_shards);
 }
 
 void CheckpointAccess::require_loadable() const {

@@ -23,7 +23,7 @@ class CheckpointAccess final : public LiveState {
   bool has_moments(std::size_t flat) const override { return s_.updates.has_moments(flat); }
   std::uint64_t step_count(Position at) const override { return s_.updates.step_count(at); }
   MissedSteps& missed_steps(std::size_t flat) override { return s_.updates.missed_steps(flat); }
-  void scan(const FlatPlane& at, const Extent& part, const TileUse& use) override;
+  void scan(std::span<const Scan> parts) override;
 
   void require_loadable() const override;
   bool has_weights() const override { return state_.has_weights(); }

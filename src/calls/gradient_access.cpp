@@ -72,9 +72,10 @@ void GradientAccess::read(TensorId id, DType dtype, std::span<std::byte> out, st
     s_.gradients->show(at.flat, [&](const Array& shard, double scale) {
       state_.read_shards(at.flat, wanted, out, [&](const Extent& mine, std::span<std::byte> place) {
         std::byte* next = place.data();
-        state_.scan(shard, mine, [&](const Extent&, std::span<std::byte> stored) {
+        const auto convert = [&](const Extent&, std::span<std::byte> stored) {
           next = write_scaled(stored, shard.dtype(), static_cast<float>(scale), dtype, next);
-        });
+        };
+        state_.scan({{shard, mine, convert}});
       });
     });
   } else {

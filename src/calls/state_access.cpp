@@ -83,18 +83,28 @@ std::vector<Extent> StateAccess::aligned_tiles(const Array& plane, const Extent&
   return Extent{first, round_up(part.end(), alignment) - first}.pieces(s_.map.tile_elements);
 }
 
-void StateAccess::scan(const Array& plane, const Extent& part, const TileUse& use) {
-  const std::vector<Extent> tiles = aligned_tiles(plane, part);
-  std::deque<Workspace> near;
-  for (std::size_t next = 0; next < tiles.size(); ++next, near.pop_front()) {
-    while (near.size() < std::min(tiles.size() - next, s_.map.fetch_buffers.count)) {
-      near.push_back(
-          s_.schedule.bring(plane[tiles[next + near.size()]], Side::Host, Staging::Fetch));
+void StateAccess::scan(const std::vector<Scan>& parts) {
+  struct Coming {
+    const Scan& whole;
+    Extent tile;
+    Workspace near;
+  };
+  std::deque<Coming> coming;
+  const auto show_next = [&] {
+    const Coming& next = coming.front();
+    const Extent wanted = next.whole.part.overlap(next.tile);
+    s_.on_host({(*next.near)[relative_to(next.tile, wanted)].region},
+               [&](auto bytes) { next.whole.use(wanted, bytes); });
+    coming.pop_front();
+  };
+  for (const Scan& whole : parts) {
+    for (const Extent& tile : aligned_tiles(whole.plane, whole.part)) {
+      if (coming.size() == s_.map.fetch_buffers.count) show_next();
+      coming.push_back(
+          {whole, tile, s_.schedule.bring(whole.plane[tile], Side::Host, Staging::Fetch)});
     }
-    const Extent wanted = part.overlap(tiles[next]);
-    s_.on_host({(*near.front())[relative_to(tiles[next], wanted)].region},
-               [&](auto bytes) { use(wanted, bytes); });
   }
+  while (!coming.empty()) show_next();
 }
 
 void StateAccess::overwrite(const Array& plane, const TileUse& fill) {
@@ -111,10 +121,11 @@ Extent StateAccess::own_part(Position at) const {
   return part.count == 0 ? Extent{} : relative_to(shard, part);
 }
 
-void StateAccess::scan(std::size_t flat, Plane plane, const Extent& part, const TileUse& use) {
+StateAccess::Scan StateAccess::with_edits(std::size_t flat, Plane plane, const Extent& part,
+                                          const TileUse& use) {
   const Array stored = s_.map.cells[flat].shard_of(plane);
-  if (plane != Plane::Remainder || s_.updates.edits(flat).empty()) return scan(stored, part, use);
-  scan(stored, part, [&](const Extent& tile, std::span<std::byte> bytes) {
+  if (plane != Plane::Remainder || s_.updates.edits(flat).empty()) return {stored, part, use};
+  const auto without_edited = [this, flat, use](const Extent& tile, std::span<std::byte> bytes) {
     std::vector<std::int16_t> remainders(tile.count);
     std::memcpy(remainders.data(), bytes.data(), bytes.size());
     for (const auto& [member, edit] : s_.updates.edits(flat)) {
@@ -125,14 +136,16 @@ void StateAccess::scan(std::size_t flat, Plane plane, const Extent& part, const 
       }
     }
     use(tile, std::as_writable_bytes(std::span(remainders)));
-  });
+  };
+  return {stored, part, without_edited};
 }
 
 void StateAccess::download(std::size_t flat, Plane plane, const Extent& part, void* out) {
-  scan(flat, plane, part, [&](const Extent& tile, std::span<std::byte> bytes) {
+  const auto copy_out = [&](const Extent& tile, std::span<std::byte> bytes) {
     const std::uint64_t offset = s_.map.cells[flat][plane].bytes_of(tile.first - part.first);
     std::memcpy(static_cast<std::byte*>(out) + offset, bytes.data(), bytes.size());
-  });
+  };
+  scan({with_edits(flat, plane, part, copy_out)});
 }
 
 void StateAccess::upload(const Array& plane, const Extent& part, const TileUse& fill) {

@@ -28,11 +28,18 @@ class StateAccess {
   /// Gets a tile's place in its plane, and its bytes in host memory.
   using TileUse = std::function<void(const Extent& tile, std::span<std::byte> bytes)>;
 
-  /// Shows a part of a plane, a tile at a time, while the next ones are on their way.
-  void scan(const Array& plane, const Extent& part, const TileUse& use);
+  /// A part of a plane, and what to do with each of its tiles.
+  struct Scan {
+    Array plane;
+    Extent part;
+    TileUse use;
+  };
 
-  /// The same for this rank's shard of a flat's plane, as the trainer is to see it.
-  void scan(std::size_t flat, Plane plane, const Extent& part, const TileUse& use);
+  /// Shows the parts in order, a tile at a time, while the next tiles are on their way.
+  void scan(const std::vector<Scan>& parts);
+
+  /// A scan of this rank's shard of a flat's plane, as the trainer is to see it.
+  Scan with_edits(std::size_t flat, Plane plane, const Extent& part, const TileUse& use);
 
   /// Fills `out` with the elements `wanted` of a flat, on every rank. `read_mine` gets those in
   /// this rank's shard, counted from its start, and their place in `out`.

@@ -37,16 +37,19 @@ class RankFile {
   SavedFile write(BlockRing& ring, const std::filesystem::path& path, const Progress& progress) {
     BlockWriter writer(ring, path, bytes_);
     writer.append(header_);
+    std::vector<LiveState::Scan> scans;
     for (const FlatPlane& at : planes_) {
-      state_.scan(at, share_of(at.flat), [&](const Extent& tile, auto values) {
+      const auto append = [&](const Extent& tile, auto values) {
         for (const Member& member : state_.layout().flat(at.flat).members_in(tile)) {
           const Extent part = tile.overlap(member.extent);
           writer.append(values.subspan(at.plane.bytes_of(part.first - tile.first),
                                        at.plane.bytes_of(part.count)));
         }
         if (progress) progress(std::min(writer.appended(), bytes_ - 1), bytes_);
-      });
+      };
+      scans.push_back({at, share_of(at.flat), append});
     }
+    state_.scan(scans);
     for (const auto& [name, text] : extras_) writer.append(text);
     SavedFile record = writer.finish();
     if (progress) progress(bytes_, bytes_);

@@ -52,8 +52,15 @@ class LiveState {
   virtual std::uint64_t step_count(Position at) const = 0;
   virtual MissedSteps& missed_steps(std::size_t flat) = 0;  ///< `restore` empties it.
 
-  /// Shows a part of this rank's shard, a tile at a time.
-  virtual void scan(const FlatPlane& at, const Extent& part, const TileUse& use) = 0;
+  /// A part of this rank's shard, and what to do with each of its tiles.
+  struct Scan {
+    FlatPlane at;
+    Extent part;
+    TileUse use;
+  };
+
+  /// Shows the parts in order. It takes them all at once, so that it can read ahead across them.
+  virtual void scan(std::span<const Scan> parts) = 0;
 
   /// Throws UsageError if the state cannot be replaced now.
   virtual void require_loadable() const = 0;
