@@ -177,7 +177,8 @@ def counters(job: Job) -> dict[str, float]:
     text = Path("/proc/self/io").read_text() + Path("/proc/self/status").read_text()
     found = {key: float(value) for key, value in re.findall(r"^(\w+):\s+(\d+)", text, re.M)}
     return found | {
-        "checksums": job["engine"].stats()["checksum_seconds"] if "engine" in job else 0
+        "checksums": job["engine"].stats()["checksum_seconds"] if "engine" in job else 0,
+        "cpu": time.process_time(),
     }
 
 
@@ -196,6 +197,7 @@ def timed(step: Step, ids: Tensor, job: Job, warm_up: int, **more: object) -> di
         "losses": losses,
         "norms": job["norms"],
         "checksums": (after["checksums"] - before["checksums"]) / job["steps"],
+        "cpu": (after["cpu"] - before["cpu"]) / job["steps"],
         "read": (after["read_bytes"] - before["read_bytes"]) / job["steps"],
         "written": (after["write_bytes"] - before["write_bytes"]) / job["steps"],
     }

@@ -4,6 +4,8 @@ Each row has three runs in new processes, from the same weights. A run is the me
 after two, or of five for the closest pairs. The losses of alike runs must agree within 0.2%. On
 NVMe, DeepSpeed runs once tuned for memory, and once pipelined for speed. Overspill runs once more
 without checksums, with a stub preloaded in place of xxHash. The bytes are the kernel's count.
+A step's limit is the longer of its CPU time over the cores, and its bytes at the rate that fio
+reaches just afterwards with the same mix of reads and writes.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import NATIVE, ROOT, contend, header, in_turns, ratio, row, save_weights, spread
+from nvme import BYTES, fio
 
 PARAMETERS = 381_731_840
 TOKENS = 128
@@ -105,9 +108,27 @@ def measure(job: dict[str, Any], steps: int, scratch: Path) -> dict[str, Any]:
     if job["trainer"] == "overspill":  # As the commands and the Trainer tell it.
         job = job | {"settings": job["settings"] | {"tokens": TOKENS}}
     try:
-        return contend(**job, tokens=TOKENS, steps=steps, model=str(scratch / "model"))
+        result = contend(**job, tokens=TOKENS, steps=steps, model=str(scratch / "model"))
     finally:
         shutil.rmtree(scratch / "zero_stage_3", ignore_errors=True)
+    if job["trainer"] == "overspill" and "nvme_dirs" in job["settings"]:
+        result["drive"] = seconds_of_fio(scratch, result["read"], result["written"])
+    return result
+
+
+def seconds_of_fio(scratch: Path, read: float, written: float) -> float:
+    fio(scratch, "write")  # Blocks that were never written would be read without the drive.
+    mix = f"--rwmixread={round(100 * read / (read + written))}"
+    return (read + written) / fio(scratch, "rw", BYTES, mix, "--loops=4")
+
+
+def show_limits(results: dict[str, list[dict[str, Any]]]) -> None:
+    cores = len(os.sched_getaffinity(0))
+    header("Limits", "bytes at fio's rate, s", "CPU time over the cores, s", "step over the longer")
+    for name, runs in results.items():
+        drive, cpu = [run["drive"] for run in runs], [run["cpu"] / cores for run in runs]
+        limits = list(map(max, drive, cpu))
+        row(name, spread(drive), spread(cpu), ratio([run["seconds"] for run in runs], limits))
 
 
 def show_checksums(checked: list[dict[str, Any]], unchecked: list[dict[str, Any]]) -> None:
@@ -171,5 +192,7 @@ def run(scratch: Path, *parts: str) -> None:
                 ratio(values(name, "resident"), values(peer, "resident")),
             )
 
+    if on_drives := {name: runs for name, runs in results.items() if "drive" in runs[0]}:
+        show_limits(on_drives)
     if wanted.issuperset(_CHECKSUMS):
         show_checksums(*(results[name] for name in _CHECKSUMS))
