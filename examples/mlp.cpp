@@ -2,7 +2,7 @@
 // cuBLAS on a stream of its own. Arguments are settings:
 //
 //   mlp weights=nvme optimizer=nvme nvme_dirs=/mnt/nvme0
-//   mpirun -n 2 mlp_cuda stage=3
+//   mpirun -n 2 mlp_cuda stage=3 lockstep=2
 
 #include <overspill/overspill.h>
 
@@ -24,9 +24,11 @@ using mlp::Matrix;
 
 constexpr int kBlocks = 8;
 constexpr int kWidth = 96;
-constexpr int kBatch = 64;
+constexpr int kBatch = 16;
+constexpr int kMicroBatches = 4;
 constexpr int kSteps = 60;
 constexpr std::size_t kValues = std::size_t{kBatch} * kWidth;
+constexpr std::size_t kValuesInStep = kValues * kMicroBatches;
 
 /// `x += relu(x * up) * down`. It only queues work, so a lease may end while that still runs.
 class Block {
@@ -56,6 +58,43 @@ class Block {
   Matrix d_hidden_ = Matrix(kValues);
 };
 
+struct MicroBatch {
+  /// The task is to take absolute values.
+  void draw(Backend& backend, std::mt19937& random) {
+    std::vector<float> values(kValues);
+    for (float& value : values) value = std::normal_distribution<float>()(random);
+    backend.upload(values, x);
+    for (float& value : values) value = std::abs(value);
+    backend.upload(values, error);
+  }
+
+  std::vector<Block> blocks = std::vector<Block>(kBlocks);
+  Matrix x = Matrix(kValues);
+  Matrix error = Matrix(kValues);
+};
+
+/// Forward and backward of a group of micro-batches, with one fetch of each unit in each pass.
+void run_in_lockstep(overspill::Engine& engine, Backend& backend, std::span<MicroBatch> group) {
+  const overspill::Stream stream = backend.stream();
+  for (std::size_t unit = 0; unit < kBlocks; ++unit) {
+    const overspill::Weights weights = engine.fetch(unit, stream);
+    for (MicroBatch& batch : group) batch.blocks[unit].forward(backend, weights, batch.x);
+  }
+  for (MicroBatch& batch : group) {
+    backend.add(1, batch.x, -1, batch.error);
+    backend.add(2.0F / kValuesInStep, batch.error, 0, batch.x);  // The mean square's gradient.
+  }
+  for (std::size_t unit = kBlocks; unit-- > 0;) {
+    const overspill::Weights weights = engine.fetch(unit, stream);
+    for (MicroBatch& batch : group) {
+      overspill::Gradients gradients = engine.gradients(unit, stream);
+      batch.blocks[unit].backward(backend, weights, gradients, batch.x);
+      engine.submit(std::move(gradients), overspill::Submission::Hold);
+    }
+    engine.submit_held();  // Only the group's sum is reduced, and leaves the device.
+  }
+}
+
 /// A rank asks only for its shard, so each value depends on nothing but its place.
 void initialise(overspill::TensorId id, std::uint64_t first, std::span<std::byte> out) {
   std::mt19937 random(id.unit * 2 + id.index);
@@ -79,34 +118,23 @@ void train(const overspill::Config& config) {
 
   Backend backend(engine.plan().device, kValues);
   const overspill::Stream stream = backend.stream();
-  std::vector<Block> blocks(kBlocks);
-  Matrix x(kValues);
-  Matrix error(kValues);
+  std::vector<MicroBatch> batches(kMicroBatches);
   std::mt19937 random(engine.rank());
   for (int step = 1; step <= kSteps; ++step) {
-    // The task is to take absolute values.
-    std::vector<float> values(kValues);
-    for (float& value : values) value = std::normal_distribution<float>()(random);
-    backend.upload(values, x);
-    for (float& value : values) value = std::abs(value);
-    backend.upload(values, error);
-
-    for (std::size_t unit = 0; unit < kBlocks; ++unit) {
-      blocks[unit].forward(backend, engine.fetch(unit, stream), x);
-    }
-    backend.add(1, x, -1, error);
-    backend.add(2.0F / kValues, error, 0, x);  // The gradient of the mean squared error.
-    for (std::size_t unit = kBlocks; unit-- > 0;) {
-      const overspill::Weights weights = engine.fetch(unit, stream);
-      overspill::Gradients gradients = engine.gradients(unit, stream);
-      blocks[unit].backward(backend, weights, gradients, x);
-      engine.submit(std::move(gradients));
+    for (MicroBatch& batch : batches) batch.draw(backend, random);
+    for (std::span rest(batches); !rest.empty();) {
+      const std::size_t count = std::min<std::size_t>(engine.plan().lockstep, rest.size());
+      run_in_lockstep(engine, backend, rest.first(count));
+      rest = rest.subspan(count);
     }
     const double norm = engine.clip_grad_norm(1.0, stream);
     engine.step(groups, stream);
 
     double loss = 0;
-    for (const double value : backend.download(error)) loss += value * value / kValues;
+    for (const MicroBatch& batch : batches) {
+      for (const double value : backend.download(batch.error))
+        loss += value * value / kValuesInStep;
+    }
     loss = engine.mean(loss);
     if (engine.rank() == 0) std::printf("step %d loss %.17g norm %.17g\n", step, loss, norm);
   }
@@ -118,7 +146,7 @@ void train(const overspill::Config& config) {
 
 int main(int count, char** words) {
   try {
-    overspill::Config config{.device = Backend::kDevice};
+    overspill::Config config{.device = Backend::kDevice, .lockstep = kMicroBatches};
     for (const std::string_view word : std::span(words + 1, words + count)) {
       config.set(word.substr(0, word.find('=')), word.substr(word.find('=') + 1));
     }

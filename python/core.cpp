@@ -62,6 +62,7 @@ void bind_values(nb::module_& m) {
           })
       .def_ro("timeout", &Config::timeout)
       .def_ro("stage", &Config::stage)
+      .def_ro("lockstep", &Config::lockstep)
       .def_prop_ro("homes_on_auto",
                    [](const Config& config) {
                      std::vector<std::string> names;

@@ -79,6 +79,11 @@ void bind_engine(nb::module_& m) {
         return addresses;
       });
 
+  nb::enum_<Submission>(m, "Submission")
+      .value("MORE_MAY_FOLLOW", Submission::MoreMayFollow)
+      .value("LAST", Submission::Last)
+      .value("HOLD", Submission::Hold);
+
   nb::class_<Stash>(m, "Stash").def("release", [](Stash& stash) { stash.release(); });
 
   nb::class_<Engine>(m, "Engine")
@@ -108,17 +113,20 @@ void bind_engine(nb::module_& m) {
       .def(
           "submit",
           [](Engine& engine, std::size_t unit, const std::vector<Address>& addresses,
-             Address stream, bool last) {
+             Address stream, Submission submission) {
             std::vector<const void*> gradients(addresses.size());
             std::transform(addresses.begin(), addresses.end(), gradients.begin(), pointer);
-            engine.submit(unit, gradients, {pointer(stream)},
-                          last ? Submission::Last : Submission::MoreMayFollow);
+            engine.submit(unit, gradients, {pointer(stream)}, submission);
           },
           Unlocked())
+      .def(
+          "submit_held", [](Engine& engine) { engine.submit_held(); }, Unlocked())
       .def("put_away",
-           [](Engine& engine, Address address, std::size_t bytes, Address stream) {
+           [](Engine& engine, Address address, std::size_t bytes, Address stream, Id order) {
              const std::span buffer(static_cast<const std::byte*>(pointer(address)), bytes);
-             return unlocked([&] { return engine.put_away(buffer, {pointer(stream)}); });
+             return unlocked([&] {
+               return engine.put_away(buffer, {pointer(stream)}, {order.first, order.second});
+             });
            })
       .def("get_back",
            [](Engine& engine, const Stash& stash, Address address, std::size_t bytes,

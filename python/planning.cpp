@@ -22,6 +22,7 @@ void bind_plan(nb::module_& m) {
   nb::class_<Plan> plan(m, "Plan",
                         "What the engine decided. Bytes are those of one rank, by tier.");
   plan.def_ro("stage", &Plan::stage)
+      .def_ro("lockstep", &Plan::lockstep)
       .def_ro("ranks", &Plan::ranks)
       .def_ro("device", &Plan::device)
       .def_ro("reason", &Plan::reason)

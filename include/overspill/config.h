@@ -74,6 +74,10 @@ struct Config {
   /// takes minutes for a terabyte.
   Progress on_pinning;
 
+  /// How many micro-batches go through a unit on one fetch: see `Submission::Hold`. 1 is one after
+  /// another. `auto` is the planner's choice, and 1 without hints. It sets the order of sums.
+  std::optional<int> lockstep;
+
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
   void set(std::string_view name, std::string_view value);
 

@@ -34,7 +34,13 @@ using WeightSource =
     std::function<void(TensorId tensor, std::uint64_t first, std::span<std::byte> out)>;
 
 /// Whether this step can bring more gradients for the unit, or more reads of its weights.
-enum class Submission : std::uint8_t { MoreMayFollow, Last };
+///
+/// `Hold` is for lockstep, where a group of micro-batches goes through a unit on one fetch. The
+/// gradient stays on the device, and the unit's next ones are added to it in `gradient_dtype`. The
+/// sum is reduced and stored once, with the first submission that is not `Hold`. Gradients for
+/// another unit, and calls that need all gradients, submit it too. If `Plan::lockstep` is 1, `Hold`
+/// means `MoreMayFollow`.
+enum class Submission : std::uint8_t { MoreMayFollow, Last, Hold };
 
 /// `Drop` is PyTorch's `grad = None`: the tensor sits the next step out. `Zero` is `grad.zero_()`:
 /// a tensor that has had a gradient takes the next step, with zeros if it gets no other.
@@ -90,14 +96,18 @@ class Engine {
   void submit(std::size_t unit, std::span<const void* const> gradients, Stream stream = {},
               Submission submission = Submission::MoreMayFollow);
 
+  /// Submits the sum that `Submission::Hold` has kept, if there is one. It is for a trainer that
+  /// learns only afterwards which of a group's gradients was the unit's last.
+  void submit_held(Submission submission = Submission::MoreMayFollow);
+
   /// Copies activations from your device memory to the host or the drives. The buffer is read on
   /// `stream`, so free it in that stream's order. If the plan has no space left, this returns
   /// nothing, and you keep the buffer. See `Config::activations`.
-  [[nodiscard]] std::optional<Stash> put_away(std::span<const std::byte> buffer,
-                                              Stream stream = {});
+  [[nodiscard]] std::optional<Stash> put_away(std::span<const std::byte> buffer, Stream stream = {},
+                                              StashOrder order = {});
 
   /// Copies it back to your device memory on `stream`, as often as you like. It also prefetches
-  /// the buffers that were put away before it, so get them back in reverse order.
+  /// the buffers that were put away before it, so get them back in reverse or in `StashOrder`.
   void get_back(const Stash& stash, std::span<std::byte> buffer, Stream stream = {});
 
   /// [all ranks] Ends a pass. Work queued on `stream` from now on waits for the engine's
@@ -140,7 +150,8 @@ class Engine {
   /// [all ranks] Zeroes the tensors' moments and step counts, as a new optimizer has them.
   void reset_optimizer(std::span<const TensorId> tensors);
 
-  /// [all ranks] Forgets the gradients of all tensors, or of some.
+  /// [all ranks] Forgets the gradients of all tensors, or of some. Only the first form may be
+  /// called while a sum is held, and drops that too.
   void zero_grad();
   void zero_grad(std::span<const TensorId> tensors, Reset reset = Reset::Drop);
 

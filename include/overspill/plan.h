@@ -44,13 +44,16 @@ struct Plan {
   std::uint64_t device_updated_bytes = 0;
   std::uint64_t late_moment_bytes = 0;
 
-  /// Where a micro-batch's activations wait for backward. Those on the device are part of
+  /// Where a group's activations wait for backward. Those on the device are part of
   /// `activation_bytes`. The others are the capacity of `Engine::put_away`, and part of
   /// `total_bytes`.
   TierBytes kept_activation_bytes;
 
   /// Each buffer that is put away takes whole pages of this size.
   std::uint64_t activation_page_bytes = 0;
+
+  /// The most micro-batches in a group, which goes through each unit on one fetch.
+  int lockstep = 1;
 
   std::uint64_t state_bytes(Tier tier) const {
     return weight_bytes[tier] + gradient_bytes[tier] + optimizer_bytes[tier];

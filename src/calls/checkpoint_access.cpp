@@ -10,6 +10,7 @@ std::vector<std::string> CheckpointAccess::meet(const char* label, const std::st
 void CheckpointAccess::prepare_to_save() {
   if (!state_.has_weights()) throw UsageError("The engine has no weights to save.");
   passes_.require_no_open_gradients();
+  passes_.require_no_held_sum();
   steps_.require_ready("save");
   steps_.require_no_leases("save");
   for (std::size_t flat = 0; flat < s_.layout.flats().size(); ++flat) {
@@ -41,6 +42,7 @@ void CheckpointAccess::scan(std::span<const Scan> parts) {
 
 void CheckpointAccess::require_loadable() const {
   passes_.require_no_open_gradients();
+  passes_.require_no_held_sum();
   steps_.require_no_leases("load");
   if (steps_.in_backward()) throw UsageError("Finish or abandon the step before load.");
 }

@@ -45,6 +45,7 @@ template <typename Call>
 auto between_submissions(Session& session, const Call& call) {
   return once_loaded(session, [&](OpenEngine& open) {
     open.passes.require_no_open_gradients();
+    open.passes.submit_held();
     return call(open);
   });
 }
@@ -174,19 +175,28 @@ void Engine::submit(std::size_t unit, std::span<const void* const> gradients, St
             fmt::format("'{}' is frozen, so it takes no gradient.", spec.tensors[index].name));
       }
     }
-    open.passes.open_gradients(unit, uncaptured(open, stream));
+    open.passes.open_gradients(unit, uncaptured(open, stream), true);
     open.passes.submit(used, gradients, submission);
   });
 }
 
-std::optional<Stash> Engine::put_away(std::span<const std::byte> buffer, Stream stream) {
+void Engine::submit_held(Submission submission) {
+  once_loaded(session(), [&](OpenEngine& open) {
+    open.passes.require_no_open_gradients();
+    if (submission != Submission::Hold) open.passes.submit_held(submission);
+  });
+}
+
+std::optional<Stash> Engine::put_away(std::span<const std::byte> buffer, Stream stream,
+                                      StashOrder order) {
   return session().run([&](OpenEngine& open) -> std::optional<Stash> {
     auto ticket = open.schedules.activations.put_away(
         buffer.size(), uncaptured(open, stream),
         [&](const detail::Region& window, std::uint64_t offset) {
           open.executor.copy(open.executor.memory(window).data(), &buffer[offset], window.bytes,
                              stream);
-        });
+        },
+        order);
     if (!ticket) return std::nullopt;
     return Stash(std::move(ticket), buffer.size());
   });
@@ -238,7 +248,8 @@ StepResult Engine::step(std::span<const Group> groups, Stream stream) {
 }
 
 void Engine::begin_step(std::span<const Group> groups) {
-  between_submissions(session(), [&](OpenEngine& open) {
+  once_loaded(session(), [&](OpenEngine& open) {
+    open.passes.require_no_open_gradients();  // A held sum stays: its group may be at the head.
     open.state.settle_edits(groups);
     open.steps.begin(groups);
   });
@@ -251,20 +262,23 @@ StepResult Engine::finish_step(Stream stream) {
 
 void Engine::abandon_step() {
   session().run_if_open([](OpenEngine& open) {
-    if (!open.executor.health().failure) open.steps.abandon();
+    if (open.executor.health().failure || !open.steps.in_backward()) return;
+    open.steps.abandon();
+    open.passes.drop_held();
   });
 }
 
 bool Engine::has_gradient(TensorId tensor) const {
   return session().run([&](OpenEngine& open) -> bool {
     const auto [flat, member] = open.layout.position(tensor);
-    return open.schedules.gradients->used(flat)[member];
+    return open.schedules.gradients->used(flat)[member] || open.passes.holds_gradient_of(tensor);
   });
 }
 
 bool Engine::gradient_is_defined(TensorId tensor) const {
   return session().run([&](OpenEngine& open) {
-    return open.steps.gradient_is_defined(open.layout.position(tensor));
+    return open.steps.gradient_is_defined(open.layout.position(tensor)) ||
+           open.passes.holds_gradient_of(tensor);
   });
 }
 
@@ -279,11 +293,15 @@ void Engine::reset_optimizer(std::span<const TensorId> tensors) {
 void Engine::zero_grad() {
   session().run([](OpenEngine& open) {
     open.steps.zero_grad(trainable_tensors(open.layout.model()), Reset::Drop);
+    open.passes.drop_held();
   });
 }
 
 void Engine::zero_grad(std::span<const TensorId> tensors, Reset reset) {
-  session().run([&](OpenEngine& open) { open.steps.zero_grad(tensors, reset); });
+  session().run([&](OpenEngine& open) {
+    open.passes.require_no_held_sum();
+    open.steps.zero_grad(tensors, reset);
+  });
 }
 
 void Engine::read(TensorId tensor, Field field, DType dtype, std::span<std::byte> out,

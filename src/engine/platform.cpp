@@ -29,6 +29,7 @@ Json common_ground(const Layout& layout, const Config& config, const offload::De
       {"model (names, shapes, dtypes, or what is frozen)", std::hash<std::string>{}(model)},
       {"kind of device", device.uses_host_memory},
       {"stage", config.stage.value_or(-1)},
+      {"setting of lockstep", config.lockstep.value_or(0)},
       {"gradient_dtype", config.gradient_dtype},
       {"reduce_dtype", config.reduce_dtype},
       {"setting of update", config.update},

@@ -74,6 +74,7 @@ struct Visit {
   std::vector<Region> writes;
   std::optional<Stream> stream;
   std::optional<std::size_t> unit;
+  bool adds = false;  ///< It adds to what it writes. Otherwise the old contents are dead.
 };
 
 using Operation =

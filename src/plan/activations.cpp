@@ -32,18 +32,19 @@ std::size_t pages_kept(const Workload& workload, std::uint64_t page_bytes) {
   return pages;
 }
 
-KeptActivations::KeptActivations(const Workload& workload, const offload::Budget& budget)
+KeptActivations::KeptActivations(const Workload& workload, const offload::Budget& budget,
+                                 int lockstep)
     : may_take_budget(budget.trainer_may_grow) {
   std::uint64_t largest = 0;
   for (const UnitCall& call : workload.calls) {
-    bytes += call.kept_bytes;
+    bytes += call.kept_bytes * lockstep;
     largest = std::max(largest, call.kept_bytes);
   }
   if (bytes == 0) return;
   excess = beyond(bytes, budget.room_for_kept);
   page_bytes =
       std::min(kLargestPage, round_up(pages_for(largest, kPagesForACall), nvme::kAlignment));
-  pages = pages_kept(workload, page_bytes);
+  pages = pages_kept(workload, page_bytes) * lockstep;
   pages_of_largest_call = pages_for(largest, page_bytes);
 }
 

@@ -7,10 +7,10 @@
 
 namespace overspill::detail {
 
-/// What one micro-batch keeps.
+/// What a group of `lockstep` micro-batches keeps.
 struct KeptActivations {
   KeptActivations() = default;
-  KeptActivations(const Workload& workload, const offload::Budget& budget);
+  KeptActivations(const Workload& workload, const offload::Budget& budget, int lockstep = 1);
 
   std::uint64_t bytes = 0;
   std::uint64_t excess = 0;  ///< Beyond the room that is left to the trainer in any case.

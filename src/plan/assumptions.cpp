@@ -113,7 +113,8 @@ std::uint64_t most_to_pin(const Config& config, const Layout& layout) {
     bytes += flat.elements * (flat.trainable ? kTrainedBytes : size_of(flat.dtype));
   }
   const Workload workload = workload_to_plan_for(config, layout);
-  for (const UnitCall& call : workload.calls) bytes += call.kept_bytes;
+  const int group = config.lockstep.value_or(1);
+  for (const UnitCall& call : workload.calls) bytes += call.kept_bytes * group;
   return bytes;
 }
 

@@ -314,6 +314,7 @@ Recipe plainest_recipe(const Config& config, int stage, Spill spill, const KeptA
           .streamed_from_host = streamed,
           .streamed_from_nvme = streamed,
           .late_moments = config.write_moments == WriteMoments::Backward ? kWhole : 0,
+          .lockstep = config.lockstep.value_or(1),
           .kept = kept};
 }
 

@@ -50,7 +50,7 @@ std::vector<Recipe> starts_with(const Problem& problem, const KeptActivations& k
 }
 
 std::vector<Recipe> feasible_starts(const Problem& problem, const Workload& workload) {
-  KeptActivations kept(workload, problem.budget);
+  KeptActivations kept(workload, problem.budget, problem.config.lockstep.value_or(1));
   try {
     return starts_with(problem, kept);
   } catch (const CapacityError&) {
@@ -96,6 +96,7 @@ Plan summarise(const Problem& problem, const Attempt& attempt, const MemoryMap& 
   }
   plan.kept_activation_bytes[Tier::Device] = attempt.kept_on_device;
   plan.activation_page_bytes = attempt.pools.activations.page_bytes;
+  plan.lockstep = attempt.pools.lockstep;
   plan.weight_leases = problem.weight_leases(attempt);
   for (std::size_t flat = 0; flat < map.cells.size(); ++flat) {
     const Cells& cell = map.cells[flat];

@@ -85,11 +85,14 @@ std::vector<PoolSizes> pool_choices(const Problem& problem, const PoolNeeds& nee
   const RingNeeds& rings = needs.rings;
 
   std::vector<PoolSizes> choices;
-  PoolSizes pools;
+  PoolSizes pools{.lockstep = recipe.lockstep};
+  // A trainer that writes its gradients in leases needs a slot beside the group's sum.
+  const bool copies = problem.config.workload && problem.config.workload->copies_gradients;
+  const std::size_t beside_sum = recipe.lockstep > 1 && !copies ? 1 : 0;
   for (const auto& [weight_slots, gradient_slots] : slots) {
     pools.weight_slots =
         needs.weight_slots ? std::min(weight_slots, problem.layout.units() + (alone ? 0 : 1)) : 0;
-    pools.gradient_slots = trains ? gradient_slots : 0;
+    pools.gradient_slots = trains ? gradient_slots + beside_sum : 0;
     pools.device_buffers =
         roomy(rings.device, needs.streams_updates ? kStreamedTilesInFlight * rings.device : 4);
     pools.fetch_buffers = 8;

@@ -34,6 +34,7 @@ struct Recipe {
   int late_moments = 0;  ///< Share of the state off the device. See Note [Weights first].
   bool keeps_gradients = false;
   bool reduces_early = false;
+  int lockstep = 1;
 
   /// The search does not vary this. It is here because rank 0 sends its recipe to the other ranks,
   /// which must place activations alike even if their hints differ.

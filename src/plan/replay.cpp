@@ -190,7 +190,7 @@ void Replay::submit(std::size_t unit, bool last) {
     used.push_back(spec.trainable);
   if (!any_of(used)) return;
   const std::vector<const void*> sources(workload_.copies_gradients ? used.size() : 0, this);
-  passes_.open_gradients(unit, {});
+  passes_.open_gradients(unit, {}, workload_.copies_gradients);
   passes_.submit(used, sources, last ? Submission::Last : Submission::MoreMayFollow);
 }
 

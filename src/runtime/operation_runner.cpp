@@ -107,6 +107,7 @@ void OperationRunner::run(const Collective& op, Stream stream) {
 }
 
 void OperationRunner::run(const Visit& op, Stream stream) {
+  if (op.adds) return;
   for (const Region& region : op.writes) {
     hardware_.device.discard(stream, hardware_.tiers.memory(region));
   }

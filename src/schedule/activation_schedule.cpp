@@ -1,5 +1,6 @@
 #include "src/schedule/activation_schedule.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "nvme/io_queue.h"
@@ -23,17 +24,24 @@ ActivationSchedule::ActivationSchedule(Schedule& schedule) : schedule_(schedule)
 }
 
 std::shared_ptr<const StashTicket> ActivationSchedule::put_away(std::uint64_t bytes, Stream stream,
-                                                                const Copy& copy) {
+                                                                const Copy& copy,
+                                                                StashOrder order) {
   free_dropped();
   const std::size_t room = free_homes_[Tier::Host].size() + free_homes_[Tier::Nvme].size();
   if (room == 0 || bytes > room * page_bytes_) return nullptr;
-  auto ticket = std::make_shared<StashTicket>(dropped_, next_number_++);
+  auto ticket = std::make_shared<StashTicket>(
+      dropped_, StashNumber{order.depth, ~order.micro_batch, next_age_++});
   std::vector<Page>& pages = stashes_[ticket->number];
   for (const Extent& part : Extent{0, bytes}.pieces(page_bytes_)) {
     // What is put away first is wanted last, so it goes to the slower tier.
     auto& homes = free_homes_[free_homes_[Tier::Nvme].empty() ? Tier::Host : Tier::Nvme];
     const Page& page = pages.emplace_back(Page{homes.back(), part.count});
     homes.pop_back();
+    if (free_window_.empty()) {
+      // The oldest page has had the most time to be copied out.
+      leave_window(
+          *std::ranges::min_element(in_window_, {}, [](const Key& key) { return key.first.age; }));
+    }
     enter_window({ticket->number, pages.size() - 1});
     const Region near = page.near.value();
     const OpId visit = schedule_.add(Visit{.writes = {near}, .stream = stream});
@@ -65,12 +73,12 @@ void ActivationSchedule::get_back(const StashTicket& ticket, Stream stream, cons
 }
 
 void ActivationSchedule::free_dropped() {
-  std::vector<std::uint64_t> numbers;
+  std::vector<StashNumber> numbers;
   {
     const std::lock_guard lock(dropped_->mutex);
     numbers.swap(dropped_->numbers);
   }
-  for (const std::uint64_t number : numbers) {
+  for (const StashNumber& number : numbers) {
     const std::vector<Page>& pages = stashes_.at(number);
     for (std::size_t index = pages.size(); index-- > 0;) {
       if (pages[index].near) leave_window({number, index});

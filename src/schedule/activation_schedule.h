@@ -1,32 +1,43 @@
 #pragma once
 
+#include <compare>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <set>
 
+#include "overspill/stash.h"
 #include "src/schedule/schedule.h"
 
 namespace overspill::detail {
+
+/// Numbers the stashes, so that backward wants the greatest first.
+struct StashNumber {
+  std::uint64_t depth = 0;
+  std::uint64_t turn = 0;  ///< It falls as the micro-batch rises.
+  std::uint64_t age = 0;   ///< How many stashes were put away before this one.
+
+  auto operator<=>(const StashNumber&) const = default;  // NOLINT(modernize-use-nullptr)
+};
 
 /// The numbers of stashes that the trainer no longer wants. It has a lock of its own, since a
 /// garbage collector may drop a stash while another thread is inside the engine.
 struct DroppedStashes {
   std::mutex mutex;
-  std::vector<std::uint64_t> numbers;
+  std::vector<StashNumber> numbers;
 };
 
 /// A stash is kept for as long as its ticket lives.
 struct StashTicket {
-  StashTicket(std::shared_ptr<DroppedStashes> dropped, std::uint64_t number)
+  StashTicket(std::shared_ptr<DroppedStashes> dropped, StashNumber number)
       : dropped(std::move(dropped)), number(number) {}
   StashTicket(const StashTicket&) = delete;
   StashTicket& operator=(const StashTicket&) = delete;
   ~StashTicket();
 
   std::shared_ptr<DroppedStashes> dropped;
-  std::uint64_t number;
+  StashNumber number;
 };
 
 /// Keeps the trainer's activations on the host and the drives, in pages.
@@ -44,7 +55,8 @@ class ActivationSchedule {
   explicit ActivationSchedule(Schedule& schedule);
 
   /// Null if there is no room for all of it.
-  std::shared_ptr<const StashTicket> put_away(std::uint64_t bytes, Stream stream, const Copy& copy);
+  std::shared_ptr<const StashTicket> put_away(std::uint64_t bytes, Stream stream, const Copy& copy,
+                                              StashOrder order = {});
 
   bool holds(const StashTicket& ticket) const { return ticket.dropped == dropped_; }
   void get_back(const StashTicket& ticket, Stream stream, const Copy& copy);
@@ -57,7 +69,7 @@ class ActivationSchedule {
   };
 
   /// A stash's number, and a page's place in it.
-  using Key = std::pair<std::uint64_t, std::size_t>;
+  using Key = std::pair<StashNumber, std::size_t>;
 
   void free_dropped();
   void enter_window(const Key& key);
@@ -72,8 +84,8 @@ class ActivationSchedule {
   ByTier<std::vector<Region>> free_homes_;
   std::deque<Region> free_window_;
   std::set<Key> in_window_;
-  std::map<std::uint64_t, std::vector<Page>> stashes_;
-  std::uint64_t next_number_ = 0;
+  std::map<StashNumber, std::vector<Page>> stashes_;
+  std::uint64_t next_age_ = 0;
   std::shared_ptr<DroppedStashes> dropped_ = std::make_shared<DroppedStashes>();
 };
 

@@ -1,6 +1,7 @@
 #include "src/schedule/gradient_schedule.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "overspill/error.h"
 
@@ -22,21 +23,22 @@ GradientSchedule::GradientSchedule(Schedule& schedule, UpdateSchedule& updates,
     : schedule_(schedule),
       updates_(updates),
       agreement_(agreement),
-      slot_taken_(schedule.map().gradient_slots.count) {
+      free_slots_(schedule.map().gradient_slots.count) {
+  std::iota(free_slots_.begin(), free_slots_.end(), 0);
   for (const Flat& flat : schedule.layout().flats()) {
     flats_.emplace_back().used.resize(flat.members.size());
   }
 }
 
 std::size_t GradientSchedule::take_slot() {
-  for (std::size_t tried = 0; tried < slot_taken_.size(); ++tried) {
-    last_slot_ = (last_slot_ + 1) % slot_taken_.size();
-    if (!slot_taken_[last_slot_]) {
-      slot_taken_[last_slot_] = true;
-      return last_slot_;
-    }
-  }
-  throw Error("Internal error: no gradient slot is free.");
+  if (free_slots_.empty()) throw Error("Internal error: no gradient slot is free.");
+  const std::size_t slot = free_slots_.front();
+  free_slots_.pop_front();
+  return slot;
+}
+
+void GradientSchedule::return_slot(std::size_t slot, bool drains) {
+  free_slots_.insert(drains ? free_slots_.end() : free_slots_.begin(), slot);
 }
 
 Array GradientSchedule::whole(std::size_t slot, std::size_t flat) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "src/comm/agreement.h"
 #include "src/schedule/update_schedule.h"
 
@@ -29,7 +31,9 @@ class GradientSchedule {
 
   /// Slots take turns, so that one drains while the next is filled.
   std::size_t take_slot();
-  void return_slot(std::size_t slot) { slot_taken_[slot] = false; }
+
+  /// A slot that has nothing to drain is the next to be taken.
+  void return_slot(std::size_t slot, bool drains);
   Array whole(std::size_t slot, std::size_t flat) const;
 
   /// Returns where the trainer writes a flat's next gradient. That is the slot, or the gradient
@@ -112,24 +116,24 @@ class GradientSchedule {
   std::vector<FlatState> flats_;
 
  private:
-  std::vector<bool> slot_taken_;
-  std::size_t last_slot_ = 0;
+  std::deque<std::size_t> free_slots_;
 };
 
 /// Holds a gradient slot while operations on it are being scheduled.
 class GradientSlot {
  public:
-  explicit GradientSlot(GradientSchedule& gradients)
-      : gradients_(gradients), index_(gradients.take_slot()) {}
+  explicit GradientSlot(GradientSchedule& gradients, bool drains = true)
+      : gradients_(gradients), index_(gradients.take_slot()), drains_(drains) {}
   GradientSlot(const GradientSlot&) = delete;
   GradientSlot& operator=(const GradientSlot&) = delete;
-  ~GradientSlot() { gradients_.return_slot(index_); }
+  ~GradientSlot() { gradients_.return_slot(index_, drains_); }
 
   std::size_t index() const { return index_; }
 
  private:
   GradientSchedule& gradients_;
   std::size_t index_;
+  bool drains_;
 };
 
 /// For stages 2 and 3, and for a single rank.

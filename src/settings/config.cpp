@@ -17,6 +17,7 @@ namespace {
 
 constexpr double kLongestTimeout = 2e6;  // Milliseconds of it still fit 32 bits.
 constexpr int kLargestCount = 1 << 30;
+constexpr int kLargestGroup = 4096;  // PyTorch's micro-batches each take a thread.
 
 template <typename T>
 T choose(std::string_view value, std::initializer_list<std::pair<std::string_view, T>> choices) {
@@ -129,6 +130,7 @@ const std::map<std::string_view, Setter>& setters() {
       {"write_moments", assign<&Config::write_moments, write_moments_of>},
       {"moments", assign<&Config::moments, moments_of>},
       {"activations", assign<&Config::activations, tier_of>},
+      {"lockstep", assign<&Config::lockstep, count_of>},
       {"tokens", assign<&Config::tokens, count_of>},
       {"accumulate", assign<&Config::accumulate, count_of>},
       {"machine", [](Config& c, std::string_view value) { c.machine = value; }},
@@ -182,6 +184,10 @@ void Config::validate() const {
   if (moments > MomentType::Int8) throw ConfigError("Setting moments is not fp32, bf16 or int8.");
   if (tokens.value_or(1) < 1 || accumulate.value_or(1) < 1) {
     throw ConfigError("The settings tokens and accumulate must be 1 or more, or be left out.");
+  }
+  if (lockstep && (*lockstep < 1 || *lockstep > kLargestGroup)) {
+    throw ConfigError(fmt::format("Setting lockstep: {} is not auto, or a count from 1 to {}.",
+                                  *lockstep, kLargestGroup));
   }
   if (!(timeout > 0 && timeout <= kLongestTimeout)) {
     throw ConfigError(fmt::format("Setting timeout: {} is not between 0 and {} seconds.", timeout,

@@ -35,6 +35,7 @@ MemoryMap::MemoryMap(const Layout& layout, const Config& config, int rank, int s
       shards(replicated[Role::Optimizer] ? 1 : layout.ranks()),
       moments(config.moments),
       tile_elements(sizes.tile_elements),
+      lockstep(sizes.lockstep),
       cells(layout.flats().size()) {
   std::uint64_t weight_slot_bytes = 0;
   std::uint64_t gradient_slot_bytes = 0;
@@ -42,12 +43,16 @@ MemoryMap::MemoryMap(const Layout& layout, const Config& config, int rank, int s
   for (std::size_t unit = 0; unit < layout.units(); ++unit) {
     std::uint64_t weights = 0;
     std::uint64_t gradients = 0;
+    std::uint64_t leased = 0;
     for (const std::size_t index : layout.flats_of(unit)) {
       const Flat& flat = layout.flat(index);
       Cells& cell = cells[index] = place_flat(flat, placements[unit], config.gradient_dtype);
       cell.in_weight_slot = append(weights, flat, flat.dtype);
       if (!flat.trainable) continue;
-      cell.in_gradient_slot = append(gradients, flat, widened(flat.dtype, config.reduce_dtype));
+      const DType given = widened(flat.dtype, config.reduce_dtype);
+      cell.in_gradient_lease = append(leased, flat, given);
+      cell.in_gradient_slot =
+          append(gradients, flat, lockstep > 1 ? widened(given, config.gradient_dtype) : given);
       cell.host_sums = {Tier::Host, all_sums_bytes, sums_bytes(cell)};
       all_sums_bytes += cell.host_sums.bytes;
     }

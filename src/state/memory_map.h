@@ -28,6 +28,7 @@ struct PoolSizes {
   std::size_t drive_update_buffers = 0;
   std::size_t ahead_buffers = 0;
   ActivationPages activations;
+  int lockstep = 1;  ///< Above 1, a gradient slot also holds the sum over a group.
 
   bool operator==(const PoolSizes&) const = default;
 };
@@ -57,6 +58,7 @@ struct Cells : PlaneArrays {
 
   Array in_weight_slot;  ///< The whole flat, from the start of a slot.
   Array in_gradient_slot;
+  Array in_gradient_lease;  ///< The same in the trainer's type, which a group's sum may exceed.
 
   Region device_sums;  ///< The squares of the gradient shard, as a double for each block.
   Region host_sums;
@@ -90,6 +92,7 @@ struct MemoryMap {
   int shards;  ///< How many ranks update different parts of a flat: all of them, or one at stage 0.
   MomentType moments;
   std::uint64_t tile_elements;
+  int lockstep;
   std::vector<Cells> cells;    ///< By flat.
   std::vector<bool> resident;  ///< By unit: its weights are used where they live, with no slot.
 

@@ -20,6 +20,7 @@ add_library(
   frozen_bytes_test.cpp
   gradients_test.cpp
   kernels_test.cpp
+  lockstep_test.cpp
   moments_test.cpp
   ranks_test.cpp
   resume_test.cpp

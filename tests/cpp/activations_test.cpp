@@ -29,7 +29,7 @@ Workload keeping(std::uint64_t bytes) {
 /// for its stream until the end.
 class Stasher {
  public:
-  Stasher(Kind kind, Tier home, unsigned seed = 0, bool smallest_pools = false)
+  Stasher(Kind kind, Tier home, unsigned seed = 0, bool smallest_pools = false, int lockstep = 1)
       : device_(open_device(kind, 0, seed)),
         host_(*device_, 3 * kKept),
         engine_(detail::Backends{.device = kind == Kind::Gpu ? nullptr : device_,
@@ -38,7 +38,8 @@ class Stasher {
                           {.device = kind == Kind::Gpu ? DeviceKind::Cuda : DeviceKind::Cpu,
                            .nvme_dirs = {scratch_.path()},
                            .workload = keeping(kKept),
-                           .activations = home})),
+                           .activations = home,
+                           .lockstep = lockstep})),
         stream_(*device_),
         buffer_(*device_, stream_.get(), std::vector<std::byte>(3 * kKept)) {}
   Stasher(const Stasher&) = delete;
@@ -49,11 +50,11 @@ class Stasher {
     EXPECT_EQ(checked_, asked_);
   }
 
-  std::optional<Stash> put(unsigned seed, std::size_t bytes = kKept) {
+  std::optional<Stash> put(unsigned seed, std::size_t bytes = kKept, StashOrder order = {}) {
     run_in_stream(*device_, stream_.get(),
                   [=, this] { std::ranges::copy(pattern(seed, bytes), host_.data()); });
     device_->copy(stream_.get(), offload::CopyKind::Up, buffer_.data(), host_.data(), bytes);
-    return engine_.put_away({buffer_.data<std::byte>(), bytes}, stream_.get());
+    return engine_.put_away({buffer_.data<std::byte>(), bytes}, stream_.get(), order);
   }
 
   void check(const Stash& stash, unsigned seed) {
@@ -109,6 +110,32 @@ TEST_P(Activations, ComeBackInReverseAndEachByteMovesAtMostOnce) {
     EXPECT_EQ(stats.to_device_bytes, 2 * (kDepth - 3) * kKept);  // Three never left the window.
     EXPECT_EQ(stats.nvme_read_bytes, home == Tier::Nvme ? stats.to_device_bytes : 0);
   }
+}
+
+TEST_P(Activations, OfAGroupArePrefetchedInTheOrderThatItWantsThem) {
+  SKIP_UNLESS_AVAILABLE(GetParam(), 1);
+  constexpr unsigned kGroup = 5;
+  Stasher stasher(GetParam(), Tier::Nvme, 0, false, kGroup);
+  EXPECT_EQ(stasher.engine().plan().kept_activation_bytes[Tier::Nvme], kGroup * kDepth * kKept);
+  const auto bytes_read = [&] {
+    stasher.engine().synchronize();
+    return stasher.engine().stats().nvme_read_bytes;
+  };
+  std::vector<Stash> stashes;
+  for (unsigned i = 0; i < kDepth * kGroup; ++i) {
+    stashes.push_back(stasher.put(i, kKept, {i / kGroup, i % kGroup}).value());
+  }
+  std::uint64_t got = 0;
+  for (unsigned depth = kDepth; depth-- > 0;) {
+    for (unsigned i = depth * kGroup; i < (depth + 1) * kGroup; ++i, ++got) {
+      // The window of three stashes is full of those that come next, and none is read twice.
+      if (depth == 4) {
+        EXPECT_NEAR(bytes_read(), got * kKept, kKept / 4);
+      }
+      stasher.check(stashes[i], i);
+    }
+  }
+  EXPECT_NEAR(bytes_read(), (got - 3) * kKept, kKept / 4);
 }
 
 TEST_P(Activations, SurviveAnyOrderOfPutsGetsAndDrops) {

@@ -39,7 +39,7 @@ struct Job {
   int first_step = 0;
   std::filesystem::path save_to;
 
-  /// Called on every rank before each pass.
+  /// Called on every rank before each pass of a group, with its first micro-batch.
   std::function<void(Engine&, Sample)> before_forward;
   std::function<void(Engine&, Sample)> before_backward;
 

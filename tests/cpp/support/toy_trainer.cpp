@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "kernels/element.h"
 #include "tests/cpp/support/toy_job.h"
@@ -97,20 +98,43 @@ class Trainer {
     return backends;
   }
 
+  struct Turn {
+    std::size_t unit;
+    Sample sample;
+  };
+
+  /// All micro-batches take the first unit of their paths, then all take the second, and so on.
+  std::vector<Turn> turns_of(const std::vector<Sample>& group, bool backward) const {
+    std::vector<Turn> turns;
+    for (std::size_t place = 0, before = 1; std::exchange(before, turns.size()) != turns.size();
+         ++place) {
+      for (const Sample sample : group) {
+        const std::vector<std::size_t> path = job_.path_of(sample);
+        if (place >= path.size()) continue;
+        turns.push_back({path[backward ? path.size() - 1 - place : place], sample});
+      }
+    }
+    return turns;
+  }
+
   double take_step(int step) {
     const std::vector<Group> groups = job_.groups(step);
-    for (int micro = 0; micro < job_.micro_batches; ++micro) {
-      const Sample sample{step, micro, engine_.rank()};
-      const std::vector<std::size_t> path = job_.path_of(sample);
-      if (job_.before_forward) job_.before_forward(engine_, sample);
-      run_in_stream(*device_, stream_, [this] { signal_ = 0; });
-      for (const std::size_t unit : path) run_forward(unit, sample);
+    for (int micro = 0; micro < job_.micro_batches;) {
+      std::vector<Sample> group;
+      while (std::ssize(group) < engine_.plan().lockstep && micro < job_.micro_batches) {
+        group.push_back({step, micro++, engine_.rank()});
+      }
+      if (job_.before_forward) job_.before_forward(engine_, group.front());
+      run_in_stream(*device_, stream_, [this] { signals_.assign(job_.micro_batches, 0); });
+      for (const auto& [unit, sample] : turns_of(group, false)) run_forward(unit, sample);
       engine_.end_forward(stream_);
-      if (job_.before_backward) job_.before_backward(engine_, sample);
-      if (job_.in_backward && micro + 1 == job_.micro_batches) engine_.begin_step(groups);
-      for (auto unit = path.rbegin(); unit != path.rend(); ++unit) {
-        const bool last = std::find(unit + 1, path.rend(), *unit) == path.rend();
-        run_backward(*unit, sample, last ? Submission::Last : Submission::MoreMayFollow);
+      if (job_.before_backward) job_.before_backward(engine_, group.front());
+      if (job_.in_backward && micro == job_.micro_batches) engine_.begin_step(groups);
+      const std::vector<Turn> turns = turns_of(group, true);
+      for (auto turn = turns.begin(); turn != turns.end(); ++turn) {
+        const bool last =
+            std::ranges::find(turn + 1, turns.end(), turn->unit, &Turn::unit) == turns.end();
+        run_backward(turn->unit, turn->sample, last ? Submission::Last : Submission::Hold);
       }
       // Before the pass has been ended, while other ranks may still be in theirs.
       if (job_.with_gradients) job_.with_gradients(engine_, stream_);
@@ -135,7 +159,8 @@ class Trainer {
     for (const DeviceTensor& tensor : weights.tensors()) {
       copy(CopyKind::Down, tensor);
       run_in_stream(*device_, stream_, [=, this] {
-        signal_ = forward(signal_, decode(buffer_.data(), tensor), sample);
+        float& signal = signals_[sample.micro_batch];
+        signal = forward(signal, decode(buffer_.data(), tensor), sample);
       });
     }
   }
@@ -152,8 +177,9 @@ class Trainer {
       kernels::with_type(gradient.dtype, [&]<typename T>(T) { gradients.get<T>(index); });
       copy(CopyKind::Down, weight);
       run_in_stream(*device_, stream_, [=, this] {
-        encode(backward(signal_, decode(buffer_.data(), weight), sample, id, job_), gradient.dtype,
-               buffer_.data());
+        encode(backward(signals_[sample.micro_batch], decode(buffer_.data(), weight), sample, id,
+                        job_),
+               gradient.dtype, buffer_.data());
       });
       copy(CopyKind::Up, gradient);
     }
@@ -171,7 +197,7 @@ class Trainer {
   const std::chrono::microseconds delay_ = trainer_delay();
   std::shared_ptr<offload::Device> device_;
   Pinned buffer_;
-  float signal_ = 0;
+  std::vector<float> signals_;  // By micro-batch.
   Engine engine_;
   offload::OwnedStream own_stream_;
   Stream stream_;

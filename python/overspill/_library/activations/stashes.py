@@ -116,7 +116,7 @@ class Stashes:
         if 2 * size <= self._page:  # The remains of an earlier pass's bundle are not worth a page.
             return
         whole = torch.cat(parts) if bundled else parts[0]
-        stash = self._core.put_away(whole.data_ptr(), size, current_stream(self._device))
+        stash = self._core.put_away(whole.data_ptr(), size, current_stream(self._device), (0, 0))
         if stash is None:
             return
         parcel, start = _Parcel(stash, size, bundled=bundled), 0

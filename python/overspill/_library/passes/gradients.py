@@ -89,7 +89,8 @@ class Gradients:
         addresses = [0] * self._unit_sizes[unit]
         for held, gradient in dense.items():
             addresses[held.index] = gradient.data_ptr() or 1  # Empty tensors have no address.
-        self._core.submit(unit, addresses, current_stream(self._device), last)
+        kind = _core.Submission.LAST if last else _core.Submission.MORE_MAY_FOLLOW
+        self._core.submit(unit, addresses, current_stream(self._device), kind)
 
     def add_loose(self, held: Held, gradient: Tensor) -> None:
         """Takes a gradient from a use outside the unit's module."""
