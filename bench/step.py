@@ -27,10 +27,11 @@ TOKENS = 128
 _NVME = ["Overspill, NVMe", "DeepSpeed, NVMe", "DeepSpeed pipelined, NVMe"]
 _RAM = ["Overspill, RAM", "DeepSpeed, RAM", "FSDP2, RAM"]
 _CHECKSUMS = ["Overspill, NVMe", "Overspill, NVMe without checksums"]
+_PASSES = "PyTorch, only its passes"
 #: Rows that can be run by themselves.
 PARTS = {
     "ram": ["PyTorch", *_RAM],
-    "nvme": [*_NVME, *_CHECKSUMS],
+    "nvme": [*_NVME, *_CHECKSUMS, _PASSES],
     "checksums": _CHECKSUMS,
     "budgets": [*_NVME, "Overspill, NVMe but gradients", "Overspill, auto"],
     "unclipped": [f"{name}, no clipping" for name in _NVME],
@@ -94,6 +95,7 @@ def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
     }
     return {
         "PyTorch": {"trainer": "pytorch"},
+        _PASSES: {"trainer": "passes"},
         **in_ram,
         "Overspill, NVMe without checksums": on_disk["Overspill, NVMe"] | {"variables": stub},
         **on_disk,
@@ -174,7 +176,9 @@ def run(scratch: Path, *parts: str) -> None:
         alike = (
             n for n, j in jobs.items() if all(j.get(k) == job.get(k) for k in ("clip", "ranks"))
         )
-        expected = results[next(alike)][0]["losses"][:4]
+        expected = results[next(n for n in alike if (n == _PASSES) == (name == _PASSES))][0][
+            "losses"
+        ][:4]
         if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(losses, expected, strict=True)):
             raise RuntimeError(f"{name} has other losses than its peers: {losses}, {expected}")
 
@@ -182,11 +186,11 @@ def run(scratch: Path, *parts: str) -> None:
     for name in (name for name in jobs if name.startswith("Overspill")):
         suffix = name.removeprefix("Overspill").replace("auto", "NVMe")
         peers = [f"{peer}{suffix}" for peer in ("DeepSpeed", "DeepSpeed pipelined", "FSDP2")]
-        peers += ["PyTorch"] * (suffix == ", RAM")
+        peers += ["PyTorch"] * (suffix == ", RAM") + [_PASSES] * (suffix == ", NVMe")
         for peer in (peer for peer in peers if peer in jobs):
             row(
                 name.removeprefix("Overspill, "),
-                peer.split(",")[0],
+                peer.removesuffix(suffix),
                 ratio(values(peer, "seconds"), values(name, "seconds")),
                 ratio(values(name, "seconds"), values(peer, "seconds")),
                 ratio(values(name, "resident"), values(peer, "resident")),

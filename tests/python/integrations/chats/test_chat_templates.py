@@ -168,6 +168,7 @@ def test_the_token_that_ends_a_turn_is_learned(name, expected):
 def test_every_template_has_the_last_replys_reasoning_learned():
     inline = "<think>\nB1\n</think>\n\nA1"
     rows = [chat("U1", inline), chat("U1", {"content": "A1", "thinking": "B1"}, "U2")]
+    learned = set()
     for name, template in TEMPLATES.items():
         find = finder(template)
         for row in rows:
@@ -178,6 +179,8 @@ def test_every_template_has_the_last_replys_reasoning_learned():
                 continue
             assert re.findall(r"[ABU]\d", "".join(parts(marked))) == ["B1", "A1"], (name, marked)
             assert "\ufdd0" not in marked.text, name
+            learned.add(name)
+    assert learned >= {name for name, text in TEMPLATES.items() if not MARKS.search(text)} != set()
 
 
 @pytest.mark.parametrize(
