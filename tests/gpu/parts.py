@@ -30,7 +30,7 @@ _DELAYS = {
 #: Every other file of tests runs. These need the network or the checkout, or no device.
 _LEFT_OUT = {"docs", "examples", "files", "gpu_check", "pretrained", "private"}
 _LEFT_OUT |= {"bench", "chat_templates", "data", "imports", "version"}
-_LEFT_OUT |= {"diffusers", "model_types", "release_1_runs"}
+_LEFT_OUT |= {"diffusers", "lockstep_model_types", "model_types", "release_1_runs"}
 _LEFT_OUT |= {"data_commands", "layouts", "release_2_runs", "trackers", "train_model_types"}
 #: These spend their time starting processes, and jobs/ does what they do on a GPU.
 _LEFT_OUT |= {"planning_commands", "resume_command"}
@@ -41,6 +41,7 @@ _LEFT_OUT |= {"quantized"}
 #: Delays would add minutes to these, and little evidence.
 _UNDELAYED = {"device", "interrupts", "loading", "machine", "refusals", "train_command"}
 _UNDELAYED |= {"exports", "fine_tuning", "keeping_runs", "lightning", "units"}
+_UNDELAYED |= {"lockstep_runs", "lockstep_trainers"}
 
 #: By name. One that slips through only runs in another part.
 _SEVERAL_RANKS = "2ranks or 3ranks or two_ranks or three_ranks or test_ranks.py"

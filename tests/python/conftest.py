@@ -83,6 +83,16 @@ def tiny(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def deep(tiny, tmp_path_factory):
+    """As `tiny`, with more units than the engine has slots."""
+    from twins import llama
+
+    path = shutil.copytree(tiny, tmp_path_factory.mktemp("deep") / "model")
+    llama(num_hidden_layers=5, tie_word_embeddings=True, eos_token_id=256).save_pretrained(path)
+    return path
+
+
 @pytest.fixture
 def text(scratch):
     from pydoc_data.topics import topics

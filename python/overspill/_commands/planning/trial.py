@@ -37,6 +37,7 @@ def run_trial(options: CompareOptions) -> int:
     usage = workload.usage
     with offload_with(model, workload.choice, config, usage, working_bytes=working) as engine:
         loss_form(engine, model)  # Before compiling, or its sample would be compiled too.
+        loop.try_lockstep_on(engine, model)
         loop.prepare(model, compiles=options.compile)
         optimizer = AdamW(model.parameters(), lr=1e-5)
         torch.manual_seed(engine.rank)

@@ -39,7 +39,7 @@ from overspill._library.api.files import ADAPTER_CONFIG
 _Say = Callable[[str], None]
 
 #: The settings that change results, which a resumed run keeps unless they are given. For the stage
-#: see `SavedStage`.
+#: and lockstep see `SavedStage`.
 _STORED_SETTINGS = ("moments", "gradient_dtype", "reduce_dtype")
 
 
@@ -97,6 +97,7 @@ def start(options: TrainOptions, world: _core.World, say: _Say) -> Iterator[Run]
         probe.require_causal(options.model)
         notes += note_on_markers(model, tokenizer) + _choose_loss(engine, job, model)
         notes += pack(job, model, probe, whole, position, trains_on_them=data in whole)
+        loop.try_lockstep_on(engine, model)
         loop.prepare(model, compiles=options.compile)  # Only now, or the probe would compile.
         run = Run(options, engine, model, (data, held_out), position, tokenizer, notes.append)
         require_free_space(engine, job, model, run.saves_left, notes.append)

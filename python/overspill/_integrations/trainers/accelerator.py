@@ -67,7 +67,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     engines, set `device_memory`: each gets that much. `free_memory` frees an engine only with its
     model. These also differ from the stock class:
     - `accumulate` and `no_sync` give the same results, but stages 2 and 3 still reduce the
-      gradients of each micro-batch.
+      gradients of each micro-batch. `engine.accumulate` reduces and fetches once for a group.
     - `clip_grad_norm_` takes one L2 norm. Pass every parameter of its engines that has a gradient.
     - `optimizer_step_was_skipped` is true after gradients that were not finite, and prepared
       schedulers then skip their step.

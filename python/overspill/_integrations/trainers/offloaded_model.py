@@ -51,12 +51,12 @@ class OffloadedModel:
         return list(dict.fromkeys(filter(None, map(cls.of, parameters))))
 
     def keep_stage(self, checkpoint: Path) -> None:
-        """Replaces the engine if the checkpoint has another stage. The load must come next.
+        """Replaces the engine if the checkpoint has another stage or lockstep. A load comes next.
 
         A trainer offloads the model before it knows which checkpoint it will resume.
         """
         saved = SavedStage.of(checkpoint, config_of(self._settings), self.engine.world_size)
-        if saved and saved.stage != self.engine.plan.stage:
+        if saved and not saved.is_that_of(self.engine.plan):
             replace_engine(self.model, self.engine, lambda: self._offload(saved))
 
     def _offload(self, saved: SavedStage | None = None) -> None:

@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,10 @@ from overspill._core import CheckpointError, ConfigError, UsageError
 from overspill._integrations.models.arithmetic import Usage, checkpoints_blocks
 from overspill._integrations.trainers import atomic, trainer_folders
 from overspill._integrations.trainers.batches import padded_length
+from overspill._integrations.trainers.lockstep import (
+    sharing_prediction_steps,
+    sharing_training_steps,
+)
 from overspill._integrations.trainers.offloaded_model import (
     OffloadedModel,
     device_setting,
@@ -29,7 +34,7 @@ from overspill._integrations.trainers.trl import opening_models_lazily
 from overspill._library.api.engine import Engine
 from overspill._library.api.files import staging
 from overspill._library.api.settings import changed
-from overspill._library.api.trainers import Checked, attach
+from overspill._library.api.trainers import Checked, attach, group_size, without_handing_over
 from overspill._library.api.weights import Guard
 from overspill._support.patches import replaced
 
@@ -60,6 +65,10 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     teacher in its own dtype. Reference models, teachers, and reward models that were opened that
     way are frozen and offloaded. Their engines are `frozen_engines`, of which the first is also
     `reference_engine`. Any other reward model stays whole on the device.
+
+    With a `lockstep` above 1, `training_step` and `prediction_step` run as `Engine.accumulate`
+    describes. Each first has a trial of two batches, run both ways, whose changes to the trainer's
+    attributes are undone. A group's `on_substep_end` callbacks come after the whole group.
 
     `load_best_model_at_end` loads only the weights, as the stock class does. A subclass's `_save`
     runs after the export, and may add files. If the model cannot be exported, checkpoints still
@@ -184,7 +193,38 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                     "model, and start a new run."
                 )
             _core.Checkpoint(folder)  # It refuses a damaged manifest before any long work.
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        # TRL's offloading of activations follows one forward pass at a time.
+        if getattr(self.args, "activation_offloading", False):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        with sharing_training_steps(self):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Batches share their fetches, unless the loop would then hold logits that it now drops."""
+        given = self.args
+        loss_only = (
+            given.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        )
+        drops = (
+            self.preprocess_logits_for_metrics
+            or given.eval_accumulation_steps
+            or given.batch_eval_metrics
+        )
+        shares = group_size(self.engine) > 1 and hasattr(dataloader, "end_of_dataloader")
+        reading: AbstractContextManager[Any] = nullcontext(dataloader)
+        if shares and (loss_only or not drops):
+            reading = sharing_prediction_steps(self, dataloader)
+        with reading as loader:
+            return super().evaluation_loop(
+                loader, description, prediction_loss_only, *args, **kwargs
+            )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """The stock class writes in place, and deletes old checkpoints before any sync."""
@@ -308,7 +348,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         self._offload()  # Some trainers run the model while they are built.
-        return super()._prepare_inputs(inputs)
+        with without_handing_over():  # TRL's online trainers generate here, for the whole group.
+            return super()._prepare_inputs(inputs)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         return False

@@ -44,7 +44,9 @@ class _Parcel:
 class Memory:
     """A storage that backward needs. Saved tensors own it, so it is freed with their graph."""
 
-    def __init__(self, storage: UntypedStorage, stream: int) -> None:
+    def __init__(self, storage: UntypedStorage, stream: int, order: tuple[int, int]) -> None:
+        #: The group's depth and the micro-batch that saved it, which tell when it is wanted back.
+        self.order = order
         #: The storage itself, or else its parcel and its bytes within that.
         self.place: UntypedStorage | tuple[_Parcel, slice] = storage
         #: The streams that use it. If there are several it stays put, as one may still be reading.
@@ -73,7 +75,10 @@ class Stashes:
         known = self._waiting.get(storage._cdata)
         memory = known() if known else None
         if memory is None:
-            memory = Memory(storage, stream)
+            turns = self._passes.turns
+            memory = Memory(
+                storage, stream, (turns.depth, turns.running.index if turns.running else 0)
+            )
             self._waiting.pop(storage._cdata, None)
             self._waiting[storage._cdata] = weakref.ref(memory)
             self._put_away_unshared(stream)
@@ -116,7 +121,8 @@ class Stashes:
         if 2 * size <= self._page:  # The remains of an earlier pass's bundle are not worth a page.
             return
         whole = torch.cat(parts) if bundled else parts[0]
-        stash = self._core.put_away(whole.data_ptr(), size, current_stream(self._device), (0, 0))
+        order = max((member.order for member in members), key=lambda each: (each[0], -each[1]))
+        stash = self._core.put_away(whole.data_ptr(), size, current_stream(self._device), order)
         if stash is None:
             return
         parcel, start = _Parcel(stash, size, bundled=bundled), 0

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +11,39 @@ from torch import Tensor, nn
 
 from overspill._library.checkpoints.save_and_load import Checked, attach, on_every_rank
 from overspill._library.exports.exporter import write_export
+from overspill._library.lockstep.trial import Trial
+from overspill._library.passes.turns import without_handing_over
 from overspill._support.world import broadcast_json
 
 if TYPE_CHECKING:
     from overspill._core import LoadScope, _Progress
     from overspill._library.engine.engine import Engine
+    from overspill._library.lockstep.group import OwnAttributes
+
+
+def accumulate(
+    engine: Engine, function: Callable[[Any], Any], batches: Iterable[Any], own: OwnAttributes
+) -> list[Any]:
+    """As `Engine.accumulate`, where each micro-batch also has these attributes to itself."""
+    return engine._lockstep.accumulate(function, batches, own)
+
+
+def group_size(engine: Engine) -> int:
+    """The plan's `lockstep`, or 1 if a trial has failed."""
+    return engine._lockstep.size
+
+
+def try_lockstep(
+    engine: Engine,
+    run: Callable[[int], Any],
+    *,
+    trains: bool,
+    undoing: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    own: OwnAttributes = (),
+) -> None:
+    """Turns lockstep off if it changes the results of `run(0)` and `run(1)`. See `Trial`."""
+    if group_size(engine) > 1:
+        Trial(engine._lockstep, run, engine.grad_norms if trains else None, undoing, own).decide()
 
 
 def broadcast(engine: Engine, value: Any) -> Any:

@@ -53,7 +53,7 @@ def read_shared(checkpoint: _core.Checkpoint, directory: Path) -> dict[str, Any]
 
 def _shared(data: bytes, directory: Path, device: str = "cpu") -> dict[str, Any]:
     empty: dict[str, Any] = dict.fromkeys(["extra", "export", "stage", "adapters"])
-    empty |= {"buffers": {}, "groups": []}
+    empty |= {"buffers": {}, "groups": [], "lockstep": 1}
     return empty | (unpack(data, directory, device) if data else {})
 
 
@@ -89,7 +89,7 @@ def save(
         shared = modules | optimizer_state(core, model, owners)
         shared["export"] = _with_whole_stacks(export, split_stacks(model))
         shared["adapters"] = integration.merge_status(model)
-        shared |= {"stage": core.plan.stage, "extra": extras[0]}
+        shared |= {"stage": core.plan.stage, "lockstep": core.plan.lockstep, "extra": extras[0]}
         return pack(shared, "The checkpoint"), pack(own, "The checkpoint")
 
     contents = on_every_rank(core, packed, ConfigError)

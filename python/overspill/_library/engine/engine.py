@@ -16,6 +16,7 @@ from overspill import _core
 from overspill._core import ConfigError, Error, Field, Plan, UsageError
 from overspill._library.checkpoints import save_and_load as checkpoints
 from overspill._library.integration import Integration
+from overspill._library.lockstep.lockstep import Lockstep
 from overspill._library.modules.attachment import Hooks
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.held import Held
@@ -26,6 +27,7 @@ from overspill._support.interrupts import with_cleanup
 from overspill._support.progress import byte_progress
 from overspill._support.tensors import DTYPES, bytes_of, held_as
 
+_Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
 
 _FIELDS = {"weight": Field.WEIGHT, "exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ}
@@ -34,12 +36,18 @@ _FIELDS = {"weight": Field.WEIGHT, "exp_avg": Field.EXP_AVG, "exp_avg_sq": Field
 class Engine:
     """Holds a model's weights, gradients and optimizer state. `offload` makes one.
 
-    Every rank calls `clip_grad_norm_`, `full_state`, `grad_norms`, `mean`, `barrier`, `save`,
-    `load`, `export` and `close`, in the same order.
+    Every rank calls `accumulate`, `clip_grad_norm_`, `full_state`, `grad_norms`, `mean`, `barrier`,
+    `save`, `load`, `export` and `close`, in the same order.
     """
 
     def __init__(
-        self, model: nn.Module, parts: Parts, hooks: Hooks, steps: Steps, integration: Integration
+        self,
+        model: nn.Module,
+        parts: Parts,
+        hooks: Hooks,
+        steps: Steps,
+        lockstep: Lockstep,
+        integration: Integration,
     ) -> None:
         self._model = model
         self._core = parts.core
@@ -49,6 +57,7 @@ class Engine:
         self._passes = parts.passes
         self._hooks = hooks
         self._steps = steps
+        self._lockstep = lockstep
 
     @property
     def rank(self) -> int:
@@ -69,6 +78,7 @@ class Engine:
 
         - `stage`, `reason`, `ranks`, `device`, `parameters`, `trainable_parameters`: the choice,
           why it was made, and the job.
+        - `lockstep`: how many micro-batches `accumulate` runs on one fetch.
         - `weight_bytes`, `gradient_bytes`, `optimizer_bytes`, and their sum `state_bytes`, by tier.
         - `total_bytes`: the state with the engine's buffers, by tier. `budget_bytes` is its limit.
         - `activation_bytes`: what is left to PyTorch on the device.
@@ -77,6 +87,29 @@ class Engine:
           much the device updates, and how much has its moments written in a second pass.
         """
         return self._plan
+
+    def accumulate(
+        self, function: Callable[[_Batch], _Result], batches: Iterable[_Batch]
+    ) -> list[_Result]:
+        """As `[function(b) for b in batches]`, with one fetch of each unit for several batches.
+
+        `function` runs one micro-batch's forward and backward, or only its forward. Groups of
+        `plan.lockstep` micro-batches take turns at each unit, each on a thread of its own. Results
+        differ only by rounding and by the draws of dropout. All ranks give as many batches.
+
+        - Each micro-batch has the caller's autocast, grad mode, device, stream and context
+          variables, and its own state of PyTorch's generators.
+        - It sees the modules' attributes and hooks as the group found them, with its own changes.
+          Afterwards the last change counts. Buffers of the state dict are shared.
+        - All other state is shared, such as a dict that one block fills for another, or a global
+          that a `with` block sets. Such code needs `lockstep=1`.
+        - Drop the logits before backward, or the whole group's are kept: `model(**b).loss`.
+        - Only the last micro-batch may clip, step or call `backward_and_step`.
+        - If ranks use different units, call `barrier` before a collective of your own.
+        - An exception or Ctrl-C ends the whole group, and the other ranks raise RankError. Then
+          call `zero_grad()`, and train on.
+        """
+        return self._lockstep.accumulate(function, batches)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """As PyTorch's. Returns the global norm before clipping."""
@@ -386,6 +419,7 @@ class Engine:
         self._passes.release_memory()
         self._gradients.closed = True
         self._hooks.remove()
+        self._lockstep.close()
         how()
 
     def _with_state_dict(self, purpose: str, work: Callable[[], _Result]) -> _Result:

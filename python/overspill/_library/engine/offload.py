@@ -15,6 +15,7 @@ from overspill._library.checkpoints.saved_stage import SavedStage
 from overspill._library.engine.engine import Engine
 from overspill._library.engine.offloaded import Offloaded
 from overspill._library.integration import Integration
+from overspill._library.lockstep.lockstep import Lockstep
 from overspill._library.modules.attachment import Hooks
 from overspill._library.modules.compiling import without_compiler
 from overspill._library.optimizers.moment_owners import OPTIMIZERS
@@ -134,4 +135,5 @@ def _attach(
         become(parameter, Guard(held))
     tie_transposes(parts.weights, pairs)
     places.note(model)
-    return Engine(model, parts, Hooks(parts, model, units), steps, integration)
+    hooks = Hooks(parts, model, units)
+    return Engine(model, parts, hooks, steps, Lockstep(parts, model, timeout), integration)

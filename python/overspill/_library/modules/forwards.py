@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,10 @@ from overspill._support.frames import current_compiler, hide_from_compiler, with
 from overspill._support.interrupts import with_cleanup
 
 
+class _OfThread(threading.local):
+    compiler: object = None
+
+
 class Shared:
     """What the forwards of one engine share."""
 
@@ -44,8 +49,9 @@ class Shared:
         #: How many units can be lent at once without copies.
         self.most_lent = parts.leases.most_pins
         self.attached = True
-        #: The compiler that a running call hands down to its blocks.
-        self.compiler: object = None
+        self.turns = parts.turns
+        #: `compiler` is the one that a running call hands down to its blocks.
+        self.of_thread = _OfThread()
 
 
 class UnitForward:
@@ -92,30 +98,34 @@ class UnitForward:
         shared = self._shared
         require_unsharded(self._module)
         places, run = self.places, self._run
-        if self._all_places and (compiler is not None or self._inner_is_compiled):
+        compiles = compiler is not None or self._inner_is_compiled
+        # A group sums the gradients of one unit at a time, so it takes a block's units singly.
+        if self._all_places and compiles and not shared.turns.running:
             places, run = self._all_places, self._run_as_one
-        call = compiler, args, kwargs
+        call, is_leaf = (compiler, args, kwargs), not self._inside
         if shared.activations is None:
-            return shared.run_module(places, run, call)
-        return shared.activations.during(lambda: shared.run_module(places, run, call))
+            return shared.run_module(places, run, call, is_leaf=is_leaf)
+        return shared.activations.during(
+            lambda: shared.run_module(places, run, call, is_leaf=is_leaf)
+        )
 
     def _run(self, compiler: object, args: Args, kwargs: Kwargs) -> Any:
         shared, module = self._shared, self._module
         if compiler is None and self._is_block:
-            compiler = shared.compiler
+            compiler = shared.of_thread.compiler
         compiler = self._recomputation.compiler_for_call(compiler)
         if compiler is None and not self._inner_is_compiled:
             self._adopt_compiled_layers()
             return self.inner(*args, **kwargs)
         if not self._inside:
             return _run_lent(shared, module, compiler, self.inner, args, kwargs)
-        outer = shared.compiler
+        outer = shared.of_thread.compiler
 
         def hand_down() -> Any:
-            shared.compiler = compiler
+            shared.of_thread.compiler = compiler
             return self.inner(*args, **kwargs)
 
-        return with_cleanup(hand_down, lambda: setattr(shared, "compiler", outer))
+        return with_cleanup(hand_down, lambda: setattr(shared.of_thread, "compiler", outer))
 
     def _run_as_one(self, compiler: object, args: Args, kwargs: Kwargs) -> Any:
         inside = [forward for forward in self._inside if forward._module.forward is forward]

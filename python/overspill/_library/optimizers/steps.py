@@ -17,6 +17,7 @@ from overspill._library.parameters.leases import current_stream
 from overspill._library.parameters.refusals import ParameterPlaces
 from overspill._library.parameters.transposes import Transposes
 from overspill._library.passes.parts import Parts
+from overspill._library.passes.turns import users_thread
 from overspill._support.interrupts import with_cleanup
 
 if TYPE_CHECKING:
@@ -52,26 +53,34 @@ class Steps:
         self._lock = parts.lock
         self._last_uses = parts.last_uses
         self._passes = parts.passes
+        self._turns = parts.turns
         self._places = places
         self._checks = checks
         self.owners = MomentOwners(parts.core)
         self._transposes = Transposes(parts.weights)
 
     def clip(self, max_norm: float) -> float:
+        self._wait_for_the_group("clipping")
         return self._as_trainer(
             "clipping", lambda: self._core.clip_grad_norm(max_norm, current_stream(self._device))
         )
 
     def step(self, request: StepRequest) -> float:
+        self._wait_for_the_group("a step")
         stream = current_stream(self._device)
         return self._stepping(request, lambda: self._core.step(request.groups, stream))
 
     def backward_and_step(self, loss: Tensor, request: StepRequest) -> float:
+        if self._turns.mine():
+            self.require_between_passes()
+        of_others = self._turns.wait_for_other_backwards("backward_and_step")
+
         def step() -> float:
             try:
                 self._core.begin_step(request.groups)
-                self._last_uses.count_calls(loss)
+                self._last_uses.count_calls(loss, of_others)
                 self._passes.run_backward(loss)
+                self._wait_for_the_group("backward_and_step")
                 return self._core.finish_step(current_stream(self._device))
             except BaseException:
                 self._core.abandon_step()  # It does nothing unless the step is running.
@@ -81,6 +90,16 @@ class Steps:
 
     def settle_gradients(self) -> None:
         """Refuses gradients that cannot be used, and applies pending `zero_grad` calls."""
+        self._wait_for_the_group("a save or a look at the gradients")
+        self._settle()
+
+    def _wait_for_the_group(self, purpose: str) -> None:
+        if self._turns.mine():
+            self.require_between_passes()
+            self._turns.wait_until_alone(purpose)
+            self._turns.wait_for_collective()
+
+    def _settle(self) -> None:
         self.require_between_passes()
         if self._gradients.incomplete:
             raise UsageError(
@@ -92,6 +111,7 @@ class Steps:
         self._gradients.apply_resets()
 
     def prepare_load(self) -> None:
+        self._wait_for_the_group("a load")
         self.require_between_passes()
         self._gradients.apply_resets()
         self._transposes.forget()
@@ -100,8 +120,8 @@ class Steps:
 
     def _as_trainer(self, purpose: str, work: Callable[[], float]) -> float:
         def settled() -> float:
-            self.settle_gradients()
-            self._lock.note_trainer()
+            self._settle()
+            self._lock.note_trainer(users_thread())
             return work()
 
         return self._passes.exclusively(purpose, settled)

@@ -43,7 +43,7 @@ class LentWeights:
 
     def __init__(self, leases: Leases) -> None:
         self._leases = leases
-        leases.before_use = self._end_passed_units
+        leases.before_use = self.end_passed_units
         #: By unit and stream.
         self._units: dict[tuple[int, int], _LentUnit] = {}
         self._by_storage: dict[int, Held] = {}
@@ -57,7 +57,7 @@ class LentWeights:
         key = held.unit, current_stream(held.device)
         unit = self._units.get(key)
         if unit is None:
-            self._end_passed_units({held.unit})
+            self.end_passed_units({held.unit})
             unit = self._units[key] = _LentUnit(owner, in_backward)
             unit.in_slot = self._leases.pin(held.unit)
         elif unit.in_backward:
@@ -112,6 +112,17 @@ class LentWeights:
                 if unit.owner is owner and number in (None, key[0]):
                     self._end(key)
 
+    def end_passed_units(self, wanted: Collection[int]) -> None:
+        """Ends finished loans. Backward is done with a frozen unit once it asks for another."""
+        for key, unit in list(self._units.items()):
+            if unit.in_backward and key[0] not in wanted:
+                node = torch._C._current_autograd_node()
+                if unit.node is None or unit.node is not node:
+                    self._end(key)
+
+    def any(self) -> bool:
+        return bool(self._units)
+
     def clear(self) -> None:
         """Takes all units back and drops their edits, since the engine is closing."""
         for key in list(self._units):
@@ -131,14 +142,6 @@ class LentWeights:
             if whole.numel():
                 self._by_storage[whole.untyped_storage()._cdata] = held
         return unit.wholes[held][0]
-
-    def _end_passed_units(self, wanted: Collection[int]) -> None:
-        """Ends finished loans. Backward is done with a frozen unit once it asks for another."""
-        for key, unit in list(self._units.items()):
-            if unit.in_backward and key[0] not in wanted:
-                node = torch._C._current_autograd_node()
-                if unit.node is None or unit.node is not node:
-                    self._end(key)
 
     def _end(self, key: tuple[int, int], *, keep_edits: bool = True) -> None:
         """It may run twice. See Note [Ctrl-C]."""

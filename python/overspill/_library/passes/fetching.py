@@ -3,8 +3,9 @@
 Note [Asking for a unit]
 Nothing fetches a unit ahead of its use, since no hook can foresee every use. An operation on a
 guard asks here, in one of three ways, and so do compiled code and kernels. Each way first joins
-the open pass, and then asks `Leases`. There `_switch_to` gives up the units that are no longer
-needed, and `_lease` makes the package's only call of the C++ engine's `fetch`.
+the open pass, waits for its turn in a group (see Note [Lockstep]), and then asks `Leases`. There
+`_switch_to` gives up the units that are no longer needed, and `_lease` makes the package's only
+call of the C++ engine's `fetch`.
 """
 
 from __future__ import annotations
@@ -42,7 +43,11 @@ class Fetcher:
             expected = backward is not None and task in backward.tasks
         else:
             expected = passes.has_lock() and passes.calls.of_unit(held.unit) is not None
-        return self._leases.lend_one(guard, held, first) if expected else None
+        if not expected:
+            return None
+        if first and passes.turns.running:
+            passes.turns.wait_for_units({held.unit})
+        return self._leases.lend_one(guard, held, first)
 
     def for_operation(self, guards: list[tuple[Guard, Held]], loan: Loan) -> None:
         """Puts the guards' values in the loan. Outside a pass, the loan also holds the lock."""
@@ -59,6 +64,8 @@ class Fetcher:
             for _, held in guards:
                 if passes.calls.of_unit(held.unit) is None:
                     self._last_uses.unpredictable.add(held.unit)
+        if passes.turns.running:
+            passes.turns.wait_for_units({held.unit for _, held in guards})
         self._leases.lend(guards, loan)
 
     def for_call(self, held: Held, geometry: Geometry) -> Tensor:
@@ -70,6 +77,7 @@ class Fetcher:
             passes.join_backward()
         elif passes.calls.of_unit(held.unit) is None:
             self._last_uses.unpredictable.add(held.unit)
+        passes.turns.wait_for_units({held.unit})
         owner = passes.calls.of_unit(held.unit) or passes.backward or passes.calls[-1]
         return self._lent.view(held, geometry, owner, in_backward=owner is passes.backward)
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from inspect import currentframe
 from types import FrameType
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from overspill import _core
 from overspill._library.parameters.guard import Args
@@ -17,6 +22,13 @@ from overspill._library.passes.calls import Call, Places
 from overspill._library.passes.gradients import Gradients
 from overspill._library.passes.passes import Passes
 from overspill._library.passes.routing import GradientRouter
+from overspill._library.passes.turns import Turns
+
+
+def _before_backward(turns: weakref.ref[Turns], units: set[int], depth: int, _: object) -> None:
+    """Its reference is weak, since the garbage collector cannot see into hooks."""
+    if alive := turns():
+        alive.wait_for_units(units, depth)
 
 
 class Forward:
@@ -36,14 +48,20 @@ class Forward:
         #: Each gets a tuple that contains the arguments of a forward pass, before the pass runs.
         self.input_observers: list[Callable[[Any], None]] = []
 
-    def run_module(self, places: Places, forward: Callable[..., Any], args: Args) -> Any:
+    def run_module(
+        self, places: Places, forward: Callable[..., Any], args: Args, *, is_leaf: bool = True
+    ) -> Any:
+        """`is_leaf` says that no other unit is nested in the module."""
         call = Call(places)
         try:  # This is `with_cleanup`, without the cost of its closures.
-            self._begin(call, currentframe())
+            self._begin(call, currentframe(), is_leaf=is_leaf)
             if call.is_pass:
                 for observe in self.input_observers:
                     observe(args)
-            result = forward(*args)
+            if is_leaf and places and self._passes.turns.running:
+                result = self._run_in_group(places, forward, args)
+            else:
+                result = forward(*args)
             self._complete(call)
         except BaseException:
             self._end(call)
@@ -55,14 +73,31 @@ class Forward:
         """Makes the `with` block count as a call of a module."""
         call = Call(places)
         try:
-            self._begin(call, None)
+            self._begin(call, None, is_leaf=True)
             yield
             self._complete(call)
         except BaseException:
             self._end(call)
             raise
 
-    def _begin(self, call: Call, frame: FrameType | None) -> None:
+    def _run_in_group(self, places: Places, forward: Callable[..., Any], args: Args) -> Any:
+        """Makes backward wait for its turn before this call's first node.
+
+        By its first use of a weight, it could have fetched activations or made a whole gradient.
+        """
+        turns = self._passes.turns
+        units, depth, first = set(places), turns.depth, torch._C._autograd._get_sequence_nr()
+        result = forward(*args)
+        outputs = [result] if type(result) is Tensor else torch.utils._pytree.tree_leaves(result)
+        nodes = [each.grad_fn for each in outputs if isinstance(each, Tensor) and each.grad_fn]
+        last = max(nodes, key=lambda node: node._sequence_nr(), default=None)
+        if last is not None and last._sequence_nr() >= first:  # Not an input that it passes on.
+            last.register_prehook(
+                functools.partial(_before_backward, weakref.ref(turns), units, depth)
+            )
+        return result
+
+    def _begin(self, call: Call, frame: FrameType | None, *, is_leaf: bool) -> None:
         passes = self._passes
         if in_backward():
             passes.join_backward()
@@ -71,6 +106,9 @@ class Forward:
             if not passes.calls:
                 call.is_pass = True
                 self._gradients.apply_own_resets()
+                passes.turns.begin_forward()
+        if is_leaf and call.places and passes.turns.running:
+            passes.turns.wait_for_call(call.places.keys())
         passes.calls.push(call)
         for unit, weights in call.places.items():
             for held, taken in self._router.take(unit, weights).items():
@@ -84,6 +122,7 @@ class Forward:
             passes = self._passes
             passes.calls.unwind(passes.calls.index(call), passes.backward)
             self._leases.release()
+            passes.turns.end_forward()
             self._core.end_forward(current_stream(self._leases.device))
         self._end(call)
 

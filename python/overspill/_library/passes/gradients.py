@@ -12,6 +12,7 @@ from overspill import _core
 from overspill._library.parameters.guard import Guard
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.leases import current_stream
+from overspill._library.passes.turns import Turns
 
 
 def _as_the_engine_reads(held: Held, gradient: Tensor) -> Tensor:
@@ -36,8 +37,14 @@ def _as_the_engine_reads(held: Held, gradient: Tensor) -> Tensor:
 
 class Gradients:
     def __init__(
-        self, core: _core.Engine, device: torch.device, unit_sizes: list[int], weights: list[Held]
+        self,
+        core: _core.Engine,
+        device: torch.device,
+        unit_sizes: list[int],
+        weights: list[Held],
+        turns: Turns,
     ) -> None:
+        self._turns = turns
         self._weights = weights
         self._core = core
         self._device = device
@@ -61,6 +68,8 @@ class Gradients:
 
     def reset(self, held: Held, *, drop: bool) -> None:
         """Only records the reset, so it needs no lock. `apply_resets` tells the engine."""
+        if (batch := self._turns.mine()) and (batch.index > 0 or self._turns.has_gradients):
+            self._turns.wait_until_alone("zero_grad")
         self._resetter = get_ident()
         self._resets[held] = drop or self._resets.get(held, False)
         self.incomplete.discard(held)
@@ -89,7 +98,10 @@ class Gradients:
         addresses = [0] * self._unit_sizes[unit]
         for held, gradient in dense.items():
             addresses[held.index] = gradient.data_ptr() or 1  # Empty tensors have no address.
-        kind = _core.Submission.LAST if last else _core.Submission.MORE_MAY_FOLLOW
+        kind = _core.Submission.MORE_MAY_FOLLOW
+        if self._turns.running:
+            kind, self._turns.has_gradients = _core.Submission.HOLD, True
+        kind = _core.Submission.LAST if last else kind
         self._core.submit(unit, addresses, current_stream(self._device), kind)
 
     def add_loose(self, held: Held, gradient: Tensor) -> None:

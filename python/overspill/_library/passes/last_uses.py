@@ -30,8 +30,9 @@ class LastUses:
         self.unpredictable.clear()
         self.hidden.clear()
 
-    def count_calls(self, loss: Tensor) -> None:
-        self._in_graph = Counter()
+    def count_calls(self, loss: Tensor, of_others: Counter[int]) -> None:
+        """`of_others` has the calls in the graphs of a group's other micro-batches."""
+        self._in_graph = Counter(of_others)
         nodes = [loss.grad_fn]
         seen = {None, loss.grad_fn}
         while nodes:

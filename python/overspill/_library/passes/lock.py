@@ -17,6 +17,7 @@ from __future__ import annotations
 import queue
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from inspect import currentframe
@@ -103,6 +104,9 @@ class Ticket:
             )
 
 
+_LOCKS: weakref.WeakSet[EngineLock] = weakref.WeakSet()
+
+
 class EngineLock:
     """See Note [The engine lock]."""
 
@@ -113,6 +117,7 @@ class EngineLock:
         self._queue: list[Ticket] = []
         self._trainer = Caller()
         self._trainer_slept_at: float | None = None
+        _LOCKS.add(self)
 
     def holder(self) -> Ticket | None:
         try:
@@ -126,6 +131,18 @@ class EngineLock:
             if ticket.caller.ident == ident:
                 return ticket
         return None
+
+    def thread_holds_another(self) -> bool:
+        """Whether this thread holds another engine's lock."""
+        return any(lock is not self and lock.of_this_thread() for lock in list(_LOCKS))
+
+    def set_aside(self, holder: Ticket) -> list[Ticket]:
+        """Removes the tickets that were acquired from the holder, newest first."""
+        ahead = self._queue[: self._queue.index(holder)]
+        for ticket in ahead:
+            with suppress(ValueError):
+                self._queue.remove(ticket)
+        return ahead
 
     def acquire(self, ticket: Ticket) -> None:
         """The caller must release the ticket even if this raises."""
@@ -176,18 +193,18 @@ class EngineLock:
                     "module, hook or callback for a thread that uses the model."
                 )
 
-    def note_trainer(self) -> None:
-        """Records this thread as the one that clips and steps."""
-        self._trainer, self._trainer_slept_at = Caller(), None
+    def note_trainer(self, thread: Caller) -> None:
+        """Records the thread that clips and steps."""
+        self._trainer, self._trainer_slept_at = thread, None
 
-    def require_no_other_trainer(self, purpose: str) -> None:
+    def require_no_other_trainer(self, purpose: str, thread: Caller) -> None:
         """Refuses a collective call while another thread trains.
 
         The two threads could get the lock in a different order on each rank.
         """
         trainer = self._trainer
         before = trainer.cpu_seconds()
-        if trainer.ident == get_ident() or before is None:
+        if trainer.ident == thread.ident or before is None:
             return
 
         def in_a_pass() -> bool:

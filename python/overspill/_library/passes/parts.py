@@ -17,6 +17,7 @@ from overspill._library.passes.last_uses import LastUses
 from overspill._library.passes.lock import EngineLock
 from overspill._library.passes.passes import Passes
 from overspill._library.passes.routing import GradientRouter
+from overspill._library.passes.turns import Turns
 
 
 class Parts:
@@ -33,10 +34,12 @@ class Parts:
         self.weights: list[Held] = []
         self.leases = leases = Leases(core, device, len(unit_sizes))
         self.lent = lent = LentWeights(leases)
-        self.gradients = gradients = Gradients(core, device, unit_sizes, self.weights)
-        self.last_uses = LastUses(core)
         self.lock = EngineLock(timeout, lambda: leases.operations)
-        self.passes = Passes(core, self.lock, leases, lent, gradients, FollowedBuffers(core, model))
+        self.turns = turns = Turns(core, self.lock, lent)
+        self.gradients = gradients = Gradients(core, device, unit_sizes, self.weights, turns)
+        self.last_uses = LastUses(core)
+        buffers = FollowedBuffers(core, model)
+        self.passes = Passes(core, self.lock, leases, lent, gradients, buffers, turns)
         self.fetcher = Fetcher(core, self.passes, leases, lent, self.last_uses)
         self.router = GradientRouter(self.passes, leases, lent, gradients, self.last_uses)
         self.forward = Forward(core, self.passes, leases, gradients, self.router)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from inspect import currentframe
 from threading import get_ident
 from types import FrameType
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -15,12 +15,21 @@ from overspill._library.parameters.buffers import FollowedBuffers
 from overspill._library.parameters.leases import Leases, current_stream
 from overspill._library.parameters.lent import LentWeights
 from overspill._library.passes.backward import Backward, graph_task, in_backward, in_transform
-from overspill._library.passes.calls import CallStack, Scope
+from overspill._library.passes.calls import Call, CallStack, Scope
 from overspill._library.passes.gradients import Gradients
-from overspill._library.passes.lock import EngineLock, Ticket
+from overspill._library.passes.lock import Caller, EngineLock, Ticket
+from overspill._library.passes.turns import Turns, users_thread
 from overspill._support.interrupts import let_ctrl_c_end_waits, with_cleanup
 
 _Result = TypeVar("_Result")
+
+
+class Paused(NamedTuple):
+    """The open passes of a micro-batch that waits for its turn."""
+
+    calls: list[Call]
+    backward: Backward | None
+    tickets: list[Ticket]
 
 
 class Passes:
@@ -34,6 +43,7 @@ class Passes:
         lent: LentWeights,
         gradients: Gradients,
         buffers: FollowedBuffers,
+        turns: Turns,
     ) -> None:
         self._core = core
         self._ranks = core.plan.ranks
@@ -41,7 +51,8 @@ class Passes:
         self._leases = leases
         self._lent = lent
         self._gradients = gradients
-        self._buffers = buffers
+        self.buffers = buffers
+        self.turns = turns
         self.calls = CallStack(lent)
         self.backward: Backward | None = None
 
@@ -78,7 +89,8 @@ class Passes:
     def with_all_ranks(self, purpose: str, work: Callable[[], _Result]) -> _Result:
         """As `exclusively`, for work that every rank must do in the same order."""
         if self._ranks > 1 and not in_backward() and not self.has_lock():
-            self._lock.require_no_other_trainer(purpose)
+            self._lock.require_no_other_trainer(purpose, users_thread())
+        self.turns.wait_for_collective()
         return self.exclusively(purpose, work)
 
     def query(self, work: Callable[[], _Result]) -> _Result:
@@ -131,6 +143,22 @@ class Passes:
         if scope.ticket is not None:
             self._lock.release(scope.ticket)
 
+    def pause(self, group: Scope) -> Paused:
+        """Sets the running micro-batch's passes aside. `group` holds the lock for all of them."""
+        assert group.ticket is not None
+        paused = Paused(self.calls[:], self.backward, self._lock.set_aside(group.ticket))
+        self.calls.clear()
+        self.backward = None
+        return paused
+
+    def resume(self, group: Scope, caller: Caller, paused: Paused) -> None:
+        """Makes this thread the holder of the group's ticket, and opens its passes again."""
+        assert group.ticket is not None
+        group.ticket.caller = caller
+        for ticket in reversed(paused.tickets):
+            self._lock.acquire_from_holder(ticket)
+        self.calls[:], self.backward = paused.calls, paused.backward
+
     def join_backward(self) -> None:
         """Adds autograd's running task to the open backward pass, or opens a pass for it."""
         task, running = graph_task(), self.backward
@@ -163,9 +191,13 @@ class Passes:
         self._gradients.submit_loose()
         self._lent.take_back(self.backward)
         self._leases.release()
-        self._core.end_backward(current_stream(self._leases.device))
-        if not in_transform():  # It would wrap the tensors that are sent.
-            self._buffers.follow_rank_0()
+        if self.turns.running:  # The ranks meet once, at the end of the group.
+            self.turns.end_backward()
+            self._core.fence(current_stream(self._leases.device))
+        else:
+            self._core.end_backward(current_stream(self._leases.device))
+            if not in_transform():  # It would wrap the tensors that are sent.
+                self.buffers.follow_rank_0()
         self.backward = None
 
     def _clear_failed_pass(self, *, calls: bool) -> None:

@@ -101,13 +101,19 @@ class GradientRouter:
         if not weights or not torch.is_grad_enabled():
             self._last_uses.hidden[unit] += bool(weights) and in_function_forward()
             return {}
+        if (batch := self._passes.turns.running) and not in_backward():
+            batch.open_calls[unit] += 1
         taken = _Take.apply(self, weights, *(held.parameter for held in weights))
         return dict(zip(weights, taken, strict=True))
 
     def finish_call(self, unit: int, gradients: dict[Held, Tensor], *, recomputed: bool) -> None:
         self._passes.join_backward()
-        last = self._last_uses.finish_call(unit, recomputed=recomputed)
         self._lent.take_back(self._passes.backward, unit)
+        if batch := self._passes.turns.running:
+            if gradients:  # It waits here only for a unit that has others nested in it.
+                self._passes.turns.wait_for_units({unit})
+            batch.open_calls[unit] -= not recomputed
+        last = self._last_uses.finish_call(unit, recomputed=recomputed)
         if gradients:
             # A gradient may be a view of a weight.
             real = {held: g.clone() if isinstance(g, Guard) else g for held, g in gradients.items()}

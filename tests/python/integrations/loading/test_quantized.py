@@ -183,6 +183,26 @@ def test_activations_move_over_a_4_bit_base(bnb, plain):
     twins.engine.close()
 
 
+def test_micro_batches_share_the_fetches_of_a_4_bit_base(bnb, plain):
+    def results(lockstep, count):
+        torch.manual_seed(0)
+        model = prepared(overspill.from_pretrained(plain, quantization_config=four_bits()))
+        with overspill.offload(model.train(), weights="host", lockstep=lockstep) as engine:
+
+            def run(index):
+                torch.manual_seed(index)
+                (loss := language_loss(model)).backward()
+                return loss.item()
+
+            losses = engine.accumulate(run, range(count))
+            return [*losses, *engine.grad_norms().values()], engine.stats()["fetches"]
+
+    numbers, fetches = results(3, 3)
+    expected, in_order = results(1, 3)
+    assert numbers == pytest.approx(expected, rel=1e-5)
+    assert fetches == results(1, 1)[1] < in_order
+
+
 def test_transposed_layers_are_quantised_as_stock_does(bnb, scratch):
     config = transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=64, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(scratch)
