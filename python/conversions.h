@@ -74,6 +74,7 @@ inline nb::dict by_tier(const TierBytes& bytes) {
 }
 
 void bind_ctrl_c(nb::module_& m);
+void bind_dictionaries(nb::module_& m);
 void bind_engine(nb::module_& m);
 void bind_planning(nb::module_& m);
 

@@ -184,6 +184,7 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // A model and its engine usually live until the very end.
   python::bind_errors(m);
   python::bind_ctrl_c(m);
+  python::bind_dictionaries(m);
   python::bind_values(m);
   python::bind_checkpoint(m);
   python::bind_planning(m);

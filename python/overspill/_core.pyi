@@ -216,6 +216,9 @@ class Forecast:
     checkpoint_bytes: int
 
 def share_ctrl_c() -> None: ...
+def differing_dicts(
+    dicts: list[dict[Any, Any]], originals: list[dict[Any, Any]], numbers: list[int], /
+) -> list[int]: ...
 def probe(config: Config, quick: bool, /) -> tuple[Machine, list[tuple[str, bool, str]]]: ...
 def bytes_by_stage(
     model: Sequence[_Unit], config: Config, ranks: int, /

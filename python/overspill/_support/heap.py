@@ -8,10 +8,11 @@ from collections.abc import Iterable
 
 _LIBC = ctypes.CDLL(None)
 _TRIM = getattr(_LIBC, "malloc_trim", None)  # Only glibc has it.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 #: glibc maps anything larger afresh each time, whatever its settings.
 _LARGEST_IN_HEAP = 32 << 20
 _LEAST_WORTH_KEEPING, _MOST_KEPT = 8 << 20, 256 << 20
+_MOST_KEPT_BY_THREADS = 1 << 30
 
 
 def release_free_pages() -> None:
@@ -20,7 +21,7 @@ def release_free_pages() -> None:
         _TRIM(ctypes.c_size_t(0))
 
 
-def keep_pages_for_gradients(units: Iterable[Iterable[int]]) -> None:
+def keep_pages_for_gradients(units: Iterable[Iterable[int]], threads: int = 1) -> None:
     """Raises the trim threshold of the whole process. Each unit lists its gradients' bytes.
 
     On the CPU, backward frees one unit's gradients before it makes the next unit's. Faulting those
@@ -35,3 +36,6 @@ def keep_pages_for_gradients(units: Iterable[Iterable[int]]) -> None:
     # glibc raises both thresholds by itself until either is set, so both start at its own limits.
     _LIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP)
     _LIBC.mallopt(_M_TRIM_THRESHOLD, min(max(2 * most, 2 * _LARGEST_IN_HEAP), _MOST_KEPT))
+    if threads > 1 and threads * most <= _MOST_KEPT_BY_THREADS:
+        # Other threads have heaps of this size. An empty one is unmapped unless it is the padding.
+        _LIBC.mallopt(_M_TOP_PAD, 2 * _LARGEST_IN_HEAP)

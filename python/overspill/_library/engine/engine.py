@@ -104,6 +104,7 @@ class Engine:
         - All other state is shared, such as a dict that one block fills for another, or a global
           that a `with` block sets. Such code needs `lockstep=1`.
         - Drop the logits before backward, or the whole group's are kept: `model(**b).loss`.
+        - A second call of the model before backward fetches for its own micro-batch alone.
         - Only the last micro-batch may clip, step or call `backward_and_step`.
         - If ranks use different units, call `barrier` before a collective of your own.
         - An exception or Ctrl-C ends the whole group, and the other ranks raise RankError. Then

@@ -125,7 +125,8 @@ def _attach(
     parts = Parts(core, model, [len(parameters) for parameters in owners], timeout)
     _gradients_of_engines.add(parts.gradients)
     if parts.device.type == "cpu":
-        keep_pages_for_gradients([p.nbytes for p in unit if p.requires_grad] for unit in owners)
+        sizes = ([p.nbytes for p in unit if p.requires_grad] for unit in owners)
+        keep_pages_for_gradients(sizes, threads=core.plan.lockstep)
     places, checks = ParameterPlaces(), integration.step_checks(core)
     parts.forward.input_observers.append(checks.note_inputs)
     steps = Steps(parts, places, checks)
@@ -136,4 +137,4 @@ def _attach(
     tie_transposes(parts.weights, pairs)
     places.note(model)
     hooks = Hooks(parts, model, units)
-    return Engine(model, parts, hooks, steps, Lockstep(parts, model, timeout), integration)
+    return Engine(model, parts, hooks, steps, Lockstep(parts, model, units, timeout), integration)

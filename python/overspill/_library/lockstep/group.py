@@ -10,7 +10,7 @@ import contextvars
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -45,10 +45,15 @@ class Group:
         parts: Parts,
         threads: Threads,
         model: nn.Module,
+        blocks: Sequence[nn.Module | None],
         jobs: Sequence[Callable[[], Any]],
         own: OwnAttributes,
     ) -> None:
+        """`blocks` has, for each unit, the split block that it is a part of."""
         self._parts = parts
+        self._blocks = blocks
+        #: The split block in which the running micro-batch's turn began, and its progress then.
+        self._began_in: tuple[nn.Module | None, object] | None = None
         self._turns = parts.turns
         self._threads = threads
         self._model = model
@@ -90,18 +95,27 @@ class Group:
 
     def hand_over(self, batch: MicroBatch) -> None:
         self._parts.gradients.submit_loose()
+        place = self._block_of(batch), batch.progress()
+        self._began_in = place if place == self._began_in else None
         if (following := self._turns.next_to_run()) is batch:
             return
         self._random.take(batch.index)
         attributes = [getattr(owner, name) for owner, name in self._own]
-        waiting = _Waiting(self._parts.passes.pause(self._scope), self._modules.take(), attributes)
+        changes = self._modules.take(place[0] if self._began_in else None)
+        waiting = _Waiting(self._parts.passes.pause(self._scope), changes, attributes)
         caller = self._caller
         self._wake(following)
         batch.wakeup.get()
         self._resume(batch, caller, waiting.passes)
+        self._began_in = place
         self._modules.put_back(waiting.changes)
         for (owner, name), value in zip(self._own, waiting.attributes, strict=True):
             setattr(owner, name, value)
+
+    def _block_of(self, batch: MicroBatch) -> nn.Module | None:
+        units = batch.waits_for if isinstance(batch.waits_for, Set) else ()
+        blocks = {self._blocks[unit] for unit in units}
+        return blocks.pop() if len(blocks) == 1 else None
 
     def _await_end(self, timeout: float) -> None:
         watched, seconds, since = None, None, time.monotonic()
@@ -152,7 +166,7 @@ class Group:
     def _resume(self, batch: MicroBatch, caller: Caller | None, passes: Paused) -> None:
         self._caller = caller or Caller()
         self._parts.passes.resume(self._scope, self._caller, passes)
-        self._turns.running = batch
+        self._turns.running, self._began_in = batch, None
         self._random.put_back(batch.index)
 
     def _run(self, batch: MicroBatch) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from overspill._library.lockstep.group import Group, OwnAttributes
 from overspill._library.lockstep.threads import Threads
+from overspill._library.parameters.units import Unit
 from overspill._library.passes.parts import Parts
 from overspill._library.passes.turns import in_a_group
 
@@ -19,9 +20,10 @@ _Result = TypeVar("_Result")
 
 
 class Lockstep:
-    def __init__(self, parts: Parts, model: nn.Module, timeout: float) -> None:
+    def __init__(self, parts: Parts, model: nn.Module, units: list[Unit], timeout: float) -> None:
         self.parts = parts
         self.model = model
+        self._blocks = [unit.part_of for unit in units if unit.parameters]
         self._timeout = timeout
         self._threads = Threads()
         #: The plan's count, or 1 once a trial has shown that lockstep changes the results.
@@ -41,7 +43,8 @@ class Lockstep:
         rest = iter(batches)
         while jobs := [functools.partial(function, batch) for batch in islice(rest, self.size)]:
             passes.with_all_ranks("accumulate", self.parts.gradients.apply_resets)
-            results += Group(self.parts, self._threads, self.model, jobs, own).run(self._timeout)
+            group = Group(self.parts, self._threads, self.model, self._blocks, jobs, own)
+            results += group.run(self._timeout)
         return results
 
     def close(self) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Iterable, Iterator
-from itertools import chain, compress, count
+from collections.abc import Iterable
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from overspill import _core
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _ABSENT = object()
@@ -32,33 +34,45 @@ class ModuleAttributes:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        self._parents = {child: each for each in model.modules() for child in each.children()}
         self._dicts: list[dict[Any, Any]] = []
         #: For each dictionary of buffers, the names that are not shared.
         self._own_buffers: dict[int, set[str]] = {}
         self._of_hooks: set[int] = set()
+        self._numbers: dict[nn.Module, range] = {}
         for module in model.modules():
-            self._own_buffers[len(self._dicts)] = module._non_persistent_buffers_set
+            first = len(self._dicts)
+            self._own_buffers[first] = module._non_persistent_buffers_set
             self._dicts += [module._buffers, vars(module), module._parameters, module._modules]
             self._of_hooks.update(range(len(self._dicts), len(self._dicts) + len(_HOOKS)))
             self._dicts += [getattr(module, name) for name in _HOOKS]
+            self._numbers[module] = range(first, len(self._dicts))
         self._originals = list(map(dict, self._dicts))
         self._parameters = list(model.parameters())
         self._flags = list(map(_REQUIRES_GRAD, self._parameters))
-        self._index()
+        self._watched: dict[nn.Module | None, list[int]] = {None: list(range(len(self._dicts)))}
+        self._put_back = Changes({}, [])
 
-    def take(self) -> Changes:
-        """Returns the changes, and undoes them."""
-        resized = compress(count(), map(operator.ne, map(len, self._dicts), self._sizes))
-        entries = self._undo(list(resized))
-        replaced = compress(self._owners, map(operator.is_not, self._values(), self._expected))
-        entries |= self._undo(set(replaced))
-        flags = map(_REQUIRES_GRAD, self._parameters)
-        toggled = list(compress(count(), map(operator.ne, flags, self._flags)))
+    def take(self, block: nn.Module | None = None) -> Changes:
+        """Returns the changes, and undoes them.
+
+        With `block`, only that module's code has run since `put_back`. New changes are then sought
+        only in it and in the modules around it, since a split block hands over many times.
+        """
+        numbers = self._watched.get(block) or self._watch(block)
+        changed = _core.differing_dicts(self._dicts, self._originals, numbers)
+        entries = self._undo({*changed, *self._put_back.entries})
+        toggled = self._put_back.toggled
+        if block is None:
+            flags = map(_REQUIRES_GRAD, self._parameters)
+            toggled = list(compress(count(), map(operator.ne, flags, self._flags)))
         for number in toggled:
             self._parameters[number].requires_grad_(self._flags[number])
+        self._put_back = Changes({}, [])
         return Changes(entries, toggled)
 
     def put_back(self, changes: Changes) -> None:
+        self._put_back = changes
         for number, entries in changes.entries.items():
             _assign(self._dicts[number], entries)
         for number in changes.toggled:
@@ -71,32 +85,26 @@ class ModuleAttributes:
             self._undo(self._of_hooks.intersection(changes.entries))
             self.put_back(changes)
 
-    def _values(self) -> Iterator[Any]:
-        return chain.from_iterable(map(dict.values, self._filled))
-
-    def _index(self) -> None:
-        """Lines all values up, so that one loop in C compares them."""
-        self._sizes = list(map(len, self._originals))
-        self._filled = list(compress(self._dicts, self._sizes))
-        self._expected = list(chain.from_iterable(map(dict.values, self._originals)))
-        self._owners = [number for number, size in enumerate(self._sizes) for _ in range(size)]
+    def _watch(self, block: nn.Module | None) -> list[int]:
+        assert block is not None
+        modules, outer = list(block.modules()), block
+        while outer in self._parents and (outer := self._parents[outer]) not in modules:
+            modules.append(outer)
+        self._watched[block] = [n for module in modules for n in self._numbers.get(module, ())]
+        return self._watched[block]
 
     def _undo(self, numbers: Iterable[int]) -> dict[int, dict[Any, Any]]:
-        undone, shares = {}, False
+        undone = {}
         for number in numbers:
             now, original = self._dicts[number], self._originals[number]
             entries = dict.fromkeys(original, _ABSENT) | dict(now)
             entries = {k: v for k, v in entries.items() if v is not original.get(k, _ABSENT)}
-            if number in self._own_buffers and (
-                names := entries.keys() - self._own_buffers[number]
-            ):
-                _assign(original, {name: entries.pop(name) for name in names})
-                shares = True
+            if number in self._own_buffers:
+                shared = entries.keys() - self._own_buffers[number]
+                _assign(original, {name: entries.pop(name) for name in shared})
             _assign(now, {key: original.get(key, _ABSENT) for key in entries})
             if entries:
                 undone[number] = entries
-        if shares:
-            self._index()
         return undone
 
 

@@ -28,7 +28,7 @@ from overspill._library.passes.turns import Turns
 def _before_backward(turns: weakref.ref[Turns], units: set[int], depth: int, _: object) -> None:
     """Its reference is weak, since the garbage collector cannot see into hooks."""
     if alive := turns():
-        alive.wait_for_units(units, depth)
+        alive.wait_for_backward(units, depth)
 
 
 class Forward:
@@ -91,7 +91,8 @@ class Forward:
         outputs = [result] if type(result) is Tensor else torch.utils._pytree.tree_leaves(result)
         nodes = [each.grad_fn for each in outputs if isinstance(each, Tensor) and each.grad_fn]
         last = max(nodes, key=lambda node: node._sequence_nr(), default=None)
-        if last is not None and last._sequence_nr() >= first:  # Not an input that it passes on.
+        # An older node belongs to an input that the call has passed on.
+        if last is not None and last._sequence_nr() >= first and turns.expect_backward(depth):
             last.register_prehook(
                 functools.partial(_before_backward, weakref.ref(turns), units, depth)
             )
@@ -106,7 +107,7 @@ class Forward:
             if not passes.calls:
                 call.is_pass = True
                 self._gradients.apply_own_resets()
-                passes.turns.begin_forward()
+                passes.turns.begin_forward(call.places)
         if is_leaf and call.places and passes.turns.running:
             passes.turns.wait_for_call(call.places.keys())
         passes.calls.push(call)
@@ -122,7 +123,7 @@ class Forward:
             passes = self._passes
             passes.calls.unwind(passes.calls.index(call), passes.backward)
             self._leases.release()
-            passes.turns.end_forward()
+            passes.turns.end_forward(call.places)
             self._core.end_forward(current_stream(self._leases.device))
         self._end(call)
 

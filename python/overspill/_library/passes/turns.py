@@ -10,10 +10,13 @@ still adds up its gradients. So it is skipped wherever waiting would be unsafe.
 
 A micro-batch usually waits as a unit's forward or backward begins, where it holds little but its
 hidden state. Its loss and the head's backward use the same unit, so it frees its logits first.
+If it calls the model again before backward, as DPO does for its reference, it still has those
+logits. So it runs that pass alone.
 """
 
 from __future__ import annotations
 
+import bisect
 import enum
 import math
 import queue
@@ -65,9 +68,18 @@ class MicroBatch:
         self.depths: dict[int, int] = {}
         #: The depth of the last call that its backward has reached.
         self.reached = 0
+        #: The depths of the calls that its backward has yet to enter, in rising order.
+        self.unreached: list[int] = []
+        #: While it waits to enter a call's backward, that call's depth.
+        self.enters = math.inf
         #: By unit, the calls whose gradients are still to come.
         self.open_calls: Counter[int] = Counter()
         self.hands_over = True
+        #: What its passes have called since its last backward, and whether they recorded a graph.
+        self.called: list[tuple[object, bool]] = []
+        #: Whether it is in a pass that repeats one of those, and whether that one has a graph. A
+        #: second graph's backward runs alone too, since the first graph holds logits meanwhile.
+        self.repeats = self.has_two_graphs = False
 
     def progress(self) -> tuple[int, int, int]:
         return self.backwards, self.phase, self.forwards
@@ -120,6 +132,7 @@ class Turns:
     def next_to_run(self) -> MicroBatch:
         if self.has_failed:
             return self.live[0]
+        deepest = self._deepest_unreached()
 
         def urgency(batch: MicroBatch) -> tuple[object, ...]:
             wanted = batch.waits_for
@@ -127,51 +140,79 @@ class Turns:
                 return (0,)
             if isinstance(wanted, _Gate):
                 return (1,) if self._is_open(wanted, batch) else (4,)
-            return (2,) if wanted <= self._units else (3, batch.progress(), batch.place)
+            is_due = wanted <= self._units and batch.enters >= deepest
+            return (2,) if is_due else (3, batch.progress(), batch.place)
 
         return min(self.live, key=urgency)
 
-    def wait_for_units(self, units: Set[int], depth: int | None = None) -> None:
-        """Before a use of the units. `depth` is that of the call whose backward begins."""
+    def wait_for_units(self, units: Set[int]) -> None:
+        """Before a use of the units."""
+        if (batch := self.mine()) is None or (units <= self._units and not self.has_failed):
+            return
+        if not in_backward():
+            batch.place = (min(units),)
+            self._wait(batch, units)
+            batch.depths.update(dict.fromkeys(units, self.depth))
+        elif not _keeps_graph():
+            batch.reached = max(batch.depths.get(unit, 0) for unit in units)
+            batch.place = -batch.reached, 0
+            self._wait(batch, units)
+
+    def expect_backward(self, depth: int) -> bool:
+        """Whether the backward of the call that has just run must call `wait_for_backward`."""
+        if (batch := self.mine()) is None or batch.has_two_graphs:
+            return False
+        if not in_backward():
+            batch.unreached.append(depth)
+        return True
+
+    def wait_for_backward(self, units: Set[int], depth: int) -> None:
+        """Before the backward of the call at this depth.
+
+        The group may hold the units only to recompute them, on its way to experts that this
+        micro-batch does not use. If it went ahead, the units' gradients would leave twice.
+        """
         if (batch := self.mine()) is None:
             return
-        if not units <= self._units or self.has_failed:
-            in_node = depth is None and in_backward()
-            if in_node and torch._C._autograd._get_current_graph_task_keep_graph():
-                return  # A retained graph may be shared, and a running node holds its mutex.
-            if in_backward():
-                depths = (batch.depths.get(unit, 0) for unit in units)
-                batch.reached = max(depths) if depth is None else depth
-            batch.place = (-batch.reached, 0) if in_backward() else (min(units),)
+        del batch.unreached[bisect.bisect_right(batch.unreached, depth) :]
+        batch.reached, batch.place, batch.has_two_graphs = depth, (-depth, 0), False
+        if not units <= self._units or self.has_failed or depth < self._deepest_unreached():
+            batch.enters = depth
             self._wait(batch, units)
-            if not in_backward():
-                batch.depths.update(dict.fromkeys(units, self.depth))
-        elif depth is not None:
-            batch.reached = depth
+            batch.enters = math.inf
+        del batch.unreached[bisect.bisect_left(batch.unreached, depth) :]
 
     def wait_for_call(self, units: Set[int]) -> None:
         """Before a call of a module, perhaps one that backward recomputes."""
         if (batch := self.mine()) is None:
             return
-        shared = in_backward() and torch._C._autograd._get_current_graph_task_keep_graph()
-        if not (units <= self._units or shared):
+        if not (units <= self._units or (in_backward() and _keeps_graph())):
             batch.place = (-batch.reached, 1, min(units)) if in_backward() else (min(units),)
             self._wait(batch, units)
         batch.depths.update(dict.fromkeys(units, self.depth))
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, called: object) -> None:
+        """`called` is the same object for each call of one module."""
         if (batch := self.mine()) and batch.hands_over:
-            batch.phase = 1
+            graphs = [has_graph for each, has_graph in batch.called if each is called]
+            batch.phase, batch.repeats = 1, bool(graphs)
+            batch.has_two_graphs |= any(graphs) and torch.is_grad_enabled()
 
-    def end_forward(self) -> None:
+    def end_forward(self, called: object) -> None:
         if (batch := self.mine()) and batch.hands_over:
-            self._wait(batch, _Gate.END_OF_PASS)
-            batch.forwards += 1
+            if not batch.repeats:
+                self._wait(batch, _Gate.END_OF_PASS)
+                batch.forwards += 1
+            if torch.is_grad_enabled() or not batch.repeats:
+                batch.called.append((called, torch.is_grad_enabled()))
+            batch.repeats = False
 
     def end_backward(self) -> None:
         if batch := self.mine():
             self._wait(batch, _Gate.END_OF_PASS)
             batch.backwards, batch.phase, batch.forwards = batch.backwards + 1, 0, 0
+            batch.unreached, batch.called = [], []
+            batch.repeats = batch.has_two_graphs = False
 
     def wait_for_collective(self) -> None:
         """Before a call that all ranks make. It may be made in another engine's group."""
@@ -225,6 +266,9 @@ class Turns:
                 "come between them. Do it before or after accumulate, or set lockstep=1."
             )
 
+    def _deepest_unreached(self) -> int:
+        return max((batch.unreached[-1] for batch in self.live if batch.unreached), default=0)
+
     def _is_open(self, gate: _Gate, batch: MicroBatch) -> bool:
         if gate is _Gate.ALONE:
             return len(self.live) == 1
@@ -239,6 +283,8 @@ class Turns:
         if self.has_failed:
             raise Ended
         batch.phase = 2 if in_backward() else batch.phase
+        if not isinstance(wanted, _Gate) and (batch.repeats or batch.has_two_graphs):
+            return False
         batch.waits_for = wanted
         if not (isinstance(wanted, _Gate) and self._is_open(wanted, batch)):
             self._lent.end_passed_units(() if isinstance(wanted, _Gate) else wanted)
@@ -253,6 +299,11 @@ class Turns:
             self._units, self.depth = frozenset(wanted), self.depth + 1
             self._core.submit_held()
         return True
+
+
+def _keeps_graph() -> bool:
+    """A retained graph may be shared, and its running node holds a mutex. So that cannot wait."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def in_a_group() -> bool:

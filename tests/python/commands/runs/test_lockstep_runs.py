@@ -17,9 +17,12 @@ from commands.runs.test_bad_batches import (
 from commands.runs.test_keeping_runs import losses
 from commands.runs.test_resume_command import outcome
 from commands.runs.test_train_command import job, metrics, run_as_ranks
+from integrations.models.test_architectures import build
+from library.passes.test_lockstep import Group
 from overspill._commands.steps import loop
+from overspill._commands.steps.loss import add_router_loss, summed_loss
 from overspill._library.checkpoints.save_and_load import read_shared
-from twins import assert_same_bits
+from twins import assert_same_bits, tokens
 
 ON_HOST = ["--stage", 3, "--weights", "host", "--gradients", "host", "--optimizer", "host"]
 
@@ -76,6 +79,26 @@ def test_it_has_the_same_losses_with_fewer_fetches(ranks, flags, deep, text, scr
     (expected, many), (got, few) = run(1), run(4)
     assert got == pytest.approx(expected, rel=1e-4)
     assert all(2 * few[name] < many[name] for name in many), (few, many)
+
+
+@pytest.mark.parametrize("name", ["Gemma2ForCausalLM", "MixtralForCausalLM"])
+def test_the_loss_in_chunks_shares_its_fetches(name):
+    loop.prepare(model := build(name))
+    group = Group(model, None, stage=3, weights="host", gradients="host", optimizer="host")
+    if "Mixtral" in name:
+        for each in (model, group.reference):
+            add_router_loss(group.engine, each, 0.5)
+
+    def loss_of(model, rank, index):
+        inputs, targets = (tokens(model, 2, 9 + index) for _ in range(2))
+        chunk = 257 * (5 if model is group.model else 100)
+        return summed_loss(group.engine, model, inputs, targets, chunk) / 46
+
+    group.loss_of = loss_of
+    group.train()
+    keys = "fetches", "from_device_bytes"
+    moved, group.count = list(map(group.traffic, keys)), 1
+    assert moved == list(map(group.traffic, keys))
 
 
 def hide_state():

@@ -324,6 +324,42 @@ def test_attributes_and_hooks_stay_with_their_micro_batch_and_statistics_see_all
     on_ranks(ranks, remember)
 
 
+class Noting(nn.Module):
+    """Its parts leave notes for each other: on the block, on a part and on the model."""
+
+    def __init__(self, outer):
+        super().__init__()
+        self.parts = nn.ModuleDict({name: nn.Linear(256, 256) for name in "abcd"})
+        vars(self)["outer"] = outer
+
+    def forward(self, x):
+        owners = self, self.parts["a"], self.outer
+        for part in self.parts.values():
+            for owner in owners:
+                owner.note = x.mean()
+            x = part(x).tanh() + sum(owner.note for owner in owners) * self.outer.blocks[0].scale
+        return x
+
+
+class Split(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(Noting(self) for _ in range(2))
+
+    def forward(self, scale):
+        x, self.blocks[0].scale = torch.randn(3, 256).to(device_of(self)), scale
+        for block in self.blocks:
+            x = block(x)
+        return x.square().mean()
+
+
+def test_attributes_stay_with_their_micro_batch_inside_a_split_block():
+    settings = ON_HOST | {"device_memory": "3MB"}
+    group = Group(Split(), lambda model, _, index: model(1 + index), **settings).train()
+    assert set(group.engine._lockstep._blocks) == set(group.model.blocks)
+
+
 def test_dropout_differs_between_micro_batches_and_steps_and_follows_the_seed():
     model = llama(attention_dropout=0.5)
     with overspill.offload(model, lockstep=3) as engine, torch.no_grad():
@@ -389,6 +425,34 @@ def test_one_micro_batch_at_a_time_has_logits(tied):
     assert most == [1] * 8
 
 
+def call_twice(graphs):
+    logits, most = [], []
+
+    def loss_of(model, rank, index):
+        ids, found = tokens(model), []
+        for has_graph in graphs:
+            with torch.set_grad_enabled(has_graph):
+                found.append(model(ids, use_cache=False).logits)
+        if model is ours:
+            logits.extend(weakref.ref(each.untyped_storage()) for each in found)
+            most.append(sum(each() is not None for each in logits))
+        return (found[0] * found[1].sin()).mean()
+
+    ours = llama(attention_dropout=0.3, tie_word_embeddings=True)
+    group = Group(checkpointed(ours, reentrant=False), loss_of, **ON_HOST).train()
+    assert set(most) == {2}
+    if not all(graphs):
+        moved, group.count = group.traffic("from_device_bytes"), 1
+        assert moved == group.traffic("from_device_bytes")
+
+
+@pytest.mark.parametrize(
+    ("graphs", "ranks"), [((True, False), 2), ((False, True), 1), ((True, True), 1)]
+)
+def test_a_micro_batch_that_calls_the_model_twice_keeps_no_logits_while_it_waits(graphs, ranks):
+    on_ranks(ranks, call_twice, graphs)
+
+
 def test_one_micro_batch_at_a_time_has_a_units_gradient():
     model = Stack()
     with (
@@ -417,7 +481,9 @@ def fail_everywhere():
                 hidden.register_hook(fail)
             loss = model() + hidden.sum()
             engine.mean(0)
-            group.optimizer.backward_and_step(loss) if index == 2 else loss.backward()
+            # Ranks cannot go on once they have updated different units.
+            steps = index == 2 and (last == 0 or where == "forward")
+            group.optimizer.backward_and_step(loss) if steps else loss.backward()
         finally:
             model.blocks[3]._forward_hooks.clear()
             ended.append(index)
