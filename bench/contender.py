@@ -1,8 +1,8 @@
 """Trains a model with one of the contenders, in a process of its own, and prints what it took.
 
 The argument is JSON: `trainer`, `model`, and optionally `settings`, `clip`, `lr`, `tokens`,
-`dtype`, `warm_up`, `steps`, `random` and `recompute`. With `then_divide`, as many steps follow
-whose summed loss is divided by that. For Reflow there is also `share_cores`.
+`accumulate`, `dtype`, `warm_up`, `steps`, `random` and `recompute`. With `then_divide`, as many
+steps follow whose summed loss is divided by that. For Reflow there is also `share_cores`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,25 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 Job = dict[str, Any]
 Batch = dict[str, Any]
-Step = Callable[[Batch], Tensor]
+#: It takes a step's micro-batches, and returns their mean loss.
+Step = Callable[[list[Batch]], Tensor]
+Accumulate = Callable[[Callable[[Batch], Tensor], list[Batch]], Iterable[Tensor]]
 
 
-def plain_step(model: Any, optimizer: Any, clip: Callable[[], object] | None) -> Step:
-    def step(batch: Batch) -> Tensor:
-        loss = model(**batch).loss
+def run_passes(model: Any, batches: list[Batch], accumulate: Accumulate = map) -> Tensor:
+    def run(batch: Batch) -> Tensor:
+        loss: Tensor = model(**batch).loss / len(batches)
         loss.backward()
+        return loss.detach()
+
+    return torch.stack(list(accumulate(run, batches))).sum()
+
+
+def plain_step(
+    model: Any, optimizer: Any, clip: Callable[[], object] | None, accumulate: Accumulate = map
+) -> Step:
+    def step(batches: list[Batch]) -> Tensor:
+        loss = run_passes(model, batches, accumulate)
         if clip:
             clip()
         optimizer.step()
@@ -76,9 +88,8 @@ def passes(job: Job) -> Step:
     """Forward and backward with no update, which no optimizer can beat."""
     model = stock_model(job).to(DEVICE)
 
-    def step(batch: Batch) -> Tensor:
-        loss = model(**batch).loss
-        loss.backward()
+    def step(batches: list[Batch]) -> Tensor:
+        loss = run_passes(model, batches)
         model.zero_grad()
         return loss
 
@@ -128,6 +139,7 @@ def deepspeed(job: Job) -> Step:
         _fit_reflow_to_the_cpu(job.get("share_cores", False))
     config = job["settings"] | {
         "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": job["accumulate"],
         "gradient_clipping": job["clip"],
         "optimizer": {"type": "AdamW", "params": ADAMW | {"lr": job["lr"]}},
     }
@@ -139,12 +151,14 @@ def deepspeed(job: Job) -> Step:
         0
     ]
 
-    def step(batch: Batch) -> Tensor:
-        loss = engine(**batch).loss
-        engine.backward(loss)
-        engine.step()
+    def step(batches: list[Batch]) -> Tensor:
+        losses = []
+        for batch in batches:
+            losses.append(engine(**batch).loss)
+            engine.backward(losses[-1])
+            engine.step()
         job["norms"].append(float(engine.get_global_grad_norm()))
-        return loss
+        return torch.stack(losses).mean()
 
     return step
 
@@ -163,9 +177,10 @@ def overspill(job: Job) -> Step:
         job["norms"].append(float(engine.clip_grad_norm_(job["clip"])))
 
     if job["clip"]:
-        return plain_step(model, optimizer, clip)
+        return plain_step(model, optimizer, clip, engine.accumulate)
 
-    def step(batch: Batch) -> Tensor:
+    def step(batches: list[Batch]) -> Tensor:
+        (batch,) = batches
         loss = model(**batch).loss
         optimizer.backward_and_step(loss)
         return loss
@@ -187,9 +202,9 @@ def timed(step: Step, ids: Tensor, job: Job, warm_up: int, **more: object) -> di
     job["norms"] = []
     losses, marks = [], [(time.perf_counter(), counters(job))]
     for number in range(warm_up + job["steps"]):
-        rolled = ids.roll(number).to(DEVICE)
-        batch = {"input_ids": rolled, "labels": rolled, "use_cache": False, **more}
-        losses.append(step(batch).item())
+        rows = ids.roll(number).to(DEVICE).split(1)
+        batches = [{"input_ids": row, "labels": row, "use_cache": False, **more} for row in rows]
+        losses.append(step(batches).item())
         marks.append((time.perf_counter(), counters(job)))
     (start, before), (end, after) = marks[warm_up], marks[-1]
     return {
@@ -205,7 +220,7 @@ def timed(step: Step, ids: Tensor, job: Job, warm_up: int, **more: object) -> di
 
 def main() -> None:
     defaults = {"clip": 1.0, "tokens": 128, "dtype": "float32", "warm_up": 2, "steps": 3}
-    defaults |= {"lr": 1e-4, "settings": {}, "random": False, "recompute": False}
+    defaults |= {"lr": 1e-4, "settings": {}, "random": False, "recompute": False, "accumulate": 1}
     job = defaults | json.loads(sys.argv[1])
     job["dtype"] = getattr(torch, job["dtype"])
     transformers.logging.disable_progress_bar()
@@ -215,7 +230,8 @@ def main() -> None:
     trainers = (passes, pytorch, fsdp2, deepspeed, overspill)
     step = {trainer.__name__: trainer for trainer in trainers}[job["trainer"]](job)
 
-    ids = torch.randint(8192, (1, job["tokens"]), generator=torch.Generator().manual_seed(rank))
+    shape = job["accumulate"], job["tokens"]
+    ids = torch.randint(8192, shape, generator=torch.Generator().manual_seed(rank))
     result = timed(step, ids, job, job["warm_up"])
     if "then_divide" in job:
         result["then"] = timed(step, ids, job, 1, num_items_in_batch=job["then_divide"])

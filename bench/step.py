@@ -6,6 +6,8 @@ NVMe, DeepSpeed runs once tuned for memory, and once pipelined for speed. Oversp
 without checksums, with a stub preloaded in place of xxHash. The bytes are the kernel's count.
 A step's limit is the longer of its CPU time over the cores, and its bytes at the rate that fio
 reaches just afterwards with the same mix of reads and writes.
+
+The part `accumulated` takes steps of 8 micro-batches of 32 tokens, and one of 32 for its bytes.
 """
 
 from __future__ import annotations
@@ -28,6 +30,8 @@ _NVME = ["Overspill, NVMe", "DeepSpeed, NVMe", "DeepSpeed pipelined, NVMe"]
 _RAM = ["Overspill, RAM", "DeepSpeed, RAM", "FSDP2, RAM"]
 _CHECKSUMS = ["Overspill, NVMe", "Overspill, NVMe without checksums"]
 _PASSES = "PyTorch, only its passes"
+_IN_ORDER = "Overspill, NVMe without lockstep"
+_ONE = "Overspill, NVMe, one of the 8"
 #: Rows that can be run by themselves.
 PARTS = {
     "ram": ["PyTorch", *_RAM],
@@ -36,6 +40,7 @@ PARTS = {
     "budgets": [*_NVME, "Overspill, NVMe but gradients", "Overspill, auto"],
     "unclipped": [f"{name}, no clipping" for name in _NVME],
     "ranks": [f"{name}, 2 ranks" for name in _RAM],
+    "accumulated": [*(f"{name}, 8 micro-batches" for name in (*_NVME, _IN_ORDER, _PASSES)), _ONE],
 }
 
 
@@ -93,6 +98,12 @@ def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
         "DeepSpeed, NVMe": lean,
         "DeepSpeed pipelined, NVMe": pipelined,
     }
+    one = {"tokens": 32}
+    eight = on_disk | {
+        "Overspill, NVMe": {"trainer": "overspill", "settings": small | {"lockstep": 8}},
+        _IN_ORDER: {"trainer": "overspill", "settings": small | {"lockstep": 1}},
+        _PASSES: {"trainer": "passes"},
+    }
     return {
         "PyTorch": {"trainer": "pytorch"},
         _PASSES: {"trainer": "passes"},
@@ -103,14 +114,19 @@ def contenders(scratch: Path) -> dict[str, dict[str, Any]]:
         "Overspill, auto": {"trainer": "overspill", "settings": auto},
         **{f"{name}, no clipping": job | {"clip": 0} for name, job in on_disk.items()},
         **{f"{name}, 2 ranks": job | {"ranks": 2} for name, job in in_ram.items()},
+        **{
+            f"{name}, 8 micro-batches": job | one | {"accumulate": 8} for name, job in eight.items()
+        },
+        _ONE: on_disk["Overspill, NVMe"] | one,
     }
 
 
 def measure(job: dict[str, Any], steps: int, scratch: Path) -> dict[str, Any]:
+    hints = {"tokens": job.get("tokens", TOKENS), "accumulate": job.get("accumulate", 1)}
     if job["trainer"] == "overspill":  # As the commands and the Trainer tell it.
-        job = job | {"settings": job["settings"] | {"tokens": TOKENS}}
+        job = job | {"settings": job["settings"] | hints}
     try:
-        result = contend(**job, tokens=TOKENS, steps=steps, model=str(scratch / "model"))
+        result = contend(**job | hints, steps=steps, model=str(scratch / "model"))
     finally:
         shutil.rmtree(scratch / "zero_stage_3", ignore_errors=True)
     if job["trainer"] == "overspill" and "nvme_dirs" in job["settings"]:
@@ -148,6 +164,10 @@ def show_checksums(checked: list[dict[str, Any]], unchecked: list[dict[str, Any]
     )
 
 
+def what_it_computes(job: dict[str, Any]) -> list[object]:
+    return [job["trainer"] == "passes", *map(job.get, ("clip", "ranks", "tokens", "accumulate"))]
+
+
 def run(scratch: Path, *parts: str) -> None:
     save_weights(ROOT / "models/llama-382m", "float32", scratch / "model")
     wanted = {name for part in parts or PARTS for name in PARTS[part]}
@@ -173,12 +193,10 @@ def run(scratch: Path, *parts: str) -> None:
             traffic,
             f"{losses[-1]:.4f}",
         )
-        alike = (
-            n for n, j in jobs.items() if all(j.get(k) == job.get(k) for k in ("clip", "ranks"))
+        alike = next(
+            other for other in jobs if what_it_computes(jobs[other]) == what_it_computes(job)
         )
-        expected = results[next(n for n in alike if (n == _PASSES) == (name == _PASSES))][0][
-            "losses"
-        ][:4]
+        expected = results[alike][0]["losses"][:4]
         if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(losses, expected, strict=True)):
             raise RuntimeError(f"{name} has other losses than its peers: {losses}, {expected}")
 
@@ -187,6 +205,8 @@ def run(scratch: Path, *parts: str) -> None:
         suffix = name.removeprefix("Overspill").replace("auto", "NVMe")
         peers = [f"{peer}{suffix}" for peer in ("DeepSpeed", "DeepSpeed pipelined", "FSDP2")]
         peers += ["PyTorch"] * (suffix == ", RAM") + [_PASSES] * (suffix == ", NVMe")
+        if suffix == ", NVMe, 8 micro-batches":
+            peers += [f"{peer}, 8 micro-batches" for peer in (_PASSES, _IN_ORDER)]
         for peer in (peer for peer in peers if peer in jobs):
             row(
                 name.removeprefix("Overspill, "),

@@ -103,6 +103,21 @@ def test_a_route_takes_about_as_long_as_predicted(home, update, moments, prepare
     time_beside(name, settings, plan["step_seconds"])
 
 
+def test_lockstep_gives_the_same_losses_with_fewer_reads(prepared, record_property):
+    job, blocks, _ = prepared
+    hints = {"machine": f"{job['model']}/machine.json", "tokens": TOKENS, "accumulate": 4}
+    settings = hints | {"weights": "nvme", "optimizer": "host", "nvme_dirs": [job["model"]]}
+    job = job | {"trainer": "overspill", "accumulate": 4, "warm_up": 1, "steps": 2}
+    results = {}
+    for count in (1, 4):
+        result = contend(RANKS, PATIENCE / 2, settings=settings | {"lockstep": count}, **job)
+        name = f"weights-nvme, 4 micro-batches, lockstep={count}"
+        record_property(TABLE, figures(name, blocks, result))
+        results[count] = result
+    assert results[4]["losses"] == pytest.approx(results[1]["losses"], rel=0.05, abs=0.05)
+    assert results[4]["read"] <= results[1]["read"] / 2
+
+
 def test_fsdp2_starts_from_the_same_loss(prepared, earlier_losses, record_property):
     job, blocks, _ = prepared
     try:
