@@ -5,6 +5,9 @@ Google Benchmark would not do, since it cannot alternate with other programs.
 
 from __future__ import annotations
 
+import atexit
+import gc
+import io
 import itertools
 import json
 import os
@@ -15,7 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -130,6 +133,20 @@ def save_weights(config: Path, dtype: str, path: Path) -> None:
     model = overspill.from_config(config, getattr(torch, dtype))
     with overspill.offload(model.requires_grad_(False), device="cpu") as engine:
         engine.export(path)
+
+
+def plan(model: str, machine: str, flags: str, scratch: Path, **changes: object) -> dict[str, Any]:
+    """What `overspill plan` predicts for a model and a machine file, with its `changes`."""
+    from overspill._commands.cli import main
+
+    atexit.register(gc.unfreeze)  # Or Triton reports the types that `plan` froze as leaked.
+    described = json.loads((ROOT / "machines" / f"{machine}.json").read_text())
+    (scratch / "box.json").write_text(json.dumps(described | changes))
+    job = ["--model", ROOT / "models" / model, "--machine", scratch / "box.json"]
+    with redirect_stdout(io.StringIO()) as output:
+        if main(["plan", *map(str, job), "--json", *flags.split()]):
+            raise RuntimeError(f"{model} does not fit {machine} with {changes} and '{flags}'.")
+    return json.loads(output.getvalue())
 
 
 def alternate(

@@ -1,30 +1,18 @@
 """The clipped 70B job in miniature on the paced device, with each way of hiding the update off.
 
-It plays one rank with 80 blocks of 8 M parameters, with real Adam on one thread and real disk I/O.
-Compute, links and budgets keep the proportions of the machine file, scaled to this host's Adam.
-Paced copies touch no RAM, so its bandwidth is charged to them as a limit on the link.
+It plays one rank of `machines/8xh100.json` with 80 blocks of 8 M parameters, with real Adam on one
+thread and real disk I/O. Compute, links and budgets keep their proportions to this host's Adam.
 """
 
 from __future__ import annotations
 
-import json
 import statistics
 from pathlib import Path
-from typing import Any
 
-from harness import NATIVE, ROOT, header, paced_with, row, served, spread
+from harness import header, paced_with, row, spread
+from miniature import FullJob, host_rates
 
-BLOCKS = 80
-BLOCK = 8_000_000
-PARAMETERS = BLOCKS * BLOCK
-
-#: One of the eight ranks of llama-70b at 4,096 tokens, as `overspill plan` counts it.
-FULL_PARAMETERS = 70.55e9 / 8
-FULL_COMPUTE_SECONDS = 4.28
-FULL_DEVICE_STATE = 52.4e9
-
-#: Here a slot holds a unit of one rank, and staging does not shrink with the model.
-DEVICE_POOLS = 5 * 2 * BLOCK + 20 * 4 * 2**22
+UNITS = [8_000_000] * 80
 
 HOST_IN_ONE_PASS = {"update": "host", "write_moments": "forward"}
 VARIANTS: dict[str, dict[str, str]] = {
@@ -36,53 +24,29 @@ VARIANTS: dict[str, dict[str, str]] = {
     | {"weights": "device", "gradients": "device"},
 }
 
-#: The machine, its RAM for the engine if that is short, micro-batches, and the variants.
-ROWS: list[tuple[str, float | None, int, list[str]]] = [
-    ("8xh100", None, 1, list(VARIANTS)),
-    ("8xh100-cautious", None, 1, list(VARIANTS)),
-    ("8xh100", 0.8 * 2**38, 16, ["`auto`", "neither"]),
-]
-
-
-def scaled_job(name: str, adam: float) -> dict[str, Any]:
-    """Every rate is the machine's for one rank, times this host's Adam over that rank's."""
-    machine = json.loads((ROOT / "machines" / f"{name}.json").read_text())
-    scale = adam / (machine["adam_parameters_per_second"] / 8)
-
-    def rate(key: str, otherwise: str = "") -> float:
-        return float(machine.get(key, otherwise).removesuffix("GB/s")) * 1e9 * scale
-
-    link, memory = rate("pcie_bandwidth"), rate("host_bandwidth") / 8
-    return {
-        "forward": FULL_COMPUTE_SECONDS / 4 * PARAMETERS / FULL_PARAMETERS / scale,
-        "backward": 3,
-        "link": link,
-        # Paced copies touch no RAM, so its bandwidth is charged to them as a second duplex limit.
-        "duplex": min(rate("pcie_duplex_bandwidth", "inf"), 2 * link, memory),
-        "memory": memory,
-        "adam": adam,
-        "threads": 1,
-        "device_memory": int(FULL_DEVICE_STATE / FULL_PARAMETERS * PARAMETERS + DEVICE_POOLS),
-    }
+#: The RAM, micro-batches, and the variants.
+ROWS = [("1 TiB", 1, list(VARIANTS)), ("256 GiB", 16, ["`auto`", "neither"])]
 
 
 def run(scratch: Path) -> None:
-    header("Machine (paced)", "variant", "step, s", "of compute alone", "predicted")
-    with served(NATIVE, "adam", 10 * BLOCK, "bf16", 1) as ask:
-        adam = statistics.median(ask("adam") for _ in range(15))
-    with served(NATIVE, "nvme", 2 << 30, scratch) as ask:
-        drive = {key: statistics.median(ask(key) for _ in range(3)) for key in ("read", "write")}
-    for name, ram, accumulate, variants in ROWS:
-        job = scaled_job(name, adam) | {"accumulate": accumulate}
-        if ram:
-            job |= drive | {"nvme_dirs": scratch}
-            job["host_memory"] = int(ram / 8 / FULL_PARAMETERS * PARAMETERS)
+    header("RAM (paced)", "variant", "step, s", "of compute alone", "predicted", "error")
+    rates = host_rates(scratch)
+    for ram, accumulate, variants in ROWS:
+        full = FullJob.of("8xh100", f"--accumulate {accumulate}", scratch, host_memory=ram)
+        speed = rates["adam"] / full.of_a_rank("adam_parameters_per_second")
+        job = full.scaled(UNITS, accumulate, speed) | rates
+        job |= {"nvme_dirs": scratch} if accumulate > 1 else {}
         compute = 4 * job["forward"] * accumulate
         for variant in variants:
-            with paced_with([BLOCK] * BLOCKS, job | VARIANTS[variant]) as ask:
-                ask("step")
-                ask(f"steps={1 if ram else 3}")
-                steps = [ask("step") for _ in range(1 if ram else 3)]
+            with paced_with(UNITS, job | VARIANTS[variant]) as ask:
+                ask(f"steps={1 if accumulate > 1 else 3}")
+                steps = [ask("step") for _ in range(1 if accumulate > 1 else 3)]
                 predicted = ask("predict")
-            label = name + (f", short of RAM, {accumulate} micro-batches" if ram else "")
-            row(label, variant, spread(steps), spread(steps, compute), f"{predicted / compute:.2f}")
+            row(
+                ram + f", {accumulate} micro-batches" * (accumulate > 1),
+                variant,
+                spread(steps),
+                spread(steps, compute),
+                f"{predicted / compute:.2f}",
+                f"{predicted / statistics.median(steps) - 1:+.0%}",
+            )

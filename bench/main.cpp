@@ -55,8 +55,8 @@ void nvme(const Arguments& arguments) {
 }
 
 /// Takes `key=value`: the engine's settings, and `unit` (once for each), `link`, `duplex`,
-/// `forward`, `backward`, `clips`, `kept`, `threads`, `checkpoint`, and the host's rates to plan
-/// with.
+/// `device_bandwidth`, `forward`, `backward`, `clips`, `kept`, `threads`, `checkpoint`, and the
+/// host's rates to plan with.
 void paced(const Arguments& arguments) {
   PacedJob job;
   std::filesystem::path checkpoint;
@@ -66,6 +66,7 @@ void paced(const Arguments& arguments) {
                                        {"backward", &job.backward},
                                        {"link", &job.link},
                                        {"duplex", &job.duplex},
+                                       {"device_bandwidth", &job.device_bandwidth},
                                        {"adam", &host.adam_parameters_per_second},
                                        {"memory", &host.host_bandwidth},
                                        {"read", &host.nvme_read},
@@ -108,6 +109,7 @@ void paced(const Arguments& arguments) {
             CheckedLoad checked = engine.check_load(checkpoint);
             return rate_of([&] { engine.load(checked); });
           }},
+         {"group", [&] { return engine.plan().lockstep; }},
          {"pid", [] { return getpid(); }}},
         knobs);
   trainer.verify();

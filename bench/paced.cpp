@@ -1,6 +1,7 @@
 #include "bench/paced.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <mutex>
@@ -16,7 +17,6 @@ namespace overspill::bench {
 namespace {
 
 constexpr std::size_t kSample = 1024;  // Elements.
-constexpr double kDeviceBandwidth = 500e9;
 constexpr double kFlopsPerSecond = 1e12;
 constexpr double kLearningRate = 1e-3;
 
@@ -61,16 +61,42 @@ void take_time(double seconds, Pace* shared = nullptr, double shared_seconds = 0
   if (shared != nullptr) shared->note_waking();
 }
 
+}  // namespace
+
+/// The device's own memory. As on a GPU, the engine's kernels take their time from the trainer's.
+class PacedMemory {
+ public:
+  explicit PacedMemory(double bandwidth) : bandwidth_(bandwidth) {}
+
+  void move(double bytes) {
+    owed_ += bytes / bandwidth_;
+    take_time(bytes / bandwidth_);
+  }
+
+  void compute(double seconds) {
+    owed_ = 0;
+    take_time(seconds);
+    for (double more = 0; (more = owed_.exchange(0)) > 0;) take_time(more);
+  }
+
+ private:
+  double bandwidth_;
+  std::atomic<double> owed_ = 0;
+};
+
+namespace {
+
 class PacedDevice final : public offload::Device {
  public:
-  PacedDevice(double link, double duplex) : link_(link), duplex_(duplex) {}
+  PacedDevice(double link, double duplex, std::shared_ptr<PacedMemory> memory)
+      : link_(link), duplex_(duplex), memory_(std::move(memory)) {}
 
   void copy(Stream stream, offload::CopyKind kind, void* to, const void* from,
             std::size_t bytes) override {
     launch(stream, "copy", [=, this](void*) {
       const auto size = static_cast<double>(bytes);
       if (kind == offload::CopyKind::WithinDevice) {
-        take_time(size / kDeviceBandwidth);
+        memory_->move(2 * size);
       } else if (duplex_ == 0) {
         take_time(size / link_);
       } else {
@@ -98,24 +124,27 @@ class PacedDevice final : public offload::Device {
  private:
   double link_;
   double duplex_;
+  std::shared_ptr<PacedMemory> memory_;
   Pace both_ways_;
   std::shared_ptr<offload::Device> cpu_ = offload::make_cpu_device();
 };
 
 class PacedKernels final : public kernels::Kernels {
  public:
+  explicit PacedKernels(std::shared_ptr<PacedMemory> memory) : memory_(std::move(memory)) {}
+
   void adamw(const kernels::AdamArrays& arrays, std::span<const kernels::AdamSegment> segments,
              void*) override {
     const double bytes = arrays.pass == kernels::AdamPass::Whole ? 26 : 18;
     for (const kernels::AdamSegment& segment : segments) {
-      take_time(bytes * static_cast<double>(segment.count) / kDeviceBandwidth);
+      memory_->move(bytes * static_cast<double>(segment.count));
       kernels::simd::adamw(arrays, segment.part(0, std::min(segment.count, kSample)));
     }
   }
 
   void accumulate(std::span<const kernels::Accumulation> pieces, void*) override {
     for (kernels::Accumulation piece : pieces) {
-      take_time(6 * static_cast<double>(piece.count) / kDeviceBandwidth);
+      memory_->move(6 * static_cast<double>(piece.count));
       piece.count = std::min(piece.count, kSample);
       kernels::simd::accumulate(piece);
     }
@@ -123,9 +152,12 @@ class PacedKernels final : public kernels::Kernels {
 
   void sum_squares(const void* values, DType dtype, std::size_t count, double* sums,
                    void*) override {
-    take_time(2 * static_cast<double>(count) / kDeviceBandwidth);
+    memory_->move(2 * static_cast<double>(count));
     sums[0] = kernels::simd::sum_squares(values, dtype, std::min(count, kSample));
   }
+
+ private:
+  std::shared_ptr<PacedMemory> memory_;
 };
 
 ModelSpec paced_model(const std::vector<std::uint64_t>& units) {
@@ -153,7 +185,7 @@ Machine machine_of(const PacedJob& job, Machine host) {
   host.gpus = 1;
   host.device_memory = job.config.device_memory.value();
   host.device_tflops = kFlopsPerSecond / 1e12;
-  host.device_bandwidth = kDeviceBandwidth;
+  host.device_bandwidth = job.device_bandwidth;
   host.pcie_bandwidth = job.link;
   host.pcie_duplex_bandwidth = job.duplex;
   return host;
@@ -170,9 +202,10 @@ PacedJob with_hints(PacedJob job) {
 PacedTrainer::PacedTrainer(PacedJob job)
     : job_(with_hints(std::move(job))),
       model_(paced_model(job_.units)),
-      device_(std::make_shared<PacedDevice>(job_.link, job_.duplex)),
+      memory_(std::make_shared<PacedMemory>(job_.device_bandwidth)),
+      device_(std::make_shared<PacedDevice>(job_.link, job_.duplex, memory_)),
       engine_(detail::Backends{.device = device_,
-                               .device_kernels = std::make_shared<PacedKernels>(),
+                               .device_kernels = std::make_shared<PacedKernels>(memory_),
                                .threads = job_.threads,
                                .machine = machine_of(job_, job_.assumed)}
                   .open(model_, job_.config)),
@@ -184,35 +217,55 @@ PacedTrainer::PacedTrainer(PacedJob job)
 }
 
 void PacedTrainer::compute(double flops, BFloat16* gradient) {
-  device_->launch(stream_.get(), "compute", [=](void*) {
-    take_time(flops / kFlopsPerSecond);
+  device_->launch(stream_.get(), "compute", [=, memory = memory_](void*) {
+    memory->compute(flops / kFlopsPerSecond);
     if (gradient != nullptr) std::fill_n(gradient, kSample, BFloat16::from(0.25F));
   });
   if (job_.synchronises) device_->record(stream_.get())->synchronize();
 }
 
-void PacedTrainer::step() {
+/// Each micro-batch takes the last unit's backward right after its forward, as in Python.
+void PacedTrainer::run_group(std::size_t size, std::span<const Group> step_inside) {
   const Stream stream = stream_.get();
   const std::vector<UnitCall> calls = workload_of(job_).calls;
+  std::vector<std::optional<Stash>> stashes(calls.size() * size);
+  const auto forward = [&](std::size_t unit, std::size_t member) {
+    stashes[unit * size + member] = engine_.put_away(activations_, stream, {unit, member});
+    const Weights weights = engine_.fetch(unit, stream);
+    compute(calls[unit].forward_flops);
+  };
+  const auto backward = [&](std::size_t unit, std::size_t member) {
+    if (const auto stash = std::exchange(stashes[unit * size + member], std::nullopt)) {
+      engine_.get_back(*stash, activations_, stream);
+    }
+    Weights weights = engine_.fetch(unit, stream);
+    Gradients gradients = engine_.gradients(unit, stream);
+    compute(calls[unit].backward_flops, gradients.get<BFloat16>(0).data());
+    weights.release();
+    engine_.submit(std::move(gradients), member + 1 < size ? Submission::Hold : Submission::Last);
+  };
+  const std::size_t head = calls.size() - 1;
+  for (std::size_t unit = 0; unit < head; ++unit) {
+    for (std::size_t member = 0; member < size; ++member) forward(unit, member);
+  }
+  for (std::size_t member = 0; member < size; ++member) {
+    forward(head, member);
+    if (member + 1 == size && !step_inside.empty()) engine_.begin_step(step_inside);
+    backward(head, member);
+  }
+  for (std::size_t unit = head; unit-- > 0;) {
+    for (std::size_t member = 0; member < size; ++member) backward(unit, member);
+  }
+}
+
+void PacedTrainer::step() {
+  const Stream stream = stream_.get();
   const std::array groups{
       Group{.tensors = trainable_tensors(model_), .lr = kLearningRate, .weight_decay = 0}};
-  for (int micro = 1; micro <= job_.accumulate; ++micro) {
-    std::vector<std::optional<Stash>> stashes;
-    for (const UnitCall& call : calls) {
-      stashes.push_back(engine_.put_away(activations_, stream));
-      const Weights weights = engine_.fetch(call.unit, stream);
-      compute(call.forward_flops);
-    }
-    if (!job_.clips && micro == job_.accumulate) engine_.begin_step(groups);
-    for (auto call = calls.rbegin(); call != calls.rend(); ++call) {
-      if (const auto& stash = stashes.back()) engine_.get_back(*stash, activations_, stream);
-      stashes.pop_back();
-      Weights weights = engine_.fetch(call->unit, stream);
-      Gradients gradients = engine_.gradients(call->unit, stream);
-      compute(call->backward_flops, gradients.get<BFloat16>(0).data());
-      weights.release();
-      engine_.submit(std::move(gradients), Submission::Last);
-    }
+  for (int left = job_.accumulate; left > 0;) {
+    const int size = std::min(left, engine_.plan().lockstep);
+    left -= size;
+    run_group(size, std::span(groups).first(left == 0 && !job_.clips ? 1 : 0));
   }
   if (job_.clips) engine_.clip_grad_norm(1, stream);
   job_.clips ? engine_.step(groups, stream) : engine_.finish_step(stream);

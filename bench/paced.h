@@ -16,6 +16,7 @@ struct PacedJob {
   double backward = 2;         ///< Times as long.
   double link = 8e9;           ///< Bytes per second, each way.
   double duplex = 0;           ///< Both ways together. Zero means no such limit.
+  double device_bandwidth = 500e9;
   int accumulate = 1;
   bool clips = true;
   bool synchronises = false;     ///< With its stream after each unit, as a bad trainer would.
@@ -23,6 +24,8 @@ struct PacedJob {
   Machine assumed;               ///< The host's rates that the engine plans with.
   std::uint64_t kept_bytes = 0;  ///< Of activations, in each unit.
 };
+
+class PacedMemory;
 
 class PacedTrainer {
  public:
@@ -44,9 +47,11 @@ class PacedTrainer {
 
  private:
   void compute(double flops, BFloat16* gradient = nullptr);
+  void run_group(std::size_t size, std::span<const Group> step_inside);
 
   PacedJob job_;
   ModelSpec model_;
+  std::shared_ptr<PacedMemory> memory_;
   std::shared_ptr<offload::Device> device_;
   Engine engine_;
   std::vector<std::byte> activations_;

@@ -1,16 +1,12 @@
-"""The predictions of docs/70b.md for each size of RAM, and their chart in build/70b.png."""
+"""The predictions of docs/70b.md and docs/recipes.md, and the former's chart in build/70b.png."""
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import gc
-import io
-import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT, header, row
+from harness import ROOT, header, plan, row
 
 #: The RAM, and the flags that are added to the job.
 RECIPES = [
@@ -23,30 +19,30 @@ RECIPES = [
     ("256 GiB", "--accumulate 16"),
     ("256 GiB", "--moments int8"),
 ]
+TWO_DRIVES = {"nvme_capacity": "8TB", "nvme_read": "13GB/s", "nvme_write": "8GB/s"}
+#: The model, the machine, its RAM, the flags, and other changes to the machine.
+IN_LOCKSTEP: list[tuple[str, str, str, str, dict[str, str]]] = [
+    ("llama-70b", "8xh100", "1 TiB", "--accumulate 16 --weights nvme", {}),
+    ("llama-70b", "8xh100", "1 TiB", "--accumulate 4 --weights nvme", {}),
+    ("llama-70b", "1x4090", "128 GiB", "--accumulate 16", {}),
+    ("llama-70b", "1x4090", "256 GiB", "--accumulate 16", TWO_DRIVES),
+    ("llama-70b", "4x4090", "256 GB", "--accumulate 16", {}),
+    ("qwen3-235b-a22b", "1x4090", "256 GiB", "--accumulate 16 --lora-rank 16", {}),
+    ("qwen3-235b-a22b", "8xh100", "2 TiB", "--accumulate 16 --moments int8", {}),
+    ("deepseek-v3", "8xh100", "2 TiB", "--accumulate 128", {}),
+]
 TIERS = {"device": ("GPUs", "#009e73"), "host": ("RAM", "#56b4e9"), "nvme": ("NVMe", "#e69f00")}
 
 Plan = dict[str, Any]
 
 
-def plan(ram: str, flags: str, scratch: Path) -> Plan:
-    from overspill._commands.cli import main
-
-    machine = json.loads((ROOT / "machines/8xh100.json").read_text())
-    (scratch / "box.json").write_text(json.dumps(machine | {"host_memory": ram.replace(" ", "")}))
-    job = ["--model", ROOT / "models/llama-70b", "--machine", scratch / "box.json"]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        if main(["plan", *map(str, job), "--seq-len", "4096", "--json", *flags.split()]):
-            raise RuntimeError(f"The job does not fit in {ram} with '{flags}'.")
-    return json.loads(output.getvalue())
+def slowdown(each: Plan) -> float:
+    return each["step_seconds"] / each["compute_seconds"]
 
 
-def slowdown(plan: Plan) -> float:
-    return plan["step_seconds"] / plan["compute_seconds"]
-
-
-def gigabytes(plan: Plan, tier: str) -> float:
+def gigabytes(each: Plan, tier: str) -> float:
     """Of state, on the whole machine."""
-    return plan["state_bytes"][tier] * (plan["ranks"] if tier == "device" else 1) / 1e9
+    return each["state_bytes"][tier] * (each["ranks"] if tier == "device" else 1) / 1e9
 
 
 def draw(plans: list[Plan], path: Path) -> None:
@@ -61,7 +57,7 @@ def draw(plans: list[Plan], path: Path) -> None:
     left.set_yticks(places, [f"{ram} of RAM  {flags}".strip() for ram, flags in RECIPES])
     left.invert_yaxis()
 
-    speeds = [plan["tokens_per_second"] for plan in plans]
+    speeds = [each["tokens_per_second"] for each in plans]
     colours = ["#0072b2" if flags else "#7d8792" for _, flags in RECIPES]
     left.barh(places, speeds, 0.75, color=colours)
     for place, speed, each in zip(places, speeds, plans, strict=True):
@@ -75,7 +71,7 @@ def draw(plans: list[Plan], path: Path) -> None:
 
     starts = [0.0] * len(plans)
     for tier, (name, colour) in TIERS.items():
-        widths = [gigabytes(plan, tier) for plan in plans]
+        widths = [gigabytes(each, tier) for each in plans]
         bars = right.barh(places, widths, 0.75, starts, color=colour, label=name)
         notes = [f"{width:.0f}" if width else "" for width in widths]
         right.bar_label(bars, notes, label_type="center", fontsize=9)
@@ -103,8 +99,33 @@ def print_table(plans: list[Plan]) -> None:
         )
 
 
+def plans_by_ram(scratch: Path) -> list[Plan]:
+    return [
+        plan("llama-70b", "8xh100", f"--seq-len 4096 {flags}", scratch, host_memory=ram)
+        for ram, flags in RECIPES
+    ]
+
+
+def print_lockstep(scratch: Path) -> None:
+    figures = "Lockstep", "Tokens a second", "Over compute alone", "With `--lockstep 1`"
+    header("Model", "Machine", "Flags", *figures, "Written a day, TB")
+    for model, machine, ram, flags, changes in IN_LOCKSTEP:
+        job = partial(plan, model, machine, scratch=scratch, host_memory=ram, **changes)
+        each, in_order = (job(f"--seq-len 4096 {flags} --lockstep {n}") for n in ("auto", 1))
+        row(
+            f"`{model}`",
+            f"`{machine}`, {ram}" + ", two drives" * bool(changes),
+            f"`{flags}`",
+            each["lockstep"],
+            f"{each['tokens_per_second']:,.0f}",
+            f"{slowdown(each):.2f}",
+            f"{slowdown(in_order):.2f}",
+            f"{each['nvme_written_bytes_per_day'] / 1e12:,.0f}",
+        )
+
+
 def run(scratch: Path) -> None:
-    atexit.register(gc.unfreeze)  # Or Triton reports the types that `plan` froze as leaked.
-    plans = [plan(ram, flags, scratch) for ram, flags in RECIPES]
+    plans = plans_by_ram(scratch)
     print_table(plans)
     draw(plans, ROOT / "build/70b.png")
+    print_lockstep(scratch)

@@ -9,9 +9,6 @@ std::uint64_t less(std::uint64_t a, std::uint64_t b) {
   return a - std::min(a, b);
 }
 
-/// A GPU keeps the page tables of pinned memory in its own: 8 bytes for each 4 KiB.
-constexpr std::uint64_t kPinnedBytesPerTableByte = 512;
-
 /// A fifth is left to the interpreter, data loaders and the page cache.
 std::uint64_t usual_part_of(std::uint64_t ram) {
   return ram / 5 * 4;
@@ -25,6 +22,7 @@ Budget make_budget(const Config& config, const Supply& supply, std::uint64_t mos
   const auto settle = [&](Tier tier, std::optional<std::uint64_t> asked, std::uint64_t automatic,
                           std::uint64_t there) {
     budget.bytes[tier] = std::min(asked.value_or(automatic), there);
+    budget.most[tier] = there;
     budget.machine_bound[tier] = !asked || *asked > there;
   };
 
@@ -45,6 +43,10 @@ Budget make_budget(const Config& config, const Supply& supply, std::uint64_t mos
   const std::uint64_t kept_for_host = std::min(host_asked.value_or(ram), ram / 8);
   settle(Tier::Device, config.device_memory, less(device_free, budget.activation_bytes),
          shared ? ram - kept_for_host : device_free);
+
+  if (!shared && !config.device_memory) {
+    budget.page_table_bytes = most_pinned / kPinnedBytesPerTableByte;
+  }
 
   budget.trainer_may_grow = !config.activation_memory && !config.device_memory;
   const std::uint64_t left = config.device_memory && !config.activation_memory

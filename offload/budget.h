@@ -7,6 +7,9 @@
 
 namespace overspill::offload {
 
+/// A GPU keeps the page tables of pinned memory in its own: 8 bytes for each 4 KiB.
+inline constexpr std::uint64_t kPinnedBytesPerTableByte = 512;
+
 /// What a machine has free, for all of its ranks together.
 struct Supply {
   DeviceInfo device;
@@ -26,7 +29,11 @@ struct Budget {
   std::uint64_t room_for_kept = 0;
   bool trainer_may_grow = false;
 
+  /// What the device's part would gain if nothing were pinned.
+  std::uint64_t page_table_bytes = 0;
+
   std::uint64_t ranks_on_machine = 1;
+  TierBytes most;  ///< What a setting could raise each tier's part to.
 
   /// Set where a setting asked for more than the machine has, and the machine is the limit.
   ByTier<bool> machine_bound;

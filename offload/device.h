@@ -34,6 +34,7 @@ struct DeviceInfo {
   std::uint64_t free_bytes = 0;
   bool uses_host_memory = false;
   int generation = 0;  ///< The major number of a GPU's compute capability.
+  int revision = 0;    ///< Its minor number.
 };
 
 /// A GPU, or something that behaves like one. Any thread may call any function. Work on a stream

@@ -3,17 +3,28 @@
 namespace overspill::python {
 namespace {
 
-using CallRow = std::tuple<std::size_t, double, double, bool, std::uint64_t, double, double>;
+using CallRow = std::tuple<std::size_t, double, double, bool, std::uint64_t, double, double, bool>;
 
-/// Python's own time for a fetch, from `bench/run overhead`, and then PyTorch's for launching about
-/// fifty kernels of a transformer block.
-constexpr double kPyTorchSecondsPerFetch = 230e-6 + 50 * 10e-6;
+/// `Workload::waiting_bytes` and `seconds_per_turn`.
+using Turns = std::pair<std::uint64_t, double>;
+
+/// From `bench/run overhead`.
+constexpr double kPythonSecondsPerFetch = 230e-6;
+
+/// PyTorch launches about fifty kernels for a transformer block, and half as many for a part of
+/// one.
+constexpr double kLaunchSecondsOfABlock = 50 * 10e-6;
 
 Workload workload_of(const std::vector<CallRow>& calls, int accumulate, bool clips,
-                     std::uint64_t working_bytes) {
-  Workload workload{{}, accumulate, clips, true, kPyTorchSecondsPerFetch, working_bytes};
-  for (const auto& [unit, forward, backward, reads, kept, forward_bytes, backward_bytes] : calls) {
-    workload.calls.push_back({unit, forward, backward, reads, kept, forward_bytes, backward_bytes});
+                     std::uint64_t working_bytes, const Turns& turns) {
+  Workload workload{{},          accumulate,  clips, true, kPythonSecondsPerFetch, working_bytes,
+                    turns.first, turns.second};
+  for (const CallRow& call : calls) {
+    workload.calls.push_back(std::apply([](auto... fields) { return UnitCall{fields...}; }, call));
+  }
+  for (const UnitCall& call : workload.calls) {
+    workload.seconds_per_fetch += kLaunchSecondsOfABlock * (call.continues_block ? 0.5 : 1) /
+                                  static_cast<double>(calls.size());
   }
   return workload;
 }
@@ -73,7 +84,7 @@ void bind_machine(nb::module_& m) {
       .def_ro("nvme_read", &Machine::nvme_read)
       .def_ro("nvme_write", &Machine::nvme_write)
       .def_ro("nvme_latency", &Machine::nvme_latency);
-  m.def("assumed_machine", &assumed_machine, Unlocked());
+  m.def("assumed_machine", &assumed_machine, nb::arg(), nb::arg() = 0.0, Unlocked());
   m.def(
       "probe",
       [](const Config& config, bool quick) {
@@ -99,14 +110,14 @@ void bind_forecast(nb::module_& m) {
       "forecast",
       [](const std::vector<UnitRow>& model, const Config& config, const Machine& machine, int ranks,
          const std::vector<CallRow>& calls, int accumulate, bool clips, const Machine& assumed,
-         std::uint64_t working_bytes) {
+         std::uint64_t working_bytes, const Turns& turns) {
         return forecast(model_of(model), config, machine, ranks,
-                        workload_of(calls, accumulate, clips, working_bytes), assumed);
+                        workload_of(calls, accumulate, clips, working_bytes, turns), assumed);
       },
       Unlocked());
   m.def("set_workload", [](Config& config, const std::vector<CallRow>& calls, int accumulate,
-                           bool clips, std::uint64_t working_bytes) {
-    config.workload = workload_of(calls, accumulate, clips, working_bytes);
+                           bool clips, std::uint64_t working_bytes, const Turns& turns) {
+    config.workload = workload_of(calls, accumulate, clips, working_bytes, turns);
   });
   m.def(
       "plan_for",

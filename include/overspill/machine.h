@@ -55,8 +55,9 @@ struct Probe {
 bool has_gpu();
 
 /// The rates that an engine with these settings plans with here: those of `config.machine`, or else
-/// nominal ones for this kind of GPU and number of cores. Nothing is measured.
-Machine assumed_machine(const Config& config);
+/// nominal ones for this kind of GPU and number of cores. An engine on several GPUs times its
+/// fabric and takes the nearest nominal one, for which `measured_fabric` stands here.
+Machine assumed_machine(const Config& config, double measured_fabric = 0);
 
 enum class Effort : std::uint8_t { Quick, Thorough };
 

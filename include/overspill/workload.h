@@ -19,6 +19,10 @@ struct UnitCall {
   /// and casts, and what small products move beyond a large one of as many operations.
   double forward_bytes = 0;
   double backward_bytes = 0;
+
+  /// It is recomputed together with the call before it, as a part of a block that was split. So
+  /// backward fetches each part twice: to recompute it, and then for its gradients.
+  bool continues_block = false;
 };
 
 /// What each rank does in a step.
@@ -31,6 +35,11 @@ struct Workload {
 
   /// What the trainer needs on the device besides `kept_bytes`, or zero if that is unknown.
   std::uint64_t working_bytes = 0;
+
+  /// In lockstep: what each micro-batch that waits for its turn holds on the device besides
+  /// `kept_bytes`, and the time of the trainer's thread for each turn.
+  std::uint64_t waiting_bytes = 0;
+  double seconds_per_turn = 0;
 
   /// Each unit once, as dense layers that are recomputed in backward.
   static Workload dense(const ModelSpec& model, std::uint64_t tokens);

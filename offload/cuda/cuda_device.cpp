@@ -180,8 +180,11 @@ class Registrations {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int index, int generation)
-      : index_(index), generation_(generation), events_(std::make_shared<EventPool>(index)) {}
+  CudaDevice(int index, int generation, int revision)
+      : index_(index),
+        generation_(generation),
+        revision_(revision),
+        events_(std::make_shared<EventPool>(index)) {}
 
   DeviceInfo info() override {
     const Selected scope(index_);
@@ -196,7 +199,8 @@ class CudaDevice final : public Device {
     }
     int node = -1;
     if (!(std::ifstream("/sys/bus/pci/devices/" + address + "/numa_node") >> node)) node = -1;
-    return {fmt::format("cuda:{}", index_), address, node, total, free, false, generation_};
+    return {
+        fmt::format("cuda:{}", index_), address, node, total, free, false, generation_, revision_};
   }
 
   std::span<std::byte> allocate(std::size_t bytes) override {
@@ -330,6 +334,7 @@ class CudaDevice final : public Device {
  private:
   int index_;
   int generation_;
+  int revision_;
   std::shared_ptr<EventPool> events_;
   Registrations registrations_;
 };
@@ -409,7 +414,10 @@ std::shared_ptr<Device> make_cuda_device(int index) {
   load_kernels(index, major);
   static std::once_flag nvtx_started;  // Its lazy start is a data race.
   std::call_once(nvtx_started, [] { nvtxInitialize(nullptr); });
-  return std::make_shared<CudaDevice>(index, major);
+  int minor = 0;
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index),
+        "asking for the compute capability");
+  return std::make_shared<CudaDevice>(index, major, minor);
 }
 
 }  // namespace overspill::offload

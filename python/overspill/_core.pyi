@@ -9,7 +9,7 @@ _Id: TypeAlias = tuple[int, int]
 _Tensor: TypeAlias = tuple[str, list[int], DType, bool, str]
 _Part: TypeAlias = tuple[str, list[int], DType, bool, str, str, int]
 _Unit: TypeAlias = tuple[str, Sequence[_Tensor | _Part | tuple[str, list[int], DType, bool]]]
-_Call: TypeAlias = tuple[int, float, float, bool, int, float, float]
+_Call: TypeAlias = tuple[int, float, float, bool, int, float, float, bool]
 _Reader: TypeAlias = Callable[[int, int, int], None]
 _Progress: TypeAlias = Callable[[int, int], None]
 _Group: TypeAlias = tuple[list[_Id], float, float, float, float, float]
@@ -237,11 +237,18 @@ def forecast(
     clips: bool,
     assumed: Machine,
     working_bytes: int,
+    turns: tuple[int, float],
     /,
 ) -> Forecast: ...
-def assumed_machine(config: Config, /) -> Machine: ...
+def assumed_machine(config: Config, measured_fabric: float = 0, /) -> Machine: ...
 def set_workload(
-    config: Config, calls: Sequence[_Call], accumulate: int, clips: bool, working_bytes: int, /
+    config: Config,
+    calls: Sequence[_Call],
+    accumulate: int,
+    clips: bool,
+    working_bytes: int,
+    turns: tuple[int, float],
+    /,
 ) -> None: ...
 def write_export(
     directory: Path,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "overspill/dtype.h"
 #include "overspill/error.h"
@@ -30,6 +31,10 @@ class Communicator {
 
   /// Leaves the same bits on every rank.
   virtual void all_reduce(void* whole, std::size_t count, DType dtype, Stream stream) = 0;
+
+  /// Times all-gathers that fill `memory`, and returns the bytes that a rank sends in a second.
+  /// Zero means that it cannot tell.
+  virtual double measure_bandwidth(std::span<std::byte> /*memory*/) { return 0; }
 
   /// Throws if a queued collective has failed. Any thread may call this and `abort` at any time.
   virtual void check() = 0;

@@ -141,6 +141,29 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  double measure_bandwidth(std::span<std::byte> memory) override {
+    constexpr int kGathers = 2;
+    const std::size_t part = memory.size() / size_ / sizeof(float) * sizeof(float);
+    const offload::OwnedStream stream(device_);
+    std::chrono::duration<double> shortest = std::chrono::hours(1);
+    // The first round also waits for the slowest rank to arrive.
+    for (int round = 0; round < 3; ++round) {
+      const auto start = std::chrono::steady_clock::now();
+      try {
+        for (int i = 0; i < kGathers; ++i) {
+          all_gather(&memory[rank_ * part], memory.data(), part / sizeof(float), DType::Float32,
+                     stream.get());
+        }
+        await(device_.record(stream.get()));
+      } catch (...) {
+        abort();  // Before the stream waits for its work.
+        throw;
+      }
+      shortest = std::min<decltype(shortest)>(shortest, std::chrono::steady_clock::now() - start);
+    }
+    return static_cast<double>(kGathers * part * (size_ - 1)) / shortest.count();
+  }
+
   void reduce_scatter(void* whole, std::size_t count, DType dtype, Stream stream) override {
     void* mine = static_cast<std::byte*>(whole) + rank_ * count * size_of(dtype);
     issue(stream, "reduce-scatter", [&](void* on) {

@@ -126,6 +126,28 @@ std::size_t cores_of_machine(const Neighbourhood& near) {
   return ids.size();
 }
 
+/// The size of the all-gather that tells which fabric joins the GPUs. A model that is smaller than
+/// that is not worth the time. It depends only on what all ranks have in common.
+std::size_t bytes_to_time(const Layout& layout) {
+  constexpr std::size_t kBytes = std::size_t{128} << 20;
+  std::uint64_t model = 0;
+  for (const Flat& flat : layout.flats()) model += flat.elements * size_of(flat.dtype);
+  return model < kBytes ? 0 : kBytes;
+}
+
+struct DeviceBuffer {
+  DeviceBuffer(offload::Device& owner, std::size_t size)
+      : device(owner), bytes(size == 0 ? std::span<std::byte>() : owner.allocate(size)) {}
+  DeviceBuffer(const DeviceBuffer&) = delete;
+  DeviceBuffer& operator=(const DeviceBuffer&) = delete;
+  ~DeviceBuffer() {
+    if (!bytes.empty()) device.deallocate(bytes);
+  }
+
+  offload::Device& device;
+  std::span<std::byte> bytes;
+};
+
 /// Ranks may have been given different hints, and all must follow one recipe.
 Recipe recipe_of_rank_0(int rank, const std::function<Recipe()>& choose, Agreement& agreement) {
   Recipe recipe = rank == 0 ? choose() : Recipe{};
@@ -152,21 +174,25 @@ Platform::Platform(const Layout& layout, const Config& config, const World& worl
   gpu_kernels_ = device.uses_host_memory ? backends.device_kernels : make_gpu_kernels();
 
   // NCCL takes device memory of its own, so it connects before the budget is read.
+  double fabric = 0;
   if (control != nullptr) {
     // Connecting has deadlines of its own, but the abort after one of them can hang.
     const Watchdog::Limit limit(watchdog, 3 * start_up_timeout(timeout_of(config)),
                                 "connecting to the other ranks");
+    // It is allocated before any rank can be inside a collective, for which it might have to wait.
+    const DeviceBuffer sample(*device_, device.uses_host_memory ? 0 : bytes_to_time(layout));
     communicator_ = device.uses_host_memory
                         ? make_gloo_communicator(*control, *device_, timeout_of(config))
                         : make_gpu_communicator(*control, *device_, timeout_of(config),
                                                 watchdog.set_up_token());
+    if (!sample.bytes.empty()) fabric = communicator_->measure_bandwidth(sample.bytes);
   }
   const offload::Supply supply{device_->info(), offload::available_memory(),
                                nvme::scratch_capacity(config.nvme_dirs), near.claims.size()};
   const offload::Budget budget =
       agree_on(offload::make_budget(config, supply, most_to_pin(config, layout)), agreement);
   Outlook outlook{
-      backends.machine.value_or(rates_to_plan_with(config, device, cores_of_machine(near))),
+      backends.machine.value_or(rates_to_plan_with(config, device, cores_of_machine(near), fabric)),
       workload_to_plan_for(config, layout)};
   // The virtual clock divides one host's rates among all ranks of the job. So a job on several
   // machines is given the rates of all its hosts together.

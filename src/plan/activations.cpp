@@ -40,8 +40,11 @@ KeptActivations::KeptActivations(const Workload& workload, const offload::Budget
     bytes += call.kept_bytes * lockstep;
     largest = std::max(largest, call.kept_bytes);
   }
+  const std::uint64_t waiting = workload.waiting_bytes * (lockstep - 1);
+  waiting_fits = may_take_budget || waiting <= budget.room_for_kept;
+  if (may_take_budget) waiting_from_budget = beyond(waiting, budget.room_for_kept);
   if (bytes == 0) return;
-  excess = beyond(bytes, budget.room_for_kept);
+  excess = beyond(bytes, beyond(budget.room_for_kept, waiting));
   page_bytes =
       std::min(kLargestPage, round_up(pages_for(largest, kPagesForACall), nvme::kAlignment));
   pages = pages_kept(workload, page_bytes) * lockstep;

@@ -16,6 +16,10 @@ struct KeptActivations {
   std::uint64_t excess = 0;  ///< Beyond the room that is left to the trainer in any case.
   bool may_take_budget = false;
 
+  /// What the group's waiting micro-batches hold cannot be moved, so it takes that room first.
+  std::uint64_t waiting_from_budget = 0;
+  bool waiting_fits = true;
+
   std::uint64_t page_bytes = 0;
   std::size_t pages = 0;
   std::size_t pages_of_largest_call = 0;

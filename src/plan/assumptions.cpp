@@ -22,17 +22,25 @@ struct NominalGpu {
 };
 
 /// Round figures for an A100, an H100 and a B200. Any other GPU is taken for a workstation's.
-constexpr std::array kNominalGpus{NominalGpu{8, 180, 1.5e12, 24e9, 200e9},
-                                  NominalGpu{9, 550, 2e12, 50e9, 350e9},
-                                  NominalGpu{10, 1200, 5e12, 50e9, 700e9}};
-constexpr NominalGpu kWorkstationGpu{0, 130, 1e12, 22e9, 10e9};
+constexpr std::array kNominalGpus{NominalGpu{8, 180, 1.7e12, 24e9, 200e9},
+                                  NominalGpu{9, 550, 3e12, 45e9, 350e9},
+                                  NominalGpu{10, 1200, 6.5e12, 45e9, 700e9}};
+constexpr NominalGpu kWorkstationGpu{0, 130, 0.8e12, 22e9, 10e9};
+
+/// Slower fabrics than a server's: PCIe through the host, PCIe between peers, and an NVLink bridge.
+constexpr std::array kSlowerFabrics{10e9, 22e9, 60e9};
 
 NominalGpu nominal_gpu(const offload::DeviceInfo& device) {
-  // Generation 8 also has the gaming cards, which have less memory and no fast fabric.
-  constexpr std::uint64_t kLeastServerMemory = 30'000'000'000;
+  // Generation 8's later revisions are the RTX 30 and 40 series, the A40, the A6000 and the L40S.
+  if (device.generation == 8 && device.revision > 0) return kWorkstationGpu;
   const auto* found = std::ranges::find(kNominalGpus, device.generation, &NominalGpu::generation);
-  const bool known = found != kNominalGpus.end() && device.total_bytes >= kLeastServerMemory;
-  return known ? *found : kWorkstationGpu;
+  return found != kNominalGpus.end() ? *found : kWorkstationGpu;
+}
+
+/// Rounds a measurement to one of a few classes, so that its noise does not change the plan.
+double class_of_fabric(double measured, double nominal) {
+  const auto distance = [&](double rate) { return std::abs(std::log(rate / measured)); };
+  return std::ranges::min({std::ranges::min(kSlowerFabrics, {}, distance), nominal}, {}, distance);
 }
 
 Machine nominal_machine(const Config& config, const offload::DeviceInfo& device, double cores) {
@@ -68,8 +76,11 @@ std::uint64_t input_bytes(const UnitSpec& unit, std::uint64_t tokens) {
 }  // namespace
 
 Machine rates_to_plan_with(const Config& config, const offload::DeviceInfo& device,
-                           std::size_t cores) {
+                           std::size_t cores, double measured_fabric) {
   Machine nominal = nominal_machine(config, device, static_cast<double>(cores));
+  if (measured_fabric > 0 && !device.uses_host_memory) {
+    nominal.fabric_bandwidth = class_of_fabric(measured_fabric, nominal.fabric_bandwidth);
+  }
   if (config.machine.empty()) return nominal;
   Machine given;
   try {
@@ -105,6 +116,12 @@ Workload workload_to_plan_for(const Config& config, const Layout& layout) {
   return workload;
 }
 
+int most_in_lockstep(const Config& config, const Workload& workload) {
+  // In Python, each micro-batch of a group has a thread.
+  constexpr int kMost = 256;
+  return config.tokens || config.workload ? std::min(workload.accumulate, kMost) : 1;
+}
+
 std::uint64_t most_to_pin(const Config& config, const Layout& layout) {
   // A master weight, two moments, a gradient and a kept one, each in fp32.
   constexpr std::uint64_t kTrainedBytes = 5 * sizeof(float);
@@ -113,14 +130,16 @@ std::uint64_t most_to_pin(const Config& config, const Layout& layout) {
     bytes += flat.elements * (flat.trainable ? kTrainedBytes : size_of(flat.dtype));
   }
   const Workload workload = workload_to_plan_for(config, layout);
-  const int group = config.lockstep.value_or(1);
+  const int group = config.lockstep.value_or(most_in_lockstep(config, workload));
   for (const UnitCall& call : workload.calls) bytes += call.kept_bytes * group;
   return bytes;
 }
 
 void require_sensible(const Workload& workload, const Layout& layout) {
+  const auto is_amount = [](double value) { return value >= 0 && std::isfinite(value); };
   bool sensible = workload.accumulate >= 1 && !workload.calls.empty() &&
-                  workload.seconds_per_fetch >= 0 && std::isfinite(workload.seconds_per_fetch);
+                  is_amount(workload.seconds_per_fetch) && is_amount(workload.seconds_per_turn) &&
+                  workload.waiting_bytes <= kMostKeptBytes;
   for (const UnitCall& call : workload.calls) {
     layout.unit(call.unit);
     if (call.kept_bytes > kMostKeptBytes) {
@@ -128,7 +147,7 @@ void require_sensible(const Workload& workload, const Layout& layout) {
     }
     for (const double work :
          {call.forward_flops, call.backward_flops, call.forward_bytes, call.backward_bytes}) {
-      sensible = sensible && work >= 0 && std::isfinite(work);
+      sensible = sensible && is_amount(work);
     }
   }
   if (!sensible) {

@@ -8,10 +8,11 @@
 
 namespace overspill::detail {
 
-/// The rates of `config.machine`, or else nominal ones. Nothing is measured, so that the same job
-/// on the same machine gets the same plan. Throws ConfigError if the file is unusable.
+/// The rates of `config.machine`, or else nominal ones. A GPU's name does not tell its fabric, so
+/// `measured_fabric`, if it is not zero, chooses among a few nominal ones. The same job on the same
+/// machine thus gets the same plan. Throws ConfigError if the file is unusable.
 Machine rates_to_plan_with(const Config& config, const offload::DeviceInfo& device,
-                           std::size_t cores);
+                           std::size_t cores, double measured_fabric = 0);
 
 /// Returns `given`, with any missing rates taken from `other`. A machine of one GPU, or of no
 /// drives, leaves out rates that a job may need. Throws ConfigError if `given` is not valid.
@@ -20,6 +21,9 @@ Machine completed(Machine given, const Machine& other);
 /// `config.workload`, or else dense layers with the hints' tokens and micro-batches. Kept
 /// activations are guessed where the settings need them and the workload has none.
 Workload workload_to_plan_for(const Config& config, const Layout& layout);
+
+/// The largest group that `lockstep=auto` may choose.
+int most_in_lockstep(const Config& config, const Workload& workload);
 
 /// What a rank would pin if all of the job's state and kept activations were in its RAM.
 std::uint64_t most_to_pin(const Config& config, const Layout& layout);

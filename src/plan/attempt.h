@@ -22,6 +22,22 @@ struct Outlook {
   Workload workload;
 };
 
+/// Pinned memory takes page tables on the device. A job that the device can only just hold gives up
+/// some RAM for that room, or else more RAM would make it fit less.
+struct Unpinned {
+  std::uint64_t host_bytes = 0;
+  std::uint64_t device_bytes = 0;
+
+  /// Takes what an attempt needs of each tier, and returns what that counts against the budget.
+  TierBytes applied_to(TierBytes needed) const {
+    needed[Tier::Host] += host_bytes;
+    needed[Tier::Device] -= std::min(needed[Tier::Device], device_bytes);
+    return needed;
+  }
+
+  bool operator==(const Unpinned&) const = default;
+};
+
 struct Attempt {
   int stage = 0;
   std::vector<Placement> placements;  ///< By unit.
@@ -29,6 +45,7 @@ struct Attempt {
   TierBytes needed;
   std::uint64_t kept_on_device = 0;
   std::uint64_t given_to_trainer = 0;  ///< Of the device's budget, for those activations.
+  Unpinned unpinned;
 
   bool same_as(const Attempt& other) const {
     return stage == other.stage && pools == other.pools && placements == other.placements;
@@ -61,7 +78,7 @@ struct Problem {
   TierBytes needs_of(const Attempt& attempt) const {
     TierBytes needed = map_of(attempt).total_bytes;
     needed[Tier::Device] += attempt.given_to_trainer;
-    return needed;
+    return attempt.unpinned.applied_to(needed);
   }
 
   std::uint64_t shortfall(const Attempt& attempt, Tier tier) const {

@@ -42,19 +42,26 @@ class Estimator {
         map_(problem.map_of(attempt)),
         workload_(outlook.workload),
         ranks_(problem.layout.ranks()),
-        costs_(outlook.machine, layout_.ranks(), {}) {}
+        costs_(outlook.machine, layout_.ranks(), {}),
+        groups_(workload_.accumulate / map_.lockstep + (workload_.accumulate % map_.lockstep > 0)),
+        members_(static_cast<double>(workload_.accumulate) / groups_) {}
 
   Estimate run() {
-    for (const UnitCall& call : workload_.calls) add_call(call);
+    const std::vector<UnitCall>& calls = workload_.calls;
+    for (std::size_t i = 0; i < calls.size(); ++i) {
+      add_call(calls[i],
+               calls[i].continues_block || (i + 1 < calls.size() && calls[i + 1].continues_block));
+    }
     for (const Cells& cell : map_.cells) {
       if (!cell.gradient.empty()) add_update(cell);
     }
     for (const Tier home : {Tier::Host, Tier::Nvme}) {
-      const auto bytes = static_cast<double>(map_.activation_homes[home].whole.bytes);
+      const double bytes =
+          static_cast<double>(map_.activation_homes[home].whole.bytes) * members_ / map_.lockstep;
       move(forward_, bytes, Tier::Device, home);
       move(backward_, bytes, home, Tier::Device);
     }
-    const double more = workload_.accumulate - 1;
+    const double more = groups_ - 1;
     const Load first_forward = forward_.plus(with_forward_);
     const Load first_backward = backward_.plus(store_, workload_.clips || more > 0 ? 1 : 0);
     const Load later_backward = backward_.plus(add_);
@@ -71,7 +78,8 @@ class Estimator {
 
  private:
   void move(Load& load, double bytes, Tier from, Tier to, double times = 1) const {
-    if (from == to) return;
+    // A machine without drives has no rate for them, and 0 / 0 would spoil the estimate.
+    if (from == to || bytes == 0) return;
     if (from == Tier::Nvme || to == Tier::Nvme) {
       const Cost transfer = costs_.transfer(bytes, to);
       load.seconds[kDrives] += transfer.seconds * times;
@@ -87,9 +95,9 @@ class Estimator {
     load.add(collective);
   }
 
-  void add_call(const UnitCall& call) {
-    forward_.add(costs_.compute(call.forward_flops, call.forward_bytes));
-    backward_.add(costs_.compute(call.backward_flops, call.backward_bytes));
+  void add_call(const UnitCall& call, bool in_a_split_block) {
+    forward_.add(costs_.compute(call.forward_flops, call.forward_bytes), members_);
+    backward_.add(costs_.compute(call.backward_flops, call.backward_bytes), members_);
     for (const std::size_t flat : layout_.flats_of(call.unit)) {
       const Cells& cell = map_.cells[flat];
       Load fetch;
@@ -98,13 +106,13 @@ class Estimator {
         exchange(fetch, cell.in_weight_slot);
       }
       forward_ = forward_.plus(fetch);
-      if (call.backward_reads_weights) backward_ = backward_.plus(fetch);
+      if (call.backward_reads_weights) backward_ = backward_.plus(fetch, in_a_split_block ? 2 : 1);
       if (ranks_ > 1 && !map_.replicated[Role::Gradients]) {
         exchange(backward_, cell.in_gradient_slot);
       }
-      if (workload_.copies_gradients) {
-        backward_.add(costs_.arithmetic(Tier::Device, 2 * size_in_bytes(cell.in_gradient_slot)));
-      }
+      // The first gradient of a group is copied to the slot, and the others are added to it.
+      const double passes = (workload_.copies_gradients ? 2 : 0) + 3 * (members_ - 1);
+      backward_.add(costs_.arithmetic(Tier::Device, passes * size_in_bytes(cell.in_gradient_slot)));
       const double gradient = size_in_bytes(cell.gradient);
       const Tier home = cell.gradient.tier();
       if (home == Tier::Device) add_.add(costs_.arithmetic(home, 3 * gradient));
@@ -137,8 +145,7 @@ class Estimator {
   void add_update(const Cells& cell) {
     const Tier home = cell.gradient.tier();
     if (!workload_.clips) {
-      return add_pass(with_backward_, cell, AdamPass::Whole,
-                      workload_.accumulate == 1 ? Tier::Device : home);
+      return add_pass(with_backward_, cell, AdamPass::Whole, groups_ == 1 ? Tier::Device : home);
     }
     const bool one_pass = cell.moments_due == MomentsDue::WithWeights;
     add_pass(with_forward_, cell, one_pass ? AdamPass::Whole : AdamPass::Weights, home);
@@ -156,8 +163,10 @@ class Estimator {
   const Workload& workload_;
   const double ranks_;
   const CostModel costs_;
+  const int groups_;      // In a step.
+  const double members_;  // The micro-batches of a group, on average.
 
-  // In each micro-batch. A gradient is stored in the first, and added to in the others.
+  // In each group. A gradient is stored in the first, and added to in the others.
   Load forward_, backward_, store_, add_;
   // The update, by when it must be done.
   Load with_forward_, before_gradient_, before_step_, with_backward_;

@@ -1,13 +1,17 @@
 #include "src/plan/explanations.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+
+#include <cctype>
+#include <utility>
 
 #include "overspill/size.h"
 
 namespace overspill::detail {
 namespace {
 
-std::string largest_unit(const Problem& problem, const MemoryMap& map) {
+/// Empty if a smaller unit could not make up for `short_by`.
+std::string smaller_unit(const Problem& problem, const MemoryMap& map, std::uint64_t short_by) {
   const auto end_in_slot = [](const Cells& cell) {
     return cell.in_weight_slot.region.offset + cell.in_weight_slot.region.bytes;
   };
@@ -15,52 +19,108 @@ std::string largest_unit(const Problem& problem, const MemoryMap& map) {
     return end_in_slot(a) < end_in_slot(b);
   });
   const Flat& flat = problem.layout.flat(static_cast<std::size_t>(cell - map.cells.begin()));
-  return fmt::format("'{}' of {}", problem.layout.unit(flat.unit).name,
-                     format_size(end_in_slot(*cell)));
+  if (map.weight_slots.whole.bytes + map.gradient_slots.whole.bytes <= short_by) return "";
+  return fmt::format("make the largest unit, '{}' of {}, smaller",
+                     problem.layout.unit(flat.unit).name, format_size(end_in_slot(*cell)));
 }
 
-std::string no_stage_helps(const Problem& problem, const MemoryMap& map) {
-  const bool activations = problem.budget.activation_bytes > map.total_bytes[Tier::Device];
-  const std::string smaller_units =
-      fmt::format("the largest unit, {}, smaller", largest_unit(problem, map));
-  return fmt::format(
-      "No stage or offload will help, since {} must be on the device. {}",
-      activations ? fmt::format("activations of {}", format_size(problem.budget.activation_bytes))
-                  : "the units in use",
-      activations ? "Use fewer or shorter sequences and accumulate more, or make " + smaller_units
-                  : "Make " + smaller_units + ", or use a larger device");
+/// Joins the remedies that are not empty into a sentence.
+std::string one_of(std::vector<std::string> remedies) {
+  std::erase(remedies, "");
+  std::string text = fmt::format("{}.", fmt::join(remedies, ", or "));
+  text[0] = static_cast<char>(std::toupper(text[0]));
+  return text;
 }
 
-std::string remedy(const Problem& problem, const Attempt& attempt, Tier tier,
-                   std::uint64_t needed) {
-  if (tier == Tier::Nvme) return "Free some space, or add drives to nvme_dirs";
-  const MemoryMap map = problem.map_of(attempt);
-  const bool holds_state = map.state_bytes_on(tier) > 0;
-  const bool activations_decide = attempt.given_to_trainer >= problem.shortfall(attempt, tier);
-  if (tier == Tier::Device && activations_decide && problem.config.activations) {
-    return fmt::format("Activations take {} of it. Leave activations on auto, or use fewer tokens",
-                       format_size(attempt.given_to_trainer));
-  }
-  if (tier == Tier::Device && !holds_state && problem.budget.machine_bound[tier]) {
-    return no_stage_helps(problem, map);
-  }
-  std::string advice =
-      fmt::format("Set {}_memory={}{}", name_of(tier), needed,
-                  problem.budget.machine_bound[tier] ? " if that much can be freed" : "");
+/// How a tier gets `needed` bytes, or comes to need fewer.
+std::string remedy(const Problem& problem, const Attempt& attempt, Tier tier, std::uint64_t needed,
+                   std::uint64_t short_by) {
+  const offload::Budget& budget = problem.budget;
+  if (tier == Tier::Nvme) return "Free some space, or add drives to nvme_dirs.";
+  const std::string setting = fmt::format("set {}_memory={}", name_of(tier), needed);
+  const bool is_there = attempt.needed[tier] <= budget.most[tier];
   if (tier == Tier::Host) {
-    if (holds_state || map.activation_homes[tier].count > 0) {
-      advice += ", or set nvme_dirs and leave the placement on auto";
-    }
-    if (map.state_bytes[Role::Optimizer][tier] > 0 && map.moments == MomentType::Float32) {
-      advice += ". With moments=bf16 or int8 the optimizer needs less";
-    }
-  } else if (holds_state && (problem.config.stage || problem.config.weights ||
-                             problem.config.gradients || problem.config.optimizer)) {
-    advice += ", or leave the stage and the placement on auto";
-  } else {
-    advice += fmt::format(", or make the largest unit, {}, smaller", largest_unit(problem, map));
+    return one_of({is_there ? setting
+                            : fmt::format("use a machine with more than {} of RAM free",
+                                          format_size(needed))});
   }
-  return advice;
+  const MemoryMap map = problem.map_of(attempt);
+  const std::string unit = smaller_unit(problem, map, short_by);
+  if (!budget.machine_bound[tier])
+    return one_of({is_there ? setting : "use a larger device", unit});
+  // The trainer's part is only a guess where neither a setting nor the workload gives it.
+  const bool guessed = budget.trainer_may_grow &&
+                       !(problem.config.workload && problem.config.workload->working_bytes > 0);
+  const std::uint64_t activations = budget.activation_bytes + attempt.given_to_trainer;
+  const bool fewer_tokens_help = !problem.config.device_memory && activations > short_by;
+  std::string tokens = "use fewer or shorter sequences";
+  if (problem.config.activation_memory) tokens += " and lower activation_memory";
+  if (guessed)
+    tokens = fmt::format(
+        "set activation_memory to {} or less if the trainer needs no more",
+        format_size(budget.activation_bytes - std::min(budget.activation_bytes, short_by)));
+  const std::string advice = one_of({fewer_tokens_help ? tokens : "", unit, "use a larger device"});
+  if (map.state_bytes_on(tier) > 0 || attempt.given_to_trainer >= short_by) return advice;
+  return fmt::format("No stage or offload will help, since {} must be on the device. {}",
+                     activations > map.total_bytes[tier]
+                         ? fmt::format("activations of {}", format_size(activations))
+                         : "the units in use",
+                     advice);
+}
+
+/// A change of the settings, and how to ask for it. It returns whether it has changed anything.
+struct Change {
+  const char* advice;
+  bool (*make)(Config&);
+};
+
+bool placed_automatically(Config& config) {
+  const bool fixed = config.stage || config.weights || config.gradients || config.optimizer;
+  config.stage.reset();
+  config.weights = config.gradients = config.optimizer = std::nullopt;
+  return fixed;
+}
+
+/// The ones that change results come last.
+constexpr std::array kChanges{
+    Change{"leave lockstep on auto",
+           [](Config& config) { return std::exchange(config.lockstep, 1).value_or(1) > 1; }},
+    Change{"leave activations on auto",
+           [](Config& config) { return std::exchange(config.activations, {}).has_value(); }},
+    Change{"leave the stage and the placement on auto", placed_automatically},
+    Change{"set nvme_dirs",
+           [](Config& config) {
+             if (!config.nvme_dirs.empty()) return false;
+             config.nvme_dirs.emplace_back("a drive");
+             return true;
+           }},
+    Change{"set moments=bf16",
+           [](Config& config) {
+             if (config.moments != MomentType::Float32) return false;
+             config.moments = MomentType::BFloat16;
+             return true;
+           }},
+    Change{"set moments=int8", [](Config& config) {
+             return std::exchange(config.moments, MomentType::Int8) != MomentType::Int8;
+           }}};
+
+/// The changes that make the job fit by themselves, or else the first few that do so together.
+std::string settings_that_fit(const Config& config, const FitsWith& fits) {
+  std::vector<std::string> advice;
+  for (const Change& change : kChanges) {
+    Config changed = config;
+    if (change.make(changed) && fits(changed)) advice.emplace_back(change.advice);
+  }
+  if (!advice.empty()) return fmt::format(" It fits if you {}.", fmt::join(advice, ", or "));
+  Config changed = config;
+  for (const Change& change : kChanges) {
+    const bool replaces_bf16 = changed.moments != config.moments;
+    if (!change.make(changed)) continue;
+    if (replaces_bf16) advice.pop_back();
+    advice.emplace_back(change.advice);
+    if (fits(changed)) return fmt::format(" It fits if you {}.", fmt::join(advice, " and "));
+  }
+  return "";
 }
 
 }  // namespace
@@ -97,6 +157,9 @@ std::string explain_choice(const Problem& problem, const Attempt& attempt, const
   if (plan.state_bytes(Tier::Host) + plan.state_bytes(Tier::Nvme) + put_away == 0) {
     reason += " Nothing is offloaded.";
   }
+  if (plan.lockstep > 1) {
+    reason += fmt::format(" Up to {} micro-batches share each fetch.", plan.lockstep);
+  }
   const std::uint64_t away = plan.optimizer_bytes[Tier::Host] + plan.optimizer_bytes[Tier::Nvme];
   if (plan.device_updated_bytes + plan.late_moment_bytes > 0) {
     const auto percent = [&](std::uint64_t bytes) { return (100 * bytes + away / 2) / away; };
@@ -108,7 +171,7 @@ std::string explain_choice(const Problem& problem, const Attempt& attempt, const
   return reason;
 }
 
-std::string explain_misfit(const Problem& problem, const Attempt& attempt) {
+std::string explain_misfit(const Problem& problem, const Attempt& attempt, const FitsWith& fits) {
   std::string message = "The job does not fit.";
   for (const Tier tier : kTiers) {
     if (problem.shortfall(attempt, tier) == 0) continue;
@@ -117,12 +180,13 @@ std::string explain_misfit(const Problem& problem, const Attempt& attempt) {
     const std::uint64_t there = problem.budget.bytes[tier] * sharers;
     // Activations that are too large by themselves leave the budget at zero, not below.
     const std::uint64_t overrun = tier == Tier::Device ? problem.budget.activation_overrun : 0;
-    message += fmt::format(
-        " The {} tier needs {} ({} bytes) and has {} ({} bytes): it is short by {}. {}.",
-        name_of(tier), format_size(needed), needed, format_size(there), there,
-        format_size(needed - there + overrun), remedy(problem, attempt, tier, needed));
+    const std::uint64_t short_by = needed - there + overrun;
+    message +=
+        fmt::format(" The {} tier needs {} ({} bytes) and has {} ({} bytes): it is short by {}. {}",
+                    name_of(tier), format_size(needed), needed, format_size(there), there,
+                    format_size(short_by), remedy(problem, attempt, tier, needed, short_by));
   }
-  return message;
+  return message + settings_that_fit(problem.config, fits);
 }
 
 }  // namespace overspill::detail

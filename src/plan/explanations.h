@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "overspill/plan.h"
 #include "src/plan/attempt.h"
 
@@ -10,7 +12,9 @@ namespace overspill::detail {
 std::string explain_choice(const Problem& problem, const Attempt& attempt, const Plan& plan,
                            int lowest_stage);
 
-/// Each tier that is short, with a setting that would fit.
-std::string explain_misfit(const Problem& problem, const Attempt& attempt);
+using FitsWith = std::function<bool(const Config&)>;
+
+/// Each tier that is short and what would make up for it, and then other settings that fit.
+std::string explain_misfit(const Problem& problem, const Attempt& attempt, const FitsWith& fits);
 
 }  // namespace overspill::detail

@@ -21,6 +21,9 @@ int checked_ranks(int ranks) {
 /// More than a 70B model has on each of eight ranks, so that such a job is replayed exactly.
 constexpr std::uint64_t kForecastTiles = 10'000;
 
+/// In a group. Likewise, it is more than 16 micro-batches make in that model.
+constexpr std::size_t kForecastCalls = 1500;
+
 /// A job on a machine that is only described.
 class PaperJob {
  public:
@@ -117,8 +120,11 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
   const detail::Outlook outlook{machine, detail::workload_to_plan_for(hinted, job.layout())};
   const Machine rates = detail::completed(assumed.value_or(machine), machine);
   const detail::Planned planned = job.plan({rates, outlook.workload});
+  const auto members =
+      static_cast<int>(std::max<std::size_t>(2, detail::kForecastCalls / workload.calls.size()));
   const detail::Activity step =
-      detail::Replay(job.problem(), planned.attempt, outlook, detail::kForecastTiles).steady_step();
+      detail::Replay(job.problem(), planned.attempt, outlook, detail::kForecastTiles, members)
+          .steady_step();
 
   Forecast result{planned.plan, step.seconds, detail::compute_seconds(outlook, ranks),
                   step.stalls_by_cause(), step.busy_by_lane(1)};

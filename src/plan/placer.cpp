@@ -195,11 +195,12 @@ class Placer {
     const MemoryMap map = problem_.map_of(attempt);
     TierBytes bytes = map.total_bytes;
     bytes[Tier::Device] += attempt.given_to_trainer - map.state_bytes_on(Tier::Device);
-    return bytes;
+    return recipe_.unpinned.applied_to(bytes);
   }
 
   /// Activations get each tier before the state does, since they move in every micro-batch.
   void add_activations(Attempt& attempt, const std::vector<ByRole<Tier>>& slowest_homes) const {
+    attempt.given_to_trainer = recipe_.kept.waiting_from_budget;
     if (recipe_.kept.bytes == 0) return;
     TierBytes used = pool_bytes(attempt);
     if (!problem_.config.nvme_dirs.empty()) {
@@ -220,7 +221,7 @@ class Placer {
         place_activations(recipe_.kept, home, room, attempt.pools.fetch_buffers == 1);
     attempt.pools.activations = placed.pages;
     attempt.kept_on_device = placed.on_device;
-    attempt.given_to_trainer = placed.from_budget;
+    attempt.given_to_trainer += placed.from_budget;
   }
 
   /// Moves roles up from the slowest tier into `tier`, for as many units as it has room.
@@ -276,6 +277,7 @@ class Placer {
     }
     Attempt attempt{
         recipe_.stage, {layout_.units(), placement_for({}, Side::Device, false)}, pools};
+    attempt.unpinned = recipe_.unpinned;
     std::vector homes(layout_.units(), slowest);
     add_activations(attempt, homes);
     const TierBytes used = pool_bytes(attempt);

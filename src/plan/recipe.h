@@ -36,9 +36,10 @@ struct Recipe {
   bool reduces_early = false;
   int lockstep = 1;
 
-  /// The search does not vary this. It is here because rank 0 sends its recipe to the other ranks,
-  /// which must place activations alike even if their hints differ.
+  /// The search does not vary these. They are here because rank 0 sends its recipe to the other
+  /// ranks, which must place activations alike even if their hints differ.
   KeptActivations kept;
+  Unpinned unpinned;
 
   bool operator==(const Recipe&) const = default;
 };

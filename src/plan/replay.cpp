@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+
+#include "nvme/io_queue.h"
 
 namespace overspill::detail {
 namespace {
@@ -27,6 +30,11 @@ class MirrorControl final : public Control {
   VirtualClock& clock_;
 };
 
+/// Rounds up.
+std::uint64_t times(std::uint64_t count, double factor) {
+  return static_cast<std::uint64_t>(std::ceil(static_cast<double>(count) * factor));
+}
+
 std::size_t coarseness_for(const Problem& problem, const Attempt& attempt,
                            std::uint64_t most_tiles) {
   std::uint64_t elements = 0;
@@ -35,27 +43,34 @@ std::size_t coarseness_for(const Problem& problem, const Attempt& attempt,
   return tiles / most_tiles + 1;
 }
 
-/// Merges pages until a call has about eight. The same share of the activations is put away.
-void coarsen(ActivationPages& pages, const Workload& workload) {
+/// Merges the pages of `merged` micro-batches, and then with `shorten` until a call has about
+/// eight. The same share of the activations is put away, and the window holds as many calls.
+void coarsen(ActivationPages& pages, const Workload& workload, double merged, bool shorten) {
   if (pages.window == 0) return;
   const std::size_t fine = pages_kept(workload, pages.page_bytes);
-  const std::size_t factor = std::bit_floor(fine / workload.calls.size() / 8 + 1);
-  if (factor == 1) return;
+  const std::size_t factor = shorten ? std::bit_floor(fine / workload.calls.size() / 8 + 1) : 1;
   pages.page_bytes *= factor;
   const std::size_t coarse = pages_kept(workload, pages.page_bytes);
   for (std::size_t* count :
        {&pages.homes[Tier::Host], &pages.homes[Tier::Nvme], &pages.window, &pages.buffers}) {
     *count = round_up(*count * coarse, fine) / fine;
   }
-  if (pages.buffers == 1) pages.buffers = 2;  // One coming and one going.
+  pages.page_bytes = round_up(times(pages.page_bytes, merged), nvme::kAlignment);
+  for (const Tier tier : {Tier::Host, Tier::Nvme}) {
+    pages.homes[tier] = times(pages.homes[tier], 1 / merged);
+  }
+  if (factor > 1 && pages.buffers == 1) pages.buffers = 2;  // One coming and one going.
 }
 
 /// Rings keep their bytes, as long as they have room for one tile coming and one going.
-Attempt coarsened(Attempt attempt, std::size_t coarseness, const Workload& workload) {
+Attempt coarsened(Attempt attempt, std::size_t coarseness, const Workload& workload,
+                  int most_members) {
   constexpr std::size_t kLeastTiles = 2;
   static const std::size_t kOperands = planes_of({DType::BFloat16}).size();
   PoolSizes& pools = attempt.pools;
-  if (coarseness > 1) coarsen(pools.activations, workload);
+  const int members = std::min(pools.lockstep, workload.accumulate);
+  coarsen(pools.activations, workload, std::max(1.0, static_cast<double>(members) / most_members),
+          coarseness > 1 || members > 1);
   pools.tile_elements *= coarseness;
   pools.ahead_buffers /= coarseness;
   for (const auto& [count, for_a_tile] : {std::pair{&pools.fetch_buffers, std::size_t{1}},
@@ -71,10 +86,12 @@ Attempt coarsened(Attempt attempt, std::size_t coarseness, const Workload& workl
 }  // namespace
 
 Replay::Replay(const Problem& problem, const Attempt& attempt, const Outlook& outlook,
-               std::uint64_t most_tiles)
+               std::uint64_t most_tiles, int most_members)
     : workload_(outlook.workload),
+      lockstep_(attempt.pools.lockstep),
+      most_members_(most_members),
       coarseness_(coarseness_for(problem, attempt, most_tiles)),
-      map_(problem.map_of(coarsened(attempt, coarseness_, workload_))),
+      map_(problem.map_of(coarsened(attempt, coarseness_, workload_, most_members))),
       clock_({outlook.machine, problem.layout.ranks(), {attempt.pools.tile_elements, coarseness_}},
              std::max<std::size_t>(1, problem.config.nvme_dirs.size()), coarseness_),
       control_(problem.layout.ranks() > 1
@@ -121,12 +138,14 @@ double compute_seconds(const Outlook& outlook, int ranks) {
 
 Activity Replay::step(const std::function<void()>& after_compute) {
   Activity correction = Activity().add(clock_.activity(), -1);
-  for (int done = 0; done < workload_.accumulate;) {
+  const int groups = (workload_.accumulate - 1) / lockstep_ + 1;
+  for (int done = 0; done < groups;) {
     const Activity before = clock_.activity();
     const std::uint64_t moments = clock_.moment_bytes();
-    micro_batch(++done == workload_.accumulate, after_compute);
-    // Micro-batches between the first and the last are all alike.
-    const int alike = workload_.accumulate - 1 - done;
+    const int size = std::min(lockstep_, workload_.accumulate - done * lockstep_);
+    run_group(size, ++done == groups, after_compute);
+    // Groups between the first and the last are all alike.
+    const int alike = groups - 1 - done;
     if (alike <= 0) continue;
     clock_.await_compute();
     if (done > 1) done += repeat_on_paper(alike, before, moments, correction);
@@ -137,61 +156,118 @@ Activity Replay::step(const std::function<void()>& after_compute) {
   return clock_.activity().add(correction, 1);
 }
 
-/// Counts the micro-batch that has just run up to `most` more times, and returns how many. It stops
-/// short where the moments to write would run out, since later micro-batches then differ.
+/// Counts the group that has just run up to `most` more times, and returns how many. It stops
+/// short where the moments to write would run out, since later groups then differ.
 int Replay::repeat_on_paper(int most, const Activity& before, std::uint64_t moments_before,
                             Activity& correction) {
   const std::uint64_t left = clock_.moment_bytes();
   const std::uint64_t progress = moments_before - std::min(moments_before, left);
-  const std::uint64_t times = progress == 0 ? most : std::min<std::uint64_t>(most, left / progress);
+  const std::uint64_t repeats =
+      progress == 0 ? most : std::min<std::uint64_t>(most, left / progress);
   const Activity now = clock_.activity();
-  correction.add(Activity(now).add(before, -1), static_cast<double>(times));
+  correction.add(Activity(now).add(before, -1), static_cast<double>(repeats));
   // The repeats include the time for these moments, so write them now and subtract that time.
-  clock_.await_moments(left - times * progress);
+  clock_.await_moments(left - repeats * progress);
   correction.add(clock_.activity().add(now, -1), -1);
   for (const UnitCall& call : workload_.calls) {
-    schedules_.gradients->count_left_out(call.unit, times);
+    schedules_.gradients->count_left_out(call.unit, repeats);
   }
-  return static_cast<int>(times);
+  return static_cast<int>(repeats);
 }
 
-void Replay::micro_batch(bool last, const std::function<void()>& after_compute) {
-  const auto use = [&](std::size_t unit, double flops, double bytes) {
-    clock_.spend(workload_.seconds_per_fetch);
-    const Passes::Fetched fetched = passes_.fetch(unit, {});
-    clock_.compute(flops, bytes);
-    if (after_compute) after_compute();
-    passes_.give_back(fetched);
-  };
-  const auto copy = [&](const Region& window, std::uint64_t) { clock_.copy(window.bytes); };
-  std::vector<std::shared_ptr<const StashTicket>> stashes;
-  for (const UnitCall& call : workload_.calls) {
-    stashes.push_back(schedules_.activations.put_away(call.kept_bytes, {}, copy));
-    use(call.unit, call.forward_flops, call.forward_bytes);
+/// The order is that of Python's `Engine.accumulate`. Each member takes the last call's backward
+/// right after its forward, so that only one has logits.
+void Replay::run_group(int size, bool last, const std::function<void()>& after_compute) {
+  const std::vector<UnitCall>& calls = workload_.calls;
+  const auto count = static_cast<std::size_t>(std::min(size, most_members_));
+  Members members{count, size / static_cast<double>(count), after_compute};
+  members.stashes.resize(calls.size() * count);
+  const std::size_t head = calls.size() - 1;
+  for (std::size_t call = 0; call < head; ++call) {
+    for (std::size_t member = 0; member < count; ++member) forward(members, call, member);
   }
-  passes_.end_forward({});
-  if (last && !workload_.clips) steps_.begin(groups_);
-  for (std::size_t i = workload_.calls.size(); i-- > 0;) {
-    const UnitCall& call = workload_.calls[i];
-    if (const auto stash = std::move(stashes[i])) schedules_.activations.get_back(*stash, {}, copy);
-    if (call.backward_reads_weights) {
-      use(call.unit, call.backward_flops, call.backward_bytes);
-    } else {
-      clock_.compute(call.backward_flops, call.backward_bytes);
-    }
-    submit(call.unit, first_call_[i]);
+  for (std::size_t member = 0; member < count; ++member) {
+    forward(members, head, member);
+    passes_.end_forward({});
+    if (last && member + 1 == count && !workload_.clips) steps_.begin(groups_);
+    backward(members, head, member, false);
+  }
+  for (std::size_t end = head; end > 0;) {
+    std::size_t first = end - 1;
+    while (first > 0 && calls[first].continues_block) --first;
+    backward_through_block(members, first, std::exchange(end, first));
   }
   passes_.end_backward({});
 }
 
-void Replay::submit(std::size_t unit, bool last) {
+void Replay::use(const Members& members, std::size_t unit, double flops, double bytes) {
+  const double turn = members.count > 1 ? workload_.seconds_per_turn : 0;
+  clock_.spend((workload_.seconds_per_fetch + turn) * members.weight);
+  const Passes::Fetched fetched = passes_.fetch(unit, {});
+  clock_.compute(flops * members.weight, bytes * members.weight);
+  if (members.after_compute) members.after_compute();
+  passes_.give_back(fetched);
+}
+
+void Replay::forward(Members& members, std::size_t call, std::size_t member) {
+  const UnitCall& work = workload_.calls[call];
+  members.stashes[call * members.count + member] = schedules_.activations.put_away(
+      times(work.kept_bytes, members.weight), {},
+      [&](const Region& window, std::uint64_t) { clock_.copy(window.bytes); }, {call, member});
+  use(members, work.unit, work.forward_flops, work.forward_bytes);
+}
+
+void Replay::get_back(Members& members, std::size_t call, std::size_t member) {
+  if (const auto stash = std::move(members.stashes[call * members.count + member])) {
+    schedules_.activations.get_back(
+        *stash, {}, [&](const Region& window, std::uint64_t) { clock_.copy(window.bytes); });
+  }
+}
+
+void Replay::backward_through_block(Members& members, std::size_t first, std::size_t end) {
+  const bool is_split = end - first > 1;
+  for (std::size_t call = first; is_split && call < end; ++call) {
+    const UnitCall& work = workload_.calls[call];
+    for (std::size_t member = 0; member < members.count; ++member) {
+      get_back(members, call, member);
+      use(members, work.unit, std::min(work.forward_flops, work.backward_flops),
+          std::min(work.forward_bytes, work.backward_bytes));
+    }
+  }
+  for (std::size_t call = end; call-- > first;) {
+    for (std::size_t member = 0; member < members.count; ++member) {
+      backward(members, call, member, is_split);
+    }
+  }
+}
+
+void Replay::backward(Members& members, std::size_t call, std::size_t member, bool was_recomputed) {
+  const UnitCall& work = workload_.calls[call];
+  get_back(members, call, member);
+  const double flops =
+      std::max(0.0, work.backward_flops - (was_recomputed ? work.forward_flops : 0));
+  const double bytes =
+      std::max(0.0, work.backward_bytes - (was_recomputed ? work.forward_bytes : 0));
+  if (work.backward_reads_weights) {
+    use(members, work.unit, flops, bytes);
+  } else {
+    clock_.compute(flops * members.weight, bytes * members.weight);
+  }
+
   std::vector<bool> used;
-  for (const TensorSpec& spec : schedules_.layout.unit(unit).tensors)
+  for (const TensorSpec& spec : schedules_.layout.unit(work.unit).tensors) {
     used.push_back(spec.trainable);
+  }
   if (!any_of(used)) return;
+  // Each micro-batch that the member stands for reads its gradient, and adds it to the sum.
+  for (const std::size_t flat : schedules_.layout.trainable_flats_of(work.unit)) {
+    const auto sum = static_cast<double>(map_.cells[flat].in_gradient_slot.region.bytes);
+    if (members.weight > 1) clock_.compute(0, 3 * sum * (members.weight - 1));
+  }
   const std::vector<const void*> sources(workload_.copies_gradients ? used.size() : 0, this);
-  passes_.open_gradients(unit, {}, workload_.copies_gradients);
-  passes_.submit(used, sources, last ? Submission::Last : Submission::MoreMayFollow);
+  passes_.open_gradients(work.unit, {}, workload_.copies_gradients);
+  const Submission closing = first_call_[call] ? Submission::Last : Submission::MoreMayFollow;
+  passes_.submit(used, sources, member + 1 < members.count ? Submission::Hold : closing);
 }
 
 }  // namespace overspill::detail

@@ -32,6 +32,18 @@ constexpr std::array kRounds{Round{3, 2500, 6}, Round{24, 500, 4}};
 constexpr std::size_t kThriftyReplays = 3;
 constexpr double kLeastSaving = 0.01;
 
+/// A replay merges a group's micro-batches into this many.
+constexpr int kMembersReplayed = 2;
+
+/// The recipes that are tried for a first look at a size of group, and how many times too slow the
+/// best of them may be.
+constexpr std::size_t kTriesOfAGlance = 40;
+constexpr double kErrorOfAGlance = 1.15;
+
+int groups_in(const Workload& workload, const Recipe& recipe) {
+  return (workload.accumulate - 1) / recipe.lockstep + 1;
+}
+
 std::size_t most_tries(const Problem& problem) {
   return std::max<std::size_t>(40, kUnitsPlaced / problem.layout.units());
 }
@@ -45,7 +57,7 @@ std::vector<Recipe> seeds_of(const Problem& problem, const Workload& workload,
   Recipe seed = start;
   if (start.spill != Spill::Nothing) seed.spill = Spill::Anything;
   seed.front = kWhole / 8;
-  seed.keeps_gradients = workload.accumulate > 1;
+  seed.keeps_gradients = groups_in(workload, start) > 1;
   for (const bool lean : {false, true}) {
     seed.slots_given_up = lean ? 2 : 0;
     seed.tile_cuts = lean && staging_counts ? 2 : 0;
@@ -60,9 +72,10 @@ std::vector<Recipe> seeds_of(const Problem& problem, const Workload& workload,
   return seeds;
 }
 
-/// Climbs from each seed by estimates alone. The best result comes first.
+/// Climbs from each seed by estimates alone. The best result comes first. A `glance` climbs only a
+/// little, and only from the best seed.
 std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outlook,
-                                     const Recipe& start) {
+                                     const Recipe& start, bool glance = false) {
   const auto judge = [&](const Attempt& attempt, double) {
     // Between recipes whose busiest resource takes equally long, prefer the one with less work.
     const Estimate guess = estimate(problem, attempt, outlook);
@@ -81,7 +94,7 @@ std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outl
       seen.push_back(std::move(attempt));
     }
     std::ranges::stable_sort(fresh, {}, &Trial::seconds);
-    std::size_t tries_left = most_tries(problem);
+    std::size_t tries_left = glance ? kTriesOfAGlance : most_tries(problem);
     for (const Trial& seed : fresh) {
       Climb climb(problem, outlook.workload, judge, 1.0005, tries_left);
       climb.consider(seed.recipe);
@@ -95,7 +108,7 @@ std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outl
   climb_from(seeds_of(problem, outlook.workload, start));
   // The best order of filling RAM depends on the routes, and the best order for the device on that.
   for (const auto order : {&Recipe::host_order, &Recipe::device_order}) {
-    if (found.empty() || found.front().attempt.needed[Tier::Nvme] == 0) break;
+    if (glance || found.empty() || found.front().attempt.needed[Tier::Nvme] == 0) break;
     std::vector<Recipe> seeds;
     for (const Trial& trial : std::span(found).first(std::min<std::size_t>(2, found.size()))) {
       for (const FillOrder& choice : kFillOrders) seeds.emplace_back(trial.recipe).*order = choice;
@@ -110,7 +123,8 @@ std::vector<Trial> promising_recipes(const Problem& problem, const Outlook& outl
 
 double replayed_seconds(const Problem& problem, const Attempt& attempt, const Outlook& outlook,
                         const Round& round) {
-  return Replay(problem, attempt, outlook, round.tiles_for_each_unit * problem.layout.units())
+  return Replay(problem, attempt, outlook, round.tiles_for_each_unit * problem.layout.units(),
+                kMembersReplayed)
       .steady_step()
       .seconds;
 }
@@ -119,7 +133,7 @@ double replayed_seconds(const Problem& problem, const Attempt& attempt, const Ou
 std::vector<Trial> run_round(const Problem& problem, const Outlook& outlook, const Round& round,
                              const std::vector<Trial>& candidates, const Recipe& start) {
   const std::size_t calls =
-      outlook.workload.calls.size() * std::min(outlook.workload.accumulate, 3) *
+      outlook.workload.calls.size() * std::min(groups_in(outlook.workload, start), 3) *
       (1 + problem.layout.ranks() / 64);  // Each exchange has a message for every rank.
   std::size_t replays_left = std::max(round.least_replays, round.calls_replayed / calls);
   const double unbeatable = 1.01 * compute_seconds(outlook, problem.layout.ranks());
@@ -210,16 +224,11 @@ std::uint64_t offloaded_bytes(const Problem& problem, const Attempt& attempt) {
          (pages.homes[Tier::Host] + pages.homes[Tier::Nvme]) * pages.page_bytes;
 }
 
-}  // namespace
-
-Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
-                      const std::vector<Recipe>& starts) {
-  if (problem.layout.ranks() == 1 && offloaded_state(problem, follow(problem, starts[0])) == 0) {
-    return starts[0];
-  }
+/// Adds the best recipe of each stage to `winners`.
+void search_stages(const Problem& problem, const Outlook& outlook,
+                   const std::vector<Recipe>& starts, std::vector<Trial>& winners,
+                   std::vector<Trial>& replayed) {
   const double floor = compute_seconds(outlook, problem.layout.ranks());
-  std::vector<Trial> winners;
-  std::vector<Trial> replayed;
   for (Recipe start : starts) {
     const Trial first = winners.emplace_back(fastest_of_stage(problem, outlook, start, replayed));
     if (start.spill != Spill::Nothing) continue;
@@ -233,11 +242,78 @@ Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
       winners.push_back(fastest_of_stage(problem, outlook, start, replayed));
     }
   }
-  const double fastest = std::ranges::min(winners, {}, &Trial::seconds).seconds;
-  std::erase_if(winners, [&](const Trial& trial) { return trial.seconds > kGoodEnough * fastest; });
-  const Trial chosen = std::ranges::min(
-      winners, {}, [&](const Trial& trial) { return offloaded_bytes(problem, trial.attempt); });
-  return thriftiest(problem, outlook, chosen, std::move(replayed), kGoodEnough * fastest);
+}
+
+/// The most promising recipe of any of the stages, with its estimate.
+Trial glance_at(const Problem& problem, const Outlook& outlook, const std::vector<Recipe>& starts) {
+  Trial best;
+  for (const Recipe& start : starts) {
+    std::vector<Trial> found = promising_recipes(problem, outlook, start, true);
+    if (found.empty()) found.push_back({start, follow(problem, start), 0});
+    Trial& trial = found.front();
+    trial.seconds = estimate(problem, trial.attempt, outlook).seconds;
+    if (trial.seconds < best.seconds) best = trial;
+  }
+  return best;
+}
+
+/// The starts of the size of group that replays fastest. The estimates do not do for this, since
+/// the largest groups leave little room for pools.
+const std::vector<Recipe>& best_group(const Problem& problem, const Outlook& outlook,
+                                      const std::vector<std::vector<Recipe>>& in_lockstep) {
+  const std::vector<Recipe>* best = &in_lockstep.front();
+  if (in_lockstep.size() == 1) return *best;
+  double to_beat = kNever;
+  int losses = 0;
+  for (const std::vector<Recipe>& starts : in_lockstep) {
+    const Trial trial = glance_at(problem, outlook, starts);
+    const double seconds = trial.seconds < to_beat
+                               ? replayed_seconds(problem, trial.attempt, outlook, kRounds.front())
+                               : kNever;
+    if (seconds < to_beat) {
+      best = &starts;
+      to_beat = seconds;
+    } else if (++losses == 2) {
+      break;
+    }
+  }
+  return *best;
+}
+
+}  // namespace
+
+Recipe fastest_recipe(const Problem& problem, const Outlook& outlook,
+                      const std::vector<Recipe>& starts,
+                      const std::vector<std::vector<Recipe>>& in_lockstep) {
+  if (problem.layout.ranks() == 1 && offloaded_state(problem, follow(problem, starts[0])) == 0) {
+    return starts[0];
+  }
+  std::vector<Trial> winners;
+  std::vector<Trial> replayed;
+  const auto fastest = [&] { return std::ranges::min(winners, {}, &Trial::seconds).seconds; };
+  // Search first where the answer probably is, since the other search may then be needless.
+  const double floor = compute_seconds(outlook, problem.layout.ranks());
+  const double guess = in_lockstep.empty() ? 0 : glance_at(problem, outlook, starts).seconds;
+  const bool in_order_first = guess <= kGoodEnough * floor;
+  if (in_order_first) search_stages(problem, outlook, starts, winners, replayed);
+  if (!in_lockstep.empty() && (!in_order_first || fastest() > kGoodEnough * floor ||
+                               winners.front().attempt.needed[Tier::Nvme] > 0)) {
+    // The largest group has the least traffic, and needs more than a glance to find its best plan.
+    const std::vector<Recipe>& largest = in_lockstep.front();
+    const std::vector<Recipe>& best = best_group(problem, outlook, in_lockstep);
+    search_stages(problem, outlook, largest, winners, replayed);
+    if (&best != &largest) search_stages(problem, outlook, best, winners, replayed);
+  }
+  if (!in_order_first && guess <= kErrorOfAGlance * fastest()) {
+    search_stages(problem, outlook, starts, winners, replayed);
+  }
+
+  const double limit = kGoodEnough * fastest();
+  std::erase_if(winners, [&](const Trial& trial) { return trial.seconds > limit; });
+  const Trial chosen = std::ranges::min(winners, {}, [&](const Trial& trial) {
+    return std::pair(trial.recipe.lockstep, offloaded_bytes(problem, trial.attempt));
+  });
+  return thriftiest(problem, outlook, chosen, std::move(replayed), limit);
 }
 
 }  // namespace overspill::detail

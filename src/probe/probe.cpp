@@ -46,9 +46,12 @@ struct Link {
         stream(*device),
         return_stream(*device) {}
 
-  double rate(const offload::Region& from, const offload::Region& to) {
-    return static_cast<double>(from.bytes) / detail::seconds_of([&] {
-             tiers.copy(from, to, stream.get());
+  /// Queues the copy several times behind one wait, since a wait takes as long as a short copy.
+  double rate(const offload::Region& from, const offload::Region& to, int times) {
+    tiers.copy(from.slice(0, 1), to.slice(0, 1), stream.get());  // A thread's first call is slow.
+    device->record(stream.get())->synchronize();
+    return times * static_cast<double>(from.bytes) / detail::seconds_of([&] {
+             for (int i = 0; i < times; ++i) tiers.copy(from, to, stream.get());
              device->record(stream.get())->synchronize();
            });
   }
@@ -150,13 +153,14 @@ class Prober {
 
   /// GPUs share switches and the host's memory, so all copy at once, and the slowest counts.
   void measure_device() {
-    const std::uint64_t bytes = (std::uint64_t{32} << 20) * scale_;
+    // On a GPU, a copy's source and target together are several times its cache.
+    const std::uint64_t bytes = (std::uint64_t{32} << 20) * (machine_.gpus > 0 ? 4 : scale_);
     std::deque<Link> links;
     for (const auto& device : devices_) links.emplace_back(device, bytes, config_);
-    const auto rate = [&](const offload::Region& from, const offload::Region& to) {
+    const auto rate = [&](const offload::Region& from, const offload::Region& to, int times = 1) {
       return median_of([&] {
-        const std::vector<double> rates =
-            all_at_once(links.size(), [&](std::size_t i) { return links[i].rate(from, to); });
+        const std::vector<double> rates = all_at_once(
+            links.size(), [&](std::size_t i) { return links[i].rate(from, to, times); });
         return *std::min_element(rates.begin(), rates.end());
       });
     };
@@ -168,7 +172,8 @@ class Prober {
           all_at_once(links.size(), [&](std::size_t i) { return links[i].duplex_rate(bytes / 2); });
       return *std::min_element(rates.begin(), rates.end());
     });
-    machine_.device_bandwidth = 2 * rate(near, {Tier::Device, bytes, bytes});
+    machine_.device_bandwidth =
+        2 * rate(near, {Tier::Device, bytes, bytes}, machine_.gpus > 0 ? 64 : 1);
   }
 
   void measure_together(std::vector<std::filesystem::path> directories) {
@@ -210,9 +215,9 @@ class Prober {
 
 }  // namespace
 
-Machine assumed_machine(const Config& config) {
+Machine assumed_machine(const Config& config, double measured_fabric) {
   return detail::rates_to_plan_with(config, detail::open_device(config, {})->info(),
-                                    offload::allowed_cores().size());
+                                    offload::allowed_cores().size(), measured_fabric);
 }
 
 Probe probe(const Config& config, Effort effort) {

@@ -18,17 +18,33 @@ constexpr double kCoresOfACopy = 0.25;
 constexpr double kChecksumBytesPerCoreSecond = 13e9;
 constexpr double kIoBytesPerCoreSecond = 23e9;
 
-/// The cores' time for a parameter, over that with fp32 moments. From `bench/run moments`.
+/// Reads and writes together, over each alone. `bench/run nvme` gave 0.89 on one host and 1.0 on
+/// another.
+constexpr double kRateOfMixedTransfers = 0.95;
+
+/// The cores' time for a parameter, over that with fp32 moments. From `bench/run moments`, with
+/// all cores at work.
 double relative_core_time(MomentType moments) {
   switch (moments) {
     case MomentType::Float32:
     case MomentType::BFloat16:
       break;
     case MomentType::Int8:
-      return 1 / 0.6;
+      return 1 / 0.9;
   }
   return 1;
 }
+
+/// A step that waits for Adam takes 1.05 to 1.14 times as long as Adam alone, since it works a tile
+/// at a time. From `bench/run overlap`.
+constexpr double kAdamInAStep = 1.08;
+
+/// The pass that writes only the weights does all of Adam's arithmetic, for 18 of its 26 bytes.
+/// This is its time for a byte over a whole pass's, on the paced device.
+constexpr double kCoreTimeOfWeightsFirst = 1.15;
+
+/// The threads that dispatch an operation and wait for its end, from their CPU time.
+constexpr double kCoreSecondsOfAnOperation = 40e-6;
 
 /// For a machine file without `host_cores`. It gives 36 cores to a server that has about 100, and
 /// 16 to a workstation.
@@ -56,6 +72,7 @@ CostModel::CostModel(Machine machine, int ranks, Resolution resolution)
   if (machine_.pcie_duplex_bandwidth == 0) {
     machine_.pcie_duplex_bandwidth = 2 * machine_.pcie_bandwidth;
   }
+  machine_.adam_parameters_per_second /= kAdamInAStep;
   if (machine_.host_cores == 0) {
     machine_.host_cores =
         std::max(2.0, machine_.adam_parameters_per_second / kAdamParametersPerCoreSecond);
@@ -145,12 +162,23 @@ Cost CostModel::update(Tier where, double bytes, const PlaneArrays& planes, kern
   static const auto kBytesOfAParameter = static_cast<double>(update_traffic(DType::BFloat16));
   const double parameters =
       (bytes + static_cast<double>(traffic_saved(planes, pass))) / kBytesOfAParameter;
-  const double seconds = start + relative_core_time(planes.moment_type()) * parameters * ranks_ /
-                                     machine_.adam_parameters_per_second;
-  return where == Tier::Host ? on_host(bytes, seconds) : on_device(seconds);
+  const double effort = relative_core_time(planes.moment_type()) *
+                        (pass == kernels::AdamPass::Weights ? kCoreTimeOfWeightsFirst : 1);
+  const double seconds = start + effort * parameters * ranks_ / machine_.adam_parameters_per_second;
+  if (where == Tier::Device) return on_device(seconds);
+  // Adam's rate is what RAM gives it (`bench/run adam`), so it leaves no bandwidth to the copies.
+  const double adam_bandwidth = kBytesOfAParameter * machine_.adam_parameters_per_second;
+  return on_host(bytes * std::max(1.0, machine_.host_bandwidth / adam_bandwidth), seconds);
 }
 
 Cost CostModel::of(const TaskGraph::Task& task) const {
+  Cost cost = of_work(task);
+  cost.preempts[kCores] +=
+      on_all_cores(kCoreSecondsOfAnOperation * real_operations(task)) / cost.seconds;
+  return cost;
+}
+
+Cost CostModel::of_work(const TaskGraph::Task& task) const {
   const auto bytes = static_cast<double>(task.bytes);
   const double launch = kLaunchSeconds * real_operations(task);
   if (task.lane == Lane::Collectives) return collective(bytes, launch);
@@ -163,14 +191,15 @@ Cost CostModel::of(const TaskGraph::Task& task) const {
                          : arithmetic(where, bytes, launch);
 }
 
-Cost CostModel::on_drive(const TaskGraph::Task& task, std::uint64_t bytes,
-                         std::size_t drives) const {
+Cost CostModel::on_drive(const TaskGraph::Task& task, std::uint64_t bytes, std::size_t drives,
+                         bool mixed) const {
   const auto all = static_cast<double>(task.bytes);
   Cost cost =
       transfer(all, std::get<Move>(task.operation).to.tier, kLaunchSeconds * real_operations(task));
-  cost.seconds *= static_cast<double>(bytes * drives) / all;
+  const double slower = mixed ? 1 / kRateOfMixedTransfers : 1;
+  cost.seconds *= slower * static_cast<double>(bytes * drives) / all;
   for (Shares* parts : {&cost.shares, &cost.preempts}) {
-    for (double& part : *parts) part /= static_cast<double>(drives);
+    for (double& part : *parts) part /= slower * static_cast<double>(drives);
   }
   return cost;
 }

@@ -36,8 +36,10 @@ class CostModel {
   /// For any lane but the drives'.
   Cost of(const TaskGraph::Task& task) const;
 
-  /// For the `bytes` of a transfer that fall on one of `drives`.
-  Cost on_drive(const TaskGraph::Task& task, std::uint64_t bytes, std::size_t drives) const;
+  /// For the `bytes` of a transfer that fall on one of `drives`. It is `mixed` if others go the
+  /// opposite way meanwhile.
+  Cost on_drive(const TaskGraph::Task& task, std::uint64_t bytes, std::size_t drives,
+                bool mixed) const;
   double drive_latency() const { return machine_.nvme_latency; }
 
   // The kinds of work, by their bytes. `start` is the seconds that pass before any byte moves.
@@ -60,6 +62,7 @@ class CostModel {
  private:
   double ram_seconds(double bytes) const { return bytes * ranks_ / machine_.host_bandwidth; }
   double on_all_cores(double core_seconds) const;
+  Cost of_work(const TaskGraph::Task& task) const;
   Cost on_host(double bytes, double seconds) const;
   Cost on_device(double seconds) const;
   double real_operations(const TaskGraph::Task& task) const;

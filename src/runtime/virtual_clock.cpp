@@ -35,6 +35,8 @@ void VirtualClock::enqueue_transfer(OpId id) {
   const Move& move = std::get<Move>(graph_[id].operation);
   const Region& stored = move.from.tier == Tier::Nvme ? move.from : move.to;
   const std::size_t drives = queues_.size() - kFirstDriveQueue;
+  const bool mixed = transfers_to_[move.from.tier] > 0;
+  ++transfers_to_[move.to.tier];
   for (std::size_t drive = 0; drive < drives; ++drive) {
     const auto bytes_before = [&](std::uint64_t offset) {
       const std::uint64_t row = kStripe * drives;
@@ -45,7 +47,7 @@ void VirtualClock::enqueue_transfer(OpId id) {
         bytes_before(stored.offset + stored.bytes) - bytes_before(stored.offset);
     if (bytes == 0) continue;
     queues_[kFirstDriveQueue + drive].push_back(
-        {.cost = costs_.on_drive(graph_[id], bytes, drives), .ends = id});
+        {.cost = costs_.on_drive(graph_[id], bytes, drives, mixed), .ends = id});
     ++parts_left_[id];
   }
   queues_[kChecksumQueue].push_back(
@@ -102,6 +104,7 @@ void VirtualClock::finish_first_of(std::size_t queue) {
   if (queue < kChecksumQueue) return end(*id);
   if (--parts_left_[*id] > 0) return;
   parts_left_.erase(*id);
+  --transfers_to_[std::get<Move>(graph_[*id].operation).to.tier];
   returning_.emplace_back(now_ + costs_.drive_latency(), *id);
 }
 
@@ -220,8 +223,8 @@ std::span<std::byte> VirtualClock::memory(const Region& region) {
 void VirtualClock::pack(std::vector<kernels::Accumulation> pieces, Stream) {
   double bytes = 0;
   for (const kernels::Accumulation& piece : pieces) {
-    bytes +=
-        static_cast<double>(piece.count * (size_of(piece.sum_dtype) + size_of(piece.addend_dtype)));
+    const std::size_t of_sum = size_of(piece.sum_dtype) * (piece.keep == 0 ? 1 : 2);
+    bytes += static_cast<double>(piece.count * (of_sum + size_of(piece.addend_dtype)));
   }
   enqueue_for_trainer({costs_.arithmetic(Tier::Device, bytes)});
 }

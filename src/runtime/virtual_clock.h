@@ -78,6 +78,7 @@ class VirtualClock final : public Runtime {
   std::vector<double> speeds_;                     // By queue.
   std::unordered_map<OpId, int> parts_left_;       // By transfer.
   std::deque<std::pair<double, OpId>> returning_;  // Transfers that only their latency holds up.
+  ByTier<int> transfers_to_;                       // Of those in flight.
   std::uint64_t moment_bytes_ = 0;
   double unspent_seconds_ = 0;  // Of the thread, for scheduling.
   std::uint64_t trainer_items_ = 0;

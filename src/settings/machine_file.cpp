@@ -26,9 +26,9 @@ struct Figure {
   }
 };
 
-/// For a file without `device_bandwidth`. An H100 reaches about 550 TFLOP/s and 2.8 TB/s, and other
-/// GPUs have much the same proportion.
-constexpr double kOperationsPerByte = 195;
+/// For a file without `device_bandwidth`. It gives an H100 of 550 TFLOP/s 3 TB/s, which is nine
+/// tenths of its data sheet's figure.
+constexpr double kOperationsPerByte = 183;
 
 constexpr auto kAlways = [](const Machine&) { return true; };
 constexpr auto kWithGpus = [](const Machine& machine) { return machine.gpus > 0; };

@@ -217,7 +217,7 @@ TEST(ActivationsPlanned, StayOnTheDeviceAsFarAsTheyFitAndThenFillRamAndTheDrives
   config.activations = Tier::Device;
   EXPECT_FALSE(fits(model, config, machine, 1));
   EXPECT_TRUE(throws<CapacityError>([&] { plan_for(model, config, machine, 1); },
-                                    {"Leave activations on auto"}));
+                                    {"It fits if you leave activations on auto"}));
 
   // A user who sets the trainer's room gets it, and a plan even if the excess has nowhere to go.
   config.activations.reset();

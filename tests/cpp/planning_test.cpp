@@ -85,6 +85,20 @@ TEST(Settings, HintsAreCountsAndAMachineIsAFile) {
   EXPECT_TRUE(throws<ConfigError>([&] { Engine({{"u", {{"t", {4}}}}}, config); }, {"'none.json'"}));
 }
 
+TEST(NominalRates, FollowTheGpusRevisionAndTheMeasuredFabric) {
+  const auto rates = [](int generation, int revision, double fabric) {
+    const offload::DeviceInfo gpu{
+        .total_bytes = 48 * kGB, .generation = generation, .revision = revision};
+    return detail::rates_to_plan_with({}, gpu, 32, fabric);
+  };
+  EXPECT_LT(rates(8, 9, 0).fabric_bandwidth, rates(8, 9, 0).pcie_bandwidth) << "an L40S";
+  EXPECT_GT(rates(8, 0, 0).fabric_bandwidth, rates(8, 0, 0).pcie_bandwidth) << "an A100";
+  EXPECT_EQ(rates(9, 0, 19e9).fabric_bandwidth, 22e9) << "H100s without NVLink";
+  EXPECT_EQ(rates(9, 0, 25e9).fabric_bandwidth, 22e9);
+  EXPECT_EQ(rates(9, 0, 280e9).fabric_bandwidth, 350e9);
+  EXPECT_EQ(rates(8, 6, 50e9).fabric_bandwidth, 60e9) << "two A6000s with a bridge";
+}
+
 /// Plans with the nominal rates of H100s.
 detail::Planned make_plan(const detail::Layout& layout, const Config& config,
                           const offload::Budget& budget, int rank) {
@@ -108,14 +122,13 @@ Plan plan_blocks(std::uint64_t parameters, const Config& config, std::uint64_t r
 TEST(Planner, TakesTheLowestStageThatFitsUnlessAnotherIsMuchFaster) {
   const Config long_steps{.accumulate = 16};
   EXPECT_EQ(plan_blocks(3 * kGB, long_steps).stage, 0);
-  EXPECT_EQ(plan_blocks(3 * kGB, {}).stage, 1) << "stage 0 updates every weight on every rank";
-  for (const Config& config : {Config{}, long_steps}) {
-    EXPECT_EQ(plan_blocks(7 * kGB, config).stage, 1);
-    EXPECT_EQ(plan_blocks(12 * kGB, config).stage, 2);
-    const Plan plan = plan_blocks(20 * kGB, config);
-    EXPECT_EQ(plan.stage, 3);
-    EXPECT_EQ(plan.state_bytes(Tier::Host), 0);
-  }
+  EXPECT_EQ(plan_blocks(7 * kGB, long_steps).stage, 1);
+  EXPECT_EQ(plan_blocks(12 * kGB, long_steps).stage, 2);
+  EXPECT_EQ(plan_blocks(3 * kGB, {}).stage, 2) << "lower ones pass over the whole gradient again";
+  const Plan plan = plan_blocks(20 * kGB, {});
+  EXPECT_EQ(plan.stage, 3);
+  EXPECT_EQ(plan.state_bytes(Tier::Host), 0);
+  EXPECT_EQ(plan_blocks(20 * kGB, long_steps).stage, 2) << "stage 3 gathers for each micro-batch";
 }
 
 TEST(Planner, FillsEachTierBeforeItUsesTheNext) {

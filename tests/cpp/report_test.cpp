@@ -43,7 +43,7 @@ Report report_on(const TimedJob& job, double assumed_link, bool waits) {
   }
   const detail::Layout layout(model, 1);
   const offload::Budget budget{{{1 << 30, 1 << 30, 0}}};
-  const detail::Problem problem{layout, job.config, budget, 0};
+  const detail::Problem problem{layout, job.config, budget, 0, {.tile_elements = kUnit}};
   const detail::Outlook outlook{machine, workload};
   const detail::Planned planned = make_plan(problem, outlook);
   detail::Replay replay(problem, planned.attempt, outlook, 10'000);
@@ -147,7 +147,7 @@ TEST_F(Prediction, IsComputeAloneWhenAllElseIsFast) {
 }
 
 TEST_F(Prediction, HidesMoreOfTheUpdateInsideBackwardThanUnderForward) {
-  machine_.adam_parameters_per_second = 2e9;
+  machine_.adam_parameters_per_second = 1.08 * 2e9;  // In a step, Adam is 8% slower than alone.
   const Forecast clipped = predict(125'000, true);
   EXPECT_NEAR(clipped.step_seconds, 2 + 3, 0.1);
   EXPECT_EQ(clipped.bottleneck, "update");
@@ -167,7 +167,7 @@ TEST_F(Prediction, DrivesShareTheirTimeBetweenReadsAndWrites) {
   const Forecast step = predict(1, false);
   EXPECT_NEAR(step.nvme_read_bytes / 4e9, 14, 0.3);
   EXPECT_NEAR(step.nvme_written_bytes / 4e9, 12, 0.1);
-  EXPECT_NEAR(step.step_seconds, 5.6 + 9.6, 0.3);
+  EXPECT_NEAR(step.step_seconds, (5.6 + 9.6) / 0.95, 0.3) << "mixing them costs 5%";
   EXPECT_EQ(step.bottleneck, "disk");
 }
 
@@ -216,6 +216,87 @@ TEST_F(Prediction, MomentsThatOutlastAStepDelayTheNext) {
     EXPECT_NEAR(step.nvme_read_bytes / 4e9, 18, 2.1);
     EXPECT_GE(step.step_seconds, 4 * (18 / 10.0 + 10 / 5.0) * 0.99);
   }
+}
+
+TEST_F(Prediction, CollectivesAndUpdatesOnTheDeviceSlowTheTrainer) {
+  config_ = {.stage = 3};
+  machine_.fabric_bandwidth = 350e9;  // Three collectives send 7 GB each, in 0.06 s.
+  machine_.pcie_bandwidth = machine_.pcie_duplex_bandwidth = 100e9;
+  const Forecast shared = predict(125'000, false);
+  EXPECT_GT(shared.step_seconds, shared.compute_seconds + 0.3 * 0.06 * 0.9);
+  machine_.device_bandwidth = 26e9;  // The update of a shard takes half a second.
+  EXPECT_GT(predict(125'000, false).step_seconds, shared.step_seconds + 0.5);
+}
+
+TEST_F(Prediction, WithoutNvLinkCollectivesCrossTheHostsMemory) {
+  config_ = {.stage = 3};
+  machine_.host_bandwidth = 112e9;  // Eight ranks write and read 7 GB in a second.
+  EXPECT_LT(predict(1, true).step_seconds, 0.1);
+  machine_.fabric_bandwidth = machine_.pcie_bandwidth;
+  EXPECT_NEAR(predict(1, true).step_seconds, 3, 0.2);
+}
+
+TEST_F(Prediction, LockstepFetchesEachWeightTwiceInAStep) {
+  config_.weights = Tier::Nvme;
+  const Forecast together = predict(25'000, true, 8);
+  config_.lockstep = 1;
+  const Forecast in_order = predict(25'000, true, 8);
+  EXPECT_EQ(together.plan.lockstep, 8);
+  EXPECT_NEAR(together.nvme_read_bytes / 4e9, 4, 0.4);
+  EXPECT_NEAR(in_order.nvme_read_bytes / 4e9, 8 * 4, 8 * 0.4);
+  EXPECT_LT(together.step_seconds, 0.6 * in_order.step_seconds);
+}
+
+TEST_F(Prediction, LockstepStaysOffWhereNothingIsGained) {
+  EXPECT_EQ(predict(125'000, true, 8).plan.lockstep, 1);
+  config_ = {.weights = Tier::Nvme, .accumulate = 8};
+  EXPECT_EQ(plan_for(model_, config_, machine_, 8).lockstep, 1) << "a group's size is unknown";
+  config_.tokens = 4096;
+  EXPECT_EQ(plan_for(model_, config_, machine_, 8).lockstep, 8);
+}
+
+TEST_F(Prediction, AGroupIsAsLargeAsItsActivationsHaveRoomFor) {
+  config_.weights = Tier::Nvme;
+  config_.activations = Tier::Device;
+  Workload workload = Workload::dense(model_, 1000);
+  workload.accumulate = 12;
+  workload.working_bytes = 10'000'000'000;
+  for (UnitCall& call : workload.calls) call.kept_bytes = 350'000'000;
+  const Plan plan = forecast(model_, config_, machine_, 8, workload).plan;
+  EXPECT_EQ(plan.lockstep, 4);
+  EXPECT_EQ(plan.kept_activation_bytes[Tier::Device], 4 * 14'000'000'000);
+  workload.waiting_bytes = 8'000'000'000;
+  EXPECT_EQ(forecast(model_, config_, machine_, 8, workload).plan.lockstep, 3);
+  config_.lockstep = 12;
+  EXPECT_TRUE(throws<CapacityError>([&] { forecast(model_, config_, machine_, 8, workload); },
+                                    {"It fits if you leave lockstep on auto"}));
+}
+
+TEST_F(Prediction, AMachineWithoutDrivesGetsAsGoodAPlan) {
+  config_ = {.device_memory = 2'000'000'000};
+  machine_.adam_parameters_per_second = 1e9;
+  const double with_drives = predict(10'000, true).step_seconds;
+  machine_.nvme_read = machine_.nvme_write = machine_.nvme_capacity = 0;
+  EXPECT_LE(predict(10'000, true).step_seconds, 1.01 * with_drives);
+}
+
+TEST_F(Prediction, MoreRamNeverFitsLess) {
+  // Pinned memory takes page tables on the device, so find the most that the trainer may have.
+  config_ = {.stage = 3, .activation_memory = 80'000'000'000};
+  machine_.host_memory = 2'000'000'000;
+  while (!fits(model_, config_, machine_, 8)) *config_.activation_memory -= 2'000'000;
+  for (; machine_.host_memory < 1e12; machine_.host_memory *= 4) {
+    EXPECT_TRUE(fits(model_, config_, machine_, 8)) << machine_.host_memory;
+  }
+}
+
+TEST_F(Prediction, ARefusalNamesOnlySettingsThatFit) {
+  config_ = {.device_memory = 2'000'000'000, .host_memory = 25'000'000'000};
+  machine_.nvme_capacity = 0;
+  EXPECT_TRUE(throws<CapacityError>([&] { predict(1, true); },
+                                    {"It fits if you set nvme_dirs, or set moments=int8."}));
+  config_.moments = MomentType::Int8;
+  EXPECT_TRUE(fits(model_, config_, machine_, 8));
 }
 
 TEST_F(Prediction, ChecksAndCompletesTheRatesThatAreAssumed) {

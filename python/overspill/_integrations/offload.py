@@ -36,9 +36,9 @@ def offload(model: nn.Module, units: UnitChoice = None, **settings: Any) -> Engi
     - each largest subtree between the blocks, such as the embedding;
     - the children of any of those that is too large for the device, and so on down.
     A unit needs room for its weights twice and its gradients once, and on several ranks for each
-    once more. It is too large if that exceeds `device_memory`. If that is `auto`, PyTorch's copy of
-    the gradients counts too, and the limit is three quarters of the GPU. On the CPU, modules are
-    split only if `device_memory` is set.
+    once more. It is too large if that and a little staging exceed `device_memory`, or with `auto`
+    what the activations leave of the GPU. On the CPU, modules are split only if `device_memory` is
+    set.
 
     A stack of transformers' fused experts that cannot fit becomes up to 16 new parameters, such as
     `experts.groups.0.down_proj`, also in an optimizer that holds it. Exports and checkpoints hold
@@ -88,7 +88,7 @@ class _Models:
     of_a_run: bool
 
     def units(self, model: nn.Module, config: _core.Config, ranks: int) -> list[Unit]:
-        return units_for(model, self.choice, config, ranks)
+        return units_for(model, self.choice, config, ranks, None, self.usage.activation_bytes)
 
     def build_with_workload(
         self,

@@ -225,8 +225,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsig
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   if (const cudaError_t error = trouble(__func__)) return error;
-  require(attribute == cudaDevAttrComputeCapabilityMajor, "an attribute that is not pretended");
-  *value = 9;
+  const bool major = attribute == cudaDevAttrComputeCapabilityMajor;
+  require(major || attribute == cudaDevAttrComputeCapabilityMinor,
+          "an attribute that is not pretended");
+  *value = major ? 9 : 0;
   return cudaSuccess;
 }
 

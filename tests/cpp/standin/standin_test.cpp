@@ -136,6 +136,18 @@ TEST(CudaDevice, RefusesMoreRanksThanGpusAndTwoRanksOnOne) {
   });
 }
 
+TEST(Nccl, TimesItsFabricOnEveryRank) {
+  on_ranks(3, [](const World& world) {
+    const std::chrono::seconds timeout(60);
+    const auto device = open_device(Kind::Gpu, world.rank);
+    const auto control = detail::make_gloo_control(world, timeout);
+    const std::span<std::byte> memory = device->allocate(4096);
+    EXPECT_GT(detail::make_gpu_communicator(*control, *device, timeout)->measure_bandwidth(memory),
+              0);
+    device->deallocate(memory);
+  });
+}
+
 TEST(CudaDevice, RefusesCallsOnAStreamThatIsBeingCaptured) {
   const auto device = open_device(Kind::Gpu, 0);
   const offload::OwnedStream stream(*device);

@@ -41,8 +41,23 @@ def test_reflow_must_agree_and_clip_when_it_is_said_to(bench):
             check(ours, theirs)
 
 
+def test_published_runs_are_predicted_within_their_bounds_and_as_the_manual_says(
+    bench, scratch, capsys, monkeypatch
+):
+    def only_the_jobs_own(workload, machine):
+        clips = workload.usage.updates_after_backward
+        forecast = workload.forecast(workload.job.config, machine, clips=clips)
+        return {True: forecast, False: forecast}
+
+    monkeypatch.setattr("overspill._commands.cli.plan.forecast_both", only_the_jobs_own)
+    bench("published").run(scratch)  # It raises outside the bounds.
+    assert capsys.readouterr().out in (ROOT / "docs/predictions.md").read_text()
+
+
 @pytest.mark.slow
-def test_the_70b_page_has_the_figures_of_todays_planner(bench, scratch, capsys):
+def test_the_recipes_have_the_figures_of_todays_planner(bench, scratch, capsys):
     recipes = bench("recipes")
-    recipes.print_table([recipes.plan(ram, flags, scratch) for ram, flags in recipes.RECIPES])
+    recipes.print_table(recipes.plans_by_ram(scratch))
     assert capsys.readouterr().out in (ROOT / "docs/70b.md").read_text()
+    recipes.print_lockstep(scratch)
+    assert capsys.readouterr().out in (ROOT / "docs/recipes.md").read_text()

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator
 
-from overspill._commands.planning.comparison import own_seconds
+from overspill._commands.planning.comparison import IN_ORDER, own_seconds
 
 _CAUSES = {
     "compute": "#b8bec6",
@@ -19,7 +19,14 @@ _CAUSES = {
     "collectives": "#cc79a7",
     "ranks": "#e69f00",
 }
-_LINES = [("#332288", "o"), ("#44aa99", "s"), ("#999933", "^"), ("#882255", "D"), ("#000000", "v")]
+_LINES = [
+    ("#332288", "o"),
+    ("#44aa99", "s"),
+    ("#999933", "^"),
+    ("#882255", "D"),
+    ("#000000", "v"),
+    ("#cc6677", "P"),
+]
 
 
 def _draw_times(axes: Axes, rows: list[dict[str, Any]]) -> None:
@@ -53,8 +60,11 @@ def _draw_slowdowns(axes: Axes, result: dict[str, Any]) -> None:
     tokens = result["curves"]["tokens"]
     rows = {row["name"]: row for row in result["rows"]}
     curves = result["curves"]["slowdown"].items()
-    for (name, slowdowns), (colour, marker) in zip(curves, _LINES, strict=False):
-        axes.plot(tokens, slowdowns, color=colour, marker=marker, markersize=4, label=name)
+    placements = list(dict.fromkeys(name.removesuffix(IN_ORDER) for name, _ in curves))
+    for name, slowdowns in curves:
+        colour, marker = _LINES[placements.index(name.removesuffix(IN_ORDER))]
+        line = "--" if name.endswith(IN_ORDER) else "-"
+        axes.plot(tokens, slowdowns, line, color=colour, marker=marker, markersize=4, label=name)
         if not rows[name]["simulated"]:
             axes.plot(result["tokens"], rows[name]["slowdown"], "*", color=colour, markersize=12)
     measured = "" if all(row["simulated"] for row in rows.values()) else "; stars are measured"

@@ -38,7 +38,7 @@ def _run_trial(words: Sequence[str], ranks: int, row: Row) -> Row:
 
 def _cells(row: Row) -> list[object]:
     if row["step_seconds"] is None:
-        return [row["name"], *[""] * 6, "does not fit"]
+        return [row["name"], *[""] * 7, "does not fit"]
     times = {"compute": own_seconds(row)} | row["stall_seconds"]
     shares = {cause: seconds / row["step_seconds"] for cause, seconds in times.items()}
     order = sorted(shares, key=lambda cause: -shares[cause])
@@ -46,6 +46,7 @@ def _cells(row: Row) -> list[object]:
     return [
         row["name"],
         row["stage"],
+        row["lockstep"],
         f"{row['step_seconds']:.3g} s",
         f"{row['slowdown']:.2f}x",
         *map(size, row["total_bytes"].values()),
@@ -64,6 +65,7 @@ def _text(comparison: Comparison) -> str:
     header = [
         "placement",
         "stage",
+        "lockstep",
         "step",
         "slowdown",
         "each device",

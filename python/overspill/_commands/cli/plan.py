@@ -107,12 +107,14 @@ def _placement(plan: _core.Plan, result: dict[str, Any]) -> str:
 def _predictions(
     workload: Workload, result: dict[str, Any], forecasts: dict[bool, _core.Forecast]
 ) -> str:
-    rows = [["Predicted", "stage", "step", "tokens a second", "of compute alone", "bottleneck"]]
+    columns = ["stage", "lockstep", "step", "tokens a second", "of compute alone", "bottleneck"]
+    rows = [["Predicted", *columns]]
     for clips, forecast in forecasts.items():
         rows.append(
             [
                 "with clipping" if clips else "without",
                 str(forecast.plan.stage),
+                str(forecast.plan.lockstep),
                 f"{forecast.step_seconds:.3g} s",
                 f"{tokens_per_second(workload, forecast):,.0f}",
                 f"{forecast.step_seconds / forecast.compute_seconds:.2f}x",

@@ -17,6 +17,9 @@ from overspill._library.api.settings import changed
 
 Row = dict[str, Any]
 
+#: It ends the name of a placement's row without lockstep.
+IN_ORDER = "-in-order"
+
 _SCALES = (0.25, 0.5, 1, 2, 4, 8)
 _UNLIMITED = 2**55
 
@@ -30,9 +33,10 @@ class Comparison:
         self.workload = Workload(self.job)
         if options.machine:
             with _threads() as pool:
-                self.rows = list(pool.map(self._row, PLACEMENTS))
+                found = list(pool.map(self._rows, PLACEMENTS))
         else:
-            self.rows = [self._row(name) for name in PLACEMENTS]
+            found = [self._rows(name) for name in PLACEMENTS]
+        self.rows = [row for rows in found for row in rows]
         self.baseline = next(row for row in self.rows if row["name"] == options.baseline)
         if not any(row["fits"] for row in self.rows):
             raise _core.CapacityError(f"No placement fits. {self.rows[-1]['problem']}")
@@ -50,9 +54,17 @@ class Comparison:
             return self.workload.planned_tokens
         return int(self.workload.tokens * self.job.options.accumulate)
 
-    def _row(self, name: str) -> Row:
-        row: Row = {"name": name, "settings": PLACEMENTS[name], "fits": True, "slowdown": None}
-        row |= {"step_seconds": None, "simulated": self.job.options.machine is not None}
+    def _rows(self, name: str) -> list[Row]:
+        """A placement, and if it runs in lockstep then also without."""
+        row = self._row(name, PLACEMENTS[name])
+        if (row["lockstep"] or 1) == 1:
+            return [row]
+        return [row, self._row(f"{name}{IN_ORDER}", PLACEMENTS[name] | {"lockstep": "1"})]
+
+    def _row(self, name: str, settings: dict[str, str]) -> Row:
+        row: Row = {"name": name, "settings": settings, "fits": True}
+        row |= dict.fromkeys(["slowdown", "step_seconds", "lockstep"])
+        row["simulated"] = self.job.options.machine is not None
         try:
             if "nvme" in name and not self.machine.nvme_capacity:
                 raise _core.CapacityError("No drive is named. Give --nvme-dirs.")
@@ -81,7 +93,9 @@ class Comparison:
         if measured := [row for row in self.rows if row["fits"] and not row["simulated"]]:
             best = min(measured, key=own_seconds)
             predicted = self._forecast(best).compute_seconds / self.workload.planned_tokens
-            self.machine.device_tflops *= predicted * self.tokens / own_seconds(best)
+            faster = predicted * self.tokens / own_seconds(best)
+            self.machine.device_tflops *= faster
+            self.machine.device_bandwidth *= faster
 
     def curves(self) -> dict[str, Any]:
         def seconds(row: Row, scale: float) -> float:
@@ -111,6 +125,7 @@ def _predicted(forecast: _core.Forecast) -> Row:
         "step_seconds": forecast.step_seconds,
         "stall_seconds": forecast.stall_seconds,
         "stage": forecast.plan.stage,
+        "lockstep": forecast.plan.lockstep,
         "total_bytes": by_tier(forecast.plan.total_bytes, forecast.plan.ranks),
     }
 

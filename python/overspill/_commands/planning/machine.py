@@ -20,6 +20,8 @@ _Checks = list[tuple[str, bool, str]]
 
 #: Ranks on one CPU talk over loopback, which is taken to be this much slower than a copy.
 _LOOPBACK_SLOWDOWN = 8
+#: Copies behind one wait, so that the wait does not count.
+_COPIES = 8
 
 
 def _rate(amount: float, work: Callable[[], object], *used: torch.Tensor) -> float:
@@ -46,9 +48,25 @@ def measure(config: _core.Config, *, quick: bool) -> tuple[_core.Machine, _Check
         machine.note += " The CPU computes in fp32, and fabric_bandwidth is assumed."
     machine.device_tflops = _rate(2e-12 * len(matrix) ** 3, lambda: matrix @ matrix, matrix)
     if machine.gpus > 1:
-        peer = torch.empty_like(matrix, device=f"cuda:{(matrix.get_device() + 1) % machine.gpus}")
-        machine.fabric_bandwidth = _rate(matrix.nbytes, lambda: peer.copy_(matrix), matrix, peer)
+        machine.fabric_bandwidth = _ring_rate(matrix, machine.gpus)
     return machine, checks
+
+
+def _ring_rate(message: torch.Tensor, gpus: int) -> float:
+    """All GPUs send to the next at once, as in a collective, since they may share the host."""
+    sent = [message.to(f"cuda:{gpu}") for gpu in range(gpus)]
+    received = [torch.empty_like(each) for each in sent]
+    # PyTorch orders a copy after the current streams of both GPUs, so each copy has its own two.
+    streams = [[torch.cuda.Stream(each.device) for _ in range(2)] for each in sent]
+
+    def send() -> None:
+        for gpu in range(gpus):
+            peer = (gpu + 1) % gpus
+            with torch.cuda.stream(streams[gpu][0]), torch.cuda.stream(streams[peer][1]):
+                for _ in range(_COPIES):
+                    received[peer].copy_(sent[gpu], non_blocking=True)
+
+    return _rate(_COPIES * message.nbytes, send, *sent)
 
 
 def job_and_machine(options: _Options) -> tuple[Job[_Options], _core.Machine]:

@@ -18,7 +18,7 @@ def needs(workload: Workload, interpreter: int) -> dict[str, Any]:
         "parameters": workload.parameters,
         "ranks": job.ranks,
         "fits": False,
-        **dict.fromkeys(["stage", "step_seconds", "tokens_per_second"]),
+        **dict.fromkeys(["stage", "lockstep", "step_seconds", "tokens_per_second"]),
         **dict.fromkeys(["state_bytes", "total_bytes", "kept_activation_bytes"]),
         "stages": _core.bytes_by_stage(workload.spec, job.config, job.ranks),
         "pytorch_bytes": {
@@ -55,6 +55,7 @@ def figures(workload: Workload, forecasts: dict[bool, _core.Forecast]) -> dict[s
     return {
         "fits": True,
         "stage": plan.stage,
+        "lockstep": plan.lockstep,
         "reason": plan.reason,
         "state_bytes": by_tier(plan.state_bytes, plan.ranks),
         "total_bytes": by_tier(plan.total_bytes, plan.ranks),
@@ -76,7 +77,9 @@ def figures(workload: Workload, forecasts: dict[bool, _core.Forecast]) -> dict[s
 
 
 def activations_on_device(workload: Workload, plan: _core.Plan) -> int:
-    return workload.activation_bytes - workload.kept_bytes + plan.kept_activation_bytes["device"]
+    waiting = (plan.lockstep - 1) * workload.arithmetic.turns(workload.tokens)[0]
+    working = workload.activation_bytes - workload.kept_bytes
+    return working + waiting + plan.kept_activation_bytes["device"]
 
 
 def resident_bytes(result: dict[str, Any], machine: _core.Machine) -> int:

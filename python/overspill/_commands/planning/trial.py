@@ -58,6 +58,7 @@ def run_trial(options: CompareOptions) -> int:
             "resident_bytes": round(engine.mean(peak_resident_bytes()) * job.ranks),
             "loss": loss,
             "stage": engine.plan.stage,
+            "lockstep": engine.plan.lockstep,
             "total_bytes": engine.plan.total_bytes,
         }
         if engine.rank == 0:

@@ -12,11 +12,14 @@ from overspill._commands.jobs.building import chosen_units, empty_model, paramet
 from overspill._commands.jobs.job import AnyJob
 from overspill._commands.steps.head import CHUNK_LOGITS, chunk_tokens
 from overspill._integrations.models.arithmetic import Arithmetic, Usage
-from overspill._integrations.models.division import units_for
-from overspill._integrations.models.hints import with_workload
+from overspill._integrations.models.division import ALLOCATOR_MARGIN, units_for
+from overspill._integrations.models.hints import turns_on, with_workload
 from overspill._integrations.models.sizes import hidden_size, largest
 from overspill._integrations.models.towers import beside_the_text
-from overspill._library.api.weights import spec_of
+from overspill._library.api.weights import divide, spec_of
+
+#: As in the planner: moved activations pass through room for this many blocks' on the device.
+_BLOCKS_IN_THE_WINDOW = 3
 
 
 class Workload:
@@ -24,7 +27,6 @@ class Workload:
         model = model or empty_model(job)
         self.job, self._packs_rows = job, packs_rows or job.options.packing == "whole"
         self.choice = chosen_units(job, model)
-        units = units_for(model, self.choice, job.config, job.ranks, job.machine)
         self._text = model.config.get_text_config()
         if not (largest(self._text, "vocab_size") and hidden_size(self._text)):
             raise _core.ConfigError(
@@ -36,14 +38,21 @@ class Workload:
         tables = (m.original_module for m in model.modules() if hasattr(m, "token_adapter"))
         self._table_copies = 2 * max((table.weight.nbytes for table in tables), default=0)
         self._longest_chunk = chunk_tokens(self._text, on_cpu=job.on_cpu, chunk_logits=CHUNK_LOGITS)
-        usage = Usage(
+        self.usage = Usage(
             recomputes_blocks=bool(model.supports_gradient_checkpointing),
             updates_after_backward=job.options.max_grad_norm > 0,
             idle=beside_the_text(model),
+            masks_attention=self._packs_rows
+            and "flash" not in str(self._text._attn_implementation),
         )
-        self._owners = [unit for unit in units if unit.parameters]
-        self.arithmetic = Arithmetic(model, units, usage)
+        # The activations decide how the model is divided, and do not depend on that themselves.
+        self.arithmetic = Arithmetic(model, divide(model, self.choice), self.usage)
         self._set_batch(job.options.batch_size, job.options.seq_len)
+        reserved = self._bytes_beside_gradients()
+        self.usage = dataclasses.replace(self.usage, activation_bytes=reserved)
+        units = units_for(model, self.choice, job.config, job.ranks, job.machine, reserved)
+        self._owners = [unit for unit in units if unit.parameters]
+        self.arithmetic = Arithmetic(model, units, self.usage)
         self.spec = spec_of(self._owners)
         self.parameters: int = parameter_count(model)
         self._trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -120,12 +129,16 @@ class Workload:
     @property
     def activation_bytes(self) -> int:
         """Each block's input, one block's activations and gradients, and a chunk of logits."""
-        widths = [sum(product.widths for product in block) for block in self.arithmetic.blocks()]
+        blocks = self.arithmetic.blocks()
+        widths = [sum(product.widths for product in block) for block in blocks]
         scores_kept, scores = self._attention_bytes()
         if not self.usage.recomputes_blocks:
             scores += scores_kept * max(0, len(widths) - 1)
         block = self.tokens * self.job.dtype.itemsize * 2 * max(widths, default=0)
-        return int(self.kept_bytes + block + scores + self._logit_bytes())
+        # A 4-bit matrix is expanded for each use, from a copy of its codes.
+        packed = (p.weights / p.chance for each in blocks for p in each if p.packed)
+        expanded = max(packed, default=0) * (self.job.dtype.itemsize + 0.5)
+        return int(self.kept_bytes + block + scores + expanded + self._logit_bytes())
 
     @property
     def gradient_bytes(self) -> int:
@@ -139,7 +152,13 @@ class Workload:
     @property
     def working_bytes(self) -> int:
         """PyTorch's device memory less `kept_bytes`, plus a margin for the allocator and CUDA."""
-        return (self.activation_bytes + self.gradient_bytes) * 5 // 4 + 2**30 - self.kept_bytes
+        return _with_margin(self.activation_bytes - self.kept_bytes + self.gradient_bytes)
+
+    def _bytes_beside_gradients(self) -> int:
+        """The least that activations take of the device: the window, unless all of them stay."""
+        share = _BLOCKS_IN_THE_WINDOW / max(_BLOCKS_IN_THE_WINDOW, len(self.arithmetic.blocks()))
+        staying = self.kept_bytes * (1 if self.job.config.activations == "device" else share)
+        return _with_margin(self.activation_bytes - self.kept_bytes) + int(staying)
 
     def given_to(self, config: _core.Config) -> _core.Config:
         """The settings with this workload, as `train` hands them to the engine."""
@@ -150,6 +169,9 @@ class Workload:
     ) -> _core.Forecast:
         """A step on `machine`, under the plan that `train` would make there with these flags."""
         tokens, accumulate = self._planned
+        assumed = machine
+        if self.job.machine is None:
+            assumed = _core.assumed_machine(config, machine.fabric_bandwidth)
         return _core.forecast(
             self.spec,
             config,
@@ -158,8 +180,9 @@ class Workload:
             self.arithmetic.calls(tokens * scale, self.tokens),
             accumulate,
             clips,
-            machine if self.job.machine is not None else _core.assumed_machine(config),
+            assumed,
             self.working_bytes,
+            turns_on(self.arithmetic, self.tokens, on_cpu=self.job.on_cpu),
         )
 
     def describe(self) -> str:
@@ -175,6 +198,10 @@ class Workload:
             f"rank{'s' * (self.job.ranks > 1)}. In a step each takes {options.accumulate} x "
             f"{options.batch_size} x {options.seq_len:,} tokens.{hinted}"
         )
+
+
+def _with_margin(size: int) -> int:
+    return int(size * ALLOCATOR_MARGIN) + 2**30
 
 
 def _count(count: int) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from overspill._integrations.models import traffic
+from overspill._integrations.models.adapters import adapter_layers
 from overspill._integrations.models.expert_groups import ExpertGroups
 from overspill._integrations.models.sizes import hidden_size, largest, text_config
 from overspill._library.api.weights import Unit
@@ -25,8 +27,15 @@ _HEAD_SIZE = ("qk_head_dim", "head_dim", "attention_head_size", "head_size")
 _ATTENTION = re.compile("Attention|Attn|MLA$")
 #: These keep a state of fixed size, so their work does not grow with the sequence.
 _RECURRENT = re.compile("Linear|Lightning|Delta|Rwkv")
+_OUTPUT = re.compile("o_|out|c_proj|dense|wo$")
+_NORM_AFTER_THE_MLP = re.compile("post_(feedforward|mlp|ffn?)_")
 #: Norms and activation functions save tensors too, and pages are not completely full.
 _KEPT_PER_WIDTH = 1.5
+#: A micro-batch that waits holds its hidden state, its embeddings, and what the last norm saved.
+_WAITING_STATES = 5
+#: A hand-over switches threads, and looks for changes in the attributes of every module. The second
+#: figure is from timing `ModuleAttributes.take`.
+_TURN_SECONDS, _TURN_SECONDS_A_MODULE = 100e-6, 1.7e-6
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,10 @@ class Usage:
     idle: Collection[nn.Module] = ()
     #: The tokens of a real micro-batch, if known. For activations they override the hint `tokens`.
     tokens: int = 0
+    #: Whether attention gets a dense mask, and so computes the whole square.
+    masks_attention: bool = False
+    #: What the trainer needs on the device besides gradients, or 0 if that is unknown.
+    activation_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,12 @@ class Product:
     widths: float
     input_width: int
     trainable: bool
+    module: nn.Module
+    output_width: int
+    #: The share of the tokens that meet each matrix.
+    chance: float
+    #: Whether the matrix is stored in 4 bits, and expanded for each use.
+    packed: bool
 
 
 class Arithmetic:
@@ -67,24 +86,51 @@ class Arithmetic:
         self._owner = {p: i for i, unit in enumerate(owners) for p in unit.parameters.values()}
         self._chances = _chances_of_experts(model, self._text)
         self._used = [(u, self._products(u)) for u in units if u.module not in usage.idle]
-        self._attends = [sum(map(self._attention_widths, _attentions(u))) for u, _ in self._used]
-        self._kept = self._kept_by_a_token(model)
+        self._attends = [
+            sum(map(self._attention_widths, _attentions(u.members))) for u, _ in self._used
+        ]
+        self._hidden = hidden_size(self._text)
+        self._head = getattr(model, "get_output_embeddings", lambda: None)()
+        self._width = next((p.dtype.itemsize for p in self._owner if p.is_floating_point()), 4)
+        self._kept = self._kept_by_a_token()
+        self._turn_seconds = _TURN_SECONDS + _TURN_SECONDS_A_MODULE * len(list(model.modules()))
+        self._is_eager = getattr(self._text, "_attn_implementation", None) == "eager"
+        self._norms = traffic.of_norms(model)
+        self._before_attention = _projections_into_attention(model)
+        self._beside_gelu = traffic.beside_a_written_out_gelu(model)
+        self._adapters = _adapter_matrices(model)
+        self._not_recomputed = {self._last_product(*each) for each in self._blocks().items()}
 
     def blocks(self) -> list[list[Product]]:
         """The products of each block."""
+        return list(self._blocks().values())
+
+    def _blocks(self) -> dict[nn.Module, list[Product]]:
         blocks: dict[nn.Module, list[Product]] = {}
         for unit, products in self._used:
             if _is_block(unit, products):
                 blocks.setdefault(_block_of(unit), []).extend(products)
-        return list(blocks.values())
+        return blocks
 
     def kept_bytes(self, tokens: int) -> int:
         """The activations that forward saves for backward, in all units together."""
         return tokens * sum(self._kept)
 
+    def turns(self, tokens: int) -> tuple[int, float]:
+        """What a micro-batch in lockstep holds while it waits, and the seconds of a hand-over."""
+        width = self._hidden or max((p.input_width for _, ps in self._used for p in ps), default=0)
+        elements: float = _WAITING_STATES * width
+        # In a split block it waits inside, with all that the block has saved for backward.
+        split = {unit.part_of for unit, _ in self._used}
+        inside = (products for block, products in self._blocks().items() if block in split)
+        elements += _KEPT_PER_WIDTH * max((sum(p.widths for p in ps) for ps in inside), default=0)
+        elements += self.usage.seq_len * self.usage.masks_attention
+        return math.ceil(tokens * elements * self._width), self._turn_seconds
+
     def calls(self, tokens: float, kept_tokens: int = 0) -> list[_Call]:
         """Each unit's operations in both passes for `tokens`, and activations for `kept_tokens`."""
         calls = []
+        block = None
         for (unit, products), attends, kept in zip(
             self._used, self._attends, self._kept, strict=True
         ):
@@ -92,38 +138,82 @@ class Arithmetic:
             if (first := next(weights, None)) is None:
                 continue
             # Causal attention looks at half of the sequence, at two operations for each pair.
-            pairs = self.usage.seq_len * attends
-            forward = 2 * sum(product.weights for product in products) + pairs
-            # Backward has a product for the input's gradient, and one for a trained weight's.
-            backward = forward + 2 * sum(p.weights for p in products if p.trainable) + pairs
+            whole = self.usage.masks_attention or self._is_eager
+            pairs = self.usage.seq_len * attends * (1 + whole)
             again = self.usage.recomputes_blocks and _is_block(unit, products)
-            backward += forward * (again or unit.module is self.usage.recomputed_head)
+            again = again or unit.module is self.usage.recomputed_head
+            # Operations and bytes, in forward and in backward.
+            flops = [tokens * pairs, tokens * pairs * (2 + again)]
+            others = [self._norms[m] for m in unit.members if m in self._norms]
+            others += map(self._scores_of, _attentions(unit.members) if self._is_eager else ())
+            moved = [tokens * sum(each[place] for each in others) for place in (0, 1)]
+            moved[1] += again * moved[0]
+            for product in products:
+                # Backward has a product for the input's gradient, and one for a trained weight's.
+                repeats = again and product.module not in self._not_recomputed
+                exposed, after = self._bytes_of(product, tokens)
+                for place, times in enumerate((1, 1 + product.trainable + repeats)):
+                    flops[place] += times * 2 * product.weights * tokens
+                    moved[place] += times * exposed + after[place] + place * repeats * after.forward
             reads = not isinstance(unit.module, _TABLES)
-            flops = forward * tokens, backward * tokens
-            calls.append((self._owner[first], *flops, reads, kept * kept_tokens, 0.0, 0.0))
+            call = self._owner[first], flops[0], flops[1], reads, kept * kept_tokens
+            continues = again and unit.part_of is not None and unit.part_of is block
+            block = unit.part_of
+            calls.append((*call, moved[0], moved[1], continues))
         return calls
 
-    def _kept_by_a_token(self, model: nn.Module) -> list[int]:
+    def _scores_of(self, attention: nn.Module) -> traffic.Traffic:
+        heads = largest(attention, *_HEADS) or largest(self._text, *_HEADS)
+        return traffic.OF_AN_EAGER_SCORE.times(heads * self.usage.seq_len)
+
+    def _bytes_of(self, product: Product, tokens: float) -> tuple[float, traffic.Traffic]:
+        """The traffic that a product's arithmetic does not hide, and that of what follows it."""
+        if product.module in self._adapters:
+            return 0, traffic.Traffic()
+        stored = product.weights * min(tokens, 1 / product.chance)  # Of the experts that are met.
+        elements = stored + tokens * product.widths
+        exposed = traffic.beyond_a_large_product(tokens * product.weights, elements)
+        after = traffic.AFTER_A_PRODUCT
+        if self._head is not None and product.module in self._head.modules():
+            after = traffic.AFTER_THE_HEAD
+        elif product.chance < 1 and product.output_width == self._hidden:
+            after = traffic.AFTER_AN_EXPERT
+        elif product.module in self._before_attention:
+            after = traffic.BEFORE_ATTENTION
+        elif product.module in self._beside_gelu and product.output_width != self._hidden:
+            after = traffic.AFTER_A_WRITTEN_OUT_GELU
+        outputs = tokens * product.weights / product.input_width
+        exposed += stored * product.packed * 1.25  # Its codes are read, and the matrix is written.
+        return exposed * self._width, after.times(outputs * self._width / 2)
+
+    def _last_product(self, block: nn.Module, products: list[Product]) -> nn.Module | None:
+        """The layer that recomputation stops before, since nothing after it saves a tensor."""
+        last = products[-1]
+        if last.chance < 1 or last.output_width != self._hidden or last.module in self._adapters:
+            return None
+        for name, module in block.named_modules():
+            drops = (isinstance(m, nn.Dropout) and m.p > 0 for m in module.children())
+            if _NORM_AFTER_THE_MLP.match(name) or (last.module in module.children() and any(drops)):
+                return None
+        return last.module
+
+    def _kept_by_a_token(self) -> list[int]:
         """Bytes that each unit saves: its input if it is recomputed, or else every operand."""
         trains = any(parameter.requires_grad for parameter in self._owner)
-        width = next((p.dtype.itemsize for p in self._owner if p.is_floating_point()), 4)
-        hidden = hidden_size(self._text)
-        # Backward starts with the head, so there is no time to offload its activations.
-        head = getattr(model, "get_output_embeddings", lambda: None)()
-
         counted: set[nn.Module] = set()
 
         def elements(unit: Unit, products: list[Product]) -> int:
-            if not (trains and products) or head in unit.members:
+            # Backward starts with the head, so there is no time to offload its activations.
+            if not (trains and products) or self._head in unit.members:
                 return 0
             if self.usage.recomputes_blocks:
                 if _block_of(unit) in counted:
                     return 0
                 counted.add(_block_of(unit))
-                return hidden or products[0].input_width
+                return self._hidden or products[0].input_width
             return math.ceil(_KEPT_PER_WIDTH * sum(product.widths for product in products))
 
-        return [width * elements(unit, products) for unit, products in self._used]
+        return [self._width * elements(unit, products) for unit, products in self._used]
 
     def _products(self, unit: Unit) -> list[Product]:
         found = []
@@ -137,13 +227,19 @@ class Arithmetic:
                 shape: Sequence[int] = weight.shape
                 if isinstance(member, nn.Linear) and name == "weight" and shape[-1] == 1:
                     shape = member.out_features, member.in_features  # A quantised one is packed.
+                packed = math.prod(shape) > weight.numel()
                 outputs, inputs = shape[-2:]
+                if hasattr(member, "nf") or getattr(member, "is_transposed", False):
+                    outputs, inputs = inputs, outputs
                 if isinstance(member, _CONVOLUTIONS):
                     outputs, inputs = member.out_channels, member.in_channels
                 stacked = shape[0] if chance and len(shape) == 3 else 1
                 share = chance or 1
                 weights, widths = share * math.prod(shape), share * stacked * (inputs + outputs)
-                found.append(Product(weights, widths, inputs, weight.requires_grad))
+                trains = weight.requires_grad
+                found.append(
+                    Product(weights, widths, inputs, trains, member, outputs, share, packed)
+                )
         return found
 
     def _attention_widths(self, attention: nn.Module) -> float:
@@ -165,6 +261,13 @@ def checkpoints_blocks(model: nn.Module) -> bool | None:
     return any(known) if known else None
 
 
+def _adapter_matrices(model: nn.Module) -> set[nn.Module]:
+    wrappers = [layer for layer in adapter_layers(model) if hasattr(layer, "get_base_layer")]
+    inside = {module for wrapper in wrappers for module in wrapper.modules()}
+    bases = (wrapper.get_base_layer() for wrapper in wrappers)
+    return inside - {module for base in bases for module in base.modules()}
+
+
 def _is_block(unit: Unit, products: list[Product]) -> bool:
     return bool(products) and (len(unit.members) > 1 or unit.part_of is not None)
 
@@ -173,7 +276,7 @@ def _block_of(unit: Unit) -> nn.Module:
     return unit.module if unit.part_of is None else unit.part_of
 
 
-def _attentions(unit: Unit) -> list[nn.Module]:
+def _attentions(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """The innermost modules that attend over the sequence."""
 
     def attends(module: nn.Module) -> bool:
@@ -183,8 +286,13 @@ def _attentions(unit: Unit) -> list[nn.Module]:
         recurrent = _RECURRENT.search(name) and not hasattr(module, "kv_b_proj")
         return has_layers and bool(_ATTENTION.search(name)) and not recurrent
 
-    named = list(filter(attends, unit.members))
+    named = list(filter(attends, modules))
     return [module for module in named if sum(map(attends, module.modules())) == 1]
+
+
+def _projections_into_attention(model: nn.Module) -> set[nn.Module]:
+    children = (each for a in _attentions(model.modules()) for each in a.named_children())
+    return {m for name, child in children if not _OUTPUT.match(name) for m in child.modules()}
 
 
 def _chances_of_experts(model: nn.Module, text: Any) -> dict[nn.Module, float]:

@@ -6,11 +6,19 @@ import torch
 from torch import nn
 
 from overspill import _core
-from overspill._integrations.models.expert_groups import group_experts
+from overspill._integrations.models.expert_groups import group_experts, is_stack
 from overspill._library.api.weights import Unit, UnitChoice, divide, split_stacks
 
 #: The share of a GPU's memory for the units in use. The rest is for activations and staging.
 _SHARE = 0.75
+#: The share of a GPU's memory that CUDA's context, NCCL and page tables leave free.
+_FREE = 0.95
+#: The trainer's share of a GPU if its needs are unknown, as in the engine's budget.
+_TRAINERS_SHARE = 0.4
+#: The most that the smallest staging buffers take of a budget.
+_STAGING = 16 << 20
+#: PyTorch's allocator holds this many times the bytes that are in use.
+ALLOCATOR_MARGIN = 1.25
 
 
 def units_for(
@@ -19,13 +27,18 @@ def units_for(
     config: _core.Config,
     ranks: int,
     machine: _core.Machine | None = None,
+    activation_bytes: int = 0,
 ) -> list[Unit]:
     """The chosen units, or else the blocks, split where they are too large for the device.
 
-    `machine` is the one that is planned for, if it is not this one. It may regroup experts in
-    place, which gives them new parameters.
+    `machine` is the one that is planned for, if it is not this one. `activation_bytes` is that of
+    `Usage`. It may regroup experts in place, which gives them new parameters.
     """
-    units = _divide(model, choice, config, ranks, machine)
+    memory = config.device_memory or _device_bytes(config, ranks, machine)
+    if choice is not None or memory is None:
+        units = divide(model, choice)
+    else:
+        units = _divide(model, config, ranks, memory, activation_bytes)
     owners = {name: unit for unit in units for name in unit.parameters}
     for whole, parts in split_stacks(model).items():
         first = 0
@@ -36,27 +49,47 @@ def units_for(
 
 
 def _divide(
-    model: nn.Module,
-    choice: UnitChoice,
-    config: _core.Config,
-    ranks: int,
-    machine: _core.Machine | None,
+    model: nn.Module, config: _core.Config, ranks: int, memory: int, activation_bytes: int
 ) -> list[Unit]:
+    """Splits whatever might be refused whole, so that more memory never fits less."""
     shared = config.device_memory is None  # If so, PyTorch allocates from the same memory.
-    memory = _device_bytes(config, ranks, machine) if shared else config.device_memory
-    if choice is not None or memory is None:
-        return divide(model, choice)
+    weight_slots, gradient_slots = _core.fewest_slots(ranks)
+    gradient_copies: float = gradient_slots
+    if not shared:
+        room = memory - min(_STAGING, memory / 10)
+    elif config.activation_memory is not None:
+        room = _FREE * memory - config.activation_memory
+    elif activation_bytes:
+        room = _FREE * memory - activation_bytes
+        gradient_copies += ALLOCATOR_MARGIN  # Autograd's own.
+    else:
+        room = (_FREE - _TRAINERS_SHARE) * memory
 
-    def needs(module: nn.Module) -> int:
-        """Bytes of a plan's fewest slots, and of autograd's gradient if `shared`."""
-        weights = sum(p.nbytes for p in module.parameters())
-        gradients = sum(p.nbytes for p in module.parameters() if p.requires_grad)
-        weight_slots, gradient_slots = _core.fewest_slots(ranks)
-        return weight_slots * weights + (gradient_slots + shared) * gradients
+    # A slot holds the largest unit, so it is never smaller than a layer that cannot be split.
+    layers = (m for m in model.modules() if not (list(m.children()) or is_stack(m)))
+    least = [max(sizes) for sizes in zip((0, 0), *map(_bytes_of, layers), strict=True)]
 
-    # Groups rename parameters, so they are made only where nothing else could fit.
-    group_experts(model, lambda stack: needs(stack) > memory)
-    return divide(model, None, lambda module: needs(module) > memory * (_SHARE if shared else 1))
+    def exceeds(module: nn.Module, limit: float, copies: float) -> bool:
+        weights, gradients = map(max, _bytes_of(module), least)
+        splitting_helps = [weights, gradients] != least
+        return splitting_helps and weight_slots * weights + copies * gradients > limit
+
+    def cannot_fit(module: nn.Module) -> bool:
+        return exceeds(module, room, gradient_copies)
+
+    def too_large(module: nn.Module) -> bool:
+        crowds = shared and exceeds(module, _SHARE * memory, gradient_slots + 1)
+        return crowds or cannot_fit(module)
+
+    # Groups rename parameters, so they are made only where nothing else is sure to fit.
+    group_experts(model, cannot_fit)
+    return divide(model, None, too_large)
+
+
+def _bytes_of(module: nn.Module) -> tuple[int, int]:
+    """Of its weights, and of its gradients."""
+    weights = list(module.parameters())
+    return sum(p.nbytes for p in weights), sum(p.nbytes for p in weights if p.requires_grad)
 
 
 def _device_bytes(config: _core.Config, ranks: int, machine: _core.Machine | None) -> int | None:

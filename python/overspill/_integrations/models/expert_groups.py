@@ -64,7 +64,7 @@ def group_experts(model: nn.Module, too_large: Callable[[nn.Module], bool]) -> N
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for parent in list(model.modules()):
         for name, stack in list(parent.named_children()):
-            if not _is_stack(stack) or not too_large(stack):
+            if not is_stack(stack) or not too_large(stack):
                 continue
             # PEFT finds the tensors that it adapts or saves by their names.
             trained = any(parameter.requires_grad for parameter in stack.parameters())
@@ -75,7 +75,7 @@ def group_experts(model: nn.Module, too_large: Callable[[nn.Module], bool]) -> N
     note_splits(model, before)
 
 
-def _is_stack(module: Any) -> bool:
+def is_stack(module: Any) -> bool:
     """`has_gate` marks the classes that transformers can call with any subset of the experts."""
     if not hasattr(module, "has_gate") or getattr(module, "num_experts", 0) < 2:
         return False

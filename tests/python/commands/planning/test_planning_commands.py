@@ -8,6 +8,10 @@ import pytest
 from torch import nn
 
 import overspill
+from overspill import _core
+from overspill._commands.cli.arguments import parse
+from overspill._commands.planning.machine import job_and_machine
+from overspill._commands.planning.workload import Workload
 from places import ROOT
 from processes import GPUS, command, succeed
 from twins import Stack, llama_config
@@ -55,19 +59,41 @@ def test_7b_gets_stage_1_and_no_offload():
 
 
 @pytest.mark.parametrize(
-    ("machine", "flags", "most"),
+    ("ram", "flags", "most"),
     [
-        (H100, [], 1.20),
-        (ROOT / "machines/8xh100-cautious.json", [], 1.30),
-        (H100, ["--weights", "device", "--optimizer", "host"], 1.35),
-        (None, ["--accumulate", 16], 1.22),
+        ("1TiB", "--batch-size 2", 1.10),
+        ("256GiB", "--moments int8", 1.15),
+        ("1TiB", "--weights nvme --accumulate 16", 1.06),
+        pytest.param("1TiB", "--seq-len 65536", 1.10, marks=pytest.mark.slow),
+        pytest.param("512GiB", "--moments bf16", 1.15, marks=pytest.mark.slow),
+        pytest.param("256GiB", "--accumulate 16", 1.22, marks=pytest.mark.slow),
     ],
-    ids=["8xh100", "cautious", "optimizer in RAM", "little RAM"],
 )
-def test_70b_hides_most_of_a_clipped_update(machine, flags, most, scratch):
-    machine = machine or machine_with(scratch, host_memory="256GiB")
-    result = plan(*job("llama-70b", machine), *flags)
+def test_70b_hides_most_of_a_clipped_update(ram, flags, most, scratch):
+    result = plan(*job("llama-70b", machine_with(scratch, host_memory=ram)), *flags.split())
     assert result["step_seconds"] <= most * result["compute_seconds"]
+    assert (result["lockstep"] > 1) == ("--accumulate" in flags)
+
+
+def test_the_readme_has_what_its_own_command_prints():
+    result = plan(*job("llama-70b"))
+    slowdown = result["step_seconds"] / result["compute_seconds"]
+    said = f"{result['tokens_per_second']:,.0f} tokens a second, or {slowdown:.2f} times"
+    assert said in (ROOT / "README.md").read_text() and slowdown <= 1.25
+
+
+def test_a_larger_gpu_never_fits_less(scratch):
+    """Whether the experts are grouped must depend on the room that the activations leave."""
+    config = json.loads((ROOT / "models/glm5-20-layers/config.json").read_text())
+    (scratch / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
+    fitting = []
+    for gigabytes in range(20, 260, 20):
+        machine = machine_with(scratch, device_memory=gigabytes * GB, host_memory="2TiB")
+        words = ["plan", "--model", scratch, "--machine", machine, "--seq-len", 16384]
+        sized, machine = job_and_machine(parse([str(word) for word in words]))
+        workload = Workload(sized)
+        fitting.append(_core.fits(workload.spec, workload.given_to(sized.config), machine, 8))
+    assert fitting == sorted(fitting) and fitting[3] and not fitting[0]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +114,8 @@ def test_plan_gives_tokens_a_second_for_the_flags_or_the_hints(scratch):
     assert result["tokens_per_second"] == pytest.approx(8 * 3 * 1024 / result["step_seconds"])
     (scratch / "hints.json").write_text(json.dumps({"tokens": 2048, "accumulate": 6}))
     words += ["--config", scratch / "hints.json"]
-    assert plan(*words)["compute_seconds"] == pytest.approx(4 * result["compute_seconds"])
+    # Larger products run a little faster.
+    assert 3.75 < plan(*words)["compute_seconds"] / result["compute_seconds"] <= 4
     text = succeed("plan", *words, "--accumulate", 3, "--tokens", 100).out
     assert "predict for 3 x 100." in text and "tokens a second" in text
 
@@ -153,7 +180,7 @@ def test_what_does_not_fit_exits_with_2_and_says_what_is_short(scratch):
     result = command("plan", *job("llama-70b", small), "--json")
     assert (result.status, json.loads(result.out)["fits"]) == (2, False)
     assert "host tier needs" in result.err and "short by" in result.err
-    result = command("plan", *job("llama-70b"), "--batch-size", 16)
+    result = command("plan", *job("llama-70b"), "--batch-size", 24)
     assert result.status == 2 and "No stage or offload will help, since activations" in result.err
 
 
@@ -183,6 +210,16 @@ def test_a_simulated_comparison_has_a_predicted_baseline_and_a_chart(scratch):
     curve = result["curves"]["slowdown"]["all-nvme"]
     assert curve == sorted(curve, reverse=True)
     assert (scratch / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_comparison_shows_offloaded_weights_with_lockstep_and_without(scratch):
+    words = [*job("llama-3b")[:-1], 1024, "--accumulate", 4]
+    result = json.loads(succeed("compare", *words, "--json").out)
+    rows = {row["name"]: row for row in result["rows"]}
+    together, in_order = rows["weights-nvme"], rows["weights-nvme-in-order"]
+    assert (together["lockstep"], in_order["lockstep"]) == (4, 1)
+    assert together["slowdown"] < in_order["slowdown"]
+    assert all((row["lockstep"] > 1) == (f"{name}-in-order" in rows) for name, row in rows.items())
 
 
 def test_a_measured_comparison_trains_alike_at_each_placement_that_can_run(tiny):
