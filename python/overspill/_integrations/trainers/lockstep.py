@@ -69,7 +69,8 @@ class _SharedCalls:
             self._results.extend(zip((batch for batch, _ in group), results, strict=True))
 
     def _try(self, call: Callable[[Any], Any]) -> None:
-        pair = [self._upcoming[0], self._upcoming[1]]
+        # Neither is marked as the last, or a subclass might take its step in the trial.
+        pair = [(self._upcoming[index][0], False) for index in (0, 1)]
         runners = []
 
         def run(index: int) -> Any:

@@ -42,8 +42,12 @@ def try_lockstep(
     own: OwnAttributes = (),
 ) -> None:
     """Turns lockstep off if it changes the results of `run(0)` and `run(1)`. See `Trial`."""
+
+    def grad_norms() -> dict[str, float]:
+        return engine.grad_norms() if has_unused_gradients(engine) else {}
+
     if group_size(engine) > 1:
-        Trial(engine._lockstep, run, engine.grad_norms if trains else None, undoing, own).decide()
+        Trial(engine._lockstep, run, grad_norms if trains else None, undoing, own).decide()
 
 
 def broadcast(engine: Engine, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Runs two micro-batches one after another and then in lockstep, and compares the results.
+"""Runs two micro-batches in lockstep and then one after another, and compares the results.
 
 Lockstep keeps the modules' attributes apart, but state can hide elsewhere, such as in a dict.
 """
@@ -55,26 +55,31 @@ class Trial:
     def decide(self) -> None:
         """Turns lockstep off, and says why, unless both ways agree on every rank."""
         core = self.lockstep.parts.core
-        expected = self._outcome(in_lockstep=False)
-        try:
-            excess, reason = self._difference(self._outcome(in_lockstep=True), expected)
-        except Exception as error:
-            excess, reason = math.inf, f"it raises {type(error).__name__} ({error})"
-        allowed = 1.0
-        if self.lockstep.parts.device.type == "cuda" and core.mean(1 < excess < math.inf) > 0:
-            noise, _ = self._difference(self._outcome(in_lockstep=False), expected)
-            allowed = max(allowed, _NOISE_FACTOR * noise) if math.isfinite(noise) else allowed
-        if core.mean(excess > allowed) == 0:
+        reason = self._objection()
+        if core.mean(reason is not None) == 0:
             return
         self.lockstep.size = 1
         if core.rank == 0:
             logging.getLogger("overspill").warning(
                 "Micro-batches will run one after another, which fetches the weights for each: in "
-                "a trial of lockstep, %s. Some state seems to be shared between micro-batches, "
+                "a trial of lockstep, %s. The usual cause is state that micro-batches share, "
                 "such as a dict that one block fills for another. Pass it as an argument, or "
                 "assign it to a module's attribute. lockstep=1 skips the trial.",
-                reason if excess > allowed else "another rank's results differ",
+                reason or "another rank's results differ",
             )
+
+    def _objection(self) -> str | None:
+        try:  # Lockstep goes first, since it refuses a step that would change the weights.
+            got = self._outcome(in_lockstep=True)
+        except Exception as error:  # If lockstep is not its cause, the run will raise it again.
+            return f"it raises {type(error).__name__} ({error})"
+        expected, parts = self._outcome(in_lockstep=False), self.lockstep.parts
+        excess, reason = self._difference(got, expected)
+        allowed = 1.0
+        if parts.device.type == "cuda" and parts.core.mean(1 < excess < math.inf) > 0:
+            noise, _ = self._difference(self._outcome(in_lockstep=False), expected)
+            allowed = max(allowed, _NOISE_FACTOR * noise) if math.isfinite(noise) else allowed
+        return reason if excess > allowed else None
 
     def _outcome(self, *, in_lockstep: bool) -> _Outcome:
         lockstep = self.lockstep
@@ -114,7 +119,7 @@ class Trial:
         least = _LEAST_SHARE * max(filter(math.isfinite, expected.norms.values()), default=0)
         for name, norm in expected.norms.items():
             if math.isfinite(norm):
-                excess = _excess(abs(got.norms[name] - norm), share * max(norm, least))
+                excess = _excess(abs(got.norms.get(name, 0) - norm), share * max(norm, least))
                 found.append((excess, f"the gradient of '{name}' differs"))
         for name, number in expected.numbers.items():
             if repr(got.numbers.get(name)) != repr(number):

@@ -29,8 +29,16 @@ def spoil(calls, how):
     loop.summed_loss = spoiled
 
 
+def spoil_after_the_trial(calls, how):
+    def try_lockstep_on(engine, model, usual=loop.try_lockstep_on):
+        usual(engine, model)
+        spoil(calls, how)
+
+    loop.try_lockstep_on = try_lockstep_on
+
+
 def at(calls, how):
-    return functools.partial(spoil, calls, how)
+    return functools.partial(spoil_after_the_trial, calls, how)
 
 
 def on_gradient(module, function):

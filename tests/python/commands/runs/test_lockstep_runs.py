@@ -9,10 +9,10 @@ import transformers
 
 import overspill
 from commands.runs.test_bad_batches import (
+    at,
     infinite_in_the_embedding,
     raises_in_backward,
     raises_in_forward,
-    spoil,
 )
 from commands.runs.test_keeping_runs import losses
 from commands.runs.test_resume_command import outcome
@@ -121,14 +121,6 @@ def test_a_model_that_hides_state_runs_in_order(train, scratch):
     assert figures(scratch / "2") == figures(scratch / "1")
 
 
-def after_the_trial(calls, how):
-    def try_lockstep_on(engine, model, usual=loop.try_lockstep_on):
-        usual(engine, model)
-        spoil(calls, how)
-
-    loop.try_lockstep_on = try_lockstep_on
-
-
 @pytest.mark.parametrize(
     ("how", "ranks", "max_norm"), [(raises_in_forward, 1, 0), (raises_in_backward, 2, 1)]
 )
@@ -137,7 +129,7 @@ def test_a_run_with_dropout_saves_after_a_bad_batch_and_resumes_to_the_same_bits
 ):
     flags = ["--steps", 4, "--accumulate", 5, "--save-every", 9, "--max-grad-norm", max_norm]
     whole, parts = ([*job(dropping, text, scratch / out), *flags, *ON_HOST] for out in "ab")
-    spoiled = functools.partial(after_the_trial, [12], how)
+    spoiled = at([12], how)
     said = run_as_ranks(ranks, [*parts, "--lockstep", 3], scratch, 1, spoiled)
     assert "step-00000002': add --resume" in said
     for words in ([*whole, "--lockstep", 3], [*parts, "--resume"]):
@@ -150,6 +142,6 @@ def test_a_run_with_dropout_saves_after_a_bad_batch_and_resumes_to_the_same_bits
 
 def test_a_step_inside_backward_that_is_not_finite_is_skipped(train, scratch):
     words = train("--steps", 3, "--accumulate", 2, "--lockstep", 2, "--max-grad-norm", 0, *ON_HOST)
-    spoiled = functools.partial(after_the_trial, [3], infinite_in_the_embedding)
+    spoiled = at([3], infinite_in_the_embedding)
     assert "not finite" in run_as_ranks(1, words, scratch, 0, spoiled)
     assert [row["grad_norm"] is None for row in metrics(scratch / "out")] == [False, True, False]

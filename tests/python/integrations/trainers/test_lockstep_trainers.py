@@ -65,7 +65,7 @@ def compare_with_stock(tiny, out):
         assert 1.5 * few < many, (name, few, many)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_trainer_has_the_stock_results_with_fewer_fetches(ranks, deep, scratch):
     launched(ranks, compare_with_stock, deep, scratch)
 
@@ -143,6 +143,32 @@ def hide_state(tiny, out):
 
 def test_a_trainer_that_hides_state_runs_in_order(tiny, scratch):
     launched(1, hide_state, tiny, scratch)
+
+
+def step_inside(tiny, out):
+    def state(lockstep, always):
+        class Stepping(Trainer):
+            def training_step(self, model, *args):
+                loss = super().training_step(model, *args)
+                if always or self.accelerator.sync_gradients:
+                    self.optimizer.optimizer.step()
+                    super().training_step(model, *args)
+                return loss
+
+        args = arguments(out, eval_strategy="no", max_steps=2, warmup_steps=0)
+        args.gradient_accumulation_steps = 2
+        settings = ON_HOST | {"lockstep": lockstep}
+        ours = Stepping(overspill.from_pretrained(tiny), args, **plain_job(tiny), offload=settings)
+        ours.train()
+        assert group_size(ours.engine) == (1 if always else lockstep)
+        return whole_state(ours.engine, ours.model)
+
+    for always in (True, False):
+        torch.testing.assert_close(state(2, always), state(1, always), rtol=0, atol=1e-4)
+
+
+def test_a_trial_takes_no_step_for_a_trainer_that_takes_its_own(tiny, scratch):
+    launched(1, step_inside, tiny, scratch)
 
 
 def resume(tiny, out):
