@@ -8,10 +8,14 @@ namespace overspill {
 
 std::string Plan::describe() const {
   constexpr std::string_view kRow = "{:<8}{:>11}{:>11}{:>11}{:>11}{:>11}{:>11}\n";
-  std::string text = fmt::format(
-      "{:.4g} M parameters ({:.4g} M trainable), stage {}, {} rank{} on {}\n",
-      static_cast<double>(parameters) / 1e6, static_cast<double>(trainable_parameters) / 1e6, stage,
-      ranks, ranks == 1 ? "" : "s", device);
+  const auto count = [](std::uint64_t whole) {
+    const double millions = static_cast<double>(whole) / 1e6;
+    return millions < 1e3 ? fmt::format("{:.4g} M", millions)
+                          : fmt::format("{:.4g} B", millions / 1e3);
+  };
+  std::string text =
+      fmt::format("{} parameters ({} trainable), stage {}, {} rank{} on {}\n", count(parameters),
+                  count(trainable_parameters), stage, ranks, ranks == 1 ? "" : "s", device);
   text += fmt::format(kRow, "per rank", "weights", "gradients", "optimizer", "buffers", "total",
                       "budget");
   const auto cell = [](std::uint64_t bytes) { return bytes == 0 ? "-" : format_size(bytes); };

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
+import statistics
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -35,7 +37,7 @@ _KEPT_PER_WIDTH = 1.5
 _WAITING_STATES = 5
 #: A hand-over switches threads, and looks for changes in the attributes of every module. The second
 #: figure is from timing `ModuleAttributes.take`.
-_TURN_SECONDS, _TURN_SECONDS_A_MODULE = 100e-6, 1.7e-6
+_TURN_SECONDS, _TURN_SECONDS_A_MODULE = 100e-6, 0.5e-6
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Arithmetic:
         self._head = getattr(model, "get_output_embeddings", lambda: None)()
         self._width = next((p.dtype.itemsize for p in self._owner if p.is_floating_point()), 4)
         self._kept = self._kept_by_a_token()
-        self._turn_seconds = _TURN_SECONDS + _TURN_SECONDS_A_MODULE * len(list(model.modules()))
+        self._modules = len(list(model.modules()))
         self._is_eager = getattr(self._text, "_attn_implementation", None) == "eager"
         self._norms = traffic.of_norms(model)
         self._before_attention = _projections_into_attention(model)
@@ -125,7 +127,14 @@ class Arithmetic:
         inside = (products for block, products in self._blocks().items() if block in split)
         elements += _KEPT_PER_WIDTH * max((sum(p.widths for p in ps) for ps in inside), default=0)
         elements += self.usage.seq_len * self.usage.masks_attention
-        return math.ceil(tokens * elements * self._width), self._turn_seconds
+        # Between the parts of a split block, a hand-over looks only at that block's modules.
+        blocks = [None, *(unit.part_of for unit, _ in self._used)]
+        seen = statistics.fmean(
+            len(list(block.modules())) if block is not None and block is before else self._modules
+            for before, block in itertools.pairwise([None, *blocks])
+        )
+        seconds = _TURN_SECONDS + _TURN_SECONDS_A_MODULE * seen
+        return math.ceil(tokens * elements * self._width), seconds
 
     def calls(self, tokens: float, kept_tokens: int = 0) -> list[_Call]:
         """Each unit's operations in both passes for `tokens`, and activations for `kept_tokens`."""

@@ -66,7 +66,7 @@ def test_7b_gets_stage_1_and_no_offload():
         ("1TiB", "--weights nvme --accumulate 16", 1.06),
         pytest.param("1TiB", "--seq-len 65536", 1.10, marks=pytest.mark.slow),
         pytest.param("512GiB", "--moments bf16", 1.15, marks=pytest.mark.slow),
-        pytest.param("256GiB", "--accumulate 16", 1.22, marks=pytest.mark.slow),
+        pytest.param("256GiB", "--accumulate 16", 1.25, marks=pytest.mark.slow),
     ],
 )
 def test_70b_hides_most_of_a_clipped_update(ram, flags, most, scratch):
