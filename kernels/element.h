@@ -73,11 +73,33 @@ OVERSPILL_ANYWHERE float zero_below(float least, float value) {
   return fabsf(value) < least ? 0 : value;
 }
 
+OVERSPILL_ANYWHERE float with_decay(const AdamScalars& s, float gradient, float weight) {
+  return fmaf(s.coupled_decay, weight, gradient * s.gradient_scale);
+}
+
+OVERSPILL_ANYWHERE bool is_sgd(Form form) {
+  return form != Form::AdamW && form != Form::Adam;
+}
+
+/// Returns the new weight. Plain SGD leaves `buffer` alone.
+OVERSPILL_ANYWHERE float advance_by_sgd(const AdamScalars& s, float gradient, float weight,
+                                        float& buffer) {
+  float direction = with_decay(s, gradient, weight);
+  if (s.form != Form::Sgd) {
+    buffer = zero_below(kLeastMoment, fmaf(s.one_minus_beta1, direction, s.beta1 * buffer));
+    buffer = from_bits(canonical_bits(buffer));
+    direction = s.form == Form::NesterovSgd ? fmaf(s.beta1, buffer, direction) : buffer;
+  }
+  return from_bits(canonical_bits(fmaf(-s.step_size, direction, weight)));
+}
+
 /// PyTorch's order of operations, with the two forms of its `lerp`. The host's SIMD code does the
 /// same: see Note [The same bits everywhere].
 OVERSPILL_ANYWHERE void advance_moments(const AdamScalars& s, float gradient, float& exp_avg,
-                                        float& exp_avg_sq) {
-  const float g = zero_below(kLeastGradient, gradient * s.gradient_scale);
+                                        float& exp_avg_sq, float weight = 0) {
+  const float g =
+      zero_below(kLeastGradient, s.form == Form::AdamW ? gradient * s.gradient_scale
+                                                       : with_decay(s, gradient, weight));
   const float gap = g - exp_avg;
   const float mean =
       s.one_minus_beta1 < 0.5F ? fmaf(s.one_minus_beta1, gap, exp_avg) : fmaf(-s.beta1, gap, g);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -20,7 +21,25 @@ namespace overspill::kernels {
 inline constexpr std::size_t kNormBlock = 16384;
 inline constexpr std::size_t kNormColumns = 2048;
 
-/// One step's scalars for one tensor, each formed in double and rounded once.
+/// The arithmetic of an update. `Adam` and SGD add the weight decay to the gradient.
+enum class Form : std::uint32_t { AdamW, Adam, Sgd, MomentumSgd, NesterovSgd, None };
+
+/// All that the schedules know of an optimizer.
+struct FormSpec {
+  int moments;     ///< How many it reads and writes.
+  bool can_split;  ///< Into two passes, of which the second reads no weight. See `AdamPass`.
+};
+
+/// In the order of `Form`.
+inline constexpr std::array kForms{FormSpec{2, true},  FormSpec{2, false}, FormSpec{0, false},
+                                   FormSpec{1, false}, FormSpec{1, false}, FormSpec{0, true}};
+
+constexpr const FormSpec& spec_of(Form form) {
+  return kForms.at(static_cast<std::size_t>(form));
+}
+
+/// One step's scalars for one tensor, each formed in double and rounded once. For SGD, `beta1` is
+/// the momentum, and `one_minus_beta1` is the share of the gradient that its buffer takes.
 struct AdamScalars {
   float gradient_scale;
   float decay;  ///< 1 - lr * weight_decay
@@ -31,10 +50,15 @@ struct AdamScalars {
   float inverse_root_correction2;  ///< 1 / sqrt(1 - beta2^t)
   float eps;
   float step_size;  ///< lr / (1 - beta1^t)
+  float coupled_decay = 0;
+  Form form = Form::AdamW;
 };
 
 struct AdamSettings {
   double lr, beta1, beta2, eps, weight_decay;
+  Form form = Form::AdamW;
+  double dampening = 0;
+  bool maximize = false;
 };
 
 AdamScalars adam_scalars(const AdamSettings& settings, std::uint64_t step, double gradient_scale);
@@ -100,6 +124,7 @@ class Kernels {
  public:
   virtual ~Kernels() = default;
 
+  /// Updates each segment by its `Form`. SGD needs fp32 moments.
   virtual void adamw(const AdamArrays& arrays, std::span<const AdamSegment> segments,
                      void* stream) = 0;
 

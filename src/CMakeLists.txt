@@ -24,7 +24,8 @@ overspill_sources(runtime graph hazards meter operation task_graph)
 overspill_sources(
   schedule schedule activation_schedule fetch_order gradient_schedule replicated_gradients ring
   schedule schedules sharded_gradients update_queue update_schedule weight_schedule)
-overspill_sources(schedule calls checkpoint_access gradient_access passes state_access steps)
+overspill_sources(schedule calls checkpoint_access gradient_access passes state_access steps
+                  whole_arrays)
 overspill_sources(runtime runtime cost_model executor operation_runner router virtual_clock
                   watchdog)
 overspill_sources(planning plan activations assumptions climb estimate explanations forecast placer

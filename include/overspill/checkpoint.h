@@ -5,7 +5,7 @@
 // A checkpoint is a directory with `manifest.json`, and for each rank a file
 // `state-<time of the save, in hex>-<rank>.safetensors`. A save writes the lowest version that can
 // hold it. Compact moments, and frozen tensors that are neither fp32 nor bf16, need version 2. A
-// tensor with several runs needs version 3.
+// tensor with several runs, or with one moment, needs version 3.
 //
 // The manifest starts with the 28 bytes `{"xxh3": "<16 hex digits>",`. The digits are the 64-bit
 // XXH3 of the rest of the file. Its other keys are:
@@ -17,7 +17,7 @@
 //   `bytes`, and `shape` then counts elements of `element_type`, a safetensors type. In version 3,
 //   `runs` may replace `step` and `moments`: it lists those two and `elements` for each run of
 //   elements. The parts of a tensor become separate runs if they differ in those two, or end inside
-//   a block of int8 moments.
+//   a block of int8 moments. Also in version 3, `"moment_count": 1` means no `exp_avg_sq`.
 // - `files`: each with `name` (without a slash), `bytes`, and `xxh3`, the checksums of its 2 MiB
 //   blocks, end to end.
 // - `attachments`, optional: the same for a trainer's own files, whose names may have slashes.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "overspill/dtype.h"
+#include "overspill/model.h"
 #include "overspill/tier.h"
 #include "overspill/workload.h"
 
@@ -77,6 +78,9 @@ struct Config {
   /// How many micro-batches go through a unit on one fetch: see `Submission::Hold`. 1 is one after
   /// another. `auto` is the planner's choice, and 1 without hints. It sets the order of sums.
   std::optional<int> lockstep;
+
+  /// The default's room also serves any optimizer that needs no more.
+  Algorithm algorithm = Algorithm::AdamW;
 
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
   void set(std::string_view name, std::string_view value);

@@ -51,8 +51,8 @@ struct StepResult {
   bool skipped = false;  ///< The norm was not finite, and no state changed.
 };
 
-/// Holds a model's weights, gradients and AdamW state across device memory, host memory and NVMe,
-/// sharded over the ranks, and lends the trainer one unit at a time.
+/// Holds a model's weights, gradients and optimizer state across device memory, host memory and
+/// NVMe, sharded over the ranks, and lends the trainer one unit at a time.
 ///
 /// Every rank makes the calls marked [all ranks], in the same order. Between those, ranks may
 /// fetch and submit different units. Calls may come from any thread, and run one at a time.
@@ -124,7 +124,28 @@ class Engine {
   /// [all ranks] As PyTorch's `clip_grad_norm_`. Returns the global norm before clipping.
   double clip_grad_norm(double max_norm, Stream stream = {});
 
-  /// [all ranks] Takes an AdamW step, and consumes the gradients of the groups' tensors. It waits
+  /// [all ranks] The L2 norm of these tensors' gradients together. It reads none, unless only some
+  /// of a unit's gradients are listed.
+  double grad_norm(std::span<const TensorId> tensors, Stream stream = {});
+
+  /// [all ranks] Multiplies each tensor's gradient by its factor. After a norm has been taken, one
+  /// factor for all of a unit moves no bytes.
+  void scale_gradients(std::span<const TensorId> tensors, std::span<const double> factors);
+
+  /// [all ranks] Replaces the tensor's `Field::Gradient`. All ranks give the same host values.
+  void write_gradient(TensorId tensor, std::span<const float> values, Stream stream = {});
+
+  /// [all ranks] For an optimizer that needs whole tensors: copies arrays to the ranks that give
+  /// memory for them, on `stream`. Update them there, `copy_in` the results, and then call `step`
+  /// with `Rule::Own`. All ranks list the same arrays. Those in `next` are prefetched.
+  void copy_out(std::span<const WholeArray> arrays, std::span<const WholeArray> next = {},
+                Stream stream = {});
+  void copy_in(std::span<const WholeArray> arrays, Stream stream = {});
+
+  /// What to multiply a tensor's `Part::Gradient` by, to get its mean after any clipping.
+  double gradient_scale(TensorId tensor) const;
+
+  /// [all ranks] Takes a step, and consumes the gradients of the groups' tensors. It waits
   /// only for the norm: the updates overlap the next passes. Give back all leases first.
   /// A step whose norm is not finite is skipped; the tenth in a row throws NonFiniteError.
   StepResult step(std::span<const Group> groups, Stream stream = {});
@@ -141,6 +162,7 @@ class Engine {
   /// been updated by then, those units keep their step, and the groups' gradients are dropped.
   void abandon_step();
 
+  /// After `end_backward`, all ranks give the same answer.
   bool has_gradient(TensorId tensor) const;
 
   /// Whether the tensor has had a gradient since the last `Reset::Drop`, even one that a step has
@@ -149,6 +171,11 @@ class Engine {
 
   /// [all ranks] Zeroes the tensors' moments and step counts, as a new optimizer has them.
   void reset_optimizer(std::span<const TensorId> tensors);
+
+  /// [all ranks] Replaces a tensor's moments and step count. All ranks give the same host values,
+  /// and an empty span stands for zeros. Compact moments are rounded.
+  void write_moments(TensorId tensor, std::span<const float> first, std::span<const float> second,
+                     std::uint64_t steps);
 
   /// [all ranks] Forgets the gradients of all tensors, or of some. Only the first form may be
   /// called while a sum is held, and drops that too.
@@ -199,6 +226,9 @@ class Engine {
 
   /// [all ranks] Copies rank 0's host memory to the other ranks.
   void broadcast(std::span<std::byte> bytes);
+
+  /// [all ranks] Every rank's short message, in rank order.
+  std::vector<std::string> all_gather(const std::string& message);
 
   /// [all ranks] Waits until every rank has called it, and serves their fetches meanwhile. Call it
   /// before you wait for other ranks outside the engine, where this rank would serve none.

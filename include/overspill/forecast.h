@@ -39,7 +39,8 @@ std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& c
 
 /// The bytes that a checkpoint holds for the tensor: its weights and, if it is trainable, its
 /// optimizer state.
-std::uint64_t checkpoint_bytes(const TensorSpec& tensor, MomentType moments);
+std::uint64_t checkpoint_bytes(const TensorSpec& tensor, MomentType moments,
+                               Algorithm algorithm = Algorithm::AdamW);
 
 /// The plan that an engine would make there, if it were given that machine's rates. The machine's
 /// drives count as `nvme_dirs`. Throws CapacityError as the engine would.

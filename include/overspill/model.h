@@ -29,6 +29,9 @@ struct TensorSpec {
   /// itself. Checkpoints and weight files hold it whole, so they suit any division.
   std::optional<Rows> rows = std::nullopt;
 
+  /// Marks a matrix of a block, or a stack of them. `Algorithm::Muon` plans Muon for those.
+  bool is_block_matrix = false;
+
   /// The number of elements, or for `DType::Bytes` of bytes. Offsets into the tensor count the
   /// same. Throws ConfigError if it is absurd.
   std::uint64_t elements() const;
@@ -56,7 +59,21 @@ struct TensorId {
   bool operator==(const TensorId&) const = default;
 };
 
-/// AdamW's settings for some tensors, for one step. The defaults are PyTorch's.
+/// The optimizer that the plan has room for. Each tensor gets two moments, except that with `Sgd`
+/// all get one, and with `Muon` the blocks' matrices do.
+enum class Algorithm : std::uint8_t { AdamW, Sgd, Muon };
+
+/// How many fp32 values of optimizer state the plan holds for each element of a trained tensor.
+inline int moment_count(const TensorSpec& tensor, Algorithm algorithm) {
+  const bool by_muon = algorithm == Algorithm::Muon && tensor.is_block_matrix;
+  return algorithm == Algorithm::Sgd || by_muon ? 1 : 2;
+}
+
+/// How a step updates a group. The first three are PyTorch's classes of those names. With `Own`,
+/// you have updated the tensors through `Engine::copy_in`, and the step only counts that.
+enum class Rule : std::uint8_t { AdamW, Adam, Sgd, Own };
+
+/// An optimizer's settings for some tensors, for one step. The defaults are PyTorch's for AdamW.
 struct Group {
   std::vector<TensorId> tensors;
   double lr = 1e-3;
@@ -64,6 +81,25 @@ struct Group {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;
+  Rule rule = Rule::AdamW;
+  bool maximize = false;
+
+  // For `Rule::Sgd`, which keeps its buffer in the first moment.
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+};
+
+/// One of a trained tensor's arrays, as it is stored. A bf16 tensor has an int16 `Remainder`: the
+/// bits of its fp32 master are `(weight << 16) + remainder`. The moments may hold any bytes.
+enum class Part : std::uint8_t { Weight, Remainder, Gradient, FirstMoment, SecondMoment };
+
+/// The first `bytes` of such an array, whole on one rank.
+struct WholeArray {
+  TensorId tensor;
+  Part part = Part::Weight;
+  std::uint64_t bytes = 0;
+  void* memory = nullptr;  ///< Your device memory on that rank, and null on the others.
 };
 
 /// Every trainable tensor, for a single group.

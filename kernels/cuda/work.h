@@ -13,7 +13,7 @@ inline constexpr unsigned kThreads = 256;
 inline constexpr std::size_t kVector = 8;
 
 /// How many pieces fit in a kernel's 4 KiB of arguments.
-inline constexpr std::size_t kBatch = 64;
+inline constexpr std::size_t kBatch = 60;
 
 // std::array is host code to nvcc.
 // NOLINTBEGIN(modernize-avoid-c-arrays)
@@ -156,21 +156,40 @@ OVERSPILL_ANYWHERE void advance(const AdamArrays& a, const AdamSegment& segment,
   const std::size_t at = segment.first + i;
   const std::size_t left = segment.count - i;
   const Vector<float> g = load_floats(a.gradient, a.gradient_dtype, at, left);
+  Vector<float> w{};
+  if (a.pass != AdamPass::Moments) w = load_master(a, at, left);
   for (std::size_t j = 0; j < kVector; ++j) {
-    advance_moments(segment.scalars, g.at[j], m.at[j], v.at[j]);
+    advance_moments(segment.scalars, g.at[j], m.at[j], v.at[j], w.at[j]);
   }
   if (a.pass == AdamPass::Moments) return;
-  Vector<float> w = load_master(a, at, left);
   for (std::size_t j = 0; j < kVector; ++j) {
     w.at[j] = advance_weight(segment.scalars, w.at[j], m.at[j], v.at[j]);
   }
   store_master(w, a, at, left);
 }
 
+OVERSPILL_ANYWHERE void run_sgd(const AdamArrays& a, const AdamSegment& segment, Thread thread) {
+  const bool has_buffer = segment.scalars.form != Form::Sgd;
+  for (std::size_t i = thread.index * kVector; i < segment.count; i += thread.count * kVector) {
+    const std::size_t at = segment.first + i;
+    const std::size_t left = segment.count - i;
+    const Vector<float> g = load_floats(a.gradient, a.gradient_dtype, at, left);
+    Vector<float> w = load_master(a, at, left);
+    Vector<float> buffer{};
+    if (has_buffer) buffer = load(static_cast<float*>(a.exp_avg) + at, left);
+    for (std::size_t j = 0; j < kVector; ++j) {
+      w.at[j] = advance_by_sgd(segment.scalars, g.at[j], w.at[j], buffer.at[j]);
+    }
+    store_master(w, a, at, left);
+    if (has_buffer) store(buffer, static_cast<float*>(a.exp_avg) + at, left);
+  }
+}
+
 /// For moments in fp32 or bf16. int8_work.h has the other kind.
 OVERSPILL_ANYWHERE void run(const AdamWork& work, std::size_t piece, Thread thread) {
   const AdamArrays& a = work.arrays;
   const AdamSegment& segment = work.pieces[piece];
+  if (is_sgd(segment.scalars.form)) return run_sgd(a, segment, thread);
   const DType dtype = a.moments == MomentType::Float32 ? DType::Float32 : DType::BFloat16;
   for (std::size_t i = thread.index * kVector; i < segment.count; i += thread.count * kVector) {
     const std::size_t at = segment.first + i;

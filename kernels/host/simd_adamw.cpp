@@ -251,6 +251,83 @@ void choose_moments(const AdamArrays& arrays, const AdamSegment& segment, Operan
   }
 }
 
+HWY_INLINE Vector load_master(const float* weight) {
+  return load(weight);
+}
+
+HWY_INLINE void store_master(Vector master, float* weight) {
+  store(as_floats(canonical(master)), weight);
+}
+
+HWY_INLINE Vector with_decay(const AdamScalars& s, Vector gradient, Vector weight) {
+  return fused(splat(s.coupled_decay), weight, hn::Mul(gradient, splat(s.gradient_scale)));
+}
+
+struct PlainSgd {
+  AdamScalars s;
+
+  template <typename G, typename... Weight>
+  HWY_INLINE void operator()(const G* g, Weight*... weight) const {
+    const Vector w = load_master(weight...);
+    store_master(fused(splat(-s.step_size), with_decay(s, load(g), w), w), weight...);
+  }
+};
+
+struct MomentumSgd {
+  AdamScalars s;
+
+  template <typename G, typename... Weight>
+  HWY_INLINE void operator()(const G* gradient, float* buffer, Weight*... weight) const {
+    const Vector w = load_master(weight...);
+    const Vector g = with_decay(s, load(gradient), w);
+    const Vector kept = hn::Mul(splat(s.beta1), load(buffer));
+    const Vector b = zero_below(kLeastMoment, fused(splat(s.one_minus_beta1), g, kept));
+    store(as_floats(canonical(b)), buffer);
+    const Vector direction = s.form == Form::NesterovSgd ? fused(splat(s.beta1), b, g) : b;
+    store_master(fused(splat(-s.step_size), direction, w), weight...);
+  }
+};
+
+struct AddDecay {
+  AdamScalars s;
+
+  template <typename G, typename... Weight>
+  HWY_INLINE void operator()(float* sum, const G* g, const Weight*... weight) const {
+    store(with_decay(s, load(g), load_master(weight...)), sum);
+  }
+};
+
+/// Adds the decay to a chunk of gradients, which AdamW's loop then takes from the cache. So that
+/// loop needs no branch for it.
+template <typename G, typename... Weight>
+void update_with_decay(const AdamArrays& arrays, const AdamSegment& segment, const G* g,
+                       Weight*... weight) {
+  alignas(64) std::array<float, 16 * kMomentBlock> sums;
+  const AddDecay body{segment.scalars};
+  for (std::size_t at = 0; at < segment.count; at += sums.size()) {
+    AdamSegment chunk = segment.part(at, std::min(sums.size(), segment.count - at));
+    chunk.scalars.gradient_scale = 1;
+    for_each_vector(chunk.count, body, sums.data(), g + at,
+                    static_cast<const Weight*>(weight + at)...);
+    choose_moments(arrays, chunk, static_cast<const float*>(sums.data()), (weight + at)...);
+  }
+}
+
+template <typename G, typename... Weight>
+void choose_form(const AdamArrays& arrays, const AdamSegment& segment, const G* g,
+                 Weight*... weight) {
+  const Form form = segment.scalars.form;
+  if (form == Form::AdamW) return choose_moments(arrays, segment, g, weight...);
+  if (form == Form::Adam) return update_with_decay(arrays, segment, g, weight...);
+  if (form == Form::Sgd) {
+    const PlainSgd body{segment.scalars};
+    return for_each_vector<kElementsAhead>(segment.count, body, g, weight...);
+  }
+  const MomentumSgd body{segment.scalars};
+  float* buffer = static_cast<float*>(arrays.exp_avg) + segment.first;
+  for_each_vector<kElementsAhead>(segment.count, body, g, buffer, weight...);
+}
+
 template <typename G>
 void choose_weights(const AdamArrays& arrays, const AdamSegment& segment) {
   const std::size_t at = segment.first;
@@ -258,10 +335,10 @@ void choose_weights(const AdamArrays& arrays, const AdamSegment& segment) {
   if (arrays.pass == AdamPass::Moments) return choose_moments(arrays, segment, g);
   switch (arrays.weight_dtype) {
     case DType::Float32:
-      return choose_moments(arrays, segment, g, static_cast<float*>(arrays.weight) + at);
+      return choose_form(arrays, segment, g, static_cast<float*>(arrays.weight) + at);
     case DType::BFloat16:
-      return choose_moments(arrays, segment, g, static_cast<BFloat16*>(arrays.weight) + at,
-                            arrays.remainder + at);
+      return choose_form(arrays, segment, g, static_cast<BFloat16*>(arrays.weight) + at,
+                         arrays.remainder + at);
     case DType::Bytes:
       std::abort();
   }

@@ -141,4 +141,69 @@ std::vector<std::vector<double>> GradientAccess::norms(Stream stream) {
   return norms;
 }
 
+double GradientAccess::norm(std::span<const TensorId> tensors, Stream stream) {
+  steps_.require_ready("grad_norm");
+  std::map<std::size_t, std::vector<int>> listed;
+  std::size_t fingerprint = 0;
+  for (const TensorId id : tensors) {
+    const auto [flat, member] = s_.layout.position(id);
+    ++listed.try_emplace(flat, s_.layout.flat(flat).members.size()).first->second[member];
+    fingerprint += std::hash<std::string>{}(s_.layout.tensor(id).name);
+  }
+  const std::vector<double> squares =
+      steps_.squares_by_flat(fmt::format("grad_norm (tensors {:08x})", fingerprint & ~0U), stream);
+  double total = 0;
+  double of_parts = 0;
+  for (const auto& [flat, counts] : listed) {
+    const std::vector<bool>& used = s_.gradients->used(flat);
+    if (std::ranges::equal(counts, used, [](int count, bool is) { return !is || count == 1; })) {
+      total += squares[flat];
+      continue;
+    }
+    std::vector<double> sums(counts.size());
+    add_squares(flat, s_.map.cells[flat].shard_of(Plane::Gradient), s_.gradients->scale(flat),
+                sums);
+    for (std::size_t member = 0; member < sums.size(); ++member) {
+      if (counts[member] > 0) of_parts += counts[member] * sums[member];
+    }
+  }
+  std::vector<std::string> shards = s_.agreement.meet(
+      "the sums of grad_norm", {reinterpret_cast<const char*>(&of_parts), sizeof of_parts});
+  shards.resize(s_.map.shards);
+  for (const std::string& theirs : shards) {
+    std::memcpy(&of_parts, theirs.data(), sizeof of_parts);
+    total += of_parts;
+  }
+  return std::sqrt(total);
+}
+
+void GradientAccess::write(TensorId id, std::span<const float> values, Stream stream) {
+  steps_.require_ready("write_gradient");
+  const Position at = s_.layout.position(id);
+  const TensorSpec& spec = s_.layout.tensor(id);
+  if (!spec.trainable || values.size() != spec.elements()) {
+    throw ConfigError(
+        fmt::format("'{}' is frozen, or does not have {} elements.", spec.name, values.size()));
+  }
+  s_.schedule.set_caller(stream);
+  s_.gradients->complete(fmt::format("writing the gradient of '{}'", spec.name));
+  s_.runtime.fence(stream);
+  if (s_.gradients->scale(at.flat) == 0) {
+    throw UsageError("Gradients that were clipped to 0 cannot be edited. Edit them before that.");
+  }
+  std::vector<bool> members(s_.gradients->used(at.flat).size());
+  members[at.member] = true;
+  s_.gradients->add_zeros(at.flat, members);
+  s_.updates.run_use_of_gradient(at.flat);
+  const Cells& cell = s_.map.cells[at.flat];
+  const Array shard = cell.shard_of(Plane::Gradient);
+  const std::uint64_t start = s_.layout.flat(at.flat).members[at.member].extent.first;
+  const auto inverse = static_cast<float>(1 / s_.gradients->scale(at.flat));
+  state_.upload(shard, state_.own_part(at), [&](const Extent& tile, std::span<std::byte> out) {
+    write_scaled(std::as_bytes(values.subspan(cell.shard.first + tile.first - start, tile.count)),
+                 DType::Float32, inverse, shard.dtype(), out.data());
+  });
+  s_.gradients->note_edit(at.flat);
+}
+
 }  // namespace overspill::detail

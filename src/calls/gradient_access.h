@@ -5,16 +5,19 @@
 
 namespace overspill::detail {
 
-/// Shows the trainer its gradients between backward and step, and changes none.
+/// Shows the trainer its gradients between backward and step. Only `write` changes one.
 class GradientAccess {
  public:
-  GradientAccess(Schedules& schedules, const Steps& steps, StateAccess& state)
+  GradientAccess(Schedules& schedules, Steps& steps, StateAccess& state)
       : s_(schedules), steps_(steps), state_(state) {}
 
   void read(TensorId id, DType dtype, std::span<std::byte> out, std::uint64_t first, Stream stream);
 
   /// By unit and tensor.
   std::vector<std::vector<double>> norms(Stream stream);
+
+  double norm(std::span<const TensorId> tensors, Stream stream);
+  void write(TensorId id, std::span<const float> values, Stream stream);
 
  private:
   /// What the ranks hold between them.
@@ -29,7 +32,7 @@ class GradientAccess {
   void add_squares(std::size_t flat, const Array& shard, double scale, std::span<double> sums);
 
   Schedules& s_;
-  const Steps& steps_;
+  Steps& steps_;
   StateAccess& state_;
 };
 

@@ -243,7 +243,7 @@ void Passes::end_forward(Stream stream) {
 void Passes::end_backward(Stream stream) {
   submit_held();
   s_.schedule.set_caller(stream);
-  s_.agreement.meet("the end of a backward pass");
+  steps_.meet_after_backward();
   s_.runtime.fence(stream);
 }
 

@@ -169,8 +169,11 @@ void StateAccess::read(TensorId id, Field field, DType dtype, std::span<std::byt
   s_.agreement.meet(fmt::format("reading '{}' (field {}, {} bytes of {} from {})", name,
                                 static_cast<int>(field), out.size(), name_of(dtype), first));
   s_.updates.run(flat);
-  const FlatKind stored{
-      s_.layout.flat(flat).dtype, s_.updates.has_moments(flat), {}, s_.map.moments};
+  const FlatKind stored{s_.layout.flat(flat).dtype,
+                        s_.updates.has_moments(flat),
+                        {},
+                        s_.map.moments,
+                        s_.layout.flat(flat).moment_count};
   const PlaneSource source = [&, flat = flat](Plane plane, const Extent& chunk, void* values) {
     download(flat, plane, chunk, values);
   };
@@ -271,7 +274,7 @@ void StateAccess::reset_moments(std::span<const TensorId> tensors) {
     const Position at = s_.layout.position(id);
     if (s_.updates.step_count(at) == 0) continue;
     s_.updates.run(at.flat);
-    s_.updates.reset_step_count(at);
+    s_.updates.set_step_count(at, 0);
     // With the padding, since the int8 moments of a block share their scales.
     Extent own = own_part(at);
     own.count = round_up(own.count, Layout::kTensorAlignment);
@@ -280,6 +283,43 @@ void StateAccess::reset_moments(std::span<const TensorId> tensors) {
       if (!spec.is_moment || plane.empty() || own.count == 0) continue;
       upload(plane, own, [](auto&, auto bytes) { std::ranges::fill(bytes, std::byte{0}); });
     }
+  }
+}
+
+void StateAccess::write_moments(TensorId id, std::span<const float> first,
+                                std::span<const float> second, std::uint64_t steps) {
+  const Position at = s_.layout.position(id);
+  const TensorSpec& tensor = s_.layout.tensor(id);
+  const Flat& flat = s_.layout.flat(at.flat);
+  const auto fits = [&](auto values) {
+    return values.empty() || values.size() == tensor.elements();
+  };
+  if (!tensor.trainable || !fits(first) || !fits(second) ||
+      (flat.moment_count < 2 && !second.empty())) {
+    throw ConfigError(fmt::format(
+        "'{}' has no room for these moments: it is frozen, has another size, or has one moment.",
+        tensor.name));
+  }
+  s_.agreement.meet(fmt::format("writing the moments of '{}' at step {}", tensor.name, steps));
+  s_.updates.open_state(at.flat);
+  s_.updates.forget_read_ahead();
+  s_.updates.set_step_count(at, steps);
+  const Cells& cell = s_.map.cells[at.flat];
+  static constexpr std::array<float, kernels::kMomentBlock> kZeros{};
+  for (const PlaneSpec& spec : kPlanes) {
+    const Array& plane = cell[spec.plane];
+    if (!spec.is_moment || plane.empty()) continue;
+    upload(plane, own_part(at), [&](const Extent& tile, std::span<std::byte> out) {
+      for (const Extent& block : tile.pieces(kernels::kMomentBlock)) {
+        const auto element = cell.shard.first + block.first - flat.members[at.member].extent.first;
+        const auto from = [&](auto values) {
+          return values.empty() ? kZeros.data() : &values[element];
+        };
+        encode_moments({spec.plane, spec.role, plane.type}, from(first), from(second), block.count,
+                       rounding_seed(tensor, steps, element),
+                       &out[plane.bytes_of(block.first - tile.first)]);
+      }
+    });
   }
 }
 

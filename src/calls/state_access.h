@@ -25,6 +25,9 @@ class StateAccess {
   /// Zeroes the tensors' moments and step counts.
   void reset_moments(std::span<const TensorId> tensors);
 
+  void write_moments(TensorId id, std::span<const float> first, std::span<const float> second,
+                     std::uint64_t steps);
+
   /// Gets a tile's place in its plane, and its bytes in host memory.
   using TileUse = std::function<void(const Extent& tile, std::span<std::byte> bytes)>;
 
@@ -49,6 +52,12 @@ class StateAccess {
   /// Calls back to fill each tile of a plane, and writes the tile to the plane's tier.
   void overwrite(const Array& plane, const TileUse& fill);
 
+  /// The same for a part of a plane's shard.
+  void upload(const Array& plane, const Extent& part, const TileUse& fill);
+
+  /// The tensor's place in this rank's shard.
+  Extent own_part(Position at) const;
+
  private:
   /// Fills a tile from the source. For a tile of another rank `out` is empty, and this rank only
   /// takes part in the broadcasts.
@@ -56,9 +65,7 @@ class StateAccess {
             const std::vector<bool>& shared, std::span<std::byte> out);
 
   /// These take and give extents of this rank's shard.
-  Extent own_part(Position at) const;
   void download(std::size_t flat, Plane plane, const Extent& part, void* out);
-  void upload(const Array& plane, const Extent& part, const TileUse& fill);
   std::vector<Extent> aligned_tiles(const Array& plane, const Extent& part) const;
 
   Schedules& s_;

@@ -16,18 +16,49 @@ constexpr std::uint64_t kMostSkipsInARow = 10;
 /// `eps` PyTorch would move such a weight by only 0.35% of the learning rate.
 constexpr double kLeastEps = 1e-15;
 
-void validate(const Group& group) {
-  const auto require = [](bool holds, const char* name, double value, const char* range) {
+kernels::Form form_of(const Group& group) {
+  using kernels::Form;
+  switch (group.rule) {
+    case Rule::AdamW:
+      return Form::AdamW;
+    case Rule::Adam:
+      return group.weight_decay == 0 ? Form::AdamW : Form::Adam;
+    case Rule::Sgd:
+      if (group.momentum == 0) return Form::Sgd;
+      return group.nesterov ? Form::NesterovSgd : Form::MomentumSgd;
+    case Rule::Own:
+      return Form::None;
+  }
+  throw ConfigError("A group's rule is none of Rule's values. Use one of those.");
+}
+
+kernels::AdamSettings settings_of(const Group& group, MomentType moments) {
+  const kernels::Form form = form_of(group);
+  if (group.rule == Rule::Own) return {0, 0, 0, 0, 0, form};
+  const auto require = [&](bool holds, const char* name, double value, const char* range) {
     if (!holds || !std::isfinite(value)) {
-      throw ConfigError(fmt::format("AdamW's {} is {}. It must be {}.", name, value, range));
+      const char* rule =
+          std::array{"AdamW", "Adam", "SGD"}.at(static_cast<std::size_t>(group.rule));
+      throw ConfigError(fmt::format("{}'s {} is {}. It must be {}.", rule, name, value, range));
     }
   };
   require(group.lr >= 0, "lr", group.lr, "0 or more");
+  require(group.weight_decay >= 0, "weight_decay", group.weight_decay, "0 or more");
+  if (group.rule == Rule::Sgd) {
+    require(group.momentum >= 0, "momentum", group.momentum, "0 or more");
+    require(true, "dampening", group.dampening, "finite");
+    if (moments != MomentType::Float32) {
+      throw ConfigError("Compact moments are only for Adam and AdamW. Leave moments out for SGD.");
+    }
+    return {group.lr,        group.momentum, 0, 0, group.weight_decay, form,
+            group.dampening, group.maximize};
+  }
   require(group.eps >= kLeastEps, "eps", group.eps,
           "1e-15 or more, since the engine counts gradients below 3.5e-18 as zero");
-  require(group.weight_decay >= 0, "weight_decay", group.weight_decay, "0 or more");
   require(group.beta1 >= 0 && group.beta1 < 1, "beta1", group.beta1, "at least 0 and below 1");
   require(group.beta2 >= 0 && group.beta2 < 1, "beta2", group.beta2, "at least 0 and below 1");
+  return {group.lr,           group.beta1, group.beta2, group.eps,
+          group.weight_decay, form,        0,           group.maximize};
 }
 
 double norm_of(const std::vector<double>& squares) {
@@ -46,16 +77,20 @@ std::string label_of(const char* call, std::size_t fingerprint) {
 }  // namespace
 
 Steps::Steps(Schedules& schedules) : s_(schedules), updated_(schedules.layout.units()) {
-  for (const Flat& flat : s_.layout.flats()) leftovers_.emplace_back(flat.members.size());
+  for (const Flat& flat : s_.layout.flats()) {
+    leftovers_.emplace_back(flat.members.size());
+    used_elsewhere_.emplace_back(flat.members.size());
+  }
 }
 
 Steps::StepSpec Steps::read_groups(std::span<const Group> groups) const {
   StepSpec spec;
   for (const Flat& flat : s_.layout.flats()) spec.settings.emplace_back(flat.members.size());
   for (const Group& group : groups) {
-    validate(group);
-    std::size_t values = 0;
-    for (const double value : {group.lr, group.beta1, group.beta2, group.eps, group.weight_decay}) {
+    const kernels::AdamSettings given = settings_of(group, s_.map.moments);
+    std::size_t values = static_cast<std::size_t>(given.form) * 2 + (given.maximize ? 1 : 0);
+    for (const double value :
+         {given.lr, given.beta1, given.beta2, given.eps, given.weight_decay, given.dampening}) {
       mix(values, std::hash<double>{}(value));
     }
     for (const TensorId id : group.tensors) {
@@ -65,7 +100,12 @@ Steps::StepSpec Steps::read_groups(std::span<const Group> groups) const {
         throw ConfigError(fmt::format("Tensor '{}' is in a step's groups twice. List it once.",
                                       s_.layout.tensor(id).name));
       }
-      setting = {group.lr, group.beta1, group.beta2, group.eps, group.weight_decay};
+      if (spec_of(given.form).moments > s_.layout.flat(flat).moment_count) {
+        throw ConfigError(fmt::format(
+            "Adam needs two moments for '{}', and the plan has room for one. Set algorithm=adamw.",
+            s_.layout.tensor(id).name));
+      }
+      setting = given;
       spec.tensors.push_back(id);
       // A sum, since ranks may list the same tensors in different orders.
       spec.fingerprint += std::hash<std::string>{}(s_.layout.tensor(id).name) * (values | 1);
@@ -90,8 +130,31 @@ std::size_t Steps::drop_history() const {
   return s_.gradients->holds_other_ranks_gradients() ? drops_ : 0;
 }
 
+bool Steps::has_gradient(Position at) const {
+  return s_.gradients->used(at.flat)[at.member] || used_elsewhere_[at.flat][at.member];
+}
+
+void Steps::meet_after_backward() {
+  const char* label = "the end of a backward pass";
+  if (s_.gradients->holds_other_ranks_gradients()) {
+    s_.agreement.meet(label);
+    return;
+  }
+  std::vector<bool> flags;
+  for (std::size_t flat = 0; flat < used_elsewhere_.size(); ++flat) {
+    const std::vector<bool>& used = s_.gradients->used(flat);
+    flags.insert(flags.end(), used.begin(), used.end());
+  }
+  flags = unite_flags(s_.agreement.meet(label, pack_flags(flags)), flags.size());
+  auto next = flags.begin();
+  for (std::vector<bool>& used : used_elsewhere_) {
+    std::copy_n(next, used.size(), used.begin());
+    next += std::ssize(used);
+  }
+}
+
 bool Steps::gradient_is_defined(Position at) const {
-  return s_.gradients->used(at.flat)[at.member] || leftovers_[at.flat][at.member] != Leftover::None;
+  return has_gradient(at) || leftovers_[at.flat][at.member] != Leftover::None;
 }
 
 std::string Steps::own_totals() {
@@ -116,6 +179,7 @@ Steps::ShardSums Steps::share_totals(const std::string& label, const std::string
 Steps::ShardSums Steps::shard_sums(const std::string& label, Stream stream) {
   s_.schedule.set_caller(stream);
   s_.gradients->complete(label);
+  s_.gradients->measure_edited();
   const std::string mine = own_totals();
   s_.runtime.fence(stream);
 
@@ -124,7 +188,10 @@ Steps::ShardSums Steps::shard_sums(const std::string& label, Stream stream) {
     mix(held, std::hash<std::vector<bool>>{}(s_.gradients->used(flat)));
     for (const Leftover left : leftovers_[flat]) mix(held, left == Leftover::Zeros ? 1 : 0);
   }
-  return share_totals(fmt::format("the norm (zero_grad history {:08x})", held & ~0U), mine);
+  mix(held, scalings_);
+  return share_totals(
+      fmt::format("the norm (zero_grad history and factors {:08x})", (held >> 32 ^ held) & ~0U),
+      mine);
 }
 
 /// The squared norm of each flat's mean gradient.
@@ -136,6 +203,28 @@ std::vector<double> Steps::squared_norms(const ShardSums& sums) const {
     squares[flat] *= s_.gradients->scale(flat) * s_.gradients->scale(flat);
   }
   return squares;
+}
+
+std::vector<double> Steps::squares_by_flat(const std::string& label, Stream stream) {
+  return squared_norms(shard_sums(label, stream));
+}
+
+void Steps::scale(std::span<const TensorId> tensors, std::span<const double> factors) {
+  require_ready("scale_gradients");
+  if (tensors.size() != factors.size()) {
+    throw ConfigError("scale_gradients takes one factor for each tensor.");
+  }
+  std::map<std::size_t, std::vector<double>> by_flat;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const auto [flat, member] = s_.layout.position(tensors[i]);
+    by_flat.try_emplace(flat, leftovers_[flat].size(), 1.0).first->second[member] *= factors[i];
+  }
+  for (const auto& [flat, of_members] : by_flat) {
+    for (const double factor : of_members) {
+      mix(scalings_, std::isnan(factor) ? 0 : std::hash<double>{}(factor));
+    }
+    s_.gradients->multiply(flat, of_members);
+  }
 }
 
 double Steps::clip(double max_norm, Stream stream) {
@@ -211,6 +300,7 @@ void Steps::begin(std::span<const Group> groups) {
   StepSpec spec = read_groups(groups);
   settle_counts();
   s_.agreement.meet(label_of("a step inside backward", spec.fingerprint));
+  s_.gradients->measure_edited();
   running_ = std::move(spec);
   phase_ = Phase::InBackward;
 }
@@ -330,13 +420,14 @@ void Steps::restart() {
   phase_ = Phase::BetweenSteps;
   zero_grad(trainable_tensors(s_.layout.model()), Reset::Drop);
   unconfirmed_.reset();
-  drops_ = skipped_in_a_row_ = 0;
+  scalings_ = drops_ = skipped_in_a_row_ = 0;
 }
 
 void Steps::clear(std::span<const TensorId> tensors, Reset reset) {
   std::map<std::size_t, std::vector<bool>> members;
   for (const TensorId id : tensors) {
     const auto [flat, member] = s_.layout.position(id);
+    if (reset == Reset::Drop) used_elsewhere_[flat][member] = false;
     if (!s_.gradients->used(flat)[member]) continue;
     members.try_emplace(flat, s_.gradients->used(flat).size()).first->second[member] = true;
   }

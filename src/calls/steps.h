@@ -12,6 +12,15 @@ class Steps {
 
   double clip(double max_norm, Stream stream);
   StepResult step(std::span<const Group> groups, Stream stream);
+  void scale(std::span<const TensorId> tensors, std::span<const double> factors);
+
+  /// [all ranks] Completes the sums over the ranks, and returns each flat's squared norm.
+  std::vector<double> squares_by_flat(const std::string& label, Stream stream);
+
+  /// [all ranks] Also tells each rank which tensors have a gradient on any of them.
+  void meet_after_backward();
+  bool has_gradient(Position at) const;
+
   void zero_grad(std::span<const TensorId> tensors, Reset reset);
 
   void begin(std::span<const Group> groups);
@@ -96,10 +105,12 @@ class Steps {
 
   Schedules& s_;
   Phase phase_ = Phase::BetweenSteps;
-  StepSpec running_;                              // Of the step inside backward.
-  std::vector<bool> updated_;                     // By unit, in that step.
-  std::vector<std::vector<Leftover>> leftovers_;  // By flat and member.
+  StepSpec running_;                               // Of the step inside backward.
+  std::vector<bool> updated_;                      // By unit, in that step.
+  std::vector<std::vector<Leftover>> leftovers_;   // By flat and member.
+  std::vector<std::vector<bool>> used_elsewhere_;  // The same, where gradients are replicated.
   std::optional<Unconfirmed> unconfirmed_;
+  std::size_t scalings_ = 0;  // A hash of the factors so far, which must be alike on all ranks.
   std::uint64_t drops_ = 0;
   std::uint64_t steps_ = 0;
   std::uint64_t skipped_ = 0;

@@ -1,8 +1,5 @@
 #include "src/checkpoint/converted_moments.h"
 
-#include <cstring>
-
-#include "kernels/compact.h"
 #include "src/state/field_reader.h"
 
 namespace overspill::detail {
@@ -29,24 +26,9 @@ void ConvertedMoments::decode_chunk(const SavedTensor& tensor, std::uint64_t fir
 
 void ConvertedMoments::encode_block(const TypedPlane& plane, const Extent& block,
                                     std::byte* out) const {
-  const float* m = &exp_avg_[block.first - chunk_.first];
-  const float* v = &exp_avg_sq_[block.first - chunk_.first];
-  const bool first = plane.plane == Plane::ExpAvg;
-  const auto give = [&](const void* from) { std::memcpy(out, from, plane.bytes_of(block.count)); };
-  if (plane.type == ElementType::Float32) return give(first ? m : v);
-
-  const std::uint32_t seed = rounding_seed(tensor_->spec, tensor_->step(), block.first);
-  if (plane.type == ElementType::BFloat16) {
-    std::array<BFloat16, kernels::kMomentBlock> short_m;
-    std::array<BFloat16, kernels::kMomentBlock> short_v;
-    for (std::size_t i = 0; i < block.count; ++i) {
-      kernels::round_moments(m[i], v[i], kernels::noise_at(seed, i), short_m[i], short_v[i]);
-    }
-    return give(first ? short_m.data() : short_v.data());
-  }
-  std::array<std::uint16_t, kernels::kMomentBlock> codes{};
-  const kernels::BlockScale scale = kernels::encode_block(m, v, block.count, seed, codes.data());
-  plane.plane == Plane::MomentCodes ? give(codes.data()) : give(&scale);
+  const std::size_t at = block.first - chunk_.first;
+  encode_moments(plane, &exp_avg_[at], &exp_avg_sq_[at], block.count,
+                 rounding_seed(tensor_->spec, tensor_->step(), block.first), out);
 }
 
 }  // namespace overspill::detail

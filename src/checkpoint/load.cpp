@@ -160,6 +160,7 @@ class Loader {
         give(wanted);
         continue;
       }
+      if (!spec_of(at.plane.plane).used_with(from.saved->moment_count)) continue;
       for (const SavedRun& run : from.saved->runs_in(wanted)) {
         if (at.plane.role != Role::Optimizer || run.has_moments) give(wanted.overlap(run.extent));
       }

@@ -89,6 +89,7 @@ std::vector<SavedTensor> saved_tensors(LiveState& state) {
     SavedTensor& tensor = tensors.emplace_back(SavedTensor{spec, {}});
     for (const TensorId id : parts) {
       const Position at = state.layout().position(id);
+      tensor.moment_count = state.layout().flat(at.flat).moment_count;
       std::uint64_t elements = 0;
       std::uint64_t step = state.step_count(at);
       const auto end_run = [&] {

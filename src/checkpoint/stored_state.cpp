@@ -15,8 +15,8 @@ StoredState::StoredState(std::filesystem::path directory, const FileIo& io)
   std::vector<FileRange> ranges;
   for (const SavedTensor& saved : manifest_.tensors) {
     for (const SavedRun& run : saved.runs) {
-      for (const auto& typed :
-           saved_planes_of(saved.spec.dtype, run.has_moments, manifest_.moments)) {
+      for (const auto& typed : saved_planes_of(saved.spec.dtype, run.has_moments, manifest_.moments,
+                                               saved.moment_count)) {
         locate(saved, typed.plane, run.extent, ranges);
       }
     }
@@ -111,7 +111,8 @@ void StoredState::read(const SavedTensor& tensor, Field field, DType dtype, cons
                        std::byte* out) {
   for (const SavedRun& run : tensor.runs_in(part)) {
     const Extent common = part.overlap(run.extent);
-    read_field(field, {tensor.spec.dtype, run.has_moments, {}, manifest_.moments},
+    read_field(field,
+               {tensor.spec.dtype, run.has_moments, {}, manifest_.moments, tensor.moment_count},
                {common.first - run.extent.first, common.count}, dtype,
                out + (common.first - part.first) * size_of(dtype),
                [&](Plane plane, const Extent& chunk, void* values) {

@@ -98,12 +98,25 @@ class GlooCommunicator final : public Communicator {
       options.setInput(outgoing_.data(), outgoing_.size());
       options.setOutput(incoming_.data(), incoming_.size());
       gloo::alltoall(options);
+      if (dtype == DType::Bytes) {
+        add_bytes(whole + rank_ * count + first, elements);
+        continue;
+      }
       for (std::size_t rank = 0; rank < size_; ++rank) {
         kernels::simd::accumulate({sum_.data(), &incoming_[rank * bytes], elements,
                                    rank == 0 ? 0.0F : 1.0F, DType::Float32, dtype});
       }
       kernels::simd::accumulate({whole + (rank_ * count + first) * width, sum_.data(), elements, 0,
                                  dtype, DType::Float32});
+    }
+  }
+
+  void add_bytes(char* sum, std::size_t count) const {
+    std::memcpy(sum, incoming_.data(), count);
+    for (std::size_t rank = 1; rank < size_; ++rank) {
+      const char* more = &incoming_[rank * count];
+      std::transform(sum, sum + count, more, sum,
+                     [](char a, char b) { return static_cast<char>(a + b); });
     }
   }
 

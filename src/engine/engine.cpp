@@ -89,6 +89,12 @@ ModelSpec model_of(Session& session) {
   return session.run([](OpenEngine& open) { return open.layout.model(); });
 }
 
+void settle_edits(OpenEngine& open, std::span<const WholeArray> arrays) {
+  Group group;
+  for (const WholeArray& array : arrays) group.tensors.push_back(array.tensor);
+  open.state.settle_edits({&group, 1});
+}
+
 }  // namespace
 
 Engine::Engine(ModelSpec model, const Config& config, const World& world)
@@ -240,6 +246,43 @@ double Engine::clip_grad_norm(double max_norm, Stream stream) {
   });
 }
 
+double Engine::grad_norm(std::span<const TensorId> tensors, Stream stream) {
+  return between_submissions(session(), [&](OpenEngine& open) {
+    return open.gradients.norm(tensors, uncaptured(open, stream));
+  });
+}
+
+void Engine::scale_gradients(std::span<const TensorId> tensors, std::span<const double> factors) {
+  between_submissions(session(), [&](OpenEngine& open) { open.steps.scale(tensors, factors); });
+}
+
+void Engine::write_gradient(TensorId tensor, std::span<const float> values, Stream stream) {
+  between_submissions(session(), [&](OpenEngine& open) {
+    forcing(open, [&] { open.gradients.write(tensor, values, uncaptured(open, stream)); });
+  });
+}
+
+void Engine::copy_out(std::span<const WholeArray> arrays, std::span<const WholeArray> next,
+                      Stream stream) {
+  between_submissions(session(), [&](OpenEngine& open) {
+    settle_edits(open, arrays);
+    open.whole_arrays.copy_out(arrays, next, uncaptured(open, stream));
+  });
+}
+
+void Engine::copy_in(std::span<const WholeArray> arrays, Stream stream) {
+  between_submissions(session(), [&](OpenEngine& open) {
+    settle_edits(open, arrays);
+    open.whole_arrays.copy_in(arrays, uncaptured(open, stream));
+  });
+}
+
+double Engine::gradient_scale(TensorId tensor) const {
+  return session().run([&](OpenEngine& open) {
+    return open.schedules.gradients->scale(open.layout.position(tensor).flat);
+  });
+}
+
 StepResult Engine::step(std::span<const Group> groups, Stream stream) {
   return ending_step(session(), [&](OpenEngine& open) {
     open.state.settle_edits(groups);
@@ -270,8 +313,8 @@ void Engine::abandon_step() {
 
 bool Engine::has_gradient(TensorId tensor) const {
   return session().run([&](OpenEngine& open) -> bool {
-    const auto [flat, member] = open.layout.position(tensor);
-    return open.schedules.gradients->used(flat)[member] || open.passes.holds_gradient_of(tensor);
+    return open.steps.has_gradient(open.layout.position(tensor)) ||
+           open.passes.holds_gradient_of(tensor);
   });
 }
 
@@ -287,6 +330,15 @@ void Engine::reset_optimizer(std::span<const TensorId> tensors) {
     open.steps.require_ready("reset_optimizer");
     open.steps.settle_counts();
     open.state.reset_moments(tensors);
+  });
+}
+
+void Engine::write_moments(TensorId tensor, std::span<const float> first,
+                           std::span<const float> second, std::uint64_t steps) {
+  once_loaded(session(), [&](OpenEngine& open) {
+    open.steps.require_ready("write_moments");
+    open.steps.settle_counts();
+    open.state.write_moments(tensor, first, second, steps);
   });
 }
 
@@ -380,6 +432,11 @@ void Engine::broadcast(std::span<std::byte> bytes) {
     open.schedules.agreement.meet(fmt::format("a broadcast of {} bytes", bytes.size()));
     if (open.control != nullptr) open.control->broadcast(bytes, 0);
   });
+}
+
+std::vector<std::string> Engine::all_gather(const std::string& message) {
+  return session().run(
+      [&](OpenEngine& open) { return open.schedules.agreement.meet("an all-gather", message); });
 }
 
 void Engine::barrier() {

@@ -22,7 +22,8 @@ Json common_ground(const Layout& layout, const Config& config, const offload::De
   for (const UnitSpec& unit : layout.model()) {
     for (const TensorSpec& tensor : unit.tensors) {
       model += fmt::format("{}/{}[{}]{}{}{};", unit.name, tensor.name, fmt::join(tensor.shape, ","),
-                           name_of(tensor.dtype), tensor.elements(), tensor.trainable);
+                           name_of(tensor.dtype), tensor.elements(),
+                           tensor.trainable ? moment_count(tensor, config.algorithm) : 0);
     }
   }
   Json common{
@@ -35,6 +36,7 @@ Json common_ground(const Layout& layout, const Config& config, const offload::De
       {"setting of update", config.update},
       {"setting of write_moments", config.write_moments},
       {"setting of moments", config.moments},
+      {"algorithm", config.algorithm},
       {"setting of activations", config.activations ? name_of(*config.activations) : "auto"},
       {"choice of budgets", config.host_memory.has_value()},
       {"number of nvme_dirs", config.nvme_dirs.size()}};

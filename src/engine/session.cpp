@@ -55,7 +55,7 @@ OpenEngine::OpenEngine(ModelSpec model, const Config& config, const World& world
     : control(control),
       warn(config.on_warning),
       checkpoint_io{config.io, Executor::Seconds(config.timeout), backends.wrap_queue},
-      layout(std::move(model), world.size),
+      layout(std::move(model), world.size, config.algorithm),
       platform(layout, config, world, std::move(backends), control, agreement, watchdog),
       executor(platform.hardware(), {platform.cores(), stream_delay()}),
       schedules(layout, platform.map(), executor, agreement),
@@ -63,6 +63,10 @@ OpenEngine::OpenEngine(ModelSpec model, const Config& config, const World& world
       passes(schedules, steps, platform.plan().weight_leases),
       state(schedules, control),
       gradients(schedules, steps, state),
+      whole_arrays(schedules, steps,
+                   [this](void* to, const void* from, std::size_t bytes, Stream stream) {
+                     executor.copy(to, from, bytes, stream);
+                   }),
       checkpoints(schedules, passes, steps, state) {}
 
 Stats OpenEngine::stats() {

@@ -8,6 +8,7 @@
 #include "offload/interrupt.h"
 #include "src/calls/checkpoint_access.h"
 #include "src/calls/gradient_access.h"
+#include "src/calls/whole_arrays.h"
 #include "src/checkpoint/save_and_load.h"
 #include "src/engine/platform.h"
 #include "src/runtime/executor.h"
@@ -34,6 +35,7 @@ struct OpenEngine {
   Passes passes;
   StateAccess state;
   GradientAccess gradients;
+  WholeArrays whole_arrays;
   CheckpointAccess checkpoints;
   Journal journal;
   Activity unloaded_at;             ///< Time without weights belongs to the load that ends it.

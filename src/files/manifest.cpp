@@ -55,6 +55,11 @@ SavedTensor tensor_from(const Json& entry) {
   if (tensor.runs.empty() || tensor.runs.back().extent.end() != tensor.spec.elements()) {
     throw Error("it has a tensor that its runs do not cover");
   }
+  if (entry.contains("moment_count")) {
+    if (entry.at("moment_count") != 1)
+      throw Error("it has a tensor with an unknown count of moments");
+    tensor.moment_count = 1;
+  }
   return tensor;
 }
 
@@ -64,6 +69,7 @@ Json entry_of(const SavedTensor& tensor) {
              {"dtype", name_of(tensor.spec.dtype)},
              {"trainable", tensor.spec.trainable}};
   if (tensor.spec.dtype == DType::Bytes) entry["element_type"] = tensor.spec.element_type;
+  if (tensor.moment_count != 2) entry["moment_count"] = tensor.moment_count;
   for (const auto& [extent, step, has_moments] : tensor.runs) {
     Json& run = tensor.runs.size() == 1
                     ? entry
@@ -104,6 +110,9 @@ Manifest manifest_from(const Json& contents) {
   for (const Json& entry : contents.at("tensors")) {
     const std::string& name = manifest.tensors.emplace_back(tensor_from(entry)).spec.name;
     if (!names.insert(name).second) throw Error("it lists a tensor twice");
+    if (manifest.tensors.back().moment_count != 2 && manifest.moments != MomentType::Float32) {
+      throw Error("it has a tensor with one compact moment");
+    }
   }
   for (const Json& entry : contents.at("files")) {
     manifest.files.push_back(file_from(entry, [](auto& name) { return is_plain_file_name(name); }));
@@ -157,7 +166,8 @@ std::string seal_manifest(std::string_view object) {
 }
 
 std::uint64_t Manifest::version() const {
-  if (std::ranges::any_of(tensors, [](auto& tensor) { return tensor.runs.size() > 1; })) return 3;
+  const auto needs_3 = [](auto& each) { return each.runs.size() > 1 || each.moment_count != 2; };
+  if (std::ranges::any_of(tensors, needs_3)) return 3;
   const auto is_bytes = [](const SavedTensor& tensor) { return tensor.spec.dtype == DType::Bytes; };
   return moments != MomentType::Float32 || std::ranges::any_of(tensors, is_bytes) ? 2 : 1;
 }

@@ -34,6 +34,7 @@ struct SavedRun {
 struct SavedTensor {
   TensorSpec spec;
   std::vector<SavedRun> runs;  ///< Only a tensor that was trained in parts can have several.
+  int moment_count = 2;
 
   /// Adds the next part, to the last run if that loses nothing.
   void append(std::uint64_t elements, std::uint64_t step, bool has_moments, MomentType moments);

@@ -22,8 +22,9 @@ inline std::vector<FlatPlane> planes_in_file_order(const LiveState& state,
                                                    const std::vector<bool>& moments) {
   std::vector<FlatPlane> planes;
   for (std::size_t flat = 0; flat < moments.size(); ++flat) {
-    const DType dtype = state.layout().flat(flat).dtype;
-    for (const TypedPlane& plane : saved_planes_of(dtype, moments[flat], state.moments())) {
+    const Flat& tensors = state.layout().flat(flat);
+    for (const TypedPlane& plane :
+         saved_planes_of(tensors.dtype, moments[flat], state.moments(), tensors.moment_count)) {
       planes.push_back({flat, plane});
     }
   }

@@ -103,11 +103,24 @@ Machine completed(Machine given, const Machine& other) {
   return given;
 }
 
+bool is_for_muon(const TensorSpec& tensor, Algorithm algorithm) {
+  return algorithm == Algorithm::Muon && tensor.is_block_matrix && tensor.shape.size() >= 2 &&
+         tensor.elements() > 0;
+}
+
 Workload workload_to_plan_for(const Config& config, const Layout& layout) {
   const std::uint64_t tokens = config.tokens.value_or(kUsualTokens);
   Workload workload = config.workload ? *config.workload : Workload::dense(layout.model(), tokens);
   if (!config.workload) workload.accumulate = config.accumulate.value_or(1);
   require_sensible(workload, layout);
+  for (const TensorId id : trainable_tensors(layout.model())) {
+    if (!is_for_muon(layout.tensor(id), config.algorithm)) continue;
+    // Muon runs after backward, with about seven fp32 copies of a tensor on the device.
+    workload.clips = true;
+    const std::uint64_t copies = 7 * sizeof(float) * layout.tensor(id).elements();
+    if (workload.working_bytes > 0)
+      workload.working_bytes = std::max(workload.working_bytes, copies);
+  }
   const bool must_move = config.activations.value_or(Tier::Device) != Tier::Device;
   const bool told = std::ranges::any_of(workload.calls, [](auto& c) { return c.kept_bytes > 0; });
   if (told || !(must_move || (config.tokens && !config.workload))) return workload;

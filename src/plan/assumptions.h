@@ -31,4 +31,6 @@ std::uint64_t most_to_pin(const Config& config, const Layout& layout);
 /// Throws ConfigError unless the workload is one of this model.
 void require_sensible(const Workload& workload, const Layout& layout);
 
+bool is_for_muon(const TensorSpec& tensor, Algorithm algorithm);
+
 }  // namespace overspill::detail

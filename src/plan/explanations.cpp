@@ -96,12 +96,14 @@ constexpr std::array kChanges{
            }},
     Change{"set moments=bf16",
            [](Config& config) {
-             if (config.moments != MomentType::Float32) return false;
+             if (config.moments != MomentType::Float32 || config.algorithm != Algorithm::AdamW)
+               return false;
              config.moments = MomentType::BFloat16;
              return true;
            }},
     Change{"set moments=int8", [](Config& config) {
-             return std::exchange(config.moments, MomentType::Int8) != MomentType::Int8;
+             return config.algorithm == Algorithm::AdamW &&
+                    std::exchange(config.moments, MomentType::Int8) != MomentType::Int8;
            }}};
 
 /// The changes that make the job fit by themselves, or else the first few that do so together.

@@ -28,7 +28,7 @@ constexpr std::size_t kForecastCalls = 1500;
 class PaperJob {
  public:
   PaperJob(const ModelSpec& model, Config config, const Machine& machine, int ranks)
-      : layout_(model, checked_ranks(ranks)),
+      : layout_(model, checked_ranks(ranks), config.algorithm),
         config_(std::move(config)),
         on_cpu_(machine.gpus == 0) {
     machine.validate();
@@ -72,12 +72,13 @@ std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& c
   detail::ByRole<std::uint64_t> textbook;
   for (const UnitSpec& unit : model) {
     for (const TensorSpec& tensor : unit.tensors) {
+      const int count = moment_count(tensor, config.algorithm);
       for (const auto& plane : detail::planes_of(
-               {tensor.dtype, tensor.trainable, config.gradient_dtype, config.moments})) {
+               {tensor.dtype, tensor.trainable, config.gradient_dtype, config.moments, count})) {
         ours[plane.role] += plane.bytes_of(tensor.elements());
       }
       // The textbook has a whole fp32 master in place of a remainder.
-      for (const auto& plane : detail::planes_of({tensor.dtype, tensor.trainable})) {
+      for (const auto& plane : detail::planes_of({tensor.dtype, tensor.trainable, {}, {}, count})) {
         const bool is_master = plane.plane == detail::Plane::Remainder;
         textbook[plane.role] += tensor.elements() * (is_master ? sizeof(float) : plane.width());
       }
@@ -97,8 +98,9 @@ std::array<StageBytes, 4> bytes_by_stage(const ModelSpec& model, const Config& c
   return stages;
 }
 
-std::uint64_t checkpoint_bytes(const TensorSpec& tensor, MomentType moments) {
-  return bytes_in(detail::saved_planes_of(tensor.dtype, tensor.trainable, moments),
+std::uint64_t checkpoint_bytes(const TensorSpec& tensor, MomentType moments, Algorithm algorithm) {
+  return bytes_in(detail::saved_planes_of(tensor.dtype, tensor.trainable, moments,
+                                          moment_count(tensor, algorithm)),
                   tensor.elements());
 }
 
@@ -136,7 +138,7 @@ Forecast forecast(const ModelSpec& model, const Config& config, const Machine& m
   result.nvme_written_bytes = std::llround(step.disk_written_bytes * ranks);
   for (const UnitSpec& unit : model) {
     for (const TensorSpec& tensor : unit.tensors) {
-      result.checkpoint_bytes += checkpoint_bytes(tensor, config.moments);
+      result.checkpoint_bytes += checkpoint_bytes(tensor, config.moments, config.algorithm);
     }
   }
   return result;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "nvme/io_queue.h"
+#include "src/plan/assumptions.h"
 
 namespace overspill::detail {
 namespace {
@@ -83,6 +84,22 @@ Attempt coarsened(Attempt attempt, std::size_t coarseness, const Workload& workl
   return attempt;
 }
 
+std::array<Group, 2> groups_for(const Layout& layout, Algorithm algorithm) {
+  std::array groups{Group{}, Group{.rule = Rule::Own}};
+  if (algorithm == Algorithm::Sgd) groups[0] = {.rule = Rule::Sgd, .momentum = 0.9};
+  for (const TensorId id : trainable_tensors(layout.model())) {
+    groups.at(is_for_muon(layout.tensor(id), algorithm) ? 1 : 0).tensors.push_back(id);
+  }
+  return groups;
+}
+
+/// Five rounds of Newton-Schulz, with three products each, on each matrix of a stack.
+double muon_flops(const TensorSpec& tensor) {
+  const auto [m, n] = std::minmax(
+      {static_cast<double>(tensor.shape.end()[-2]), static_cast<double>(tensor.shape.back())});
+  return 5 * (4 * m + 2 * m * m / n) * static_cast<double>(tensor.elements());
+}
+
 }  // namespace
 
 Replay::Replay(const Problem& problem, const Attempt& attempt, const Outlook& outlook,
@@ -101,7 +118,9 @@ Replay::Replay(const Problem& problem, const Attempt& attempt, const Outlook& ou
       schedules_(problem.layout, map_, clock_, agreement_),
       steps_(schedules_),
       passes_(schedules_, steps_, problem.weight_leases(attempt)),
-      groups_{Group{trainable_tensors(problem.layout.model())}} {
+      whole_arrays_(schedules_, steps_,
+                    [this](void*, const void*, std::size_t bytes, Stream) { clock_.copy(bytes); }),
+      groups_(groups_for(problem.layout, problem.config.algorithm)) {
   const Layout& layout = problem.layout;
   for (std::size_t flat = 0; flat < layout.flats().size(); ++flat) {
     schedules_.updates.restore(flat, std::vector<std::uint64_t>(layout.flat(flat).members.size()),
@@ -151,9 +170,82 @@ Activity Replay::step(const std::function<void()>& after_compute) {
     if (done > 1) done += repeat_on_paper(alike, before, moments, correction);
   }
   if (workload_.clips) steps_.clip(1, {});
+  run_muon();
   left_moments_ = workload_.clips && clock_.moment_bytes() > 0;
   workload_.clips ? steps_.step(groups_, {}) : steps_.finish({});
   return clock_.activity().add(correction, 1);
+}
+
+/// Divides the matrices as `waves_of` in own_steps.py does. All ranks wait for the busiest.
+void Replay::run_muon() {
+  constexpr double kBytesForAnElement = 110;  // In PyTorch's passes, with the masters' conversions.
+  constexpr double kSecondsForATensor = 1e-3;  // Of Python.
+  const Layout& layout = schedules_.layout;
+  std::map<std::size_t, std::vector<TensorId>> units;
+  for (const TensorId id : groups_[1].tensors) {
+    if (steps_.has_gradient(layout.position(id))) units[id.unit].push_back(id);
+  }
+  std::vector<std::vector<TensorId>> waves;
+  for (const auto& [unit, matrices] : units) {
+    std::vector<TensorId> joined = waves.empty() ? std::vector<TensorId>{} : waves.back();
+    joined.insert(joined.end(), matrices.begin(), matrices.end());
+    std::uint64_t total = 0;
+    std::uint64_t largest = 0;
+    for (const TensorId id : joined) {
+      total += layout.tensor(id).elements();
+      largest = std::max(largest, layout.tensor(id).elements());
+    }
+    if (waves.empty() || total > largest * layout.ranks()) {
+      waves.push_back(matrices);
+    } else {
+      waves.back() = joined;
+    }
+  }
+  waves.emplace_back();
+  for (std::size_t wave = 0; wave + 1 < waves.size(); ++wave) {
+    const std::vector<TensorId>& matrices = waves[wave];
+    const std::vector<WholeArray> out = arrays_for_muon(matrices, true);
+    whole_arrays_.copy_out(out, arrays_for_muon(waves[wave + 1], true), {});
+    for (const WholeArray& array : out) {
+      if (array.part != Part::Weight || array.memory == nullptr) continue;
+      const TensorSpec& tensor = layout.tensor(array.tensor);
+      clock_.spend(kSecondsForATensor);
+      clock_.compute(muon_flops(tensor),
+                     kBytesForAnElement * static_cast<double>(tensor.elements()));
+    }
+    whole_arrays_.copy_in(arrays_for_muon(matrices, false), {});
+  }
+}
+
+/// Those of the busiest rank have memory, which nothing reads.
+std::vector<WholeArray> Replay::arrays_for_muon(std::span<const TensorId> matrices,
+                                                bool going_out) {
+  const Layout& layout = schedules_.layout;
+  std::vector<TensorId> by_size(matrices.begin(), matrices.end());
+  std::ranges::stable_sort(by_size, std::greater(),
+                           [&](TensorId id) { return layout.tensor(id).elements(); });
+  std::vector<std::uint64_t> loads(static_cast<std::size_t>(layout.ranks()));
+  std::vector<std::ptrdiff_t> owners;
+  for (const TensorId id : by_size) {
+    const auto least = std::ranges::min_element(loads);
+    *least += layout.tensor(id).elements();
+    owners.push_back(least - loads.begin());
+  }
+  const std::ptrdiff_t busiest = std::ranges::max_element(loads) - loads.begin();
+  std::vector<WholeArray> arrays;
+  for (std::size_t i = 0; i < by_size.size(); ++i) {
+    const Cells& cell = map_.cells[layout.position(by_size[i]).flat];
+    for (const auto& [part, plane] : {std::pair{Part::Weight, Plane::Weight},
+                                      {Part::Remainder, Plane::Remainder},
+                                      {Part::Gradient, Plane::Gradient},
+                                      {Part::FirstMoment, Plane::ExpAvg}}) {
+      if (cell[plane].empty() || (part == Part::Gradient && !going_out)) continue;
+      arrays.push_back({by_size[i], part,
+                        cell[plane].bytes_of(layout.tensor(by_size[i]).elements()),
+                        owners[i] == busiest ? this : nullptr});
+    }
+  }
+  return arrays;
 }
 
 /// Counts the group that has just run up to `most` more times, and returns how many. It stops

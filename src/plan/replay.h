@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "src/calls/passes.h"
+#include "src/calls/whole_arrays.h"
 #include "src/plan/attempt.h"
 #include "src/runtime/virtual_clock.h"
 
@@ -44,6 +45,8 @@ class Replay {
   void get_back(Members& members, std::size_t call, std::size_t member);
   void backward(Members& members, std::size_t call, std::size_t member, bool was_recomputed);
   void backward_through_block(Members& members, std::size_t first, std::size_t end);
+  void run_muon();
+  std::vector<WholeArray> arrays_for_muon(std::span<const TensorId> matrices, bool going_out);
   int repeat_on_paper(int most, const Activity& before, std::uint64_t moments_before,
                       Activity& correction);
 
@@ -59,7 +62,8 @@ class Replay {
   Schedules schedules_;
   Steps steps_;
   Passes passes_;
-  std::array<Group, 1> groups_;
+  WholeArrays whole_arrays_;
+  std::array<Group, 2> groups_;  // For the kernels, and for Muon.
   bool left_moments_ = false;
 };
 

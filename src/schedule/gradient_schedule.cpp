@@ -1,6 +1,7 @@
 #include "src/schedule/gradient_schedule.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "overspill/error.h"
@@ -112,20 +113,21 @@ void GradientSchedule::add_to_plane(std::size_t flat, const Array& addend,
 
 void GradientSchedule::clear(std::size_t flat, const std::vector<bool>& members, bool forget) {
   FlatState& state = flats_[flat];
-  std::vector<bool> affected(members.size());
+  std::vector<double> factors(members.size(), 1);
   for (std::size_t member = 0; member < members.size(); ++member) {
-    affected[member] = members[member] && state.used[member];
-    if (affected[member] && forget) state.used[member] = false;
+    if (!members[member] || !state.used[member]) continue;
+    factors[member] = 0;
+    if (forget) state.used[member] = false;
   }
   if (!any_used(flat)) {
     state = {.used = state.used};
-  } else if (any_of(affected)) {
-    zero_members(flat, affected);
+  } else if (std::ranges::count(factors, 0.0) > 0) {
+    scale_members(flat, factors);
   }
 }
 
-void GradientSchedule::zero_in_plane(std::size_t flat, const std::vector<bool>& members,
-                                     std::uint64_t start, Norm norm) {
+void GradientSchedule::scale_in_plane(std::size_t flat, const std::vector<double>& factors,
+                                      std::uint64_t start, Norm norm) {
   updates_.run_use_of_gradient(flat);
   const Cells& cell = schedule_.map().cells[flat];
   const Array& plane = cell.gradient;
@@ -133,14 +135,16 @@ void GradientSchedule::zero_in_plane(std::size_t flat, const std::vector<bool>& 
   for (const Extent& tile : schedule_.tiles(plane.size(), {plane.tier(), memory_of(side)})) {
     const Extent in_flat{start + tile.first, tile.count};
     const Workspace values = schedule_.bring(plane[tile], side, Staging::Gradient);
-    for (std::size_t member = 0; member < members.size(); ++member) {
+    bool changed = false;
+    for (std::size_t member = 0; member < factors.size(); ++member) {
       const Extent part = in_flat.overlap(schedule_.layout().flat(flat).members[member].extent);
-      if (members[member] && part.count > 0) {
-        schedule_.clear((*values)[{part.first - in_flat.first, part.count}]);
-      }
+      if (factors[member] == 1 || part.count == 0) continue;
+      const Array scaled = (*values)[{part.first - in_flat.first, part.count}];
+      schedule_.add(Accumulate{scaled, {}, static_cast<float>(factors[member])});
+      changed = true;
     }
     if (norm == Norm::Now) measure(flat, tile.first, *values);
-    schedule_.move(*values, plane[tile], Staging::Gradient);
+    if (changed) schedule_.move(*values, plane[tile], Staging::Gradient);
   }
   if (norm == Norm::Now) total(flat);
 }
@@ -165,6 +169,40 @@ void GradientSchedule::add_zeros(std::size_t flat, const std::vector<bool>& memb
 void GradientSchedule::multiply(double factor) {
   for (FlatState& state : flats_) {
     if (state.stored) state.factor *= factor;
+  }
+}
+
+void GradientSchedule::multiply(std::size_t flat, const std::vector<double>& factors) {
+  FlatState& state = flats_[flat];
+  std::vector<double> of_used(factors.size(), 1);
+  std::optional<double> common;
+  bool alike = true;
+  for (std::size_t member = 0; member < factors.size(); ++member) {
+    if (!state.used[member]) continue;
+    of_used[member] = factors[member];
+    alike = alike && factors[member] == common.value_or(factors[member]);
+    common = factors[member];
+  }
+  if (!common || (alike && *common == 1)) return;
+  // A factor outlives `Reset::Zero`, so it must be one that leaves zeros as they are.
+  if (alike && std::isnormal(*common) && takes_factor(flat)) {
+    state.factor *= *common;
+  } else {
+    scale_members(flat, of_used);
+  }
+}
+
+void GradientSchedule::measure_edited() {
+  for (const std::size_t flat : std::exchange(edited_, {})) {
+    if (!flats_[flat].stored) continue;
+    const Cells& cell = schedule_.map().cells[flat];
+    const Array shard = cell.shard_of(Plane::Gradient);
+    const Side side = cell.accumulate_on;
+    for (const Extent& tile : schedule_.tiles(shard.size(), {shard.tier(), memory_of(side)})) {
+      const Workspace values = schedule_.bring(shard[tile], side, Staging::Gradient);
+      measure(flat, tile.first, *values);
+    }
+    total(flat);
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "src/comm/agreement.h"
 #include "src/schedule/update_schedule.h"
@@ -79,6 +80,13 @@ class GradientSchedule {
 
   void multiply(double factor);
 
+  /// The same with a factor for each member of a flat.
+  void multiply(std::size_t flat, const std::vector<double>& factors);
+
+  /// The trainer has written to the flat's complete sum, so `measure_edited` must renew its total.
+  void note_edit(std::size_t flat) { edited_.insert(flat); }
+  void measure_edited();
+
   const std::vector<bool>& used(std::size_t flat) const { return flats_[flat].used; }
   bool any_used(std::size_t flat) const;
   double scale(std::size_t flat) const;
@@ -95,15 +103,18 @@ class GradientSchedule {
   /// Whether to take the norm of each tile while it is at hand.
   enum class Norm : std::uint8_t { Now, Later };
 
-  virtual void zero_members(std::size_t flat, const std::vector<bool>& members) = 0;
+  virtual void scale_members(std::size_t flat, const std::vector<double>& factors) = 0;
+
+  /// Whether `FlatState::factor` applies to the plane as it is.
+  virtual bool takes_factor(std::size_t flat) const = 0;
 
   /// `used` marks the members that the addend has a gradient for.
   void add_to_plane(std::size_t flat, const Array& addend, const std::vector<bool>& used,
                     Norm norm);
 
-  /// `start` is where the plane begins in its flat.
-  void zero_in_plane(std::size_t flat, const std::vector<bool>& members, std::uint64_t start,
-                     Norm norm);
+  /// `start` is where the plane begins in its flat. A factor of zero clears even a NaN.
+  void scale_in_plane(std::size_t flat, const std::vector<double>& factors, std::uint64_t start,
+                      Norm norm);
 
   void total(std::size_t flat);
 
@@ -117,6 +128,7 @@ class GradientSchedule {
 
  private:
   std::deque<std::size_t> free_slots_;
+  std::set<std::size_t> edited_;
 };
 
 /// Holds a gradient slot while operations on it are being scheduled.

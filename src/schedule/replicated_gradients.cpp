@@ -191,9 +191,13 @@ class ReplicatedGradients final : public GradientSchedule {
     schedule_.add(Accumulate{plane[own], {}, static_cast<float>(factor)});
   }
 
-  void zero_members(std::size_t flat, const std::vector<bool>& members) override {
+  bool takes_factor(std::size_t flat) const override {
+    return flats_[flat].reduced && !flats_[flat].early;
+  }
+
+  void scale_members(std::size_t flat, const std::vector<double>& factors) override {
     undo_reduction(flat);
-    zero_in_plane(flat, members, 0, Norm::Later);
+    scale_in_plane(flat, factors, 0, Norm::Later);
   }
 
   std::vector<std::uint64_t> submissions_;  // By unit, in this step.

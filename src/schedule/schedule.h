@@ -18,6 +18,7 @@ class Schedule {
   const MemoryMap& map() const { return map_; }
 
   OpId add(Operation operation);
+  OpId next_id() const { return next_id_; }
   void leave(OpId visit) { runtime_.leave(visit); }
 
   /// The stream of the trainer's current call, which collectives start after.

@@ -68,8 +68,10 @@ class ShardedGradients final : public GradientSchedule {
     return !flats_[flat].stored && schedule_.map().cells[flat].gradient.width() >= addend.width();
   }
 
-  void zero_members(std::size_t flat, const std::vector<bool>& members) override {
-    zero_in_plane(flat, members, schedule_.map().cells[flat].shard.first, Norm::Now);
+  bool takes_factor(std::size_t) const override { return true; }
+
+  void scale_members(std::size_t flat, const std::vector<double>& factors) override {
+    scale_in_plane(flat, factors, schedule_.map().cells[flat].shard.first, Norm::Now);
   }
 };
 

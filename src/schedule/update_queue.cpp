@@ -5,8 +5,6 @@
 namespace overspill::detail {
 namespace {
 
-using Part = UpdateSchedule::Part;
-
 constexpr int kFlatsAtATime = 2;
 
 /// True if the update copies the weights into staging buffers. A fetch can take them from there, so
@@ -24,9 +22,10 @@ void UpdateQueue::restart(const std::vector<std::size_t>& forward) {
   for (const std::size_t unit : forward) {
     for (const std::size_t flat : layout_.trainable_flats_of(unit)) flats.push_back(flat);
   }
-  for (const std::size_t flat : flats) entries_.push_back({flat, Part::Weights});
+  for (const std::size_t flat : flats) entries_.push_back({flat, UpdateSchedule::Part::Weights});
   std::reverse(flats.begin(), flats.end());
-  for (const Part part : {Part::UseOfGradient, Part::Moments}) {
+  for (const UpdateSchedule::Part part :
+       {UpdateSchedule::Part::UseOfGradient, UpdateSchedule::Part::Moments}) {
     for (const std::size_t flat : flats) entries_.push_back({flat, part});
   }
 }
@@ -35,11 +34,11 @@ void UpdateQueue::advance() {
   for (int started = 0; started < kFlatsAtATime && !entries_.empty(); entries_.pop_front()) {
     const auto [flat, part] = entries_.front();
     if (updates_.next_part(flat) != part) continue;
-    if (part == Part::Weights) {
+    if (part == UpdateSchedule::Part::Weights) {
       // Staging is used in the order of scheduling, so a later unit must not pass this one.
       if (waits_for_fetches_ && should_wait_for_fetch(map_.cells[flat])) return;
       updates_.run_weights(flat);
-    } else if (part == Part::UseOfGradient) {
+    } else if (part == UpdateSchedule::Part::UseOfGradient) {
       updates_.run_use_of_gradient(flat);
     } else {
       updates_.run(flat);

@@ -47,12 +47,19 @@ bool UpdateSchedule::record(std::size_t flat, const StepSettings& settings,
   FlatState& state = flats_[flat];
   const Extent shard = schedule_.map().cells[flat].shard;
   std::vector<AdamSegment> segments;
+  kernels::FormSpec needs{0, true};
   state.counted.clear();
   for (std::size_t member = 0; member < used.size(); ++member) {
     const auto& setting = settings[flat][member];
     if (!used[member] || !setting) continue;
-    state.counted.push_back(member);
     ++state.steps[member];
+    if (setting->form == kernels::Form::None) {
+      state.has_own_steps = true;
+      continue;
+    }
+    state.counted.push_back(member);
+    const kernels::FormSpec& form = spec_of(setting->form);
+    needs = {std::max(needs.moments, form.moments), needs.can_split && form.can_split};
     const auto& [id, extent] = schedule_.layout().flat(flat).members[member];
     const Extent part = shard.overlap(extent);
     if (part.count == 0) continue;
@@ -64,6 +71,7 @@ bool UpdateSchedule::record(std::size_t flat, const StepSettings& settings,
   }
   if (state.counted.empty()) return false;
   state.segments = std::move(segments);
+  state.needs = needs;
   state.next = Part::Weights;
   return true;
 }
@@ -83,7 +91,8 @@ void UpdateSchedule::run_in_one_pass(std::size_t flat, const UpdateRoute& route)
 
 void UpdateSchedule::run_weights(std::size_t flat, const UpdateRoute& route) {
   // The first update reads no moments, so a second pass would save little.
-  if (schedule_.map().cells[flat].moments_due == MomentsDue::WithWeights || !has_moments(flat)) {
+  if (schedule_.map().cells[flat].moments_due == MomentsDue::WithWeights || !has_moments(flat) ||
+      !flats_[flat].needs.can_split) {
     return run_in_one_pass(flat, route);
   }
   if (next_part(flat) != Part::Weights) return;
@@ -141,10 +150,12 @@ void UpdateSchedule::run_tile(const Sweep& sweep, const Extent& tile) {
                           Staging::Fetch, Urgency::Fetch);
   }
 
+  // The first update zeroes every plane.
+  const int moments = has_moments(flat) ? flats_[flat].needs.moments : 2;
   std::vector<Workspace> held;
   PlaneArrays operands;
   for (const PlaneSpec& spec : kPlanes) {
-    if (cell[spec.plane].empty() || !spec.read_by(pass)) continue;
+    if (cell[spec.plane].empty() || !spec.read_by(pass) || !spec.used_with(moments)) continue;
     operands[spec.plane] = *held.emplace_back(bring_operand(sweep, spec, tile));
   }
   schedule_.add(Update{operands, std::move(segments), route.only_if_finite ? cell.total : Region{},
@@ -154,7 +165,7 @@ void UpdateSchedule::run_tile(const Sweep& sweep, const Extent& tile) {
     schedule_.move(operands.weight, (*route.weight_to)[tile], staging_of(cell), urgency);
   }
   for (const PlaneSpec& spec : kPlanes) {
-    if (cell[spec.plane].empty() || !spec.written_by(pass)) continue;
+    if (operands[spec.plane].empty() || !spec.written_by(pass)) continue;
     schedule_.move(operands[spec.plane], cell.shard_of(spec.plane)[tile], staging_of(cell),
                    urgency);
   }
@@ -180,6 +191,22 @@ Workspace UpdateSchedule::bring_operand(const Sweep& sweep, const PlaneSpec& spe
   return near;
 }
 
+void UpdateSchedule::open_state(std::size_t flat) {
+  run(flat);
+  if (std::exchange(flats_[flat].has_moments, true)) return;
+  const Cells& cell = schedule_.map().cells[flat];
+  for (const PlaneSpec& spec : kPlanes) {
+    const Array& plane = cell[spec.plane];
+    if (spec.role != Role::Optimizer || plane.empty()) continue;
+    const Side side = plane.tier() == Tier::Device ? Side::Device : Side::Host;
+    for (const Extent& tile : schedule_.tiles(cell.shard.count, {plane.tier()})) {
+      const Workspace zeros = schedule_.workspace(plane[tile], side, Staging::Fetch);
+      schedule_.clear(*zeros);
+      schedule_.move(*zeros, plane[tile], Staging::Fetch);
+    }
+  }
+}
+
 void UpdateSchedule::read_ahead() {
   read_ahead_.clear();
   const Pool& spare = schedule_.map().ahead_buffers;
@@ -188,6 +215,7 @@ void UpdateSchedule::read_ahead() {
     std::vector<Array> on_drives;
     for (const PlaneSpec& spec : kPlanes) {
       const Array& plane = cell[spec.plane];
+      if (flats_[flat].has_own_steps || !spec.used_with(flats_[flat].needs.moments)) continue;
       if (spec.role == Role::Optimizer && plane.tier() == Tier::Nvme) on_drives.push_back(plane);
     }
     if (on_drives.empty() || !has_moments(flat) || next_part(flat) != Part::None) continue;

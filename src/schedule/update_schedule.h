@@ -36,7 +36,8 @@ class UpdateSchedule {
  public:
   explicit UpdateSchedule(Schedule& schedule);
 
-  /// Counts the step for the flat's tensors that are `used` and in a group. False if none is.
+  /// Counts the step for the flat's tensors that are `used` and in a group. False if the
+  /// kernels are to update none.
   bool record(std::size_t flat, const StepSettings& settings, const std::vector<bool>& used,
               double gradient_scale);
 
@@ -70,6 +71,10 @@ class UpdateSchedule {
   /// Writes weights and moments together. Inside backward, a second pass would gain nothing.
   void run_in_one_pass(std::size_t flat, const UpdateRoute& route);
 
+  /// Before the trainer's own reads or writes of optimizer state: finishes the flat's update, and
+  /// gives its planes their zeros if it has had none.
+  void open_state(std::size_t flat);
+
   /// Reads the optimizer state of the first units into spare memory, while the drives are idle.
   void read_ahead();
   void forget_read_ahead() { read_ahead_.clear(); }
@@ -78,8 +83,8 @@ class UpdateSchedule {
   bool has_moments(std::size_t flat) const { return flats_[flat].has_moments; }
   std::uint64_t step_count(Position at) const { return flats_[at.flat].steps[at.member]; }
   MissedSteps& missed_steps(std::size_t flat) { return flats_[flat].missed; }
-  void reset_step_count(Position at) {
-    flats_[at.flat].steps[at.member] = 0;
+  void set_step_count(Position at, std::uint64_t steps) {
+    flats_[at.flat].steps[at.member] = steps;
     flats_[at.flat].missed.forget(at.member);
   }
 
@@ -92,6 +97,8 @@ class UpdateSchedule {
     MissedSteps missed;
     std::vector<std::size_t> counted;
     std::vector<kernels::AdamSegment> segments;  ///< From the start of the shard.
+    kernels::FormSpec needs{2, true};            ///< What those segments need between them.
+    bool has_own_steps = false;  ///< The trainer updates some members, and prefetches for that.
     Part next = Part::None;
     bool has_moments = false;
     std::map<std::size_t, WeightEdit> edits;

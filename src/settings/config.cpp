@@ -86,6 +86,11 @@ MomentType moments_of(std::string_view value) {
       {{"fp32", MomentType::Float32}, {"bf16", MomentType::BFloat16}, {"int8", MomentType::Int8}});
 }
 
+Algorithm algorithm_of(std::string_view value) {
+  return choose<Algorithm>(
+      value, {{"adamw", Algorithm::AdamW}, {"sgd", Algorithm::Sgd}, {"muon", Algorithm::Muon}});
+}
+
 std::optional<int> count_of(std::string_view value) {
   if (detail::folded(value) == "auto") return std::nullopt;
   const double count = detail::number_in(value).value_or(0);
@@ -129,6 +134,7 @@ const std::map<std::string_view, Setter>& setters() {
       {"update", assign<&Config::update, update_of>},
       {"write_moments", assign<&Config::write_moments, write_moments_of>},
       {"moments", assign<&Config::moments, moments_of>},
+      {"algorithm", assign<&Config::algorithm, algorithm_of>},
       {"activations", assign<&Config::activations, tier_of>},
       {"lockstep", assign<&Config::lockstep, count_of>},
       {"tokens", assign<&Config::tokens, count_of>},
@@ -181,6 +187,9 @@ void Config::validate() const {
     throw ConfigError(fmt::format("Setting stage: {} is not one of auto, 0, 1, 2, 3.", *stage));
   }
   if (gpu && *gpu < 0) throw ConfigError(fmt::format("Setting gpu: {} is not 0 or more.", *gpu));
+  if (algorithm != Algorithm::AdamW && moments != MomentType::Float32) {
+    throw ConfigError("Compact moments are only for algorithm=adamw. Leave moments out.");
+  }
   if (moments > MomentType::Int8) throw ConfigError("Setting moments is not fp32, bf16 or int8.");
   if (tokens.value_or(1) < 1 || accumulate.value_or(1) < 1) {
     throw ConfigError("The settings tokens and accumulate must be 1 or more, or be left out.");

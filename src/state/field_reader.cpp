@@ -65,6 +65,24 @@ std::vector<float> read_decoded(Field field, const Extent& part, const PlaneSour
 
 }  // namespace
 
+void encode_moments(const TypedPlane& plane, const float* m, const float* v, std::size_t count,
+                    std::uint32_t seed, std::byte* out) {
+  const bool first = plane.plane == Plane::ExpAvg;
+  const auto give = [&](const void* from) { std::memcpy(out, from, plane.bytes_of(count)); };
+  if (plane.type == ElementType::Float32) return give(first ? m : v);
+  if (plane.type == ElementType::BFloat16) {
+    std::array<BFloat16, kernels::kMomentBlock> short_m;
+    std::array<BFloat16, kernels::kMomentBlock> short_v;
+    for (std::size_t i = 0; i < count; ++i) {
+      kernels::round_moments(m[i], v[i], kernels::noise_at(seed, i), short_m[i], short_v[i]);
+    }
+    return give(first ? short_m.data() : short_v.data());
+  }
+  std::array<std::uint16_t, kernels::kMomentBlock> codes{};
+  const kernels::BlockScale scale = kernels::encode_block(m, v, count, seed, codes.data());
+  plane.plane == Plane::MomentCodes ? give(codes.data()) : give(&scale);
+}
+
 Extent part_to_read(const TensorSpec& tensor, DType dtype, std::size_t bytes, std::uint64_t first) {
   const std::uint64_t elements = tensor.elements();
   const std::size_t width = spec_of(element_type(dtype)).width;
@@ -82,7 +100,8 @@ Extent part_to_read(const TensorSpec& tensor, DType dtype, std::size_t bytes, st
 
 void read_field(Field field, const FlatKind& stored, const Extent& part, DType dtype,
                 std::byte* out, const PlaneSource& source) {
-  if (field != Field::Weight && !stored.trainable) {
+  if ((field != Field::Weight && !stored.trainable) ||
+      (field == Field::ExpAvgSq && stored.moment_count < 2)) {
     std::fill_n(out, part.count * size_of(dtype), std::byte{0});
     return;
   }

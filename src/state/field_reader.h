@@ -21,4 +21,8 @@ Extent part_to_read(const TensorSpec& tensor, DType dtype, std::size_t bytes, st
 void read_field(Field field, const FlatKind& stored, const Extent& part, DType dtype,
                 std::byte* out, const PlaneSource& source);
 
+/// Writes a plane's part of up to one block of moments. `seed` is that of `rounding_seed`.
+void encode_moments(const TypedPlane& plane, const float* m, const float* v, std::size_t count,
+                    std::uint32_t seed, std::byte* out);
+
 }  // namespace overspill::detail

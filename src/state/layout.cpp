@@ -79,7 +79,7 @@ std::vector<WholeTensor> whole_tensors(const ModelSpec& model) {
   return wholes;
 }
 
-Layout::Layout(ModelSpec model, int ranks)
+Layout::Layout(ModelSpec model, int ranks, Algorithm algorithm)
     : model_(std::move(model)),
       ranks_(ranks),
       unit_flats_(model_.size()),
@@ -98,7 +98,7 @@ Layout::Layout(ModelSpec model, int ranks)
             "Two tensors are named '{}'. Give each its own name, and declare a tied one once.",
             name));
       }
-      place({unit, index});
+      place({unit, index}, algorithm);
     }
   }
   whole_tensors(model_);
@@ -109,7 +109,7 @@ Layout::Layout(ModelSpec model, int ranks)
   }
 }
 
-void Layout::place(TensorId id) {
+void Layout::place(TensorId id, Algorithm algorithm) {
   const TensorSpec& spec = tensor(id);
   if (size_of(spec.dtype) == 0) {
     throw ConfigError(
@@ -120,13 +120,15 @@ void Layout::place(TensorId id) {
         "Tensor '{}' is held as bytes, which cannot be trained. Freeze it, or use fp32 or bf16.",
         spec.name));
   }
+  const int moments = spec.trainable ? moment_count(spec, algorithm) : 2;
   std::vector<std::size_t>& siblings = unit_flats_[id.unit];
   const auto found = std::find_if(siblings.begin(), siblings.end(), [&](std::size_t other) {
-    return flats_[other].dtype == spec.dtype && flats_[other].trainable == spec.trainable;
+    return flats_[other].dtype == spec.dtype && flats_[other].trainable == spec.trainable &&
+           flats_[other].moment_count == moments;
   });
   const std::size_t index = found == siblings.end() ? flats_.size() : *found;
   if (index == flats_.size()) {
-    flats_.push_back({id.unit, spec.dtype, spec.trainable, 0, {}});
+    flats_.push_back({id.unit, spec.dtype, spec.trainable, 0, {}, moments});
     siblings.push_back(index);
     if (spec.trainable) unit_trainable_flats_[id.unit].push_back(index);
   }

@@ -32,7 +32,7 @@ struct Member {
   Extent extent;
 };
 
-/// The tensors of one unit that share a dtype and trainability, end to end, padded so that it
+/// The tensors of one unit that share a dtype and their planes, end to end, padded so that it
 /// splits into equal shards that direct I/O can move.
 struct Flat {
   std::size_t unit = 0;
@@ -40,6 +40,7 @@ struct Flat {
   bool trainable = false;
   std::uint64_t elements = 0;
   std::vector<Member> members;
+  int moment_count = 2;
 
   /// The members that overlap this part of the flat.
   std::span<const Member> members_in(const Extent& part) const;
@@ -70,7 +71,7 @@ class Layout {
     return width == 1 ? 2 * alignment : alignment;
   }
 
-  Layout(ModelSpec model, int ranks);
+  Layout(ModelSpec model, int ranks, Algorithm algorithm = Algorithm::AdamW);
 
   const ModelSpec& model() const { return model_; }
   const std::vector<Flat>& flats() const { return flats_; }
@@ -89,7 +90,7 @@ class Layout {
   }
 
  private:
-  void place(TensorId id);
+  void place(TensorId id, Algorithm algorithm);
 
   ModelSpec model_;
   int ranks_;

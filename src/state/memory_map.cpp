@@ -110,7 +110,8 @@ Cells MemoryMap::place_flat(const Flat& flat, const Placement& placement, Precis
   cell.accumulate_on = placement.accumulate_on;
   cell.update_on = placement.update_on;
   cell.uses_drives = placement.uses_drives();
-  for (const TypedPlane& typed : planes_of({flat.dtype, flat.trainable, gradients, moments})) {
+  for (const TypedPlane& typed :
+       planes_of({flat.dtype, flat.trainable, gradients, moments, flat.moment_count})) {
     const Tier home = spec_of(typed.plane).home(placement.homes[typed.role]);
     const std::uint64_t elements = replicated[typed.role] ? flat.elements : part;
     const Array& array = cell[typed.plane] = {take(home, typed.bytes_of(elements)), typed.type};

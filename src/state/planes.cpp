@@ -62,8 +62,10 @@ std::vector<TypedPlane> planes_of(const FlatKind& flat) {
   return planes;
 }
 
-std::vector<TypedPlane> saved_planes_of(DType dtype, bool has_moments, MomentType moments) {
-  std::vector<TypedPlane> planes = planes_of({dtype, has_moments, Precision::Same, moments});
+std::vector<TypedPlane> saved_planes_of(DType dtype, bool has_moments, MomentType moments,
+                                        int moment_count) {
+  std::vector<TypedPlane> planes =
+      planes_of({dtype, has_moments, Precision::Same, moments, moment_count});
   std::erase_if(planes, [](const TypedPlane& typed) { return !spec_of(typed.plane).lasts(); });
   return planes;
 }
@@ -86,6 +88,7 @@ std::uint64_t traffic_saved(const PlaneArrays& planes, kernels::AdamPass pass) {
     stored += planes[spec.plane].region.bytes;
     parameters = std::max(parameters, planes[spec.plane].size());
   }
+  if (planes.moment_type() == MomentType::Float32) return 0;
   return (2 * sizeof(float) * parameters - stored) * (pass == kernels::AdamPass::Weights ? 1 : 2);
 }
 

@@ -83,6 +83,7 @@ struct FlatKind {
   bool trainable = true;
   Precision gradients = Precision::Same;
   MomentType moments = MomentType::Float32;
+  int moment_count = 2;
 };
 
 DType widened(DType dtype, Precision precision);
@@ -92,6 +93,10 @@ std::optional<ElementType> remainder_type(const FlatKind& flat);
 
 /// The element type of each of the two moments, or none if they are int8.
 std::optional<ElementType> float_moment_type(const FlatKind& flat);
+
+inline std::optional<ElementType> second_moment_type(const FlatKind& flat) {
+  return flat.moment_count < 2 ? std::nullopt : float_moment_type(flat);
+}
 
 template <ElementType Type>
 std::optional<ElementType> with_int8_moments(const FlatKind& flat) {
@@ -112,6 +117,11 @@ struct PlaneSpec {
   /// Whether the plane outlasts a step. A gradient does not: an update only reads it, and a
   /// checkpoint leaves it out.
   constexpr bool lasts() const { return role != Role::Gradients; }
+
+  /// Whether an optimizer with that many moments needs the plane.
+  constexpr bool used_with(int moments) const {
+    return !is_moment || moments >= (plane == Plane::ExpAvg ? 1 : 2);
+  }
 
   constexpr bool read_by(kernels::AdamPass pass) const {
     return pass != kernels::AdamPass::Moments || is_moment || !lasts();
@@ -135,7 +145,7 @@ inline constexpr std::array kPlanes{
               &PlaneArrays::remainder},
     PlaneSpec{Plane::ExpAvg, "exp_avg", Role::Optimizer, float_moment_type, &PlaneArrays::exp_avg,
               true},
-    PlaneSpec{Plane::ExpAvgSq, "exp_avg_sq", Role::Optimizer, float_moment_type,
+    PlaneSpec{Plane::ExpAvgSq, "exp_avg_sq", Role::Optimizer, second_moment_type,
               &PlaneArrays::exp_avg_sq, true},
     PlaneSpec{Plane::MomentCodes, "moment_codes", Role::Optimizer,
               with_int8_moments<ElementType::UInt16>, &PlaneArrays::moment_codes, true},
@@ -163,7 +173,8 @@ struct TypedPlane {
 std::vector<TypedPlane> planes_of(const FlatKind& flat);
 
 /// Those that a checkpoint holds. Until its first update, a tensor has only its weights there.
-std::vector<TypedPlane> saved_planes_of(DType dtype, bool has_moments, MomentType moments);
+std::vector<TypedPlane> saved_planes_of(DType dtype, bool has_moments, MomentType moments,
+                                        int moment_count = 2);
 
 std::uint64_t bytes_in(const std::vector<TypedPlane>& planes, std::uint64_t parameters = 1);
 

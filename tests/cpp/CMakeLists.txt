@@ -22,6 +22,7 @@ add_library(
   kernels_test.cpp
   lockstep_test.cpp
   moments_test.cpp
+  optimizers_test.cpp
   ranks_test.cpp
   resume_test.cpp
   routes_test.cpp

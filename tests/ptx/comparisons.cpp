@@ -15,6 +15,7 @@ namespace overspill::ptx {
 namespace {
 
 using kernels::AdamPass;
+using kernels::Form;
 using kernels::Kernels;
 using test::awkward_values;
 using test::kDTypes;
@@ -109,32 +110,37 @@ void for_dtypes(const Shape& shape, const std::function<void(DType, DType)>& bod
 }
 
 /// Steps from zero moments, in one pass and in two, and with both forms of the first moment.
-void compare_steps(const Shape& shape, MomentType moments, DType dtype, DType gradient_dtype) {
+void compare_steps(const Shape& shape, MomentType moments, DType dtype, DType gradient_dtype,
+                   Form form) {
   const std::size_t count = elements_of(shape);
   const std::size_t width = moments == MomentType::Float32 ? 4 : 2;
   std::vector<float> weights = awkward_values(count, 1);
-  std::ranges::copy(std::array{NAN, INFINITY}, weights.end() - 2);
-  Memory memory(shape, {filled("weight", dtype, weights),
-                        filled("remainder", DType::BFloat16, awkward_values(count, 2)),
-                        zeroed("exp_avg", width, count), zeroed("exp_avg_sq", width, count),
-                        zeroed("codes", 2, count),
-                        zeroed("scales", sizeof(kernels::BlockScale),
-                               (count - 1) / kernels::kMomentBlock + 1, false),
-                        zeroed("gradient", size_of(gradient_dtype), count)});
+  // Adam's decay would put a NaN in the moments, where it has no fixed bits. A weight of zero with
+  // a negative remainder is one too.
+  const auto remainders = form == Form::Adam ? std::vector<float>(count) : awkward_values(count, 2);
+  if (form != Form::Adam) std::ranges::copy(std::array{NAN, INFINITY}, weights.end() - 2);
+  Memory memory(
+      shape, {filled("weight", dtype, weights), filled("remainder", DType::BFloat16, remainders),
+              zeroed("exp_avg", width, count), zeroed("exp_avg_sq", width, count),
+              zeroed("codes", 2, count),
+              zeroed("scales", sizeof(kernels::BlockScale), (count - 1) / kernels::kMomentBlock + 1,
+                     false),
+              zeroed("gradient", size_of(gradient_dtype), count)});
   std::vector<kernels::AdamSegment> segments = segments_of(shape);
   for (unsigned step = 1; step <= (shape.every_variant ? 3 : 1); ++step) {
     std::ranges::copy(stored_as(gradient_dtype, awkward_values(count, 2 + step)),
                       memory.at("gradient"));
     for (kernels::AdamSegment& segment : segments) {
-      segment.scalars =
-          kernels::adam_scalars({0.1, step < 3 ? 0.9 : 0.2, 0.99, 1e-8, 0.3}, step, 0.7);
+      segment.scalars = kernels::adam_scalars(
+          {0.1, step < 3 ? 0.9 : 0.2, 0.99, 1e-8, 0.3, form, 0.25}, step, 0.7);
       segment.seed = step * 0x12345679U + static_cast<std::uint32_t>(segment.first);
     }
-    for (const AdamPass pass : step == 2 ? std::vector{AdamPass::Weights, AdamPass::Moments}
-                                         : std::vector{AdamPass::Whole}) {
-      const std::string variant =
-          fmt::format("step {} of {} weights, {} gradients and {} moments", step, name_of(dtype),
-                      name_of(gradient_dtype), name_of(moments));
+    for (const AdamPass pass : step == 2 && spec_of(form).can_split
+                                   ? std::vector{AdamPass::Weights, AdamPass::Moments}
+                                   : std::vector{AdamPass::Whole}) {
+      const std::string variant = fmt::format(
+          "form {}, step {} of {} weights, {} gradients and {} moments", static_cast<int>(form),
+          step, name_of(dtype), name_of(gradient_dtype), name_of(moments));
       memory.compare(variant, [&](Kernels& table, Memory& m) {
         table.adamw({m.at("weight"), m.at<std::int16_t>("remainder"), m.at("exp_avg"),
                      m.at("exp_avg_sq"), m.at("gradient"), dtype, gradient_dtype, pass, moments,
@@ -156,8 +162,14 @@ bool Shape::is_whole_vectors() const {
 void compare_adamw(const Shape& shape) {
   for (const MomentType moments : {MomentType::Float32, MomentType::BFloat16, MomentType::Int8}) {
     for_dtypes(shape, [&](DType dtype, DType gradient_dtype) {
-      compare_steps(shape, moments, dtype, gradient_dtype);
+      compare_steps(shape, moments, dtype, gradient_dtype, Form::AdamW);
     });
+    if (shape.every_variant)
+      compare_steps(shape, moments, DType::BFloat16, DType::Float32, Form::Adam);
+  }
+  if (!shape.every_variant) return;
+  for (const Form form : {Form::Sgd, Form::MomentumSgd, Form::NesterovSgd}) {
+    for (const DType dtype : kDTypes) compare_steps(shape, MomentType::Float32, dtype, dtype, form);
   }
 }
 

@@ -118,10 +118,10 @@ TEST(PtxMutants, WithoutAnyOneBarrierFail) {
 }
 
 TEST(PtxMutants, WithAnyOneStoreNarrowedOrMovedFail) {
-  // Ten in the plain Adam kernel, five in that for int8, and three in the accumulating one.
-  EXPECT_EQ(count_caught("narrow store", "a narrow access: 4 bytes"), 18);
-  EXPECT_EQ(count_caught("misaligned store", "a misaligned access"), 18);
-  EXPECT_EQ(count_caught("stray store", "an access outside"), 18);
+  // Ten for Adam, six for SGD, five in the kernel for int8, and three in the accumulating one.
+  EXPECT_EQ(count_caught("narrow store", "a narrow access: 4 bytes"), 24);
+  EXPECT_EQ(count_caught("misaligned store", "a misaligned access"), 24);
+  EXPECT_EQ(count_caught("stray store", "an access outside"), 24);
 }
 
 TEST(PtxMutants, WithOtherArithmeticFail) {

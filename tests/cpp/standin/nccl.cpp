@@ -49,8 +49,11 @@ void carry_out(const std::map<int, Call>& calls) {
       continue;
     }
     // As in a ring, each addition is rounded.
-    if constexpr (!std::is_same_v<T, std::byte>) {
-      for (std::size_t i = 0; i < result.size(); ++i) {
+    for (std::size_t i = 0; i < result.size(); ++i) {
+      if constexpr (std::is_same_v<T, std::byte>) {
+        result[i] =
+            static_cast<T>(std::to_integer<int>(result[i]) + std::to_integer<int>(values[i]));
+      } else {
         kernels::narrow(kernels::widen(result[i]) + kernels::widen(values[i]), result[i]);
       }
     }
@@ -126,7 +129,6 @@ nccl::Result issue(const char* name, Kind kind, const void* in, void* out, std::
                    nccl::DataType type, nccl::Comm* comm, void* stream) {
   require(comm->gpu == current_gpu(), "the communicator is not one of the current device");
   require(!comm->in_progress, "a call while the one before it is in progress");
-  require(type != nccl::DataType::Uint8 || kind == Kind::AllGather, "a sum of bytes");
   DType dtype = type == nccl::DataType::Float32 ? DType::Float32 : DType::BFloat16;
   if (type == nccl::DataType::Uint8) dtype = DType::Bytes;
   const std::size_t part = count * size_of(dtype);
