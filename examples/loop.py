@@ -15,13 +15,13 @@ batches = ids[: len(ids) // 128 * 128].view(-1, 2, 64)
 
 model = overspill.from_pretrained(name, dtype=torch.float32)
 with overspill.offload(model, weights="nvme", optimizer="host", nvme_dirs=[scratch]) as engine:
-    optimizer = overspill.AdamW(model.parameters(), lr=1e-4)
+    optimizer = engine.adopt(torch.optim.AdamW(model.parameters(), lr=1e-4))
     model.train()
     for step in range(8):
         batch = batches[step * engine.world_size + engine.rank].to(engine.device)
         loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
-        engine.clip_grad_norm_(1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if engine.rank == 0:

@@ -29,8 +29,10 @@ using TensorRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, boo
 /// A `TensorRow`, and then the fields of `Rows`.
 using PartRow = std::tuple<std::string, std::vector<std::uint64_t>, DType, bool, std::string,
                            std::string, std::uint64_t>;
-using UnitRow =
-    std::pair<std::string, std::vector<std::variant<TensorRow, ShortTensorRow, PartRow>>>;
+using TensorRows = std::vector<std::variant<TensorRow, ShortTensorRow, PartRow>>;
+/// The longer form also has the indexes of the tensors that are `is_block_matrix`.
+using UnitRow = std::variant<std::tuple<std::string, TensorRows, std::vector<std::size_t>>,
+                             std::pair<std::string, TensorRows>>;
 
 template <typename Call>
 auto unlocked(const Call& call) {
@@ -58,10 +60,19 @@ inline TensorSpec tensor_of(const PartRow& row) {
 
 inline ModelSpec model_of(const std::vector<UnitRow>& rows) {
   ModelSpec model;
-  for (const auto& [unit, tensors] : rows) {
-    model.push_back({unit, {}});
-    for (const auto& tensor : tensors) {
-      model.back().tensors.push_back(std::visit([](auto& row) { return tensor_of(row); }, tensor));
+  for (const UnitRow& given : rows) {
+    UnitSpec& unit = model.emplace_back();
+    std::visit(
+        [&](const auto& fields) {
+          unit.name = std::get<0>(fields);
+          for (const auto& tensor : std::get<1>(fields)) {
+            unit.tensors.push_back(std::visit([](auto& row) { return tensor_of(row); }, tensor));
+          }
+        },
+        given);
+    if (const auto* marked = std::get_if<0>(&given)) {
+      for (const std::size_t index : std::get<2>(*marked))
+        unit.tensors.at(index).is_block_matrix = true;
     }
   }
   return model;

@@ -72,6 +72,11 @@ void bind_values(nb::module_& m) {
                      return names;
                    })
       .def_prop_ro("moments", [](const Config& config) { return name_of(config.moments); })
+      .def_prop_ro("algorithm",
+                   [](const Config& config) {
+                     return std::array{"adamw", "sgd", "muon"}.at(
+                         static_cast<std::size_t>(config.algorithm));
+                   })
       .def_prop_ro("gradient_dtype",
                    [](const Config& config) { return word(config.gradient_dtype); })
       .def_prop_ro("reduce_dtype", [](const Config& config) { return word(config.reduce_dtype); })
@@ -100,6 +105,19 @@ void bind_values(nb::module_& m) {
       .def_rw("rank", &World::rank)
       .def_rw("size", &World::size)
       .def_rw("local_rank", &World::local_rank)
+      .def(
+          "post",
+          [](World& world, const std::string& key, const std::string& value) {
+            world.rendezvous->set(key, value);
+          },
+          Unlocked())
+      .def(
+          "look_up",
+          [](World& world, const std::string& key, int milliseconds) {
+            return world.rendezvous->get(key, std::chrono::milliseconds(milliseconds));
+          },
+          Unlocked())
+      .def("forget", [](World& world, const std::string& key) { world.rendezvous->forget(key); })
       .def("meet_through", [](World& world, StoreRendezvous::Put put, StoreRendezvous::Take take) {
         world.rendezvous = std::make_shared<StoreRendezvous>(std::move(put), std::move(take));
       });

@@ -4,7 +4,10 @@ namespace overspill::python {
 namespace {
 
 using Id = std::pair<std::size_t, std::size_t>;
-using GroupRow = std::tuple<std::vector<Id>, double, double, double, double, double>;
+using GroupRow = std::tuple<std::vector<Id>, double, double, double, double, double, Rule, bool,
+                            double, double, bool>;
+using ArrayRow = std::tuple<Id, Part, std::uint64_t, Address>;
+using HostFloats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 void* pointer(Address address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -20,10 +23,94 @@ std::vector<TensorId> ids_of(const std::vector<Id>& pairs) {
 std::vector<Group> groups_of(const std::vector<GroupRow>& rows) {
   std::vector<Group> groups;
   groups.reserve(rows.size());
-  for (const auto& [ids, lr, beta1, beta2, eps, decay] : rows) {
-    groups.push_back({ids_of(ids), lr, beta1, beta2, eps, decay});
+  for (const GroupRow& row : rows) {
+    groups.push_back(std::apply(
+        [](const auto& ids, auto... rest) {
+          return Group{ids_of(ids), rest...};
+        },
+        row));
   }
   return groups;
+}
+
+std::vector<WholeArray> arrays_of(const std::vector<ArrayRow>& rows) {
+  std::vector<WholeArray> arrays;
+  arrays.reserve(rows.size());
+  for (const auto& [id, part, bytes, address] : rows) {
+    arrays.push_back({{id.first, id.second}, part, bytes, pointer(address)});
+  }
+  return arrays;
+}
+
+std::span<const float> floats_of(const HostFloats& array) {
+  return {array.data(), array.size()};
+}
+
+/// The calls that PyTorch's own optimizers and its `grad` need.
+void bind_adoption(nb::module_& m, nb::class_<Engine>& engines) {
+  nb::enum_<Rule>(m, "Rule")
+      .value("ADAMW", Rule::AdamW)
+      .value("ADAM", Rule::Adam)
+      .value("SGD", Rule::Sgd)
+      .value("OWN", Rule::Own);
+  nb::enum_<Part>(m, "Part")
+      .value("WEIGHT", Part::Weight)
+      .value("REMAINDER", Part::Remainder)
+      .value("GRADIENT", Part::Gradient)
+      .value("FIRST_MOMENT", Part::FirstMoment)
+      .value("SECOND_MOMENT", Part::SecondMoment);
+  engines
+      .def(
+          "grad_norm",
+          [](Engine& engine, const std::vector<Id>& ids, Address stream) {
+            return engine.grad_norm(ids_of(ids), {pointer(stream)});
+          },
+          Unlocked())
+      .def(
+          "scale_gradients",
+          [](Engine& engine, const std::vector<Id>& ids, const std::vector<double>& factors) {
+            engine.scale_gradients(ids_of(ids), factors);
+          },
+          Unlocked())
+      .def("write_gradient",
+           [](Engine& engine, Id id, const HostFloats& values, Address stream) {
+             const nb::gil_scoped_release release;
+             engine.write_gradient({id.first, id.second}, floats_of(values), {pointer(stream)});
+           })
+      .def(
+          "write_moments",
+          [](Engine& engine, Id id, const HostFloats& first, const HostFloats& second,
+             std::uint64_t steps) {
+            const nb::gil_scoped_release release;
+            engine.write_moments({id.first, id.second}, floats_of(first), floats_of(second), steps);
+          })
+      .def(
+          "copy_out",
+          [](Engine& engine, const std::vector<ArrayRow>& rows, const std::vector<ArrayRow>& next,
+             Address stream) {
+            engine.copy_out(arrays_of(rows), arrays_of(next), {pointer(stream)});
+          },
+          Unlocked())
+      .def(
+          "copy_in",
+          [](Engine& engine, const std::vector<ArrayRow>& rows, Address stream) {
+            engine.copy_in(arrays_of(rows), {pointer(stream)});
+          },
+          Unlocked())
+      .def(
+          "gradient_scale",
+          [](const Engine& engine, Id id) {
+            return engine.gradient_scale({id.first, id.second});
+          },
+          Unlocked())
+      .def("all_gather", [](Engine& engine, const nb::bytes& message) {
+        const std::string mine(message.c_str(), message.size());
+        nb::list all;
+        for (const std::string& each : unlocked([&] { return engine.all_gather(mine); })) {
+          all.append(as_bytes(each));
+        }
+        return all;
+      });
 }
 
 nb::dict stats_of(const Engine& engine) {
@@ -86,7 +173,9 @@ void bind_engine(nb::module_& m) {
 
   nb::class_<Stash>(m, "Stash").def("release", [](Stash& stash) { stash.release(); });
 
-  nb::class_<Engine>(m, "Engine")
+  nb::class_<Engine> engines(m, "Engine");
+  bind_adoption(m, engines);
+  engines
       .def("__init__",
            [](Engine* self, const std::vector<UnitRow>& model, const Config& config,
               const World& world) {

@@ -133,8 +133,12 @@ void bind_forecast(nb::module_& m) {
     const SlotCounts slots = fewest_slots(ranks);
     return std::pair(slots.weights, slots.gradients);
   });
+  m.def("moment_count", [](const Config& config, bool is_block_matrix) {
+    return moment_count({.is_block_matrix = is_block_matrix}, config.algorithm);
+  });
   m.def("trained_checkpoint_bytes", [](std::uint64_t elements, DType dtype, const Config& config) {
-    return checkpoint_bytes({.shape = {elements}, .dtype = dtype}, config.moments);
+    return checkpoint_bytes({.shape = {elements}, .dtype = dtype}, config.moments,
+                            config.algorithm);
   });
   m.def("bytes_by_stage", [](const std::vector<UnitRow>& model, const Config& config, int ranks) {
     std::vector<std::map<std::string, std::uint64_t>> rows;

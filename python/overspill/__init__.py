@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _LATER and name not in ("accelerate", "transformers"):
+        if name not in _LATER and name not in ("accelerate", "lightning", "transformers"):
             raise AttributeError(f"module 'overspill' has no attribute '{name}'")
         _private.require("torch")
         if name == "transformers":

@@ -21,6 +21,7 @@ TRIED = {
     "torch": ("2.11", "2.16"),
     "transformers": ("5.17", "5.27"),
     "accelerate": ("1.15", "1.16"),
+    "lightning": ("2.6.6", "2.6.6"),
 }
 
 #: By the part of a library that has them. "A().b" is an attribute of a new A. "b in A" is a flag
@@ -48,7 +49,6 @@ NAMES = {
         "torch._C._storage_Use_Count",
         "torch._C._storage_address",
         "torch._C._swap_tensor_impl",
-        "torch._has_compatible_shallow_copy_type",
         "torch._ops.OpOverload",
         "torch.Tensor._backward_hooks",
         "torch.Tensor._base",
@@ -82,9 +82,13 @@ NAMES = {
         "torch.utils._python_dispatch._get_current_dispatch_mode_stack",
         "torch.utils._python_dispatch._pop_mode",
         "torch.utils._python_dispatch._push_mode",
+        "torch.optim.Optimizer.profile_hook_step",
+        "torch.utils._python_dispatch.TorchDispatchMode",
         "torch.utils._pytree.tree_leaves",
         "_is_param in torch.nn.parameter",
         "_opt_called in torch.optim.lr_scheduler",
+        "_step_supports_amp_scaling in torch.amp.grad_scaler",
+        "_wrapped_by_lr_sched in torch.optim.lr_scheduler",
     ),
     "torch._dynamo": (
         "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint",
@@ -134,6 +138,11 @@ NAMES = {
         "_save_model_state_pre_hook in accelerate.accelerator",
         "_schedulers in accelerate.accelerator",
         "self._models in accelerate.accelerator",
+    ),
+    "lightning": (
+        "lightning.pytorch.strategies.DDPStrategy._configure_launcher",
+        "_accelerator_connector in lightning.pytorch.trainer.trainer",
+        "_layer_sync in lightning.pytorch.strategies.parallel",
     ),
 }
 

@@ -34,9 +34,9 @@ class LightningChecks:
                 values = bytes_of(leaf.detach().contiguous().cpu())
                 self._inputs.append(hashlib.sha256(values.numpy().data).hexdigest())
 
-    def before_step(self) -> None:
+    def before_step(self, *, is_adopted: bool) -> None:
         if not self._done and (callers := _lightning_callers()):
-            for caller in callers:
+            for caller in () if is_adopted else callers:
                 _require_no_optimizer_saves(getattr(caller, "checkpoint_callbacks", ()))
             self._require_own_batches()
         self._done = True
@@ -49,8 +49,8 @@ class LightningChecks:
         if self._core.mean(same and bool(self._inputs)) == 1:
             raise UsageError(
                 "Lightning has given every rank the same batches, so all but one would work for "
-                "nothing. Give your DataLoader a DistributedSampler(dataset, engine.world_size, "
-                "engine.rank)."
+                "nothing. Use overspill.lightning.Strategy, or give each rank its own data, as "
+                "with a DistributedSampler(dataset, engine.world_size, engine.rank)."
             )
 
 
@@ -75,7 +75,7 @@ def _require_no_optimizer_saves(callbacks: Any) -> None:
             and not callback.save_weights_only
         ):
             raise UsageError(
-                "The optimizer's state is in the engine, so Lightning's ModelCheckpoint would fail "
-                "at its first save. Set enable_checkpointing=False and call Engine.save, or give "
-                "it save_weights_only=True."
+                "The state of overspill.AdamW is in the engine, so Lightning's ModelCheckpoint "
+                "would fail at its first save. Use torch.optim.AdamW and "
+                "overspill.lightning.Strategy, or set enable_checkpointing=False."
             )

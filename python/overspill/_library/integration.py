@@ -19,8 +19,8 @@ class StepChecks(Protocol):
     def note_inputs(self, inputs: Any) -> None:
         """Sees the arguments of each forward pass."""
 
-    def before_step(self) -> None:
-        """Raises to refuse the step."""
+    def before_step(self, *, is_adopted: bool) -> None:
+        """Raises to refuse the step. An optimizer that is not adopted is `overspill.AdamW`."""
 
 
 class Integration(Protocol):

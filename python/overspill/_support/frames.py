@@ -1,8 +1,9 @@
-"""Says which Python frames `torch.compile` may trace, without importing the compiler."""
+"""Looks at Python frames, and says which `torch.compile` may trace, without importing it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from inspect import currentframe
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,17 @@ _frames: Any = torch._C._dynamo.eval_frame
 
 #: The callback that `torch.compile` has set for this thread's new frames, or None.
 current_compiler: Callable[[], object] = _frames.get_eval_frame_callback
+
+
+def calling_module(skipping: str = "torch._") -> str:
+    """The module of the innermost caller, apart from this package's and those with that prefix."""
+    frame = currentframe()
+    while frame is not None:
+        name: str = frame.f_globals.get("__name__", "")
+        if not name.startswith(("overspill.", skipping)):
+            return name
+        frame = frame.f_back
+    return ""
 
 
 def hide_from_compiler(function: Any, *, callees: bool) -> None:

@@ -52,6 +52,7 @@ def foreign_names():
                     used.update(PRIVATE.findall(text))
     # One of the package's classes may have an attribute of the same name.
     own -= borrowed & {*dir(torch.nn.Module()), *dir(torch.Tensor), "_opt_called"}
+    own -= {"_configure_launcher"}  # The Strategy overrides it.
     own -= {"_autograd", "_models"}  # The package's folders, and names in its libraries too.
     overrides = set(filter(PRIVATE.match, vars(TrainerMixin))) & set(dir(transformers.Trainer))
     return ((used | borrowed) - own - HARMLESS) | overrides

@@ -166,9 +166,11 @@ class TrainOptions(JobOptions):
         "the learning rate after warm-up; linear and cosine fall towards 0",
         choices=["constant", "linear", "cosine"],
     )
-    betas: Sequence[float] = _stored((0.9, 0.999), "AdamW's betas", **_AMOUNT, nargs=2)
+    betas: Sequence[float] = _stored(
+        (0.9, 0.999), "AdamW's betas; the first is SGD's momentum", **_AMOUNT, nargs=2
+    )
     eps: float = _stored(1e-8, "AdamW's epsilon", **_AMOUNT)
-    weight_decay: float = _stored(0.01, "AdamW's decay, which spares norms and biases", **_AMOUNT)
+    weight_decay: float = _stored(0.01, "the decay, which spares norms and biases", **_AMOUNT)
     router_loss: float | None = _stored(
         None, "the weight of the routers' balancing loss; 0 turns it off", "the config's", **_AMOUNT
     )

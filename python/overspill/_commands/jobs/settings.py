@@ -9,6 +9,11 @@ SETTINGS = {
     "gradients": (_TIERS, "where the gradients live", "auto"),
     "optimizer": (_TIERS, "where the optimizer's state lives", "auto"),
     "activations": (_TIERS, "where activations wait for backward", "auto"),
+    "algorithm": (
+        "adamw|sgd|muon",
+        "the optimizer; muon leaves all but matrices to AdamW",
+        "adamw",
+    ),
     "moments": ("fp32|bf16|int8", "how AdamW's moments are stored; it changes results", "fp32"),
     "device": ("auto|cuda|cuda:N|cpu", "where the model computes; auto prefers a GPU", "auto"),
     "device_memory": (

@@ -18,8 +18,8 @@ from overspill._commands.planning.resident import peak_resident_bytes
 from overspill._commands.planning.workload import Workload
 from overspill._commands.steps import loop
 from overspill._commands.steps.loss import loss_form
+from overspill._commands.steps.optimizers import optimizer_for
 from overspill._integrations.offload import offload_with
-from overspill._library.api.engine import AdamW
 from overspill._library.api.settings import changed
 
 #: Steps that are not timed.
@@ -39,7 +39,9 @@ def run_trial(options: CompareOptions) -> int:
         loss_form(engine, model)  # Before compiling, or its sample would be compiled too.
         loop.try_lockstep_on(engine, model)
         loop.prepare(model, compiles=options.compile)
-        optimizer = AdamW(model.parameters(), lr=1e-5)
+        optimizer = optimizer_for(
+            engine, config.algorithm, [{"params": [*model.parameters()]}], 1e-5
+        )
         torch.manual_seed(engine.rank)
         vocabulary = job.model_config.get_text_config().vocab_size
         shape = (options.accumulate, 2, options.batch_size, options.seq_len)

@@ -21,7 +21,8 @@ from overspill._commands.runs.schedule import Schedule, micro_batches
 from overspill._commands.runs.signals import Signals
 from overspill._commands.steps import loop
 from overspill._commands.steps.groups import parameter_groups
-from overspill._library.api.engine import AdamW, Engine
+from overspill._commands.steps.optimizers import optimizer_for
+from overspill._library.api.engine import Engine
 
 _MOST_SKIPS_IN_A_ROW = 10
 
@@ -49,7 +50,10 @@ class Run:
         # Made after the load, so that the flags override the checkpoint's settings.
         groups = old_runs.parameter_groups(position.release, model) or parameter_groups(model)
         betas = options.betas[0], options.betas[1]
-        self._optimizer = AdamW(groups, options.lr, betas, options.eps, options.weight_decay)
+        algorithm = position.settings["algorithm"]
+        self._optimizer = optimizer_for(
+            engine, algorithm, groups, options.lr, betas, options.eps, options.weight_decay
+        )
         per_step = self._schedule.per_step
         if position.sequences_per_step not in (0, per_step):
             say(

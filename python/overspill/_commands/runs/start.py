@@ -40,7 +40,7 @@ _Say = Callable[[str], None]
 
 #: The settings that change results, which a resumed run keeps unless they are given. For the stage
 #: and lockstep see `SavedStage`.
-_STORED_SETTINGS = ("moments", "gradient_dtype", "reduce_dtype")
+_STORED_SETTINGS = ("algorithm", "moments", "gradient_dtype", "reduce_dtype")
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from torch import Tensor
 from overspill import _core
 from overspill._commands.data.sequences import Batch, batch_of
 from overspill._commands.steps.loss import loss_form, same_random_state, summed_loss
-from overspill._library.api.engine import AdamW, Engine, compile_blocks
+from overspill._commands.steps.optimizers import Optimizer
+from overspill._library.api.engine import Engine, compile_blocks
 from overspill._library.api.trainers import group_size, try_lockstep
 
 #: Tokens in the longer sample of the trial of lockstep.
@@ -71,7 +72,7 @@ def _failing_together(engine: Engine, catch_up: Callable[[], object] = tuple) ->
 
 
 def take_step(
-    engine: Engine, model: Any, optimizer: AdamW, batches: list[Batch], max_grad_norm: float
+    engine: Engine, model: Any, optimizer: Optimizer, batches: list[Batch], max_grad_norm: float
 ) -> tuple[float, float]:
     """Returns the mean loss of all ranks' tokens, and the gradient's norm before clipping.
 
@@ -120,7 +121,7 @@ def try_lockstep_on(engine: Engine, model: Any) -> None:
     try_lockstep(engine, run, trains=True)
 
 
-def has_finite_gradients(engine: Engine, model: Any, optimizer: AdamW, batch: Batch) -> bool:
+def has_finite_gradients(engine: Engine, model: Any, optimizer: Optimizer, batch: Batch) -> bool:
     """Whether a step on this batch would be taken. It changes nothing."""
     with same_random_state():
         _loss(engine, model, batch, own_terms=True).backward()

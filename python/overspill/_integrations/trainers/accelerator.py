@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,15 +24,11 @@ from overspill._integrations.trainers.offloaded_model import (
     OffloadedModel,
     device_setting,
     is_offloaded,
+    parameters_of,
     units_within,
 )
-from overspill._integrations.trainers.optimizers import (
-    clip_norm,
-    parameters_of,
-    require_replaceable,
-)
 from overspill._integrations.trainers.prepared import PreparedOptimizer, set_autocast
-from overspill._library.api.engine import AdamW, Engine, compile_blocks
+from overspill._library.api.engine import Engine, compile_blocks, is_in_engine
 from overspill._support.patches import replaced
 
 _Path = str | os.PathLike[str]
@@ -60,7 +56,7 @@ class _DispatcherWithBarriers(DataLoaderDispatcher):  # type: ignore[misc]
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """accelerate's class with one more argument, `offload={settings}`, and `engine`.
 
-    `prepare` offloads each model, and replaces a `torch.optim.AdamW`. Every rank calls it, and
+    `prepare` offloads each model, and adopts each optimizer. Every rank calls it, and
     `clip_grad_norm_`, `save_state`, `load_state`, `save_model` and `get_state_dict`.
 
     Models that share an optimizer in one call of `prepare` share an engine. With several trained
@@ -68,12 +64,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     model. These also differ from the stock class:
     - `accumulate` and `no_sync` give the same results, but stages 2 and 3 still reduce the
       gradients of each micro-batch. `engine.accumulate` reduces and fetches once for a group.
-    - `clip_grad_norm_` takes one L2 norm. Pass every parameter of its engines that has a gradient.
     - `optimizer_step_was_skipped` is true after gradients that were not finite, and prepared
       schedulers then skip their step.
     - `save_model` writes the `state_dict`, and the config if transformers can load those names. For
-      an adapter or the published names, use `engine.export`. `save_pretrained` works only with
-      `get_state_dict` as its `state_dict`.
+      an adapter or the published names, use `engine.export`.
     - Collectives such as `gather`, saves, loads, a new epoch, a dispatched batch and a pass of
       another prepared model first wait for the other ranks' forward passes. So ranks may `generate`
       different lengths.
@@ -136,8 +130,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if not isinstance(optimizer, PreparedOptimizer):
             if device_placement is None:
                 device_placement = self.device_placement
-            has_state = bool(optimizer.state)  # Otherwise there is nothing to move.
-            optimizer = PreparedOptimizer(optimizer, device_placement and has_state)
+            moves = bool(optimizer.state) and not is_offloaded(parameters_of(optimizer))
+            optimizer = PreparedOptimizer(optimizer, device_placement and moves)
         optimizer.follow_offload()
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
@@ -154,20 +148,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self.num_processes > 1 and (offloaded := self._offloaded()):
             barriers.barrier(before=offloaded[0])  # A frozen model may have run last.
         super().backward(loss, **kwargs)
-
-    def clip_grad_norm_(
-        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
-    ) -> Any:
-        parameters = _listed(parameters)
-        if not is_offloaded(parameters):
-            return super().clip_grad_norm_(parameters, max_norm, norm_type)
-        return clip_norm(parameters, max_norm, norm_type)
-
-    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-        parameters = _listed(parameters)
-        if is_offloaded(parameters):
-            raise UsageError("The engine cannot clip by value. Use clip_grad_norm_.")
-        super().clip_grad_value_(parameters, clip_value)
 
     def join_uneven_inputs(
         self, joinables: Any, even_batches: bool | None = None
@@ -285,10 +265,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Offloads those of the models that are not offloaded yet."""
         new = [model for model in dict.fromkeys(models) if _needs_an_engine(model)]
         optimizers = [getattr(o, "optimizer", o) for o in (*self._optimizers, *optimizers)]
-        taken = {parameter for model in new for parameter in model.parameters()}
-        for optimizer in optimizers:
-            if not taken.isdisjoint(parameters_of(optimizer)):
-                require_replaceable(optimizer)
         groups = _groups_of(new, optimizers)
         trained = [g for g in groups if not frozen and any(p.requires_grad for p in g.parameters())]
         device = device_setting(self.device, wants_cpu=self._wants_cpu)
@@ -312,7 +288,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Makes the stock class save or load only what no engine holds, in the given folder."""
         rest = {
             "_models": [model for model in self._models if not is_offloaded(model.parameters())],
-            "_optimizers": [o for o in self._optimizers if not isinstance(o.optimizer, AdamW)],
+            "_optimizers": [o for o in self._optimizers if not is_in_engine(o.optimizer)],
             "_save_model_state_pre_hook": {},
             "_load_model_state_pre_hook": {},
             "project_configuration": dataclasses.replace(
@@ -339,10 +315,6 @@ class TrainersAccelerator(Accelerator):
     ) -> None:
         for model in models:
             self._offload_model(model, frozen)
-
-
-def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
 def _needs_an_engine(model: nn.Module) -> bool:

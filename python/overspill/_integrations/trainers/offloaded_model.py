@@ -75,6 +75,10 @@ def device_setting(device: torch.device, *, wants_cpu: bool) -> Any:
     return "auto" if fell_back else device
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def is_offloaded(parameters: Iterable[Tensor]) -> bool:
     return any(Held.of(parameter) for parameter in parameters)
 

@@ -12,9 +12,9 @@ from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.optim import Optimizer
 
-from overspill._integrations.trainers.offloaded_model import is_offloaded
-from overspill._integrations.trainers.optimizers import parameters_of, take_over
-from overspill._library.api.engine import AdamW
+from overspill._integrations.trainers.offloaded_model import parameters_of
+from overspill._library.api.engine import adopt
+from overspill._library.api.weights import Held, follow_split
 
 
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
@@ -24,11 +24,12 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     @property
     def step_was_skipped(self) -> bool:
-        return isinstance(self.optimizer, AdamW) and self.optimizer.step_was_skipped
+        return getattr(self.optimizer, "step_was_skipped", False)
 
     def follow_offload(self) -> None:
-        if is_offloaded(parameters_of(self.optimizer)):
-            self.optimizer = take_over(self.optimizer)
+        follow_split(self.optimizer)
+        if any(held and held.trainable for held in map(Held.of, parameters_of(self.optimizer))):
+            adopt(self.optimizer)
 
 
 class _UnderAutocast:

@@ -29,7 +29,6 @@ from overspill._integrations.trainers.offloaded_model import (
     device_setting,
     is_offloaded,
 )
-from overspill._integrations.trainers.optimizers import require_replaceable, take_over
 from overspill._integrations.trainers.trl import opening_models_lazily
 from overspill._library.api.engine import Engine
 from overspill._library.api.files import staging
@@ -56,10 +55,10 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     `offload` holds the settings, and may hold `units`.
 
-    The `optim` values `adamw_torch`, `adamw_torch_fused` and `paged_adamw_32bit` select
-    `overspill.AdamW`. `adamw_8bit`, `adamw_bnb_8bit`, `paged_adamw_8bit` and `adamw_torch_8bit`
-    select it with `moments="int8"`. They need neither bitsandbytes nor torchao, and do not give
-    those libraries' bits.
+    The engine adopts the optimizer. The `optim` value `paged_adamw_32bit` selects PyTorch's AdamW.
+    `adamw_8bit`, `adamw_bnb_8bit`, `paged_adamw_8bit` and `adamw_torch_8bit` select it with
+    `moments="int8"`. They need neither bitsandbytes nor torchao, and do not give those libraries'
+    bits.
 
     A model given by name is opened with `overspill.from_pretrained`: in fp32 by default, and a
     teacher in its own dtype. Reference models, teachers, and reward models that were opened that
@@ -89,11 +88,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             super().__init__(*args, **kwargs)
         if self.model_init is not None:
             raise ConfigError("model_init cannot be combined with offload. Pass a model.")
-        if self.optimizer is not None:
-            require_replaceable(self.optimizer)
         self._offload()
         if self.optimizer is not None:
-            self.optimizer = take_over(self.optimizer)
+            self.engine.adopt(self.optimizer)
 
     @property
     def engine(self) -> Engine:
@@ -121,7 +118,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:
-            self.optimizer = take_over(super().create_optimizer(*args, **kwargs))
+            self.optimizer = self.engine.adopt(super().create_optimizer(*args, **kwargs))
         return self.optimizer
 
     @classmethod

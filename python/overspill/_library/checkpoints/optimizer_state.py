@@ -1,4 +1,4 @@
-"""What a checkpoint records of optimizers: their groups' settings, and who owns the moments."""
+"""What a checkpoint records of optimizers: their groups, and whose and what the moments are."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from torch import nn
 
 from overspill import _core
 from overspill._library.checkpoints.module_state import unwrapped
+from overspill._library.optimizers.adoption import adoption_of
+from overspill._library.optimizers.layouts import bytes_used
 from overspill._library.optimizers.moment_owners import OPTIMIZERS, MomentOwners
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.splits import split_stacks
@@ -37,6 +39,9 @@ def optimizer_state(core: _core.Engine, model: nn.Module, owners: MomentOwners) 
         "groups": newest,
         "older_groups": older,
         "outsiders": {_key(held.name): places for held, places in outsiders.items()},
+        "kinds": {_key(held.name): kind for held, kind in owners.states.kinds.items()},
+        "layouts": {_key(held.name): layout for held, layout in owners.states.layouts.items()},
+        "progress": owners.states.progress,
     }
 
 
@@ -46,9 +51,18 @@ class SavedOptimizers:
     def __init__(self, saved: dict[str, Any], directory: Path) -> None:
         self._generations = [saved["groups"], *saved.get("older_groups", ())]
         self._outsiders = saved.get("outsiders", {})
+        self._kinds, self._layouts = saved.get("kinds", {}), saved.get("layouts", {})
+        self._progress = saved.get("progress", {})
         self._directory = directory
 
-    def require_fitting(self, core: _core.Engine) -> None:
+    def require_fitting(self, core: _core.Engine, model: nn.Module) -> None:
+        for held in _weights_in({"params": model.parameters()}, core):
+            used = bytes_used(self._layouts.get(_key(held.name), {}), held.meta.shape)
+            if held.trainable and used > 4 * held.moments * held.meta.numel():
+                raise _core.CheckpointError(
+                    f"The optimizer's state for '{held.name}' in '{self._directory}' exceeds the "
+                    "plan's room. Set algorithm and moments as they were at the save."
+                )
         if any(_generations(core)):
             gc.collect()  # An optimizer that the program has dropped must not get the state.
         saved, live = self._generations[0], _generations(core)[0]
@@ -59,12 +73,18 @@ class SavedOptimizers:
             )
 
     def restore(self, core: _core.Engine, model: nn.Module, owners: MomentOwners) -> None:
-        generations = _generations(core)
+        generations, holders, states = _generations(core), _holders(core, model), owners.states
+        keys = {held: _key(held.name) for held in holders if held.trainable}
+        states.kinds = {held: self._kinds[k] for held, k in keys.items() if k in self._kinds}
+        states.layouts = {held: self._layouts[k] for held, k in keys.items() if k in self._layouts}
+        states.progress = self._progress
+        for optimizer in list(OPTIMIZERS):
+            if (adoption := adoption_of(optimizer)) and _weights_of(optimizer, core):
+                adoption.resume()
         for saved, live in zip(self._generations, generations, strict=False):
             if not _difference(saved, live, core):
                 for group, stored in zip(live, saved, strict=True):
                     group.update(stored["settings"])
-        holders = _holders(core, model)
         outsiders = {held: self._outsiders.get(_key(held.name), {}) for held in holders}
         owners.restore(holders, outsiders)
         lacks_one = len(generations) < len(self._generations)

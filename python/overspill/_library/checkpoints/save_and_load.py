@@ -128,7 +128,7 @@ def accept(
         optimizers = None
         if state.scope == _core.LoadScope.EVERYTHING:
             optimizers = SavedOptimizers(shared, directory)
-            optimizers.require_fitting(core)
+            optimizers.require_fitting(core, model)
         return Checked(state, modules, optimizers, shared["extra"], own.get("rank_extra"))
 
     return on_every_rank(core, check)

@@ -18,6 +18,8 @@ from overspill._library.checkpoints import save_and_load as checkpoints
 from overspill._library.integration import Integration
 from overspill._library.lockstep.lockstep import Lockstep
 from overspill._library.modules.attachment import Hooks
+from overspill._library.optimizers.adoption import adopt
+from overspill._library.optimizers.rules import ADAM
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.leases import current_stream
@@ -29,6 +31,7 @@ from overspill._support.tensors import DTYPES, bytes_of, held_as
 
 _Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
+_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 
 _FIELDS = {"weight": Field.WEIGHT, "exp_avg": Field.EXP_AVG, "exp_avg_sq": Field.EXP_AVG_SQ}
 
@@ -36,8 +39,8 @@ _FIELDS = {"weight": Field.WEIGHT, "exp_avg": Field.EXP_AVG, "exp_avg_sq": Field
 class Engine:
     """Holds a model's weights, gradients and optimizer state. `offload` makes one.
 
-    Every rank calls `accumulate`, `clip_grad_norm_`, `full_state`, `grad_norms`, `mean`, `barrier`,
-    `save`, `load`, `export` and `close`, in the same order.
+    Every rank calls `accumulate`, `adopt`, `clip_grad_norm_`, `full_state`, `grad_norms`, `mean`,
+    `barrier`, `save`, `load`, `export` and `close`, in the same order.
     """
 
     def __init__(
@@ -112,6 +115,25 @@ class Engine:
         """
         return self._lockstep.accumulate(function, batches)
 
+    def adopt(self, optimizer: _Optimizer) -> _Optimizer:
+        """Moves any optimizer's state and work into the engine, in place. Every rank calls it.
+
+        The result is that of the stock class on fp32 master weights. Groups, schedulers, hooks,
+        `state`, `state_dict` and `load_state_dict` go on working. Several optimizers may share the
+        parameters out. Each gains `step_was_skipped`, as `overspill.AdamW` has it.
+
+        - `torch.optim`'s own AdamW, Adam and SGD run on the engine's kernels, under the next
+          forward pass. They also gain `grad_norm` and `backward_and_step`.
+        - Any other class runs its own `step` on a few whole fp32 tensors at a time, in PyTorch's
+          memory on the device. The ranks share the tensors out. An exception can end such a step
+          halfway. It refuses a stack of experts that was split.
+
+        It first tries such a class on made-up tensors. It raises ConfigError if the class needs all
+        parameters at once, or more state than the plan has room for: see the setting `algorithm`.
+        """
+        adopt(optimizer, self._core)
+        return optimizer
+
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """As PyTorch's. Returns the global norm before clipping."""
         norm = self._steps.clip(float(max_norm))
@@ -121,12 +143,15 @@ class Engine:
         """Copies of `weight`, `exp_avg`, `exp_avg_sq` and `step`: whole, fp32 and on the CPU.
 
         A frozen weight that is neither fp32 nor bf16 keeps its dtype. Between backward and step,
-        the key `grad` gives the gradient that a step would use, or zeros if there is none.
+        the key `grad` gives the gradient that a step would use, or zeros if there is none. The
+        moments are left out if they are not Adam's.
         """
         held = Held.of(param)
         if held is None or held.core is not self._core:
             raise ConfigError("full_state takes one of the parameters of this engine's model.")
-        names = [keys] if isinstance(keys, str) else [*_FIELDS, "step"] if keys is None else keys
+        of_adam = self._steps.states.kind_of(held) == ADAM.kind
+        usual = [*_FIELDS, "step"] if of_adam else ["weight", "step"]
+        names = [keys] if isinstance(keys, str) else usual if keys is None else keys
 
         def read(key: str) -> Tensor:
             if key == "step":
@@ -136,6 +161,8 @@ class Engine:
             if key not in _FIELDS:
                 known = ", ".join(_FIELDS)
                 raise ConfigError(f"There is no '{key}'. Ask for {known}, step or grad.")
+            if key not in usual:
+                raise ConfigError(f"'{held.name}' has no moments of Adam. Read optimizer.state.")
             if held.dtype in DTYPES:
                 return held.read_field(_FIELDS[key], torch.float32)
             if key == "weight":
@@ -277,6 +304,7 @@ class Engine:
         The optimizers need the groups that they had at the save, and get their settings back.
         - Moments go back to the optimizer that had them, known by its order of creation. If no
           optimizer exists yet, the next one takes the moments and keeps its own settings.
+        - An optimizer of another class than the saved state's starts afresh, with a warning.
         - Moments of another type are converted, with a warning. Only conversion to fp32 is exact.
         - If experts are split differently than at the save, int8 moments may be rounded again, and
           a joined stack takes the largest step count of its groups. Both give a warning.
@@ -419,9 +447,11 @@ class Engine:
     def _end(self, how: Callable[[], None]) -> None:
         self._passes.release_memory()
         self._gradients.closed = True
+        for held in filter(None, map(Held.of, self._model.parameters())):
+            held.host_copy = None
         self._hooks.remove()
         self._lockstep.close()
         how()
 
     def _with_state_dict(self, purpose: str, work: Callable[[], _Result]) -> _Result:
-        return self._passes.with_all_ranks(purpose, lambda: self._hooks.allowing_state_dict(work))
+        return self._passes.with_all_ranks(purpose, lambda: self._hooks.without_gathering(work))

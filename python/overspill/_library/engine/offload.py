@@ -14,16 +14,19 @@ from overspill import _core
 from overspill._library.checkpoints.saved_stage import SavedStage
 from overspill._library.engine.engine import Engine
 from overspill._library.engine.offloaded import Offloaded
+from overspill._library.engine.saving import share_entries
 from overspill._library.integration import Integration
 from overspill._library.lockstep.lockstep import Lockstep
 from overspill._library.modules.attachment import Hooks
 from overspill._library.modules.compiling import without_compiler
+from overspill._library.optimizers.adoption import refuse_other_optimizers
 from overspill._library.optimizers.moment_owners import OPTIMIZERS
 from overspill._library.optimizers.steps import Steps
 from overspill._library.parameters.buffers import share_buffers
 from overspill._library.parameters.guard import Guard, become
 from overspill._library.parameters.handover import Named, load_weights, spec_of
 from overspill._library.parameters.held import Held
+from overspill._library.parameters.host_copies import HostCopies
 from overspill._library.parameters.pending import Pending
 from overspill._library.parameters.refusals import ParameterPlaces, require_supported
 from overspill._library.parameters.splits import follow_split
@@ -32,6 +35,7 @@ from overspill._library.parameters.units import Unit
 from overspill._library.passes.gradients import Gradients
 from overspill._library.passes.parts import Parts
 from overspill._library.settings import changed
+from overspill._support.attendance import Attendance
 from overspill._support.device import prepare_gpu
 from overspill._support.heap import keep_pages_for_gradients
 from overspill._support.interrupts import let_ctrl_c_end_waits
@@ -86,7 +90,7 @@ def build_engine(
         if read_weights:
             load_weights(core, named)
         share_buffers(core, model, device)
-    return _attach(model, units, named, core, config.timeout, integration)
+    return _attach(model, units, named, core, config, integration)
 
 
 def replace_engine(model: nn.Module, engine: Engine, offload_again: Callable[[], None]) -> None:
@@ -112,29 +116,44 @@ def _free_dropped_engines() -> None:
         gc.collect()  # A graph that the model kept has held on to the parameters until now.
 
 
+def _describe(weights: list[Held], units: list[Unit], config: _core.Config) -> None:
+    rows = {name for unit in units for name in unit.rows}
+    matrices = {name for unit in units for name in unit.matrices}
+    for held in weights:
+        held.is_rows, held.is_block_matrix = held.name in rows, held.name in matrices
+        if config.moments == "fp32":
+            held.moments = _core.moment_count(config, held.is_block_matrix)
+        if config.gradient_dtype == "fp32":
+            held.gradient_dtype = torch.float32
+
+
 def _attach(
     model: nn.Module,
     units: list[Unit],
     named: Named,
     core: _core.Engine,
-    timeout: float,
+    config: _core.Config,
     integration: Integration,
 ) -> Engine:
     """Builds the parts, and turns the parameters into guards."""
     owners = [unit.parameters.values() for unit in units if unit.parameters]
-    parts = Parts(core, model, [len(parameters) for parameters in owners], timeout)
+    parts = Parts(core, model, [len(parameters) for parameters in owners], config.timeout)
     _gradients_of_engines.add(parts.gradients)
     if parts.device.type == "cpu":
         sizes = ([p.nbytes for p in unit if p.requires_grad] for unit in owners)
         keep_pages_for_gradients(sizes, threads=core.plan.lockstep)
     places, checks = ParameterPlaces(), integration.step_checks(core)
     parts.forward.input_observers.append(checks.note_inputs)
-    steps = Steps(parts, places, checks)
+    attendance = Attendance(core, find_world(config.timeout))
+    steps = Steps(parts, places, checks, HostCopies(core, config.nvme_dirs), attendance)
+    refuse_other_optimizers()
     pairs = transposed_pairs(model)
     for tensor_id, (name, parameter) in named.items():
         parts.weights.append(held := Offloaded(name, parameter, tensor_id, parts, steps))
         become(parameter, Guard(held))
+    _describe(parts.weights, units, config)
     tie_transposes(parts.weights, pairs)
     places.note(model)
-    hooks = Hooks(parts, model, units)
-    return Engine(model, parts, hooks, steps, Lockstep(parts, model, units, timeout), integration)
+    hooks = Hooks(parts, model, units, share_entries)
+    lockstep = Lockstep(parts, model, units, config.timeout)
+    return Engine(model, parts, hooks, steps, lockstep, integration)

@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from overspill._core import Field, UsageError
+from overspill._library.engine import saving
+from overspill._library.engine.gradient import Gradient
 from overspill._library.optimizers.steps import Steppable, Steps
 from overspill._library.parameters.guard import (
+    Args,
     Geometry,
     Guard,
+    Kwargs,
     Loan,
-    forbid_address,
     make_ordinary,
-    no_memory,
     require_alike,
     was_assigned_as_data,
 )
@@ -141,10 +144,14 @@ class Offloaded(Steppable):
     def storage(self) -> torch.UntypedStorage:
         return self.real_view(self.whole).untyped_storage()
 
+    def for_saver(self, guard: Guard) -> Tensor | None:
+        return None if self._passes.active else saving.shown_to_saver(guard, self)
+
+    def postpone(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        return saving.moved_for_saver(func, args, kwargs, self)
+
     def copy_to_save(self, guard: Guard) -> Tensor:
-        if self._parts.ranks > 1:
-            raise no_memory(self)
-        return super().copy_to_save(guard)
+        return guard.geometry.within(saving.host_copy(self))
 
     def gradient(self, guard: Guard) -> Tensor | None:
         if not self._is_trained(guard):
@@ -153,9 +160,8 @@ class Offloaded(Steppable):
             waiting = super().gradient(guard)  # It is set only while a user's hook runs.
             if waiting is not None:
                 return waiting
-        exists = self._passes.query(lambda: self._gradients.exists(self))
-        if exists or self._passes.query(lambda: self._gradients.is_defined(self)):
-            return HeldGradient(self, consumed=not exists)
+        if self._passes.query(lambda: self._gradients.is_defined(self)):
+            return Guard(Gradient(self, self._gradients))
         return None
 
     def set_gradient(self, guard: Guard, value: Tensor | None) -> None:
@@ -164,82 +170,14 @@ class Offloaded(Steppable):
         elif value is None:
             super().set_gradient(guard, None)
             self.zero_grad(drop=True)
-        elif not (isinstance(value, HeldGradient) and value.backing is self):
-            raise _out_of_reach(self, consumed=False)
+        elif (
+            guard.is_leaf and super().gradient(guard) is not None
+        ):  # A hook changes this rank's own gradient.
+            super().set_gradient(guard, value)
+        elif not Guard(gradient := Gradient(self, self._gradients)).is_same_view(value):
+            gradient.replace(value)
 
     def _is_trained(self, guard: Guard) -> bool:
         """Whether it is the trainable parameter, or the guard that replaces it during a call."""
         is_parameter = guard is self.parameter or hasattr(guard.grad_fn, "taken_weights")
         return self.trainable and is_parameter
-
-
-def _out_of_reach(held: Held, *, consumed: bool) -> UsageError:
-    state = (
-        "was in the engine, and the step has consumed it. Methods that read .grad after a step, "
-        "such as AdaLoRA, are not supported"
-        if consumed
-        else "is in the engine, where only zero_grad, Engine.clip_grad_norm_ and overspill.AdamW "
-        "can work on it. Use those"
-    )
-    return UsageError(
-        f"The gradient of '{held.name}' {state}. To read it, call "
-        "Engine.full_state(param, 'grad') or Engine.grad_norms() between backward and step."
-    )
-
-
-def _changes_nothing(name: str, func: Any, args: Any, kwargs: Any) -> bool:
-    """Whether this is a `Module.to` that leaves the gradient as it is, as at Lightning's end."""
-    if name == "__set__":
-        return all(type(a) is HeldGradient and a.backing is args[0].backing for a in args)
-    if name not in ("to", "cpu", "cuda", "float", "bfloat16") or type(args[0]) is not HeldGradient:
-        return False
-    like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
-    return (
-        not any(type(a) is HeldGradient for a in args[1:])
-        and func(like, *args[1:], **kwargs) is like
-    )
-
-
-class HeldGradient(Tensor):
-    """What `.grad` shows. It can be zeroed, and any other use raises."""
-
-    backing: Offloaded
-    consumed: bool
-
-    _HARMLESS = ("shape", "dtype", "device", "grad_fn", "requires_grad", "size", "numel", "dim")
-    _ASKED_BY_TO = (
-        Tensor.is_floating_point,
-        Tensor.is_complex,
-        torch._has_compatible_shallow_copy_type,
-    )
-
-    @staticmethod
-    def __new__(cls: type[HeldGradient], held: Offloaded, *, consumed: bool) -> HeldGradient:
-        gradient = Tensor._make_wrapper_subclass(
-            cls, held.meta.shape, dtype=held.dtype, device=held.device
-        )
-        forbid_address(gradient)
-        gradient.backing, gradient.consumed = held, consumed
-        return gradient
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in cls._HARMLESS or func in cls._ASKED_BY_TO:
-            return torch._C._disabled_torch_function_impl(func, types, args, kwargs or {})
-        if _changes_nothing(name, func, args, kwargs or {}):
-            return args[0]
-        if name == "zero_":
-            args[0].backing.zero_grad(drop=False)
-        if name in ("zero_", "data", "detach", "detach_", "requires_grad_"):
-            return args[0]
-        return cls.__torch_dispatch__(func, types, args, kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        first = next(leaf for leaf in leaves if isinstance(leaf, HeldGradient))
-        raise _out_of_reach(first.backing, consumed=first.consumed)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"<gradient of {self.backing.name}, in the engine>"

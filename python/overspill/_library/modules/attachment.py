@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from overspill._hooks import _RefuseStateDict
+from overspill._hooks import _AfterStateDict
 from overspill._library.modules.compiling import units_inside
 from overspill._library.modules.forwards import Shared, UnitForward
 from overspill._library.parameters.refusals import refuse_wrappers
@@ -44,10 +44,17 @@ class _Uncompiled:
 class Hooks:
     """All that the engine adds to a model. Make it once the parameters are guards."""
 
-    def __init__(self, parts: Parts, model: nn.Module, units: list[Unit]) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        model: nn.Module,
+        units: list[Unit],
+        share_entries: Callable[[dict[str, Any], str], None],
+    ) -> None:
         self._forward = parts.forward
         self._shared = Shared(parts)
-        self._refusal = _RefuseStateDict(enabled=True)
+        self._sharing = _AfterStateDict()
+        self._sharing.action = share_entries
         self._forwards: dict[nn.Module, UnitForward] = {}
         self._had_own = {unit.module for unit in units if "forward" in unit.module.__dict__}
         self._handles = [refuse_wrappers()]
@@ -58,7 +65,7 @@ class Hooks:
             forward = UnitForward(self._shared, unit, within)
             unit.module.forward = self._forwards[unit.module] = forward
             if parts.ranks > 1:
-                self._handles.append(unit.module.register_state_dict_pre_hook(self._refusal))
+                self._handles.append(unit.module.register_state_dict_post_hook(self._sharing))
         self._compilers = [m for m in model.modules() if hasattr(type(m), "get_compiled_call")]
         for module in self._compilers:
             vars(module)["get_compiled_call"] = _Uncompiled(module)
@@ -72,12 +79,14 @@ class Hooks:
         forward = self._forwards.get(module)
         return self._forward.call(forward.places if forward else {})
 
-    def allowing_state_dict(self, work: Callable[[], _Result]) -> _Result:
+    def without_gathering(self, work: Callable[[], _Result]) -> _Result:
+        """Runs work whose calls of `state_dict` need the weights' guards, and not their values."""
+
         def exempt() -> _Result:
-            self._refusal.exempt = get_ident()
+            self._sharing.exempt = get_ident()
             return work()
 
-        return with_cleanup(exempt, lambda: setattr(self._refusal, "exempt", None))
+        return with_cleanup(exempt, lambda: setattr(self._sharing, "exempt", None))
 
     def remove(self) -> None:
         self._shared.attached = False

@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
-import logging
 import math
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from overspill._core import ConfigError, UsageError
-from overspill._library.optimizers.moment_owners import OPTIMIZERS
-from overspill._library.optimizers.steps import Steppable, StepRequest, Steps
-from overspill._library.parameters.held import Held
+from overspill._library.optimizers.moment_owners import OPTIMIZERS, register
+from overspill._library.optimizers.rules import adam_group
+from overspill._library.optimizers.steps import (
+    StepRequest,
+    Steps,
+    ids_by_group,
+    slots_of,
+    zero_grad,
+)
 from overspill._library.parameters.splits import follow_split
-
-if TYPE_CHECKING:
-    from overspill._core import _Group
-
-
-_numbers = itertools.count()
 
 
 def _state_elsewhere(*_: object) -> NoReturn:
     raise UsageError(
         "The optimizer's state is in the engine. Save it with Engine.save, or read a parameter's "
-        "with Engine.full_state. With accelerate, use overspill.accelerate.Accelerator. With "
-        "Lightning, set enable_checkpointing=False, or save only the weights."
+        "with Engine.full_state. For a state_dict, give Engine.adopt a torch.optim.AdamW in place "
+        "of this optimizer."
     )
 
 
@@ -66,7 +64,7 @@ class AdamW(torch.optim.Optimizer):
         #: The global norm of the last step's gradients, after any clipping.
         self.grad_norm: float | None = None
         follow_split(self)
-        OPTIMIZERS[self] = next(_numbers)
+        register(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Consumes the gradients. The work runs under the next forward pass.
@@ -82,8 +80,6 @@ class AdamW(torch.optim.Optimizer):
         self.step_was_skipped = True  # It stays so if the engine raises.
         self.grad_norm = steps.step(request)
         self.step_was_skipped = not math.isfinite(self.grad_norm)
-        if self.step_was_skipped and steps.rank == 0:
-            logging.getLogger("overspill").warning("Skipped a step: its gradients were not finite.")
         return loss
 
     def backward_and_step(self, loss: Tensor) -> None:
@@ -103,10 +99,7 @@ class AdamW(torch.optim.Optimizer):
         self._opt_called = True  # Schedulers look for a step before their own.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if (held := Steppable.of(parameter)) and held.trainable:
-                    held.zero_grad(drop=set_to_none)
+        zero_grad(self, set_to_none)
 
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
@@ -127,37 +120,11 @@ class AdamW(torch.optim.Optimizer):
         _state_elsewhere()
 
     def _request(self) -> tuple[Steps, StepRequest]:
-        engines = set()
-        weights: list[Held] = []
-        groups: list[_Group] = []
-        for group in self.param_groups:
-            require_plain_adamw(group)
-            ids = []
-            for parameter in group["params"]:
-                held = Steppable.of(parameter)
-                if held is None and parameter.requires_grad:
-                    raise UsageError(
-                        f"The optimizer has a parameter of shape {list(parameter.shape)} that no "
-                        "engine holds. Add it to the model before offload, or give it to an "
-                        "optimizer of its own."
-                    )
-                if held is not None and held.trainable:
-                    engines.add(held.steps)
-                    ids.append(held.id)
-                    weights.append(held)
-            beta1, beta2 = map(float, group["betas"])
-            lr, eps, decay = (float(group[name]) for name in ("lr", "eps", "weight_decay"))
-            groups.append((ids, lr, beta1, beta2, eps, decay))
-        if len(engines) != 1:
-            raise UsageError(
-                f"The optimizer has trainable parameters of {len(engines)} offloaded models. Give "
-                "each trained model one, or offload them together: in an nn.ModuleList, or in one "
-                "call of the Accelerator's prepare."
-            )
-        return engines.pop(), StepRequest(OPTIMIZERS[self], weights, groups)
-
-
-def require_plain_adamw(group: Mapping[str, Any]) -> None:
-    for option in ("amsgrad", "maximize"):
-        if group.get(option):
-            raise ConfigError(f"AdamW's {option} is not supported. Leave it out.")
+        steps, slots = slots_of(self)
+        groups = []
+        for ids, group in zip(ids_by_group(self, slots), self.param_groups, strict=True):
+            for option in ("amsgrad", "maximize"):
+                if group.get(option):
+                    raise ConfigError(f"AdamW's {option} is not supported. Leave it out.")
+            groups.append(adam_group(ids, group))
+        return steps, StepRequest(OPTIMIZERS[self], [slot.held for slot in slots], groups)

@@ -83,7 +83,13 @@ class Backing(abc.ABC):
     def views(self) -> list[Guard]:
         """The live guards of these values."""
         alive = (view() for view in self._views)
-        return [guard for guard in alive if isinstance(guard, Guard) and guard.backing is self]
+        return [
+            guard for guard in alive if isinstance(guard, Guard) and guard.backing.stands_for(self)
+        ]
+
+    def stands_for(self, other: object) -> bool:
+        """Whether it shows the other backing's values."""
+        return other is self
 
     def note_data(self, data: Guard) -> None:  # noqa: B027
         """Hears of each `data` that is handed out."""
@@ -119,6 +125,10 @@ class Backing(abc.ABC):
 
     def storage(self) -> torch.UntypedStorage:
         raise no_memory(self)
+
+    def for_saver(self, guard: Guard) -> Tensor | None:
+        """The values at a lasting address, if the caller only writes them to a file."""
+        return None
 
     def lend_quickly(self, guard: Guard, first: bool) -> Tensor | None:
         """The values of one guard of a product, or None if the product needs a `Loan`."""
@@ -262,6 +272,8 @@ class Guard(Tensor):
         return handle
 
     def data_ptr(self) -> int:
+        if (values := self.backing.for_saver(self)) is not None:
+            return values.data_ptr()
         try:
             return self.backing.real_view(self.geometry).data_ptr()
         except UsageError as error:
@@ -277,7 +289,8 @@ class Guard(Tensor):
         return self.backing.real_view(self.geometry).clone().__dlpack__(**options)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self.backing.storage()
+        values = self.backing.for_saver(self)
+        return self.backing.storage() if values is None else values.untyped_storage()
 
     def tolist(self) -> Any:
         return self.in_memory().tolist()
@@ -299,7 +312,7 @@ class Guard(Tensor):
         return self._like_self(self.backing.copy_to_save(self)).__reduce_ex__(protocol)
 
     def is_same_view(self, other: Tensor) -> bool:
-        same = isinstance(other, Guard) and other.backing is self.backing
+        same = isinstance(other, Guard) and other.backing.stands_for(self.backing)
         return same and other.geometry == self.geometry  # type: ignore[attr-defined]
 
     def in_memory(self) -> Tensor:
@@ -347,8 +360,8 @@ class _NoAddress(UsageError, NotImplementedError):
 def no_memory(backing: Backing) -> UsageError:
     return UsageError(
         f"'{backing.name}' is offloaded, so it has no memory of its own to point to. To save the "
-        "weights, call Engine.export. For a copy of one, call its clone(). Give torch.export a "
-        "copy.deepcopy of the model."
+        "weights, call save_pretrained, torch.save or Engine.export. For a copy of one, call its "
+        "clone(). Give torch.export a copy.deepcopy of the model."
     )
 
 
@@ -437,7 +450,7 @@ def written_arguments(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """The attributes that the user and other libraries have set."""
-    own = ("backing", "geometry", "is_data", "_is_param")
+    own = ("backing", "geometry", "is_data", "addressed", "_is_param")
     return {k: v for k, v in tensor.__dict__.items() if k not in own}
 
 

@@ -30,7 +30,10 @@ def spec_of(units: list[Unit]) -> list[_Unit]:
         tensor = name, [*p.shape], held_as(p.dtype), p.requires_grad, ELEMENT_TYPES[p.dtype]
         return *tensor, *unit.rows.get(name, ())
 
-    return [(u.name, [row(u, *item) for item in u.parameters.items()]) for u in units]
+    def matrices(unit: Unit) -> list[int]:
+        return [index for index, name in enumerate(unit.parameters) if name in unit.matrices]
+
+    return [(u.name, [row(u, *item) for item in u.parameters.items()], matrices(u)) for u in units]
 
 
 def _pending(parameter: Tensor) -> Pending | None:

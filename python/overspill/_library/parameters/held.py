@@ -36,6 +36,14 @@ class Held(Backing):
         self.transpose: Held | None = None
         #: The values before the last step, until the transpose's update has been added.
         self.before_step: Tensor | None = None
+        #: Whether it is a part of a stack of experts. See splits.py.
+        self.is_rows = False
+        self.is_block_matrix = False
+        #: For how many fp32 values of optimizer state each element has room.
+        self.moments = 0
+        self.gradient_dtype = self.dtype
+        #: A whole copy that a save has asked for. All ranks drop theirs when a weight changes.
+        self.host_copy: Tensor | None = None
 
     @classmethod
     def of(cls, tensor: object) -> Self | None:
@@ -56,10 +64,20 @@ class Held(Backing):
         self.core.broadcast(torch.frombuffer(rank_0, dtype=torch.uint8))
         return self.core.mean(rank_0 != mine) == 0
 
+    def require_alike_on_ranks(self, values: Tensor, name: str) -> None:
+        """For an edit of this weight's gradient or optimizer state."""
+        if not self.agrees_with_rank_0(values):
+            raise _core.UsageError(
+                f"An edit gives '{name}' other values on some ranks than on rank 0, so it was not "
+                "made. Make the same edit on every rank, with the same seed if it is random."
+            )
+
     def store(self, values: Tensor) -> None:
         """Gives the engine rank 0's values. Every rank calls it, with no lease on the unit."""
+        self.host_copy = None
         self.core.write(self.id, bytes_of(values.cpu()))
         if self.transpose is not None:
+            self.transpose.host_copy = None
             self.core.write(self.transpose.id, bytes_of(values.cpu().T.contiguous()))
             self.before_step = self.transpose.before_step = None
 

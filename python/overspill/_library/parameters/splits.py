@@ -33,7 +33,7 @@ class _Split(Pending):
     def _refuse(self) -> NoReturn:
         raise UsageError(
             f"'{self.name}' was split into groups of experts, which have parameters of their own. "
-            "Train them with overspill.AdamW, and ask the model for its parameters after offload."
+            "Give Engine.adopt the optimizer, and ask the model for its parameters after offload."
         )
 
 

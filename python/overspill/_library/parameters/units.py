@@ -31,6 +31,8 @@ class Unit:
     part_of: nn.Module | None = None
     #: For each parameter that is a range of a larger tensor's rows: its name and the first row.
     rows: dict[str, tuple[str, int]] = field(default_factory=dict)
+    #: The parameters that are matrices of a repeated block, or stacks of experts' matrices.
+    matrices: set[str] = field(default_factory=set)
 
 
 def divide(
@@ -64,7 +66,21 @@ def divide(
             for parameter in member.parameters(recurse=False):
                 if parameter in names:
                     unit.parameters[names.pop(parameter)] = parameter
+    matrices = _block_matrices(model)
+    for unit in units.values():
+        unit.matrices = {name for name, each in unit.parameters.items() if each in matrices}
     return list(units.values())
+
+
+def _block_matrices(model: nn.Module) -> set[nn.Parameter]:
+    return {
+        parameter
+        for block in _repeated_blocks(model)
+        for path, module in block.named_modules()
+        for name, parameter in module.named_parameters(path, recurse=False)
+        if parameter.dim() in ((2, 3) if _EXPERTS.search(name) else (2,))
+        and not (isinstance(module, nn.Embedding) or name.endswith("bias"))
+    }
 
 
 def _has_parameters(module: nn.Module) -> bool:

@@ -1,7 +1,8 @@
-"""Hands gradients to the engine, and drops them."""
+"""Hands gradients to the engine, scales them and drops them."""
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import suppress
 from threading import get_ident
 
@@ -52,10 +53,16 @@ class Gradients:
         # The engine works on whole units, so resets are batched. So are loose gradients, which
         # come one at a time from uses outside the unit's module.
         self._resets: dict[Held, bool] = {}
+        self._factors: dict[Held, float] = {}
         self._resetter: int | None = None
         self._loose: dict[Held, Tensor] = {}
         #: The parameters whose gradients are partial, because the last backward pass failed.
         self.incomplete: set[Held] = set()
+        #: The gradients that a step has consumed and nothing has zeroed. True if its optimizer was
+        #: adopted: a script for PyTorch expects the next backward pass to add to those.
+        self.consumed: dict[Held, bool] = {}
+        #: How often each `grad` has been dropped or replaced.
+        self.drops: Counter[Held] = Counter()
         self.closed = False
 
     def exists(self, held: Held) -> bool:
@@ -66,12 +73,23 @@ class Gradients:
         is_dropped = self.closed or self._resets.get(held)
         return not is_dropped and self._core.gradient_is_defined(held.id)
 
+    def is_consumed(self, held: Held) -> bool:
+        return held in self.consumed and (self.consumed[held] or not self.exists(held))
+
+    def scale(self, held: Held, factor: float) -> None:
+        """Only records the factor. One that is common to a whole unit then moves no bytes."""
+        self._resetter = get_ident()
+        self._factors[held] = factor * self._factors.get(held, 1)
+
     def reset(self, held: Held, *, drop: bool) -> None:
         """Only records the reset, so it needs no lock. `apply_resets` tells the engine."""
         if (batch := self._turns.mine()) and (batch.index > 0 or self._turns.has_gradients):
             self._turns.wait_until_alone("zero_grad")
         self._resetter = get_ident()
         self._resets[held] = drop or self._resets.get(held, False)
+        self._factors.pop(held, None)
+        self.consumed.pop(held, None)
+        self.drops[held] += drop
         self.incomplete.discard(held)
         held.take_accumulated()  # A pass that was cut short may have left one there.
 
@@ -81,6 +99,10 @@ class Gradients:
             self.apply_resets()
 
     def apply_resets(self) -> None:
+        """It also applies the factors."""
+        if self._factors:
+            factors, self._factors = self._factors, {}
+            self._core.scale_gradients([held.id for held in factors], list(factors.values()))
         if not self._resets:
             return
         resets = self._resets.copy()

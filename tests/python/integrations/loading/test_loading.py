@@ -237,23 +237,13 @@ def get_weights_out(nvme, out):
     twins = Twins(llama(), **nvme).train()
     if twins.engine.rank == 0:
         with pytest.raises(overspill.UsageError, match="export"):
-            twins.model.save_pretrained(out)
-        with pytest.raises(overspill.UsageError, match="export"):
             torch.save(twins.model, out / "pickled")
-    if twins.engine.world_size == 1:
-        torch.save(twins.model.state_dict(), out / "state")
-        state = torch.load(out / "state")
-        assert type(state["lm_head.weight"]) is torch.Tensor
-        torch.testing.assert_close(state, twins.reference.state_dict(), rtol=0, atol=5e-4)
-    elif twins.engine.rank == 0:
-        with pytest.raises(overspill.UsageError, match="export"):
-            twins.model.state_dict()
     with pytest.raises(overspill.UsageError, match=r"Engine\.save"):
         twins.optimizer.state_dict()
     twins.train()
 
 
-def test_other_ways_out_give_real_weights_or_name_export(ranks, nvme, scratch):
+def test_a_pickle_of_the_model_is_refused_and_names_export(ranks, nvme, scratch):
     on_ranks(ranks, get_weights_out, nvme, scratch)
 
 

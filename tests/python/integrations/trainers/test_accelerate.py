@@ -447,11 +447,9 @@ def ask_for_what_cannot_work():
     accelerator, model = Accelerator(**CPU), Stack()
     with refused("prepare"):
         _ = accelerator.engine
-    with refused("SGD.*AdamW"):
-        accelerator.prepare(model, torch.optim.SGD(model.parameters()))
-    with refused("amsgrad"):
-        accelerator.prepare(model, torch.optim.AdamW(model.parameters(), amsgrad=True))
-    assert type(model.blocks[0].weight) is nn.Parameter
+    other = Stack()
+    with refused("all parameters at once"):
+        Accelerator(**CPU).prepare(other, torch.optim.LBFGS(other.parameters()))
     by_hand = Stack()
     with overspill.offload(by_hand), refused("offload={settings}"):
         accelerator.prepare(by_hand)
@@ -461,17 +459,10 @@ def ask_for_what_cannot_work():
     scheduler = torch.optim.lr_scheduler.StepLR(original, 1)
     model, optimizer, scheduler = accelerator.prepare(model, original, scheduler)
     accelerator.backward(model())
-    with refused("clip_grad_norm_"):
-        accelerator.clip_grad_value_(model.parameters(), 1.0)
-    with refused("L2"):
-        accelerator.clip_grad_norm_(model.parameters(), 1.0, norm_type=1)
-    with refused("'blocks.1.weight' was left out"):
-        accelerator.clip_grad_norm_(model.blocks[0].parameters(), 1.0)
-    with refused("overspill.AdamW"):
-        original.step()
     optimizer.step()
     assert steps == [1] and not accelerator.optimizer_step_was_skipped
 
+    optimizer.zero_grad()
     accelerator.backward(model() * torch.inf)
     optimizer.step()
     scheduler.step()
@@ -512,4 +503,5 @@ def test_an_optimizer_that_is_prepared_again_keeps_its_moments():
         _, stepper = accelerator.prepare(model, optimizer)
         accelerator.backward(model())
         stepper.step()
+        stepper.zero_grad()
     assert all(state["step"] == 2 for state in whole_state(accelerator.engine, model).values())

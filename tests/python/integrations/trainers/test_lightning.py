@@ -75,8 +75,13 @@ def use_the_trainer(lightning, nvme, out):
     reloaded = Plain()
     reloaded.load_state_dict(torch.load(saver.best_model_path)["state_dict"])
     assert_same_weights(reloaded, fit(Plain))
-    with in_the_engine("gradient"):
-        fit(Offloaded, **clip)
+    assert_same_weights(fit(Offloaded, **clip), fit(Plain, **clip))
+    adopted = fit(Plain, strategy=overspill.lightning.Strategy(**nvme), **clip)
+    assert_same_weights(adopted, fit(Plain, **clip))
+    with pytest.raises(overspill.ConfigError, match="Leave that to the Strategy"):
+        fit(Offloaded, strategy=overspill.lightning.Strategy())
+    with pytest.raises(overspill.ConfigError, match="bf16-true"):
+        fit(Plain, strategy=overspill.lightning.Strategy(), precision="16-true")
     with in_the_engine("state"):
         fit(Offloaded, refused := Offloaded(), enable_checkpointing=True)
     assert refused.engine.stats()["steps"] == 0
@@ -102,8 +107,7 @@ def use_fabric(lightning, nvme, out):
         with in_the_engine("state"):
             fabric.save(out / "fabric.ckpt", {"model": model, "optimizer": optimizer})
         fabric.backward(model(ROWS.to(fabric.device)).sum())
-        with in_the_engine("gradient"):
-            fabric.clip_gradients(model, optimizer, max_norm=0.01)
+        assert fabric.clip_gradients(model, optimizer, max_norm=0.01) > 0.01
 
 
 def use_lightning(nvme, out):

@@ -64,6 +64,7 @@ class Job:
         for model, optimizer in zip(self.models, self.optimizers, strict=True):
             self.accelerator.backward(model())
             optimizer.step()
+            optimizer.zero_grad()
         self.scheduler.scheduler.step()
         self.count.num_batches_tracked += 1
         return self

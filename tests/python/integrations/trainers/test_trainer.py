@@ -280,13 +280,16 @@ def bring_an_optimizer(tiny, out):
         )
         trainers[-1].train()
     assert_same_history(*trainers)
-    with pytest.raises(overspill.ConfigError, match=r"SGD.*adamw_torch"):
-        Trainer(
-            overspill.from_pretrained(tiny), arguments(out, optim="sgd"), **plain_job(tiny)
-        ).train()
+    trainers = [
+        kind(AUTO.from_pretrained(tiny), arguments(out, optim="adafactor"), **plain_job(tiny))
+        for kind in (transformers.Trainer, Trainer)
+    ]
+    for trainer in trainers:
+        trainer.train()
+    assert_same_history(*trainers)
 
 
-def test_a_users_adamw_is_taken_over_and_other_optimizers_are_refused(tiny, scratch):
+def test_a_users_optimizer_and_that_of_optim_are_adopted(tiny, scratch):
     launched(1, bring_an_optimizer, tiny, scratch)
 
 

@@ -90,17 +90,12 @@ def test_the_optimizers_state_cannot_be_read_reset_or_copied_past_the_engine(use
         use(overspill.AdamW(model.parameters()), model.blocks[0].weight)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adafactor", "GradScaler"])
-def test_what_needs_the_gradients_raises_and_changes_nothing(name):
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adafactor"])
+def test_an_optimizer_that_was_not_adopted_raises_and_changes_nothing(name):
     twins = Twins(Stack())
     with twins.engine:
         twins.backward(stack_loss)
-        with pytest.raises(overspill.UsageError, match=r"overspill\.AdamW"):
-            if name == "GradScaler":
-                scaler = torch.amp.GradScaler(twins.engine.device.type)
-                scaler.scale(torch.ones((), device=twins.engine.device))
-                scaler.step(twins.optimizer)
-            else:
-                getattr(torch.optim, name)(twins.model.parameters()).step()
+        with pytest.raises(overspill.UsageError, match=r"engine\.adopt"):
+            getattr(torch.optim, name)(twins.model.parameters()).step()
         twins.step()
         twins.check()

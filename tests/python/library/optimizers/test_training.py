@@ -164,19 +164,6 @@ def test_clipping_above_and_below_the_threshold(ranks, nvme):
     on_ranks(ranks, clip, nvme)
 
 
-@pytest.mark.parametrize("stock", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor])
-def test_stock_clipping_and_optimizers_raise_and_change_nothing(stock):
-    model = Stack()
-    engine = overspill.offload(model)
-    before = whole_state(engine, model)
-    model().backward()
-    with pytest.raises(overspill.UsageError, match=r"blocks\.0\.weight.*Engine\.clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
-    with pytest.raises(overspill.UsageError, match=r"overspill\.AdamW"):
-        stock(model.parameters()).step()
-    assert_same_bits(whole_state(engine, model), before)
-
-
 def four_groups(model):
     blocks = model.blocks
     return [

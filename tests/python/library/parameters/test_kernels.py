@@ -180,7 +180,7 @@ def test_nothing_gets_a_null_pointer_for_a_weight(nvme):
             outside_a_pass()
     gradient = weight.grad
     with pytest.raises(RuntimeError, match="data pointer"), torch._C.DisableTorchFunction():
-        gradient.data_ptr()
+        torch.Tensor.data_ptr(gradient)
 
 
 def test_ties_can_be_found_by_address_before_offload(scratch):
