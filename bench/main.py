@@ -14,6 +14,7 @@ from harness import ROOT
 NAMES = [
     "adam",
     "moments",
+    "optimizers",
     "quality",
     "nvme",
     "overlap",

@@ -15,6 +15,7 @@ The parts, in order:
            prediction. The model is models/llama-3b, with fewer blocks if need be.
   routes   The same for each route of the update, with the optimizer in RAM and on NVMe.
   memory   Compact moments, activation offload, and QLoRA, which needs bitsandbytes.
+  adopted  Adopted optimizers beside the stock classes, with all streams delayed.
   reflow   A step beside DeepSpeed's Reflow, within 2%, if DeepSpeed is installed.
 
 The exit status is 0 if all passed, 2 for bad usage, and 3 if time ran out with no fault.

@@ -18,6 +18,7 @@ NAMES = (
     "timings",
     "routes",
     "memory",
+    "adopted",
     "reflow",
 )
 
@@ -42,6 +43,7 @@ _LEFT_OUT |= {"quantized"}
 _UNDELAYED = {"device", "interrupts", "loading", "machine", "refusals", "train_command"}
 _UNDELAYED |= {"exports", "fine_tuning", "keeping_runs", "lightning", "units"}
 _UNDELAYED |= {"lockstep_runs", "lockstep_trainers"}
+_UNDELAYED |= {"algorithms", "stock_saving", "stock_scripts"}
 
 #: By name. One that slips through only runs in another part.
 _SEVERAL_RANKS = "2ranks or 3ranks or two_ranks or three_ranks or test_ranks.py"
@@ -86,7 +88,7 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
     def jobs(name: str, *files: str, choice: str = "") -> Python:
         return Python(name, [HERE / f"jobs/test_{file}.py" for file in files], choice)
 
-    def saving(name: str, group: str, file: str, needs: Sequence[str]) -> list[Suite]:
+    def feature(name: str, group: str, file: str, needs: Sequence[str]) -> list[Suite]:
         files = list((HERE.parent / "python").rglob(f"test_{file}.py"))
         return [
             Native(f"{name}, C++", program, [f"*/{group}*.*/{kind}"], libraries, both_delays),
@@ -129,6 +131,7 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         "routes": [
             jobs("updates on each route beside their predictions", "timings", choice="route")
         ],
-        "memory": [suite for name, row in SAVINGS.items() for suite in saving(name, *row)],
+        "memory": [suite for name, row in SAVINGS.items() for suite in feature(name, *row)],
+        "adopted": feature("adopted optimizers", "Optimizers", "adopt", []),
         "reflow": [jobs("steps beside DeepSpeed's Reflow", "reflow")] if has_deepspeed else [],
     }
