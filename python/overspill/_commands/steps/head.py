@@ -14,15 +14,13 @@ from torch.utils.checkpoint import checkpoint
 from overspill._commands.data.layouts import IGNORED
 from overspill._integrations.models.sizes import hidden_size
 from overspill._library.api.trainers import calling
+from overspill._support.sums import term_of, total_of
 
 if TYPE_CHECKING:
     from overspill._library.api.engine import Engine
 
 #: Logits that are in fp32 at once: 128 MB.
 CHUNK_LOGITS = 1 << 25
-
-#: Elements of a gradient that a CPU adds at once, since it first copies them to fp32.
-_ADDED_AT_ONCE = 1 << 18
 
 
 def chunk_tokens(text_config: Any, *, on_cpu: bool, chunk_logits: int) -> int:
@@ -57,42 +55,6 @@ class CrossEntropy(torch.autograd.Function):
         for out, part, wanted in zip(*pieces, strict=True):
             out.copy_(gradient_of(part, wanted))
         return gradient, None, None
-
-
-class _Total(torch.autograd.Function):
-    """Gives a weight the sum that its `_Term`s have made, once all of them have run."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.total = None
-        return weight.detach()
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> Tensor | None:
-        total: Tensor | None = ctx.total
-        ctx.total = None
-        return total  # Autograd rounds it to the weight's dtype.
-
-
-class _Term(torch.autograd.Function):
-    """Adds one chunk's gradient to the total, in fp32. Autograd would round every sum to bf16."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, owner: Any) -> Tensor:
-        ctx.owner = owner
-        return weight.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
-        owner = ctx.owner
-        if owner.total is None:
-            owner.total = gradient.new_zeros(gradient.shape, dtype=torch.float32)
-        step = _ADDED_AT_ONCE if gradient.is_cpu else max(1, gradient.numel())
-        sums, terms = (t.reshape(-1).split(step) for t in (owner.total, gradient))
-        for part, term in zip(sums, terms, strict=True):
-            part.add_(term)
-        return None, None
 
 
 @contextmanager
@@ -156,7 +118,7 @@ def sum_over_chunks(
     weights: dict[str, Tensor] = {}
 
     def chunk_loss(states: Tensor, *rest: Tensor) -> Tensor:
-        terms = {name: _Term.apply(weight, weight.grad_fn) for name, weight in weights.items()}
+        terms = {name: term_of(weight) for name, weight in weights.items()}
 
         def run(**given: Any) -> Any:
             return torch.func.functional_call(model, terms, (), given, tie_weights=False)
@@ -169,6 +131,6 @@ def sum_over_chunks(
             calls.enter_context(calling(engine, module))
         for name, weight in head.named_parameters(prefix, remove_duplicate=False):
             if weight.requires_grad:
-                weights[name] = _Total.apply(weight)
+                weights[name] = total_of(weight)
         losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
     return torch.stack(losses).sum(0)

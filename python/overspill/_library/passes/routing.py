@@ -17,19 +17,12 @@ from overspill._library.passes.calls import UnitPlaces
 from overspill._library.passes.gradients import Gradients
 from overspill._library.passes.last_uses import LastUses
 from overspill._library.passes.passes import Passes
+from overspill._support.sums import stand_in
 
 
 def in_function_forward() -> bool:
     """Whether an autograd function's forward is running, as under reentrant checkpointing."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def _stand_in(parameter: Tensor) -> Tensor:
-    """A new guard with the parameter's attributes. It is no leaf, so it is not a `Parameter`."""
-    guard = parameter.detach()
-    guard.__dict__ = attributes = parameter.__dict__.copy()
-    attributes.pop("_is_param", None)
-    return guard
 
 
 class _Take(torch.autograd.Function):
@@ -47,7 +40,7 @@ class _Take(torch.autograd.Function):
         ctx.router = router
         ctx.taken_weights = weights
         ctx.recomputed = in_backward()
-        return tuple(map(_stand_in, parameters))
+        return tuple(map(stand_in, parameters))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
