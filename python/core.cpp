@@ -86,6 +86,7 @@ void bind_values(nb::module_& m) {
                    })
       .def_ro("nvme_dirs", &Config::nvme_dirs)
       .def_ro("tokens", &Config::tokens)
+      .def_ro("slice_tokens", &Config::slice_tokens)
       .def_ro("accumulate", &Config::accumulate)
       .def_ro("device_memory", &Config::device_memory)
       .def_rw("activation_memory", &Config::activation_memory)

@@ -82,6 +82,10 @@ struct Config {
   /// The default's room also serves any optimizer that needs no more.
   Algorithm algorithm = Algorithm::AdamW;
 
+  /// The most tokens that an MLP or a norm works on at once. The trainer applies it, and the Python
+  /// package does. `auto` slices only where a job needs the memory.
+  std::optional<int> slice_tokens;
+
   /// Sets one setting from text, as a flag gives it. `nvme_dirs` gains one directory.
   void set(std::string_view name, std::string_view value);
 

@@ -70,6 +70,7 @@ class Config:
     activations: str
     nvme_dirs: list[Path]
     tokens: int | None
+    slice_tokens: int | None
     accumulate: int | None
     device_memory: int | None
     activation_memory: int | None

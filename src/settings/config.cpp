@@ -137,6 +137,7 @@ const std::map<std::string_view, Setter>& setters() {
       {"algorithm", assign<&Config::algorithm, algorithm_of>},
       {"activations", assign<&Config::activations, tier_of>},
       {"lockstep", assign<&Config::lockstep, count_of>},
+      {"slice_tokens", assign<&Config::slice_tokens, count_of>},
       {"tokens", assign<&Config::tokens, count_of>},
       {"accumulate", assign<&Config::accumulate, count_of>},
       {"machine", [](Config& c, std::string_view value) { c.machine = value; }},
@@ -193,6 +194,9 @@ void Config::validate() const {
   if (moments > MomentType::Int8) throw ConfigError("Setting moments is not fp32, bf16 or int8.");
   if (tokens.value_or(1) < 1 || accumulate.value_or(1) < 1) {
     throw ConfigError("The settings tokens and accumulate must be 1 or more, or be left out.");
+  }
+  if (slice_tokens.value_or(1) < 1) {
+    throw ConfigError("The setting slice_tokens must be 1 or more, or be left out.");
   }
   if (lockstep && (*lockstep < 1 || *lockstep > kLargestGroup)) {
     throw ConfigError(fmt::format("Setting lockstep: {} is not auto, or a count from 1 to {}.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ from overspill._integrations.exports.export_model import export_model
 from overspill._integrations.lightning import LightningChecks
 from overspill._integrations.models.adapters import merge_status
 from overspill._integrations.models.arithmetic import Arithmetic, Usage, checkpoints_blocks
-from overspill._integrations.models.division import units_for
+from overspill._integrations.models.division import ALLOCATOR_MARGIN, room_for_trainer, units_for
 from overspill._integrations.models.hints import OFF_DEVICE, with_workload
+from overspill._integrations.models.sizes import text_config
+from overspill._integrations.models.slices import choose_slice
 from overspill._library.api.engine import Engine, SavedStage, build_engine
 from overspill._library.api.settings import config_of
 from overspill._library.api.weights import Unit, UnitChoice
@@ -90,6 +92,21 @@ class _Models:
     def units(self, model: nn.Module, config: _core.Config, ranks: int) -> list[Unit]:
         return units_for(model, self.choice, config, ranks, None, self.usage.activation_bytes)
 
+    def slice_tokens(
+        self, model: nn.Module, units: list[Unit], config: _core.Config, ranks: int
+    ) -> int:
+        if self.working_bytes:  # The trainer has chosen, and has counted its memory for that.
+            return self.usage.slice_tokens
+        if not (config.tokens and self.usage.recomputes_blocks and text_config(model)):
+            return 0
+        arithmetic, tokens = Arithmetic(model, units, self.usage), config.tokens
+
+        def need(size: int) -> float:
+            block = arithmetic.block_bytes(tokens, size, on_cpu=config.device == "cpu")
+            return ALLOCATOR_MARGIN * (block + arithmetic.sum_bytes(size))
+
+        return choose_slice(tokens, need, room_for_trainer([], config, ranks))
+
     def build_with_workload(
         self,
         model: nn.Module,
@@ -97,7 +114,8 @@ class _Models:
         config: _core.Config,
         build: Callable[[_core.Config], _core.Engine],
     ) -> _core.Engine:
-        arithmetic = Arithmetic(model, units, self.usage)
+        usage = replace(self.usage, slice_tokens=config.slice_tokens or 0)
+        arithmetic = Arithmetic(model, units, usage)
         try:
             core = build(with_workload(config, arithmetic, self.working_bytes))
             fits = core.plan.kept_activation_bytes["device"] <= core.plan.activation_bytes

@@ -29,6 +29,11 @@ class Integration(Protocol):
     def units(self, model: nn.Module, config: _core.Config, ranks: int) -> list[Unit]:
         """Divides the model. It may split parameters: see `parameters/splits.py`."""
 
+    def slice_tokens(
+        self, model: nn.Module, units: list[Unit], config: _core.Config, ranks: int
+    ) -> int:
+        """What `slice_tokens=auto` stands for, or 0 for no slices."""
+
     def build_with_workload(
         self,
         model: nn.Module,

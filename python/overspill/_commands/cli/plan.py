@@ -42,7 +42,8 @@ def run(options: PlanOptions) -> int:
     job, machine = job_and_machine(options)
     workload = Workload(job)
     result: dict[str, Any] = needs(workload, interpreter) | limits(workload, machine)
-    parts = [_introduction(workload, machine, options.machine), _stages(result, job.options.dtype)]
+    parts = [_introduction(workload, machine, options.machine), *workload.note_on_slices()]
+    parts.append(_stages(result, job.options.dtype))
 
     def show() -> None:
         text = "\n\n".join([*parts, _limits(workload, result)])

@@ -24,6 +24,8 @@ Numbers = NDArray[np.int64]
 #: Rows that are packed together. More would fill sequences no better, and sort them by length.
 _PACKED_AT_ONCE = 4096
 _COUNTED_AT_ONCE = 1 << 20
+#: Batches are padded to a power of two, or to one and a half times one, and at least to this.
+_SHORTEST_PADDED = 64
 
 
 @dataclass
@@ -45,10 +47,10 @@ class Batch:
         return int((self.targets != IGNORED).sum())
 
 
-def batch_of(sequences: Sequence[Sequence[Tokens]]) -> Batch:
+def batch_of(sequences: Sequence[Sequence[Tokens]], least_length: int = 2) -> Batch:
     """Each sequence is a list of rows. Padding extends the last row, and causality hides it."""
     lengths = [sum(map(len, rows)) for rows in sequences]
-    shape = len(sequences), max(2, *lengths)
+    shape = len(sequences), max(least_length, *lengths)
     tokens = np.full(shape, NOT_LEARNED, np.int64)
     positions = np.tile(np.arange(shape[1]), (shape[0], 1))
     for number, rows in enumerate(sequences):
@@ -152,6 +154,7 @@ class Whole(Sequences):
         self._members: Numbers = np.arange(len(row))
         self._bounds: Numbers = np.arange(len(row) + 1)
         self.count, self._flat = len(row), False
+        self._padded_lengths: list[int] = []
 
     def pack(self, seed: int, *, flat: bool) -> None:
         """Puts rows together by best fit. With `flat`, a batch is one long sequence."""
@@ -170,12 +173,21 @@ class Whole(Sequences):
         self._bounds = np.append(0, np.cumsum(np.bincount(sequence_of)))
         self._flat = flat
 
+    def pad(self, also: float) -> None:
+        """Pads batches to a few lengths, and `also` to that, since GPUs plan for each shape."""
+        doubled = (_SHORTEST_PADDED << n for n in range(self._seq_len.bit_length()))
+        lengths = {also, *(length for power in doubled for length in (power, power * 3 // 2))}
+        self._padded_lengths = sorted({int(min(length, self._seq_len)) for length in lengths})
+
     def batch(self, numbers: Sequence[int]) -> Batch:
         members = (self._members[self._bounds[n] : self._bounds[n + 1]] for n in numbers)
         sequences = [list(map(self.row, rows)) for rows in members]
         if self._flat or not sequences:
-            sequences = [[row for rows in sequences for row in rows]]
-        return batch_of(sequences)
+            return batch_of([[row for rows in sequences for row in rows]])
+        longest = max(sum(map(len, rows)) for rows in sequences)
+        return batch_of(
+            sequences, max(2, next((n for n in self._padded_lengths if n >= longest), 0))
+        )
 
     def row(self, number: int) -> Tokens:
         return self.corpus.read(int(self._starts[number]), int(self._lengths[number]))

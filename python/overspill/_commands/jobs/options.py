@@ -113,7 +113,7 @@ class JobOptions(Options):
         choices=["auto", "joined", "whole"],
     )
     attention: str | None = _stored(
-        None, "such as eager, sdpa or flash_attention_2", "transformers' choice", metavar="NAME"
+        None, "such as eager, sdpa or flash_attention_2", "the usual one, by rows", metavar="NAME"
     )
     compile: bool = _stored(False, "compile each block with torch.compile", **_ON_OR_OFF)
     trust_remote_code: bool = _flag(False, "run the code that comes with the model", **_ON)

@@ -24,6 +24,7 @@ SETTINGS = {
     "activation_memory": ("SIZE", "what PyTorch gets of each device", "estimated from the model"),
     "host_memory": ("SIZE", "the engine's budget in RAM, for all ranks", "80% of what is free"),
     "nvme_dirs": ("DIR", "scratch space: a directory on each drive", "none"),
+    "slice_tokens": ("auto|N", "the most tokens that an MLP or a norm works on at once", "auto"),
     "lockstep": ("auto|N", "how many micro-batches share each fetch of a unit", "auto"),
     "gradient_dtype": ("same|fp32", "the precision in which gradients are accumulated", "same"),
     "reduce_dtype": ("same|fp32", "the precision in which ranks sum their gradients", "same"),

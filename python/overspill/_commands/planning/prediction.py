@@ -20,6 +20,7 @@ def needs(workload: Workload, interpreter: int) -> dict[str, Any]:
         "fits": False,
         **dict.fromkeys(["stage", "lockstep", "step_seconds", "tokens_per_second"]),
         **dict.fromkeys(["state_bytes", "total_bytes", "kept_activation_bytes"]),
+        "slice_tokens": workload.usage.slice_tokens or None,
         "stages": _core.bytes_by_stage(workload.spec, job.config, job.ranks),
         "pytorch_bytes": {
             "interpreter": interpreter,

@@ -7,6 +7,7 @@ import statistics
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from overspill import _core
@@ -17,8 +18,10 @@ from overspill._commands.jobs.options import CompareOptions
 from overspill._commands.planning.resident import peak_resident_bytes
 from overspill._commands.planning.workload import Workload
 from overspill._commands.steps import loop
+from overspill._commands.steps.attention import choose_attention
 from overspill._commands.steps.loss import loss_form
 from overspill._commands.steps.optimizers import optimizer_for
+from overspill._commands.steps.probing import Probe
 from overspill._integrations.offload import offload_with
 from overspill._library.api.settings import changed
 
@@ -37,13 +40,16 @@ def run_trial(options: CompareOptions) -> int:
     usage = workload.usage
     with offload_with(model, workload.choice, config, usage, working_bytes=working) as engine:
         loss_form(engine, model)  # Before compiling, or its sample would be compiled too.
+        vocabulary = job.model_config.get_text_config().vocab_size
+        if usage.attends_by_rows:
+            probe = Probe(engine, model, np.arange(vocabulary, dtype=np.uint32), options.seq_len)
+            choose_attention(model, probe, options.seq_len, packs_rows=False)
         loop.try_lockstep_on(engine, model)
-        loop.prepare(model, compiles=options.compile)
+        loop.prepare(model, compiles=options.compile, slices=bool(usage.slice_tokens))
         optimizer = optimizer_for(
             engine, config.algorithm, [{"params": [*model.parameters()]}], 1e-5
         )
         torch.manual_seed(engine.rank)
-        vocabulary = job.model_config.get_text_config().vocab_size
         shape = (options.accumulate, 2, options.batch_size, options.seq_len)
         marks = []
         for _ in range(_WARM_UP + options.steps):

@@ -50,6 +50,11 @@ def possible_days(checkpoint: Path, step: int) -> list[str]:
     return [(began + datetime.timedelta(days)).isoformat() for days in (0, -1, 1, -2)]
 
 
+def keeps_its_shapes(release: str) -> bool:
+    """Padding and attention by rows would change the draws of dropout."""
+    return release in RELEASES
+
+
 def checks_its_tokenizer(release: str) -> bool:
     """Their checkpoints have no checksums for the tokenizer, so their copy may be the wrong one."""
     return release not in RELEASES

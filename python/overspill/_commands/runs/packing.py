@@ -1,4 +1,4 @@
-"""Decides whether whole rows share sequences: only if that changes no row's loss."""
+"""Chooses how rows are packed and padded. No choice may change a row's loss."""
 
 from __future__ import annotations
 
@@ -10,7 +10,16 @@ from overspill._commands.data.sequences import Whole
 from overspill._commands.jobs.job import Job
 from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.runs.resume import Position
+from overspill._commands.steps.loss import terms_ignore_padding
 from overspill._commands.steps.probing import Probe
+from overspill._library.api.engine import Engine
+
+
+def pad(engine: Engine, model: Any, probe: Probe, whole: list[Whole], position: Position) -> None:
+    if whole and position.pads is None:
+        position.pads = probe.ignores_padding() and terms_ignore_padding(engine, model)
+    for sequences in whole if position.pads else ():
+        sequences.pad(also=_longest_row(model.config.get_text_config()))
 
 
 def pack(

@@ -43,6 +43,8 @@ class Position:
     release: str = __version__
     #: Whether whole rows share sequences. None until that is found out.
     packs: bool | None = None
+    #: Whether batches are padded to a few lengths. None until that is found out.
+    pads: bool | None = None
     #: The text of --chat-template, so that resuming needs no file.
     chat_template: str = ""
     #: Names the run for W&B.

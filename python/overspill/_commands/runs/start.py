@@ -23,13 +23,14 @@ from overspill._commands.jobs.options import TrainOptions
 from overspill._commands.planning.workload import Workload
 from overspill._commands.runs import old_runs
 from overspill._commands.runs.free_space import require_free_space
-from overspill._commands.runs.packing import pack
+from overspill._commands.runs.packing import pack, pad
 from overspill._commands.runs.reading import read_data
 from overspill._commands.runs.resume import Resumption, require_same_flags, seed_ranks
 from overspill._commands.runs.run import Run
 from overspill._commands.runs.tokenizer import run_tokenizer
 from overspill._commands.runs.trackers import require_trackers
 from overspill._commands.steps import loop
+from overspill._commands.steps.attention import choose_attention
 from overspill._commands.steps.loss import add_router_loss, loss_form
 from overspill._commands.steps.probing import Probe
 from overspill._integrations.offload import offload_with
@@ -75,7 +76,8 @@ def start(options: TrainOptions, world: _core.World, say: _Say) -> Iterator[Run]
     if world.rank == 0:
         remove_others(options.out / "tokens", [each.corpus for each in all_data])
     whole = [each for each in all_data if isinstance(each, Whole)]
-    workload = Workload(job, model, packs_rows=bool(whole))
+    as_before = old_runs.keeps_its_shapes(position.release)
+    workload = Workload(job, model, packs_rows=bool(whole), own_attention=as_before)
     with offload_with(
         model,
         workload.choice,
@@ -86,7 +88,7 @@ def start(options: TrainOptions, world: _core.World, say: _Say) -> Iterator[Run]
         read_weights=checkpoint is None,
         saved=SavedStage.of(checkpoint, job.config, world.size) if checkpoint else None,
     ) as engine:
-        notes: list[str] = []
+        notes = workload.note_on_slices()
         probe = Probe(engine, model, data.corpus.read(0, 1024), options.seq_len)
         if checkpoint:
             resumption.load(engine, probe.is_sound, notes.append)
@@ -96,9 +98,14 @@ def start(options: TrainOptions, world: _core.World, say: _Say) -> Iterator[Run]
                 notes.append("There is no checkpoint to resume from, so this is the start.")
         probe.require_causal(options.model)
         notes += note_on_markers(model, tokenizer) + _choose_loss(engine, job, model)
+        if workload.usage.attends_by_rows:  # Before `pack`, which tries the attention in use.
+            notes += choose_attention(model, probe, options.seq_len, packs_rows=bool(whole))
         notes += pack(job, model, probe, whole, position, trains_on_them=data in whole)
+        if not as_before:
+            pad(engine, model, probe, whole, position)
         loop.try_lockstep_on(engine, model)
-        loop.prepare(model, compiles=options.compile)  # Only now, or the probe would compile.
+        # Only now, or the probe would compile.
+        loop.prepare(model, compiles=options.compile, slices=bool(workload.usage.slice_tokens))
         run = Run(options, engine, model, (data, held_out), position, tokenizer, notes.append)
         require_free_space(engine, job, model, run.saves_left, notes.append)
         _introduce(engine, all_data, tokenizer, notes, say)

@@ -16,19 +16,23 @@ from overspill import _core
 from overspill._commands.data.sequences import Batch, batch_of
 from overspill._commands.steps.loss import loss_form, same_random_state, summed_loss
 from overspill._commands.steps.optimizers import Optimizer
-from overspill._library.api.engine import Engine, compile_blocks
+from overspill._integrations.models.row_attention import attends_by_rows
+from overspill._library.api.engine import Engine, compile_blocks, compile_layers
 from overspill._library.api.trainers import group_size, try_lockstep
 
 #: Tokens in the longer sample of the trial of lockstep.
 _SAMPLE = 16
 
 
-def prepare(model: Any, *, compiles: bool = False) -> None:
+def prepare(model: Any, *, compiles: bool = False, slices: bool = False) -> None:
     model.train()
     if model.supports_gradient_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    if compiles:
+    # Attention by rows breaks a block's graph. The slices of a block are compiled singly anyway.
+    if compiles and attends_by_rows(model) and not slices:
+        compile_layers(model)
+    elif compiles:
         compile_blocks(model)
 
 

@@ -73,6 +73,15 @@ def add_router_loss(engine: Engine, model: Any, weight: float) -> None:
     _FORMS[model] = form
 
 
+def terms_ignore_padding(engine: Engine, model: Any) -> bool:
+    """Whether the model's extra terms leave padding out, as a router's do and a z-loss does not."""
+    search, form = _FormSearch(engine, model), loss_form(engine, model)
+    if form.terms is Terms.NONE and not form.router_loss:
+        return True
+    plain, padded = (search.means_in(form, padding)[1] for padding in (0, _SAMPLE))
+    return engine.mean(abs(padded - plain) <= 1e-4 * abs(plain)) == 1
+
+
 def same_random_state() -> AbstractContextManager[None]:
     """Training goes on afterwards as if nothing had drawn a number."""
     return torch.random.fork_rng(
@@ -138,10 +147,14 @@ class _FormSearch:
         chunked = LossForm(self._body, terms)
         return chunked if self._gives(chunked, wanted or 0) else LossForm(None, terms)
 
-    def means_in(self, form: LossForm) -> list[float]:
+    def means_in(self, form: LossForm, padding: int = 0) -> list[float]:
         """The sample's mean cross entropy, and its mean of the extra terms."""
+        batch, pad = self._batch, functools.partial(nn.functional.pad, pad=(0, padding))
+        if padding:
+            real = pad(torch.ones_like(batch.inputs, dtype=torch.bool))
+            batch = Batch(pad(batch.inputs), pad(batch.targets, value=IGNORED), None, real)
         with _trying(self._model):
-            sums = form.loss(self._engine, self._model, self._batch, _CHUNK, _SAMPLE)
+            sums = form.loss(self._engine, self._model, batch, _CHUNK, _SAMPLE)
         return [float(each) / self._batch.learned for each in sums]
 
     def _gives(self, form: LossForm, wanted: float) -> bool:

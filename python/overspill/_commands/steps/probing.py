@@ -7,6 +7,7 @@ then round the other tokens differently.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from overspill._commands.data.tokens import NOT_LEARNED, Tokens
 from overspill._commands.steps.head import run_body
 from overspill._commands.steps.loop import evaluating
 from overspill._commands.steps.loss import loss_form, same_random_state
-from overspill._core import ConfigError
+from overspill._core import ConfigError, Error
 from overspill._library.api.engine import Engine
 
 #: The sample's length. It exceeds the blocks in which some layers pool or scan their tokens.
@@ -98,6 +99,44 @@ class Probe:
         second = float(medians[:2].max())
         allowed = max(_BF16_ROUNDING, 2 * second)
         return not self._on_any_rank(second > _BF16_ROUNDING or medians.max() > allowed)
+
+    def ignores_padding(self) -> bool:
+        """Whether a row's hidden states are the same with padding after it."""
+        row, length = self._first, len(self._first) + len(self._second)
+        with evaluating(self._model), torch.no_grad():
+            alone, padded = (self._states(batch_of([[row]], least)) for least in (2, length))
+        return not self._on_any_rank(self._differ(padded[: len(alone)], alone))
+
+    def keeps_if_same(self, change: Callable[[], Callable[[], None]], *, packed: bool) -> bool:
+        """Makes a change to the model, and undoes it unless the hidden states stay the same."""
+        batches = [batch_of([[np.concatenate([self._first, self._second])]])]
+        batches += [batch_of([[self._first, self._second]])] * packed
+
+        def states_of(batch: Batch) -> Tensor | None:
+            try:
+                with evaluating(self._model), torch.no_grad():
+                    return self._states(batch)
+            except (Error, torch.OutOfMemoryError):
+                raise
+            except Exception:  # It takes no positions, or its code does not expect the change.
+                return None
+
+        before = list(map(states_of, batches))
+        undo = change()
+        pairs = [
+            (states_of(b), old) for b, old in zip(batches, before, strict=True) if old is not None
+        ]
+        if self._on_any_rank(any(new is None or self._differ(new, old) for new, old in pairs)):
+            undo()
+            return False
+        return True
+
+    def _differ(self, got: Tensor, wanted: Tensor) -> bool:
+        """In bf16, rounding routes some tokens differently, so a quarter of them may differ."""
+        errors = _distances(got, wanted)
+        if self._model.dtype == torch.float32:
+            return not errors.mean() <= _FP32_ROUNDING
+        return not errors.quantile(0.75) <= _BF16_ROUNDING
 
     def _change(self, place: int) -> Tensor:
         """How much later tokens change the logits up to `place`, where `_influence` cannot tell."""

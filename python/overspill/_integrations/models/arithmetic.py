@@ -15,7 +15,10 @@ from torch import nn
 from overspill._integrations.models import traffic
 from overspill._integrations.models.adapters import adapter_layers
 from overspill._integrations.models.expert_groups import ExpertGroups
+from overspill._integrations.models.product import Product
+from overspill._integrations.models.row_attention import has_fused_kernel, keys_in_a_band
 from overspill._integrations.models.sizes import hidden_size, largest, text_config
+from overspill._integrations.models.slices import SlicedBlock
 from overspill._library.api.weights import Unit
 
 if TYPE_CHECKING:
@@ -35,6 +38,8 @@ _NORM_AFTER_THE_MLP = re.compile("post_(feedforward|mlp|ffn?)_")
 _KEPT_PER_WIDTH = 1.5
 #: A micro-batch that waits holds its hidden state, its embeddings, and what the last norm saved.
 _WAITING_STATES = 5
+#: Each slice keeps the CPU's random state for its recomputation.
+_RANDOM_STATE_BYTES = 5056
 #: A hand-over switches threads, and looks for changes in the attributes of every module. The second
 #: figure is from timing `ModuleAttributes.take`.
 _TURN_SECONDS, _TURN_SECONDS_A_MODULE = 100e-6, 0.5e-6
@@ -59,23 +64,10 @@ class Usage:
     masks_attention: bool = False
     #: What the trainer needs on the device besides gradients, or 0 if that is unknown.
     activation_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class Product:
-    """One token's product with a matrix. An expert's is scaled by its chance of being chosen."""
-
-    weights: float
-    #: The input's width plus the output's.
-    widths: float
-    input_width: int
-    trainable: bool
-    module: nn.Module
-    output_width: int
-    #: The share of the tokens that meet each matrix.
-    chance: float
-    #: Whether the matrix is stored in 4 bits, and expanded for each use.
-    packed: bool
+    #: Whether attention takes each row by itself, and a sliding window in bands.
+    attends_by_rows: bool = False
+    #: The size of a slice, or 0 if the blocks run whole.
+    slice_tokens: int = 0
 
 
 class Arithmetic:
@@ -89,7 +81,8 @@ class Arithmetic:
         self._chances = _chances_of_experts(model, self._text)
         self._used = [(u, self._products(u)) for u in units if u.module not in usage.idle]
         self._attends = [
-            sum(map(self._attention_widths, _attentions(u.members))) for u, _ in self._used
+            [(self._attention_widths(a), self._window_of(a)) for a in _attentions(u.members)]
+            for u, _ in self._used
         ]
         self._hidden = hidden_size(self._text)
         self._head = getattr(model, "get_output_embeddings", lambda: None)()
@@ -97,11 +90,20 @@ class Arithmetic:
         self._kept = self._kept_by_a_token()
         self._modules = len(list(model.modules()))
         self._is_eager = getattr(self._text, "_attn_implementation", None) == "eager"
+        self._fused_by_rows = self._is_eager and has_fused_kernel(model)
         self._norms = traffic.of_norms(model)
         self._before_attention = _projections_into_attention(model)
         self._beside_gelu = traffic.beside_a_written_out_gelu(model)
         self._adapters = _adapter_matrices(model)
         self._not_recomputed = {self._last_product(*each) for each in self._blocks().items()}
+        shared = {unit.module for unit in units}, self._adapters, self._hidden, self._width
+        self._in_slices = {b: SlicedBlock(b, ps, *shared) for b, ps in self._blocks().items()}
+        self._normed_last = {
+            block
+            for block in self._in_slices
+            if any(_NORM_AFTER_THE_MLP.match(name) for name, _ in block.named_children())
+        }
+        self._adapted = {m for layer in adapter_layers(model) for m in layer.modules()}
 
     def blocks(self) -> list[list[Product]]:
         """The products of each block."""
@@ -113,6 +115,29 @@ class Arithmetic:
             if _is_block(unit, products):
                 blocks.setdefault(_block_of(unit), []).extend(products)
         return blocks
+
+    def block_bytes(self, tokens: int, size: int, *, on_cpu: bool) -> float:
+        """The peak of one block's activations and their gradients, in slices of `size` or whole."""
+        if not (size and any(block.sliced for block in self._in_slices.values())):
+            widths = (sum(product.widths for product in block) for block in self.blocks())
+            return tokens * self._width * 2 * max(widths, default=0)
+        layers = [layer for unit in self._attends for layer in unit]
+        queries = max((widths / 2 for widths, _ in layers), default=0)
+        # The rows' results are joined. A band's keys and values are copied for each head.
+        banded = any(0 < window < self.usage.seq_len for _, window in layers)
+        saved = queries * self.usage.attends_by_rows * (1 + 4 * banded)
+        # A batch's sequences share the rotary tables, unless packed rows have their own positions.
+        packs = self.usage.attends_by_rows or self.usage.masks_attention
+        saved += 2 * largest(self._text, *_HEAD_SIZE) * (packs or self.usage.seq_len / tokens)
+        # A kernel for 16 bits sums in fp32. On a GPU it has gradients of the keys for each head.
+        scratch = queries * (2 * (self._width < 4) + 2 * (not on_cpu))
+        peaks = (block.bytes(tokens, size, saved, scratch) for block in self._in_slices.values())
+        calls = math.ceil(tokens / size) * sum(block.count for block in self._in_slices.values())
+        return max(peaks, default=0) + on_cpu * calls * _RANDOM_STATE_BYTES
+
+    def sum_bytes(self, size: int) -> int:
+        """What slices of `size` need to sum a module's gradients."""
+        return max((b.gradient_bytes for b in self._in_slices.values() if size), default=0)
 
     def kept_bytes(self, tokens: int) -> int:
         """The activations that forward saves for backward, in all units together."""
@@ -140,27 +165,34 @@ class Arithmetic:
         """Each unit's operations in both passes for `tokens`, and activations for `kept_tokens`."""
         calls = []
         block = None
+        slices = math.ceil(tokens / self.usage.slice_tokens) if self.usage.slice_tokens else 1
         for (unit, products), attends, kept in zip(
             self._used, self._attends, self._kept, strict=True
         ):
             weights = (p for member in unit.members for p in member.parameters(recurse=False))
             if (first := next(weights, None)) is None:
                 continue
-            # Causal attention looks at half of the sequence, at two operations for each pair.
-            whole = self.usage.masks_attention or self._is_eager
-            pairs = self.usage.seq_len * attends * (1 + whole)
+            pairs = sum(2 * widths * self._keys(window) for widths, window in attends)
             again = self.usage.recomputes_blocks and _is_block(unit, products)
             again = again or unit.module is self.usage.recomputed_head
             # Operations and bytes, in forward and in backward.
             flops = [tokens * pairs, tokens * pairs * (2 + again)]
             others = [self._norms[m] for m in unit.members if m in self._norms]
-            others += map(self._scores_of, _attentions(unit.members) if self._is_eager else ())
+            normed = sum(norm.forward for norm in others)
+            if self._stores_scores():
+                others += map(self._scores_of, _attentions(unit.members))
             moved = [tokens * sum(each[place] for each in others) for place in (0, 1)]
-            moved[1] += again * moved[0]
+            moved[1] += again * moved[0] + (slices > 1) * tokens * normed
             for product in products:
                 # Backward has a product for the input's gradient, and one for a trained weight's.
-                repeats = again and product.module not in self._not_recomputed
+                repeats = int(again and product.module not in self._not_recomputed)
                 exposed, after = self._bytes_of(product, tokens)
+                if slices > 1 and (more := self._runs_for_slices(unit, product)) is not None:
+                    repeats += more
+                    exposed = slices * self._bytes_of(product, tokens / slices)[0]
+                    # Each slice's gradient is read, and added to a sum in fp32.
+                    summed = product.trainable * product.weights / product.chance
+                    moved[1] += slices * summed * (self._width + 8)
                 for place, times in enumerate((1, 1 + product.trainable + repeats)):
                     flops[place] += times * 2 * product.weights * tokens
                     moved[place] += times * exposed + after[place] + place * repeats * after.forward
@@ -173,7 +205,31 @@ class Arithmetic:
 
     def _scores_of(self, attention: nn.Module) -> traffic.Traffic:
         heads = largest(attention, *_HEADS) or largest(self._text, *_HEADS)
-        return traffic.OF_AN_EAGER_SCORE.times(heads * self.usage.seq_len)
+        return traffic.OF_AN_EAGER_SCORE.times(heads * self._keys(self._window_of(attention)))
+
+    def _window_of(self, attention: nn.Module) -> int:
+        """It is 0 for none. Where all layers are alike, only the config may have it."""
+        alike = not getattr(self._text, "layer_types", None)
+        own = hasattr(attention, "sliding_window") or not alike
+        return int(largest(attention if own else self._text, "sliding_window"))
+
+    def _stores_scores(self) -> bool:
+        return self._is_eager and not (self.usage.attends_by_rows and self._fused_by_rows)
+
+    def _keys(self, window: int) -> float:
+        """How many keys a query meets. Causal attention looks at half of the sequence."""
+        usage = self.usage
+        if usage.attends_by_rows and 0 < window < usage.seq_len:
+            return min(usage.seq_len, keys_in_a_band(window))
+        return usage.seq_len / 2 * (1 + (usage.masks_attention or self._stores_scores()))
+
+    def _runs_for_slices(self, unit: Unit, product: Product) -> int | None:
+        """How many more times slices compute a product, or None if it runs whole."""
+        block = self._in_slices.get(_block_of(unit))
+        if block is None or product.module not in block.sliced:
+            return 1 if product.module in self._adapted and self._width < 4 else None
+        ends = product.module in block.last and _block_of(unit) not in self._normed_last
+        return int(not (ends and self.usage.recomputes_blocks))
 
     def _bytes_of(self, product: Product, tokens: float) -> tuple[float, traffic.Traffic]:
         """The traffic that a product's arithmetic does not hide, and that of what follows it."""

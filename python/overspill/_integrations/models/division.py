@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import nn
 
@@ -46,6 +48,26 @@ def units_for(
             owners[name].rows[name] = whole, first
             first += len(owners[name].parameters[name])
     return units
+
+
+def room_for_trainer(
+    units: list[Unit], config: _core.Config, ranks: int, machine: _core.Machine | None = None
+) -> float:
+    """What the slots of these units leave of the device, and at least the trainer's usual share."""
+    if config.activation_memory is not None:
+        return config.activation_memory
+    if (memory := _device_bytes(config, ranks, machine)) is None:
+        return math.inf
+    if config.device_memory:
+        return _FREE * memory - config.device_memory
+    if not units:
+        return _TRAINERS_SHARE * memory
+    owned = [unit.parameters.values() for unit in units]
+    weights = max(sum(p.nbytes for p in each) for each in owned)
+    gradients = max(sum(p.nbytes for p in each if p.requires_grad) for each in owned)
+    weight_slots, gradient_slots = _core.fewest_slots(ranks)
+    slots = weight_slots * weights + (gradient_slots + ALLOCATOR_MARGIN) * gradients
+    return max(_TRAINERS_SHARE * memory, _FREE * memory - slots)
 
 
 def _divide(

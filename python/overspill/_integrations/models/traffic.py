@@ -7,7 +7,7 @@ compares their sum with a count on fake tensors.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -63,6 +63,16 @@ def beside_a_written_out_gelu(model: nn.Module) -> set[nn.Module]:
 def of_norms(model: nn.Module) -> dict[nn.Module, Traffic]:
     """One token's traffic in each of the model's norms."""
     found = {}
+    for norm, width in widths_of_norms(model).items():
+        own = Traffic(_NORM.forward, _NORM.backward + _NORMS_WEIGHT * norm.weight.requires_grad)
+        fused = isinstance(norm, nn.LayerNorm | nn.RMSNorm)
+        found[norm] = (_FUSED_NORM if fused else own).times(width)
+    return found
+
+
+def widths_of_norms(model: nn.Module) -> dict[Any, int]:
+    """One token's elements in each of the model's norms."""
+    found = {}
     for parent in model.modules():
         for name, norm in parent.named_children():
             weight = getattr(norm, "weight", None) if "Norm" in type(norm).__name__ else None
@@ -70,8 +80,5 @@ def of_norms(model: nn.Module) -> dict[nn.Module, Traffic]:
                 continue
             # `q_norm` has the width of one head, and runs on every head that `q_proj` makes.
             projection = getattr(parent, _PROJECTIONS.get(name, ""), None)
-            width = getattr(projection, "out_features", weight.numel())
-            own = Traffic(_NORM.forward, _NORM.backward + _NORMS_WEIGHT * weight.requires_grad)
-            fused = isinstance(norm, nn.LayerNorm | nn.RMSNorm)
-            found[norm] = (_FUSED_NORM if fused else own).times(width)
+            found[norm] = getattr(projection, "out_features", weight.numel())
     return found

@@ -62,7 +62,10 @@ def build_engine(
     automatic = config.device == "auto"
     if config.device != "cpu":
         config = changed(config, device=prepare_gpu(config.device))
-    units = integration.units(model, config, find_world(config.timeout).size)
+    ranks = find_world(config.timeout).size
+    units = integration.units(model, config, ranks)
+    if size := config.slice_tokens or integration.slice_tokens(model, units, config, ranks):
+        config = changed(config, slice_tokens=size)
     for optimizer in OPTIMIZERS:
         follow_split(optimizer)
     owners = [unit for unit in units if unit.parameters]
@@ -154,6 +157,6 @@ def _attach(
     _describe(parts.weights, units, config)
     tie_transposes(parts.weights, pairs)
     places.note(model)
-    hooks = Hooks(parts, model, units, share_entries)
+    hooks = Hooks(parts, model, units, share_entries, config.slice_tokens)
     lockstep = Lockstep(parts, model, units, config.timeout)
     return Engine(model, parts, hooks, steps, lockstep, integration)

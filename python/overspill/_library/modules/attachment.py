@@ -50,9 +50,10 @@ class Hooks:
         model: nn.Module,
         units: list[Unit],
         share_entries: Callable[[dict[str, Any], str], None],
+        slice_tokens: int | None,
     ) -> None:
         self._forward = parts.forward
-        self._shared = Shared(parts)
+        self._shared = Shared(parts, units, slice_tokens)
         self._sharing = _AfterStateDict()
         self._sharing.action = share_entries
         self._forwards: dict[nn.Module, UnitForward] = {}
@@ -100,3 +101,4 @@ class Hooks:
                 del module.forward
                 if module in self._had_own:
                     module.forward = forward.inner
+        self._shared.slicer.remove()

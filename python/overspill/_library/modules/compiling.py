@@ -37,10 +37,22 @@ def compile_blocks(model: nn.Module, **options: Any) -> None:
         or (options.get("options") or {}).get(_CUDA_GRAPHS)
     ):
         raise _cuda_graphs_refused()
+    for block in _blocks(model):
+        block.compile(**options)
+
+
+def compile_layers(model: nn.Module, **options: Any) -> None:
+    """For blocks whose graph breaks, since the compiler gives up on a checkpointed one."""
+    for block in _blocks(model):
+        for layer in list(block.children()) or [block]:
+            layer.compile(**options)
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
     units = divide(without_compiler(model), None)
     inside = units_inside(units)
-    for unit in [unit for unit in units if is_block(unit) and not inside[unit.module]] or units[:1]:
-        unit.module.compile(**options)
+    blocks = [unit for unit in units if is_block(unit) and not inside[unit.module]]
+    return [unit.module for unit in blocks or units[:1]]
 
 
 def without_compiler(model: nn.Module) -> nn.Module:

@@ -17,16 +17,15 @@ from overspill._library.modules.compiling import (
     in_list,
     is_block,
     is_compiled,
-    run_compiled,
     skip_own_frame,
 )
 from overspill._library.modules.lending import Lender
 from overspill._library.modules.recomputing import Recomputation
+from overspill._library.modules.slicing import Slicer
 from overspill._library.parameters.guard import Args, Kwargs
 from overspill._library.parameters.held import Held
 from overspill._library.parameters.refusals import require_unsharded
 from overspill._library.parameters.units import Unit
-from overspill._library.passes.backward import in_transform
 from overspill._library.passes.calls import Places
 from overspill._library.passes.parts import Parts
 from overspill._support.frames import current_compiler, hide_from_compiler, with_compiler
@@ -40,9 +39,10 @@ class _OfThread(threading.local):
 class Shared:
     """What the forwards of one engine share."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, units: list[Unit], slice_tokens: int | None) -> None:
         self.run_module = parts.forward.run_module
         self.lender = Lender(parts)
+        self.slicer = Slicer(parts, self.lender, units, slice_tokens)
         moves = any(parts.core.plan.kept_activation_bytes[tier] for tier in ("host", "nvme"))
         #: None if the plan keeps all activations on the device.
         self.activations = Activations(parts.core, parts.passes) if moves else None
@@ -75,6 +75,7 @@ class UnitForward:
         self._inner_is_compiled = is_compiled(self.inner)
         # The layers that the user might compile singly. A compiled unit covers them all.
         self._layers = [] if self._inner_is_compiled else unit.members[1:]
+        self._slices = any(member in shared.slicer.forwards for member in unit.members)
         self._recomputation = Recomputation()
         skip_own_frame(unit.module._compiled_call_impl)
 
@@ -100,7 +101,8 @@ class UnitForward:
         places, run = self.places, self._run
         compiles = compiler is not None or self._inner_is_compiled
         # A group sums the gradients of one unit at a time, so it takes a block's units singly.
-        if self._all_places and compiles and not shared.turns.running:
+        singly = shared.turns.running or shared.slicer.is_long(args, kwargs)
+        if self._all_places and compiles and not singly:
             places, run = self._all_places, self._run_as_one
         call, is_leaf = (compiler, args, kwargs), not self._inside
         if shared.activations is None:
@@ -118,7 +120,9 @@ class UnitForward:
             self._adopt_compiled_layers()
             return self.inner(*args, **kwargs)
         if not self._inside:
-            return _run_lent(shared, module, compiler, self.inner, args, kwargs)
+            if not self._inner_is_compiled and self._slices and shared.slicer.is_long(args, kwargs):
+                return shared.slicer.compiling_slices(compiler, lambda: self.inner(*args, **kwargs))
+            return shared.lender.run_compiled(module, compiler, self.inner, args, kwargs)
         outer = shared.of_thread.compiler
 
         def hand_down() -> Any:
@@ -133,7 +137,9 @@ class UnitForward:
         def run() -> Any:
             for forward in inside:
                 forward._module.forward = forward.inner
-            return _run_lent(self._shared, self._module, compiler, self.inner, args, kwargs)
+            return self._shared.lender.run_compiled(
+                self._module, compiler, self.inner, args, kwargs
+            )
 
         def restore() -> None:
             for forward in inside:
@@ -173,8 +179,8 @@ class _CompiledLayer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # The unit has been compiled since, and has lent them.
             return self.inner(*args, **kwargs)
-        work = self._shared, self._layer, None, self.inner, args, kwargs
-        return with_compiler(None, self._shared.run_module, {}, _run_lent, work)
+        shared, work = self._shared, (self._layer, None, self.inner, args, kwargs)
+        return with_compiler(None, shared.run_module, {}, shared.lender.run_compiled, work)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.inner, memo)
@@ -187,18 +193,3 @@ def _places_in(members: list[nn.Module]) -> Places:
             if held := Held.of(parameter):
                 places.setdefault(held.unit, {}).setdefault(held, []).append((member, name))
     return places
-
-
-def _run_lent(
-    shared: Shared,
-    module: nn.Module,
-    compiler: object,
-    forward: Callable[..., Any],
-    args: Args,
-    kwargs: Kwargs,
-) -> Any:
-    if in_transform():  # It allows neither hooks on saved tensors nor our autograd functions.
-        return forward(*args, **kwargs)
-    return shared.lender.during(
-        module, lambda: run_compiled(compiler, type(module), forward, args, kwargs)
-    )

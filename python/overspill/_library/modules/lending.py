@@ -13,10 +13,18 @@ from overspill._library.activations.saved_tensors import (
     modified_in_place,
     with_hooks,
 )
+from overspill._library.modules.compiling import run_compiled
 from overspill._library.modules.data_edits import counting_data_edits
-from overspill._library.parameters.guard import Geometry, Guard, attributes_of, require_alike
+from overspill._library.parameters.guard import (
+    Args,
+    Geometry,
+    Guard,
+    Kwargs,
+    attributes_of,
+    require_alike,
+)
 from overspill._library.parameters.held import Held
-from overspill._library.passes.backward import in_backward
+from overspill._library.passes.backward import in_backward, in_transform
 from overspill._library.passes.parts import Parts
 
 _Result = TypeVar("_Result")
@@ -47,8 +55,22 @@ class Lender:
         self._calls = parts.passes.calls
         self._lent = parts.lent
 
-    def during(self, module: nn.Module, forward: Callable[[], _Result]) -> _Result:
+    def run_compiled(
+        self,
+        module: nn.Module,
+        compiler: object,
+        forward: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+    ) -> Any:
         """Call it inside `Forward.run_module`, whose end puts the guards back."""
+        if in_transform():  # It allows neither hooks on saved tensors nor our autograd functions.
+            return forward(*args, **kwargs)
+        return self._during(
+            module, lambda: run_compiled(compiler, type(module), forward, args, kwargs)
+        )
+
+    def _during(self, module: nn.Module, forward: Callable[[], _Result]) -> _Result:
         pairs = self._replace_guards(module)
         outer = current_hooks()
 

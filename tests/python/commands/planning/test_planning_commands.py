@@ -152,7 +152,7 @@ def test_70b_takes_a_long_sequence_by_moving_its_activations(scratch):
     assert result["step_seconds"] <= 1.25 * result["compute_seconds"]
     assert kept["host"] > 0 and kept["device"] + (kept["host"] + kept["nvme"]) / 8 == 80 * 2**29
     assert result["pytorch_bytes"]["activations"] + result["total_bytes"]["device"] < 80 * GB
-    refused = command("plan", *words, "--activations", "device", "--json")
+    refused = command("plan", *words, "--activations", "device", "--slice-tokens", 32768, "--json")
     assert refused.status == 2
     assert json.loads(refused.out)["longest_sequence"] < 32768 < result["longest_sequence"]
 
@@ -180,7 +180,7 @@ def test_what_does_not_fit_exits_with_2_and_says_what_is_short(scratch):
     result = command("plan", *job("llama-70b", small), "--json")
     assert (result.status, json.loads(result.out)["fits"]) == (2, False)
     assert "host tier needs" in result.err and "short by" in result.err
-    result = command("plan", *job("llama-70b"), "--batch-size", 24)
+    result = command("plan", *job("llama-70b"), "--batch-size", 96)
     assert result.status == 2 and "No stage or offload will help, since activations" in result.err
 
 

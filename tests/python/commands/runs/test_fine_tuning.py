@@ -329,7 +329,7 @@ def compile_without_inductor():
         log.write_text(log.read_text() + "." if log.exists() else ".")
         return graph
 
-    loop.compile_blocks = functools.partial(loop.compile_blocks, backend=backend)
+    loop.compile_layers = functools.partial(loop.compile_layers, backend=backend)
 
 
 def test_compiled_blocks_have_the_same_losses(tiny, data, scratch, monkeypatch):
@@ -340,4 +340,5 @@ def test_compiled_blocks_have_the_same_losses(tiny, data, scratch, monkeypatch):
     run_as_ranks(1, words, scratch, 0, compile_without_inductor)
     plain, compiled = ([row["loss"] for row in metrics(scratch / n)] for n in ("plain", "compiled"))
     assert compiled == pytest.approx(plain, rel=1e-5)
-    assert 1 <= len((scratch / "graphs").read_text()) <= 4 < len(plain)
+    # A norm, the MLP, and attention's two halves, each for at most four kinds of batch.
+    assert 4 <= len((scratch / "graphs").read_text()) <= 4 * 4 < 4 * len(plain)

@@ -18,6 +18,7 @@ from exporting import adapted, assert_reloads_as, trained
 from integrations.loading.test_loading import rewrite
 from integrations.models.test_architectures import logits
 from library.engine.test_machine import resident_bytes
+from library.passes.test_slices import kinds_sliced
 from overspill._commands.planning.resident import peak_resident_bytes
 from overspill._integrations.loading import weight_files
 from overspill._integrations.loading.configs import read_config
@@ -181,6 +182,12 @@ def test_activations_move_over_a_4_bit_base(bnb, plain):
     twins.check()
     assert twins.engine.stats()["to_device_bytes"] > 256 * SIZES["hidden_size"] * 4
     twins.engine.close()
+
+
+def test_a_4_bit_base_runs_in_slices(bnb, plain):
+    twins = twins_of(plain, prepared, {"slice_tokens": 5}, quantization_config=four_bits())
+    with twins.train().engine:
+        assert "mlp" in kinds_sliced(twins.model)
 
 
 def test_micro_batches_share_the_fetches_of_a_4_bit_base(bnb, plain):

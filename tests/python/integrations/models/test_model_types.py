@@ -2,11 +2,14 @@
 
 import collections
 import contextlib
+import copy
+import functools
 import os
 import shutil
 import traceback
 import warnings
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -14,14 +17,20 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import overspill
+from library.passes.test_slices import sliced_modules
 from overspill._commands.data.sequences import batch_of
 from overspill._commands.steps import loop
+from overspill._commands.steps.attention import choose_attention
 from overspill._commands.steps.loss import loss_form, summed_loss
 from overspill._commands.steps.loss_form import Terms
 from overspill._commands.steps.probing import Probe
 from overspill._integrations.exports.export_checkpoint import export_checkpoint
+from overspill._integrations.models.arithmetic import Arithmetic, Usage
+from overspill._integrations.models.row_attention import attends_by_rows
+from overspill._integrations.models.towers import beside_the_text
+from overspill._library.parameters.units import divide
 from shrinking import shrunk_configs
-from twins import assert_same_bits
+from twins import Twins, assert_same_bits
 
 AUTO = transformers.AutoModelForCausalLM
 IDS = torch.randint(3, 99, (2, 8), generator=torch.Generator().manual_seed(0))
@@ -173,3 +182,73 @@ def test_train_has_the_own_loss_of_every_causal_model_type(scratch, record_prope
     for verdict, found in verdicts.items():
         record_property("summary", f"{len(found)} types {verdict}: {' '.join(found)}")
     assert not failures, "\n".join(f"{kind}: {text}" for kind, text in failures.items())
+
+
+def loss_of_packed_rows(model, rank=0, *, packs=True):
+    rows = [[IDS[0].numpy(), IDS[1, :5].numpy()], [IDS.flatten()[3:].numpy()]]
+    batch = batch_of(rows if packs else [[np.concatenate(each)] for each in rows])
+    placed = {"position_ids": batch.positions} if packs else {}
+    scores = model(input_ids=batch.inputs, use_cache=False, **placed).logits
+    return torch.nn.functional.cross_entropy(scores.flatten(0, 1), batch.targets.flatten())
+
+
+def trainable_copy(kind):
+    for config in shrunk_configs(kind, AUTO):
+        with contextlib.suppress(Exception):
+            torch.manual_seed(0)
+            loop.prepare(model := AUTO.from_config(config, dtype=torch.float32))
+            (loss := loss_of_packed_rows(twin := copy.deepcopy(model), packs=False)).backward()
+            if loss.isfinite() and any(p.grad is not None for p in twin.parameters()):
+                return model
+    return None
+
+
+def verdicts_on_long_sequences(model):
+    """The model must have the loss and the gradients of its twin, which runs whole."""
+    twins = Twins(model, slice_tokens=7, device="cpu")
+    with twins.engine as engine:
+        probe = Probe(engine, model, IDS.flatten().numpy().astype("uint32"), 24)
+        choose_attention(model, probe, 24, packs_rows=True)
+        by_rows = attends_by_rows(model)
+        twins.backward(functools.partial(loss_of_packed_rows, packs=by_rows))
+        twins.step()
+        twins.check(weights=False)
+        sliced = [model.get_submodule(name) for name in sliced_modules(model)]
+    inside = {layer for module in sliced for layer in module.modules()}
+    blocks = Arithmetic(
+        model, divide(model, None), Usage(idle=beside_the_text(model))
+    )._in_slices.values()
+    planned = {layer for block in blocks for layer in block.sliced}
+
+    def weights(layers):
+        return sum(p.numel() for layer in layers for p in layer.parameters(False) if p.dim() > 1)
+
+    if weights(inside):
+        yield "have MLPs or experts in slices"
+    else:
+        yield "have only norms in slices" if sliced else "are left whole"
+    if weights(planned - inside) > 0.1 * weights(planned):
+        yield "have an MLP that runs whole, though `plan` counts it in slices"
+    yield "attend by rows" if by_rows else "keep their own attention"
+
+
+@pytest.mark.slow
+def test_every_causal_model_type_is_the_same_in_slices_and_by_rows(record_property):
+    kinds = os.environ.get("OVERSPILL_TEST_TYPES", "").split() or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    verdicts, failures = collections.defaultdict(list), {}
+    warnings.simplefilter("ignore")
+    for kind in kinds:
+        if model := trainable_copy(kind):
+            for layer in model.modules():  # Slices and rows draw other masks.
+                for name, value in list(vars(layer).items()):
+                    if type(value) is float and ("drop" in name or type(layer) is torch.nn.Dropout):
+                        setattr(layer, name, 0.0)
+            try:
+                for verdict in verdicts_on_long_sequences(model):
+                    verdicts[verdict].append(kind)
+            except Exception:
+                failures[kind] = traceback.format_exc(limit=-3)
+    for verdict, found in verdicts.items():
+        record_property("summary", f"{len(found)} types {verdict}: {' '.join(found)}")
+    assert not failures, "\n".join(f"{kind}: {text}" for kind, text in failures.items())
+    assert "llama" not in kinds or "llama" in verdicts["have MLPs or experts in slices"]

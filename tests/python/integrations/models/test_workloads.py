@@ -201,6 +201,7 @@ def test_the_routes_are_keywords_and_show_in_the_plan(update, moments):
         {"update": "gpu"},
         {"write_moments": 1},
         {"tokens": 0},
+        {"slice_tokens": 0},
         {"moments": "fp16"},
         {"activations": "disk"},
         {"accumulate": 1.5},
