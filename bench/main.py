@@ -30,6 +30,7 @@ NAMES = [
     "compiled",
     "memory",
     "activations_memory",
+    "long",
     "step",
     "reflow",
     "oversized",

@@ -14,7 +14,8 @@ The parts, in order:
   timings  Each placement's step beside FSDP2's, and within a factor of 3 of its
            prediction. The model is models/llama-3b, with fewer blocks if need be.
   routes   The same for each route of the update, with the optimizer in RAM and on NVMe.
-  memory   Compact moments, activation offload, and QLoRA, which needs bitsandbytes.
+  memory   Compact moments, activation offload, slices, attention by rows, and QLoRA,
+           which needs bitsandbytes.
   adopted  Adopted optimizers beside the stock classes, with all streams delayed.
   reflow   A step beside DeepSpeed's Reflow, within 2%, if DeepSpeed is installed.
 

@@ -39,6 +39,8 @@ _LEFT_OUT |= {"planning_commands", "resume_command"}
 _LEFT_OUT |= {"cpp_layers", "python_layers", "finding_nvcc"}
 #: This needs bitsandbytes, so it has a suite and a verdict of its own.
 _LEFT_OUT |= {"quantized"}
+#: This plans for simulated machines, and profiles the CPU.
+_LEFT_OUT |= {"long_sequences"}
 #: Delays would add minutes to these, and little evidence.
 _UNDELAYED = {"device", "interrupts", "loading", "machine", "refusals", "train_command"}
 _UNDELAYED |= {"exports", "fine_tuning", "keeping_runs", "lightning", "units"}
@@ -112,6 +114,7 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         jobs("losses beside PyTorch's", "losses", choice="all-nvme"),
         example,
     ]
+    long_files = [f for f in _files(set()) if f.stem in ("test_slices", "test_row_attention")]
     several = _SEVERAL_RANKS if gpus else "test_ranks.py and lost or every_stage and 3ranks"
     ranks = python("PyTorch, and lost ranks", set(), several, {})
     if gpus == 2:  # Most tests take three ranks, and take two only when slow tests are asked for.
@@ -131,7 +134,8 @@ def parts(program: Path, libraries: Sequence[Path], gpus: int) -> dict[str, list
         "routes": [
             jobs("updates on each route beside their predictions", "timings", choice="route")
         ],
-        "memory": [suite for name, row in SAVINGS.items() for suite in feature(name, *row)],
+        "memory": [suite for name, row in SAVINGS.items() for suite in feature(name, *row)]
+        + [Python("long sequences", long_files, variables=both_delays, sample=not gpus)],
         "adopted": feature("adopted optimizers", "Optimizers", "adopt", []),
         "reflow": [jobs("steps beside DeepSpeed's Reflow", "reflow")] if has_deepspeed else [],
     }
