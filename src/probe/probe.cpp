@@ -153,8 +153,12 @@ class Prober {
 
   /// GPUs share switches and the host's memory, so all copy at once, and the slowest counts.
   void measure_device() {
-    // On a GPU, a copy's source and target together are several times its cache.
-    const std::uint64_t bytes = (std::uint64_t{32} << 20) * (machine_.gpus > 0 ? 4 : scale_);
+    // A GPU's cache and bandwidth grow with its memory. So a copy's source and target together
+    // exceed the cache, and the copies within the GPU last some milliseconds.
+    const std::uint64_t bytes =
+        std::clamp(8 * (machine_.device_memory >> 30), 32 * scale_, std::uint64_t{128}) << 20;
+    const auto repeats =
+        static_cast<int>(std::max(std::uint64_t{1}, machine_.device_memory / 8 / bytes));
     std::deque<Link> links;
     for (const auto& device : devices_) links.emplace_back(device, bytes, config_);
     const auto rate = [&](const offload::Region& from, const offload::Region& to, int times = 1) {
@@ -172,8 +176,7 @@ class Prober {
           all_at_once(links.size(), [&](std::size_t i) { return links[i].duplex_rate(bytes / 2); });
       return *std::min_element(rates.begin(), rates.end());
     });
-    machine_.device_bandwidth =
-        2 * rate(near, {Tier::Device, bytes, bytes}, machine_.gpus > 0 ? 64 : 1);
+    machine_.device_bandwidth = 2 * rate(near, {Tier::Device, bytes, bytes}, repeats);
   }
 
   void measure_together(std::vector<std::filesystem::path> directories) {

@@ -111,7 +111,7 @@ TEST(CudaDevice, IsTheOneThatWasNamedOrSelected) {
 TEST(CudaDevice, EveryLinkIsProbed) {
   const standin::Misbehaviour last_gpu(standin::Mishap::None, "", 1, standin::kGpus - 1);
   EXPECT_EQ(probe({}, Effort::Quick).machine.gpus, standin::kGpus);
-  EXPECT_EQ(last_gpu.calls()["cudaMemcpyAsync"], 15);
+  EXPECT_EQ(last_gpu.calls()["cudaMemcpyAsync"], 33);
 }
 
 TEST(CudaDevice, LeavesTheCurrentDeviceAlone) {
