@@ -505,14 +505,18 @@ def test_an_exception_ends_the_group_on_all_ranks_and_training_goes_on(ranks):
 
 
 @pytest.mark.parametrize("after_blocks", [1, 7, 14])
-def test_ctrl_c_ends_the_group_and_zero_grad_lets_the_loop_go_on(after_blocks):
+def test_ctrl_c_ends_the_group_and_zero_grad_lets_the_loop_go_on(after_blocks, request):
+    # A shell's background jobs ignore the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     group, reached = Group(Stack(), stack_loss, **ON_HOST), []
 
     def count(*_):
         reached.append(None)
         if len(reached) == after_blocks:
             os.kill(os.getpid(), signal.SIGINT)
-            while not group.engine._passes.turns.has_failed:
+            deadline = time.monotonic() + 60
+            while not group.engine._passes.turns.has_failed and time.monotonic() < deadline:
                 time.sleep(0.01)
 
     hooks = [block.weight.register_hook(count) for block in group.model.blocks]
