@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from overspill._hooks import _AfterStateDict
 from overspill._library.modules.compiling import units_inside
@@ -58,8 +58,8 @@ class Hooks:
         self._sharing.action = share_entries
         self._forwards: dict[nn.Module, UnitForward] = {}
         self._had_own = {unit.module for unit in units if "forward" in unit.module.__dict__}
-        self._handles = [refuse_wrappers()]
-        weakref.finalize(self._shared, self._handles[0].remove)  # That hook is a global one.
+        self._handles: list[RemovableHandle] = []
+        refuse_wrappers()
         inside = units_inside(units)
         for unit in sorted(units, key=lambda unit: len(inside[unit.module])):
             within = [self._forwards[module] for module in inside[unit.module]]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from overspill._core import ConfigError, UsageError
 from overspill._library.parameters.guard import Guard, map_tensors
@@ -79,9 +80,13 @@ def _problem_with(parameter: Tensor) -> str | None:
     return None
 
 
-def refuse_wrappers() -> RemovableHandle:
-    """Until the handle is removed, a wrapper raises as it takes an offloaded model."""
-    return nn.modules.module.register_module_module_registration_hook(_check_new_child)
+@functools.cache
+def refuse_wrappers() -> None:
+    """From now on, a wrapper raises as it takes an offloaded model.
+
+    The hook stays, since an engine may be collected while PyTorch iterates over such hooks.
+    """
+    nn.modules.module.register_module_module_registration_hook(_check_new_child)
 
 
 def require_unsharded(module: nn.Module) -> None:

@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -44,6 +45,7 @@ def job(tiny, text, out):
 
 def _rank_of_a_command(words, log, status, change):
     with open(f"{log}{os.environ['RANK']}", "w") as file, contextlib.redirect_stderr(file):
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
         change()
         assert main([str(word) for word in words]) == status
 

@@ -152,6 +152,7 @@ def step_inside(tiny, out):
                 loss = super().training_step(model, *args)
                 if always or self.accelerator.sync_gradients:
                     self.optimizer.optimizer.step()
+                    self.optimizer.optimizer.zero_grad()
                     super().training_step(model, *args)
                 return loss
 
