@@ -258,9 +258,11 @@ def test_every_route_matches(nvme):
 
 
 def test_lower_stages_match_on_two_ranks():
-    on_ranks(
-        2, train_on_each_route, [{"stage": 0}, {"stage": 1}, {"stage": 2, "optimizer": "host"}]
-    )
+    # Below stage 2, the clipped gradients that the first optimizer leaves are summed again, and so
+    # rounded. PyTorch's clipping rounds bf16 gradients too, but the twin's are fp32.
+    exact = {"gradient_dtype": "fp32", "reduce_dtype": "fp32"}
+    routes = [exact | {"stage": 0}, exact | {"stage": 1}, {"stage": 2, "optimizer": "host"}]
+    on_ranks(2, train_on_each_route, routes)
 
 
 def refuse_each():
