@@ -40,7 +40,7 @@ NominalGpu nominal_gpu(const offload::DeviceInfo& device) {
 /// Rounds a measurement to one of a few classes, so that its noise does not change the plan.
 double class_of_fabric(double measured, double nominal) {
   const auto distance = [&](double rate) { return std::abs(std::log(rate / measured)); };
-  return std::ranges::min({std::ranges::min(kSlowerFabrics, {}, distance), nominal}, {}, distance);
+  return std::ranges::min(std::ranges::min(kSlowerFabrics, {}, distance), nominal, {}, distance);
 }
 
 Machine nominal_machine(const Config& config, const offload::DeviceInfo& device, double cores) {

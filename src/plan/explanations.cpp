@@ -59,7 +59,7 @@ std::string remedy(const Problem& problem, const Attempt& attempt, Tier tier, st
     tokens = fmt::format(
         "set activation_memory to {} or less if the trainer needs no more",
         format_size(budget.activation_bytes - std::min(budget.activation_bytes, short_by)));
-  const std::string advice = one_of({fewer_tokens_help ? tokens : "", unit, "use a larger device"});
+  std::string advice = one_of({fewer_tokens_help ? tokens : "", unit, "use a larger device"});
   if (map.state_bytes_on(tier) > 0 || attempt.given_to_trainer >= short_by) return advice;
   return fmt::format("No stage or offload will help, since {} must be on the device. {}",
                      activations > map.total_bytes[tier]

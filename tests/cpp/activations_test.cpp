@@ -130,12 +130,12 @@ TEST_P(Activations, OfAGroupArePrefetchedInTheOrderThatItWantsThem) {
     for (unsigned i = depth * kGroup; i < (depth + 1) * kGroup; ++i, ++got) {
       // The window of three stashes is full of those that come next, and none is read twice.
       if (depth == 4) {
-        EXPECT_NEAR(bytes_read(), got * kKept, kKept / 4);
+        EXPECT_NEAR(bytes_read(), got * kKept, kKept / 4.0);
       }
       stasher.check(stashes[i], i);
     }
   }
-  EXPECT_NEAR(bytes_read(), (got - 3) * kKept, kKept / 4);
+  EXPECT_NEAR(bytes_read(), (got - 3) * kKept, kKept / 4.0);
 }
 
 TEST_P(Activations, SurviveAnyOrderOfPutsGetsAndDrops) {
