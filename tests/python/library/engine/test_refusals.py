@@ -1,6 +1,7 @@
 """What `offload` will not take, and what an offloaded model refuses."""
 
 import copy
+import gc
 import os
 import pickle
 
@@ -99,3 +100,17 @@ def test_an_optimizer_that_was_not_adopted_raises_and_changes_nothing(name):
             getattr(torch.optim, name)(twins.model.parameters()).step()
         twins.step()
         twins.check()
+
+
+def test_collecting_an_engine_does_not_disturb_the_building_of_another_model():
+    engines = [overspill.offload(torch.nn.Linear(4, 4))]
+
+    def collect(*_):
+        engines.clear()
+        gc.collect()
+
+    register = torch.nn.modules.module.register_module_module_registration_hook
+    # PyTorch notices a removed hook only if another one is still to come.
+    with register(collect), register(lambda *_: None):
+        assert len(torch.nn.Sequential(torch.nn.ReLU())) == 1
+    assert not engines
